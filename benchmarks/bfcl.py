@@ -69,7 +69,8 @@ def run_agent(case: Case, model: LocalModel) -> Json:
             if isinstance(event, CallEvent):
                 if not steps or steps[-1]["step"] != event.step:
                     steps.append({"step": event.step, "calls": [], "errors": []})
-                steps[-1]["calls"].append((names[event.tool]["name"], event.args))
+                called = names[event.tool]["name"] if event.tool in names else event.tool
+                steps[-1]["calls"].append((called, event.args))
             elif isinstance(event, ResultEvent):
                 steps[-1]["errors"].append(event.error)
             elif isinstance(event, StopEvent):
