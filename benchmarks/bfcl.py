@@ -89,19 +89,24 @@ class UntilValid(LocalModel):
         return super()._stream(messages, *args, **kwargs)
 
 
-def run_without(case: Case, model: LocalModel, **dropped: Any) -> Json:
+def run_unleant(case: Case, model: LocalModel) -> Json:
     def plainer(*args: Any) -> Prompt:
-        return replace(prompt(*args), **dropped)
+        return replace(prompt(*args), lean=0.0, said=None)
 
     with mock.patch("checkrein.models.local.reply.prompt", plainer):
         return run_agent(case, model)
 
 
+def run_free(case: Case, model: LocalModel) -> Json:
+    with mock.patch("checkrein.models.local.reply.grammar", return_value=None):
+        return run_unleant(case, model)
+
+
 RUNS: dict[str, Callable[[Case, LocalModel], Json]] = {
     "recipe": run_recipe,
     "agent": run_agent,
-    "unleant": partial(run_without, lean=0.0, second_opinion=None),
-    "free": partial(run_without, lean=0.0, second_opinion=None, grammar=None),
+    "unleant": run_unleant,
+    "free": run_free,
 }
 
 
@@ -136,7 +141,7 @@ ROWS = [
     ("Its replies, read by checkrein", "recipe", read_by_checkrein),
     ("checkrein's prompt", "free", first_step),
     ("+ grammar", "unleant", first_step),
-    ("+ relevance check", "agent", first_step),
+    ("+ restraint", "agent", first_step),
     (f"+ feedback, within {STEPS} steps", "agent", first_valid),
 ]
 
@@ -183,11 +188,8 @@ def main() -> None:
     for layer, case in ((layer, case) for layer in layers for case in cases):
         if (layer, case.id) in stored or time.monotonic() > end:
             continue
-        leant = stored.get(("agent", case.id))
         started = time.monotonic()
-        # Decoding is greedy and the lean acts on the first token, so a call made against it stands.
-        same = layer == "unleant" and leant and first_step(case, leant)
-        row = {**(leant if same else RUNS[layer](case, model)), "layer": layer, "id": case.id}
+        row = {**RUNS[layer](case, model), "layer": layer, "id": case.id}
         stored[layer, case.id] = row = {"seconds": round(time.monotonic() - started, 1), **row}
         with options.store.open("a", encoding="utf-8") as store:
             print(json.dumps(row), file=store)

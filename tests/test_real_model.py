@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from checkrein import Agent, Budget, ToolError, tool
+
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.real
 
@@ -41,3 +43,26 @@ def test_the_embedded_model_answers_from_the_users_own_files(command, tmp_path, 
     )
     assert ran.returncode == 0, ran.stderr
     assert days in json.loads(ran.stdout)["answer"]
+
+
+@tool(effect="read")
+def flight_status(flight: str) -> dict[str, object]:
+    """Get the status of a flight."""
+    if flight != "MU583":
+        raise ToolError("not_found", f"There is no flight {flight}.")
+    return {"status": "delayed", "minutes_late": 45}
+
+
+@pytest.mark.parametrize(
+    ("task", "calls", "said"),
+    [
+        ("Is flight MU583 on time?", 1, "45"),
+        ("Is flight CA12 on time?", 1, "The request failed because"),
+        ("Hello!", 0, ""),
+    ],
+)
+def test_the_embedded_model_decides_whether_to_call_and_reports_the_outcome(task, calls, said):
+    with Agent("local", [flight_status], budget=Budget(seconds=600)) as agent:
+        result = agent.run(task)
+    assert (result.stop, result.usage.calls) == ("answered", calls)
+    assert said in result.answer

@@ -79,35 +79,116 @@ def test_the_grammar_holds_types_but_never_bends_a_value_into_bounds(rig):
     assert "at most 100" in asked["messages"][0]["content"]
 
 
-def test_a_doubtful_tool_is_leant_against_more_than_a_fitting_one(rig):
-    for relevance in (0.1, 0.9):
-        rig.play(relevance=relevance)
-        rig.model().bind_tools([get_weather]).invoke("Hi")
-    doubtful, fitting = map(lean, rig.asked("generate"))
-    assert doubtful < fitting - 4
+def written(name="get_weather", **arguments):
+    return f"<tool_call>{json.dumps([{'name': name, 'arguments': arguments}])}</tool_call>"
+
+
+def test_a_call_with_made_up_values_is_asked_for_again_and_leant_against(rig):
+    rig.play(written(city="New York"), "No tool fits.")
+    reply = rig.model().bind_tools([get_weather]).invoke("Hello!")
+    assert (reply.content, reply.tool_calls) == ("No tool fits.", [])
+    first, second = rig.asked("generate")
+    assert lean(second) < lean(first) < 0
+    assert second["messages"] != first["messages"]  # or the engine would read it all again
+
+
+def test_a_doubted_call_stands_if_the_model_insists(rig):
+    rig.play(written(city="Lima"))
+    reply = rig.model().bind_tools([get_weather]).invoke("Is it warm in Peru's capital?")
+    assert [call["args"] for call in reply.tool_calls] == [{"city": "Lima"}]
+    assert len(rig.asked("generate")) == 2
+
+
+def test_an_invented_tool_is_neither_bent_into_a_real_one_nor_shown(rig):
+    rig.play('<tool_call>[{"name": "get_mayor", "arguments": null}]</tool_call>', "No tool fits.")
+    reply = rig.model().bind_tools([get_weather]).invoke("Who is the mayor of Paris?")
+    assert (reply.content, reply.tool_calls) == ("No tool fits.", [])
+    first, second = rig.asked("generate")
+    assert '"null"' in first["grammar"] and '"null"' not in second["grammar"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "value", "doubted"),
+    [
+        ("Are we out of LAMPS?", "lamp", False),
+        ("Rain in Los Angeles?", "Los Angeles, CA", False),
+        ("Add 5% interest", 0.05, False),
+        ("Pay 1,250 euros", 1250, False),
+        ("Two tickets, please", 2, False),
+        ("Book it for 3 pm", "15:00", False),
+        ("订下午3点的会议室", 15, False),
+        ("订单５５２１到哪了", "5521", False),
+        ("上海下雨吗", "Shanghai", False),
+        ("What is 17 times 3?", "17 * 3", False),
+        ("Orders 4 and 9", [{"id": 4}, {"id": 9}], False),
+        ("Switch it on", True, False),
+        ("Where is my order?", "12345", True),
+        ("Where is order 552?", 5521, True),
+        ("快递SF1029到哪了", "1234567890", True),
+        ("你好", "啤酒", True),
+        ("Order 4", [{"id": 4}, {"id": 7}], True),
+    ],
+)
+def test_a_value_is_doubted_unless_the_request_gives_it(rig, request_, value, doubted):
+    fields = {"value": {}, "unit": {"enum": ["kg", "lb"]}, "note": {"type": "string"}}
+    act = {"name": "act", "parameters": {"properties": fields, "required": ["value", "unit"]}}
+    rig.play(written("act", value=value, unit="kg", note="optional, so never checked"))
+    rig.model().bind_tools([act]).invoke(request_)
+    assert len(rig.asked("generate")) == 1 + doubted
+
+
+def test_a_follow_up_leans_to_a_call_and_may_take_its_values_from_earlier(rig):
+    rig.play(CALL)
+    chat = [*after({"data": "warm"}), AIMessage("Warm."), HumanMessage("Check again.")]
+    assert rig.model().bind_tools([get_weather]).invoke(chat).tool_calls
+    [asked] = rig.asked("generate")
+    assert lean(asked) > 0
+
+
+def test_the_model_does_not_see_its_own_earlier_refusal(rig):
+    chat = ["Hi", AIMessage("The query cannot be answered with the provided tools."), "Rain?"]
+    rig.model().bind_tools([get_weather]).invoke(chat)
+    assert rig.asked("generate")[0]["messages"][1:] == [{"role": "user", "content": "Hi\nRain?"}]
+
+
+@pytest.mark.parametrize(
+    ("request_", "result", "opening"),
+    [
+        ("Will it rain in 上海 tomorrow?", {"data": "no"}, "The results show that"),
+        ("MU583航班晚点了吗？", {"data": "no"}, "结果显示，"),
+        ("Rain?", {"error": {"code": "forbidden"}}, "The request failed because"),
+    ],
+)
+@pytest.mark.parametrize("tools", [[get_weather], []], ids=["tools", "no tools left"])
+def test_an_answer_after_results_has_its_first_words_set(rig, request_, result, opening, tools):
+    rig.model().bind_tools(tools).invoke([request_, *after(result)[1:]])
+    assert f'PROSE: "{opening}"' in rig.asked("generate")[0]["grammar"]
 
 
 def test_a_search_is_not_second_guessed_and_a_chinese_question_is_its_query(rig):
     rig.model().bind_tools([get_weather, search]).invoke("水壶能退吗？")
     [asked] = rig.asked("generate")
-    assert rig.asked("weigh") == [] and lean(asked) > 0
+    assert lean(asked) > 0
     assert json.dumps({"const": "水壶能退吗？"}) in asked["grammar"]
 
 
-def test_a_result_leans_to_an_answer_and_an_error_does_not(rig):
+def test_a_result_leans_to_an_answer_unless_the_call_can_be_corrected(rig):
     bound = rig.model().bind_tools([get_weather])
     bound.invoke(after({"data": {"城市": "北京", "days": [{"high": 21.5}]}}))
     bound.invoke(after({"error": {"code": "invalid_arguments"}}))
-    result, error = rig.asked("generate")
+    bound.invoke(after({"error": {"code": "forbidden"}}))
+    result, error, refusal = rig.asked("generate")
     assert "城市: 北京\ndays:\nhigh: 21.5" in result["messages"][-1]["content"]
-    assert lean(result) < lean(error) == 0
+    assert lean(result) == lean(refusal) < lean(error) == 0
 
 
 def test_a_call_already_made_is_replaced_by_an_answer(rig):
     rig.play(CALL, "It is warm.")
     reply = rig.model().bind_tools([get_weather]).invoke(after({"data": "warm"}))
     assert (reply.content, reply.tool_calls) == ("It is warm.", [])
-    assert "tool_call" not in rig.asked("generate")[1]["grammar"]
+    first, second = rig.asked("generate")
+    assert "tool_call" not in second["grammar"]
+    assert second["messages"][-1]["content"].strip() == first["messages"][-1]["content"]
 
 
 def test_a_call_that_failed_for_now_may_be_made_again(rig):

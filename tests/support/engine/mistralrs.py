@@ -4,7 +4,6 @@ It takes its script from $ENGINE_FOLDER/script.json and notes what it is asked i
 """
 
 import json
-import math
 import os
 import shutil
 import time
@@ -41,10 +40,6 @@ class Runner:
         return list(text.encode())
 
     def send_chat_completion_request(self, request):
-        if request.get("logprobs"):
-            _note(action="weigh", **request)
-            top = Box(token=ord("<"), logprob=math.log(_script().get("relevance", 0.5)))
-            return [Box(choices=[Box(logprobs=Box(top_logprobs=[top]))])]
         before = (FOLDER / "asked.jsonl").read_text().count('"action": "generate"')
         _note(action="generate", **request)
         replies = _script().get("replies", ["<echo>"])

@@ -59,9 +59,8 @@ class Engine:
 
     def ask(self, process: Process, *action: Any, **arguments: Any) -> Event:
         ending = process.ask(*action, **arguments)
-        if ending["kept"]:
-            tokens = ending["input_tokens"] + ending["output_tokens"]
-            self._kept.append(tokens // _BLOCK_TOKENS + 1)
+        tokens = ending["input_tokens"] + ending["output_tokens"]
+        self._kept.append(tokens // _BLOCK_TOKENS + 1)
         return ending
 
     def _start(self) -> Process:

@@ -8,26 +8,41 @@ from checkrein.models.listing import Schema, parameters
 from checkrein.models.protocol import CLOSE, OPEN
 
 MAX_CALLS = 8  # in one reply; a small model that goes past this is looping
-# A reply that opens in lower case is a call without its tags, and one in quotes an echo.
-_PROSE = r"PROSE: /[^<\x22a-z\s](.|\n)*/"
-PROSE_ONLY = f"start: PROSE\n{_PROSE}"
+# What follows a name that no tool has. The model shows by such a name that none fits.
+INVENTED = '"arguments": null}'
 
 # Free whitespace lets a stuck model write spaces until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def grammar(tools: Sequence[dict[str, Any]], forced: bool) -> str:
-    """A Lark grammar. Unless `forced`, the first token decides between prose and calls."""
-    calls = {"type": "array", "items": {"anyOf": [_call(tool) for tool in tools]}}
-    schema = json.dumps({"x-guidance": _SPACING, **calls, "minItems": 1, "maxItems": MAX_CALLS})
-    rules = f'"{OPEN}" calls "{CLOSE}"' + ("" if forced else f" | PROSE\n{_PROSE}")
-    return f"start: {rules}\ncalls: %json {schema}"
+def grammar(tools: Sequence[dict[str, Any]], opening: str | None, any_name: bool = False) -> str:
+    """A Lark grammar of calls, of prose that starts with `opening`, or of either.
+
+    With both, the first token decides. `any_name` lets a call be `INVENTED`.
+    """
+    choices, rules = [], []
+    if tools:
+        calls = [_call(tool) for tool in tools]
+        calls += [_closed({"type": "string"}, {"type": "null"})] if any_name else []
+        listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "maxItems": MAX_CALLS}
+        choices.append(f'"{OPEN}" calls "{CLOSE}"')
+        rules.append(f"calls: %json {json.dumps({'x-guidance': _SPACING, **listed})}")
+    if opening is not None:
+        # A reply that opens in lower case is a call without its tags, and one in quotes an echo.
+        first = json.dumps(opening, ensure_ascii=False) if opening else r"/[^<\x22a-z\s]/"
+        choices.append("PROSE")
+        rules.insert(0, rf"PROSE: {first} /(.|\n)*/")
+    return "\n".join([f"start: {' | '.join(choices)}", *rules])
 
 
 def _call(tool: dict[str, Any]) -> Schema:
     schema = parameters(tool)
     arguments = {"additionalProperties": bool(schema.get("additionalProperties")), **_shape(schema)}
-    fields = {"name": {"const": tool["name"]}, "arguments": arguments}
+    return _closed({"const": tool["name"]}, arguments)
+
+
+def _closed(name: Schema, arguments: Schema) -> Schema:
+    fields = {"name": name, "arguments": arguments}
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields, **closed}
 

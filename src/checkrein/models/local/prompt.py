@@ -3,25 +3,29 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from checkrein.models.listing import Offer, list_tools, parameters
-from checkrein.models.local.grammar import PROSE_ONLY, grammar
-from checkrein.models.local.relevance import ROLE, relevance_chat
+from checkrein.models.local.grounding import CHINESE
 from checkrein.models.protocol import Turn, as_chat, instructions, turns
 
-# Added to the logit of the token that opens a call. Left alone, the model calls any tool that
-# sounds related, skips a search that it needs, and calls again when it has its result.
-_UNLESS_RELEVANT = -5.3  # on top of the log odds of `relevance_chat`
+# Added to the logit of the token that opens a call. Left alone, the model calls a tool even for
+# "hello", makes up the answer to a follow-up, skips a search that it needs, and calls again when
+# it has its result.
+_AT_FIRST = -2.5
+_ON_A_FOLLOW_UP = 1.5
 _WITH_A_SEARCH = 2.0
 _AFTER_RESULTS = -3.0
+_IN_DOUBT = -2.8  # on top of the first two
 
 # The order and the shape of the call are those that the default model was trained on.
 _RULES = """\
-{role}
+You are an expert in calling functions. Given a question and a set of functions, make the one or \
+more calls that achieve its purpose. If none of the functions can be used, or the question lacks \
+required parameters, say so and refuse.
 
 You have access to the following tools:
 <tools>
@@ -35,50 +39,70 @@ The output MUST follow this format, with NO other text. If no call is needed, le
 ]</tool_call>"""
 _ANSWER = "Answer from these results, in a sentence: "
 _RETRY = "That failed. Correct the call, or say what went wrong. The question was: "
-_NO_MORE = "\nMake no more calls."
+# Free to open as it likes after a result, the model repeats the request or apologises.
+_FOUND, _FOUND_IN_CHINESE = "The results show that", "结果显示，"
+_FAILED = "The request failed because"
+# Once the model has read its own refusal, it refuses whatever comes next.
+_DECLINED = re.compile(r"The query (cannot|could not) be answered[^\n]*")
+_ERROR = re.compile(r'\{"error"(?:: ?\{"code": ?"(\w+)")?')
+_CORRECTABLE = {"invalid_arguments", "unknown_tool", "too_large"}
 _QUERY_NAMES = {"query", "q", "question", "keywords"}
-_CHINESE = re.compile(r"[\u4e00-\u9fff]")
 _LONGEST_QUERY = 60
 
 
 @dataclass(frozen=True)
 class Prompt:
     chat: list[dict[str, str]]
-    grammar: str | None = None
+    tools: Sequence[dict[str, Any]] = ()
+    opening: str | None = ""  # the first words of prose, or None if there must be a call
     lean: float = 0.0
-    second_opinion: list[dict[str, str]] | None = None  # its log odds of a call add to `lean`
+    said: str | None = None  # if given, a call must take its values from this, or is doubted
+
+    def in_doubt(self) -> "Prompt":
+        """Only a call that the model is sure of survives this."""
+        return replace(self._again(), lean=self.lean + _IN_DOUBT, said=None)
+
+    def in_prose(self) -> "Prompt":
+        return replace(self._again(), tools=(), lean=0.0, said=None)
+
+    def _again(self) -> "Prompt":
+        """The engine reuses what it has read only for a prompt that differs from the last."""
+        *before, last = self.chat
+        return replace(self, chat=[*before, {**last, "content": last["content"] + "\n"}])
 
 
 def prompt(messages: Sequence[BaseMessage], offer: Offer) -> Prompt:
-    written, system = turns(messages, _plain), instructions(messages)
+    written = [turn for turn in turns(messages, _plain) if not _declines(turn)]
+    system = instructions(messages)
     request = next((turn.text for turn in reversed(written) if turn.role == "user"), "")
     first = all(turn.role == "user" for turn in written)
-    results = _last_results(messages)
-    failed = all(map(_is_error, results))
-    if results and not offer.forced:
+    errors = [_error(result) for result in _last_results(messages)]
+    failed = all(errors)
+    if errors and not offer.forced:
         written.append(Turn("user", (_RETRY if failed else _ANSWER) + request))
-    if not offer.tools:
-        return Prompt(as_chat(system, written))
-
-    listed = list_tools(offer.tools)
-    chat = as_chat(f"{system}\n\n{_RULES.format(role=ROLE, tools=listed)}".strip(), written)
+    rules = _RULES.format(tools=list_tools(offer.tools)) if offer.tools else ""
+    chat = as_chat(f"{system}\n\n{rules}".strip(), written)
     tools = [_searching_for(request, tool) for tool in offer.tools] if first else offer.tools
-    rules = grammar(tools, offer.forced)
+
     if offer.forced:
-        return Prompt(chat, rules)
-    if results:
-        return Prompt(chat, rules, 0.0 if failed else _AFTER_RESULTS)
+        return Prompt(chat, tools, opening=None)
+    if errors and failed:
+        return Prompt(chat, tools, _FAILED, 0.0 if _CORRECTABLE & set(errors) else _AFTER_RESULTS)
+    if errors:
+        opening = _FOUND_IN_CHINESE if _mostly_chinese(request) else _FOUND
+        return Prompt(chat, tools, opening, _AFTER_RESULTS)
     if any(map(_query_name, tools)):  # only a search can tell whether a search helps
-        return Prompt(chat, rules, _WITH_A_SEARCH)
-    if first:  # a follow-up such as "and in Rome?" cannot be judged on its own
-        return Prompt(chat, rules, _UNLESS_RELEVANT, relevance_chat(listed, request))
-    return Prompt(chat, rules)
+        return Prompt(chat, tools, lean=_WITH_A_SEARCH)
+    said = "\n".join([system, *(turn.text for turn in written)])
+    return Prompt(chat, tools, lean=_AT_FIRST if first else _ON_A_FOLLOW_UP, said=said)
 
 
-def in_prose(asked: Prompt) -> Prompt:
-    """`asked` again, with calls ruled out. Only its end differs, so little is read twice."""
-    *before, last = asked.chat
-    return Prompt([*before, {**last, "content": last["content"] + _NO_MORE}], PROSE_ONLY)
+def _declines(turn: Turn) -> bool:
+    return turn.role == "assistant" and bool(_DECLINED.fullmatch(turn.text))
+
+
+def _mostly_chinese(text: str) -> bool:
+    return len(CHINESE.findall(text)) > len(re.findall("[A-Za-z]+", text))
 
 
 def _query_name(tool: dict[str, Any]) -> str | None:
@@ -91,7 +115,7 @@ def _searching_for(request: str, tool: dict[str, Any]) -> dict[str, Any]:
     name, schema = _query_name(tool), parameters(tool)
     fields = schema.get("properties", {})
     text = fields.get(name, {}).get("type") == "string"
-    if not (text and _CHINESE.search(request) and len(request) <= _LONGEST_QUERY):
+    if not (text and CHINESE.search(request) and len(request) <= _LONGEST_QUERY):
         return tool
     return {**tool, "parameters": {**schema, "properties": {**fields, name: {"const": request}}}}
 
@@ -105,8 +129,11 @@ def _last_results(messages: Sequence[BaseMessage]) -> list[ToolMessage]:
     return results
 
 
-def _is_error(result: ToolMessage) -> bool:
-    return result.status == "error" or result.text.startswith('{"error"')
+def _error(result: ToolMessage) -> str | None:
+    """The code of a failed call. A failure in another form than ours may be a wrong call."""
+    if found := _ERROR.match(result.text):
+        return found[1] or "invalid_arguments"
+    return "invalid_arguments" if result.status == "error" else None
 
 
 def _plain(result: str) -> str:

@@ -15,8 +15,10 @@ from langchain_core.messages.ai import UsageMetadata
 
 from checkrein.models.listing import Offer
 from checkrein.models.local.engine import Ask
+from checkrein.models.local.grammar import INVENTED, grammar
+from checkrein.models.local.grounding import grounded
 from checkrein.models.local.process import Event
-from checkrein.models.local.prompt import Prompt, in_prose, prompt
+from checkrein.models.local.prompt import Prompt, prompt
 from checkrein.models.protocol import OPEN, Call, Holdback, call_chunks, read_calls
 
 _RETRYABLE = re.compile(r'\{"error".*"retryable": ?true')
@@ -33,16 +35,13 @@ def write_reply(
     endings: list[Event] = []
 
     def generate(asked: Prompt) -> str:
-        gate = Holdback(prose=asked.grammar is None)
-        lean = asked.lean
-        if asked.second_opinion:
-            lean += ask("weigh", id, messages=asked.second_opinion, token=OPEN[0])["log_odds"]
+        gate = Holdback(prose=not asked.tools)
         ending = ask(
             "generate",
             lambda event: report(AIMessageChunk(content=gate.feed(event["text"]))),
             messages=asked.chat,
-            grammar=asked.grammar,
-            lean={OPEN[0]: lean} if lean else {},
+            grammar=_grammar(asked) if offer.tools or asked.opening else None,
+            lean={OPEN[0]: asked.lean} if asked.tools and asked.lean else {},
             **sampling,
         )
         endings.append(ending)
@@ -50,10 +49,12 @@ def write_reply(
 
     asked = prompt(messages, offer)
     held = generate(asked)
+    if asked.said is not None and _doubtful(held, asked.tools, asked.said):
+        held = generate(asked := asked.in_doubt())
     calls = read_calls(held)
     made = _made(messages)
     if calls and not offer.forced and all(call in made for call in calls):
-        held, calls = generate(in_prose(asked)), []  # it has these results already
+        held, calls = generate(asked.in_prose()), []  # it has these results already
 
     # Callers size their next prompt by `input_tokens`, so the conversation is counted once.
     read, written = endings[-1]["input_tokens"], sum(end["output_tokens"] for end in endings)
@@ -68,6 +69,15 @@ def write_reply(
         chunk_position="last",
     )
     report(last)
+
+
+def _grammar(asked: Prompt) -> str:
+    return grammar(asked.tools, asked.opening, any_name=asked.said is not None)
+
+
+def _doubtful(held: str, tools: Sequence[dict[str, Any]], said: str) -> bool:
+    calls = read_calls(held)
+    return not grounded(calls, tools, said) if calls else INVENTED in held
 
 
 def _made(messages: Sequence[BaseMessage]) -> list[Call]:

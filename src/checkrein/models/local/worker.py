@@ -6,7 +6,6 @@ Whatever the engine prints goes to standard error, which the parent keeps from t
 
 import ctypes
 import json
-import math
 import mmap
 import os
 import queue
@@ -35,7 +34,6 @@ class Worker:
         self.events = os.fdopen(os.dup(1), "w", encoding="ascii")
         os.dup2(2, 1)
         self.runner: Any = None
-        self.weighed = False
 
     def send(self, **event: Any) -> None:
         print(json.dumps(event), file=self.events, flush=True)
@@ -104,24 +102,8 @@ class Worker:
                     "finish_reason": choice.finish_reason,
                     "input_tokens": chunk.usage.prompt_tokens,
                     "output_tokens": chunk.usage.completion_tokens,
-                    "kept": True,
                 }
         raise RuntimeError("the engine stopped in the middle of a reply")
-
-    def weigh(self, messages: list[dict[str, str]], token: str) -> dict[str, Any]:
-        """The log odds that the reply to `messages` opens with `token`."""
-        # The engine keeps a prompt only if its reply ends. These all start alike: one will do.
-        kept, self.weighed = not self.weighed, True
-        settings = {"logprobs": True, "top_logprobs": 5, "temperature": 1.0, "top_k": 1}
-        chunk = next(self._stream(messages, max_tokens=1 if kept else 16, **settings))
-        likeliest = {top.token: top.logprob for top in chunk.choices[0].logprobs.top_logprobs}
-        chance = math.exp(likeliest.get(self._tokens(token)[-1], min(likeliest.values())))
-        return {
-            "log_odds": math.log(max(chance, 1e-6) / max(1 - chance, 1e-6)),
-            "input_tokens": sum(len(self._tokens(each["content"])) for each in messages),
-            "output_tokens": 1,
-            "kept": kept,
-        }
 
     def _stream(self, messages: list[dict[str, str]], **settings: Any) -> Any:
         from mistralrs import ChatCompletionRequest
