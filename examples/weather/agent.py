@@ -38,7 +38,6 @@ agent = Agent(
         "Make one call for each city and each thing asked. "
         "今天 is today, 明天 is tomorrow, 周末 is weekend. Answer briefly from the results."
     ),
-    tool_choice="required",  # for the first step: a small model often thinks that no tool fits
     budget=Budget(steps=5, calls=12),
 )
 graph = agent.server_graph

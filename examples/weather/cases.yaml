@@ -37,7 +37,8 @@ cases:
         - {tool: get_population, args: {city: Shanghai}}
         - {tool: get_weather, args: {city: Beijing}}
         - {tool: get_weather, args: {city: Shanghai}}
-      contains: [["21500000", "21.5"], ["24800000", "24.8"], overcast, clear]
+      # Shanghai is clear, but for heavy rain on Saturdays.
+      contains: [["21500000", "21.5"], ["24800000", "24.8"], overcast, [clear, heavy rain]]
       within: {steps: 2}
 
   - id: two-cities-reworded

@@ -37,11 +37,14 @@ The output MUST follow this format, with NO other text. If no call is needed, le
 {{"name": "func_name1", "arguments": {{"argument1": "value1", "argument2": "value2"}}}},
 ... (more tool calls as required)
 ]</tool_call>"""
-_ANSWER = "Answer from these results, in a sentence: "
-_RETRY = "That failed. Correct the call, or say what went wrong. The question was: "
-# Free to open as it likes after a result, the model repeats the request or apologises.
-_FOUND, _FOUND_IN_CHINESE = "The results show that", "结果显示，"
-_FAILED = "The request failed because"
+# What the model is told after results, and the first words of its answer. Free to open as it
+# likes, it repeats the request or apologises. It repeats a Chinese one whenever it sees it twice.
+_FOUND = "Answer from these results, in a sentence: {}", "The results show that"
+_FOUND_IN_CHINESE = "根据这些结果，用一句话回答。", "结果显示，"
+_FAILED = (
+    "That failed. Correct the call, or say what went wrong. The question was: {}",
+    "The request failed because",
+)
 # Once the model has read its own refusal, it refuses whatever comes next.
 _DECLINED = re.compile(r"The query (cannot|could not) be answered[^\n]*")
 _ERROR = re.compile(r'\{"error"(?:: ?\{"code": ?"(\w+)")?')
@@ -76,21 +79,21 @@ def prompt(messages: Sequence[BaseMessage], offer: Offer) -> Prompt:
     system = instructions(messages)
     request = next((turn.text for turn in reversed(written) if turn.role == "user"), "")
     first = all(turn.role == "user" for turn in written)
-    errors = [_error(result) for result in _last_results(messages)]
-    failed = all(errors)
-    if errors and not offer.forced:
-        written.append(Turn("user", (_RETRY if failed else _ANSWER) + request))
+    results = _last_results(messages)
+    errors = [_error(result) for result in results]
+    found = _FOUND_IN_CHINESE if _mostly_chinese(request) else _FOUND
+    told, opening = _FAILED if all(errors) else found
+    if results and not offer.forced:
+        written.append(Turn("user", told.format(request)))
     rules = _RULES.format(tools=list_tools(offer.tools)) if offer.tools else ""
     chat = as_chat(f"{system}\n\n{rules}".strip(), written)
     tools = [_searching_for(request, tool) for tool in offer.tools] if first else offer.tools
 
     if offer.forced:
         return Prompt(chat, tools, opening=None)
-    if errors and failed:
-        return Prompt(chat, tools, _FAILED, 0.0 if _CORRECTABLE & set(errors) else _AFTER_RESULTS)
-    if errors:
-        opening = _FOUND_IN_CHINESE if _mostly_chinese(request) else _FOUND
-        return Prompt(chat, tools, opening, _AFTER_RESULTS)
+    if results:
+        correctable = all(errors) and not _CORRECTABLE.isdisjoint(errors)
+        return Prompt(chat, tools, opening, 0.0 if correctable else _AFTER_RESULTS)
     if any(map(_query_name, tools)):  # only a search can tell whether a search helps
         return Prompt(chat, tools, lean=_WITH_A_SEARCH)
     said = "\n".join([system, *(turn.text for turn in written)])
