@@ -165,6 +165,18 @@ def test_an_answer_after_results_has_its_first_words_set(rig, request_, result, 
     assert f'PROSE: "{opening}"' in rig.asked("generate")[0]["grammar"]
 
 
+@pytest.mark.parametrize(("writes", "done"), [("allow", True), ("shadow", False)])
+def test_only_a_write_that_happened_is_reported_as_done(rig, writes, done):
+    @tool(effect="write")
+    def book(room: str) -> str:
+        """Book a meeting room."""
+        return "R-77"
+
+    rig.play(written("book", room="Oak"), "Booked.")
+    Agent(rig.model(), [book], writes=writes).run("Book room Oak.")
+    assert ("That is done:" in rig.asked("generate")[1]["grammar"]) == done
+
+
 def test_a_search_is_not_second_guessed_and_a_chinese_question_is_its_query(rig):
     rig.model().bind_tools([get_weather, search]).invoke("水壶能退吗？")
     [asked] = rig.asked("generate")

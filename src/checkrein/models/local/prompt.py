@@ -11,6 +11,7 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from checkrein.models.listing import Offer, list_tools, parameters
 from checkrein.models.local.grounding import CHINESE
 from checkrein.models.protocol import Turn, as_chat, instructions, turns
+from checkrein.state.history import receipt
 
 # Added to the logit of the token that opens a call. Left alone, the model calls a tool even for
 # "hello", makes up the answer to a follow-up, skips a search that it needs, and calls again when
@@ -41,6 +42,7 @@ The output MUST follow this format, with NO other text. If no call is needed, le
 # likes, it repeats the request or apologises. It repeats a Chinese one whenever it sees it twice.
 _FOUND = "Answer from these results, in a sentence: {}", "The results show that"
 _FOUND_IN_CHINESE = "根据这些结果，用一句话回答。", "结果显示，"
+_DONE = "That was carried out. Tell me in a sentence what was done.", "That is done:"
 _FAILED = (
     "That failed. Correct the call, or say what went wrong. The question was: {}",
     "The request failed because",
@@ -80,9 +82,7 @@ def prompt(messages: Sequence[BaseMessage], offer: Offer) -> Prompt:
     request = next((turn.text for turn in reversed(written) if turn.role == "user"), "")
     first = all(turn.role == "user" for turn in written)
     results = _last_results(messages)
-    errors = [_error(result) for result in results]
-    found = _FOUND_IN_CHINESE if _mostly_chinese(request) else _FOUND
-    told, opening = _FAILED if all(errors) else found
+    told, opening = _wording(results, request)
     if results and not offer.forced:
         written.append(Turn("user", told.format(request)))
     rules = _RULES.format(tools=list_tools(offer.tools)) if offer.tools else ""
@@ -92,6 +92,7 @@ def prompt(messages: Sequence[BaseMessage], offer: Offer) -> Prompt:
     if offer.forced:
         return Prompt(chat, tools, opening=None)
     if results:
+        errors = [_error(result) for result in results]
         correctable = all(errors) and not _CORRECTABLE.isdisjoint(errors)
         return Prompt(chat, tools, opening, 0.0 if correctable else _AFTER_RESULTS)
     if any(map(_query_name, tools)):  # only a search can tell whether a search helps
@@ -104,8 +105,14 @@ def _declines(turn: Turn) -> bool:
     return turn.role == "assistant" and bool(_DECLINED.fullmatch(turn.text))
 
 
-def _mostly_chinese(text: str) -> bool:
-    return len(CHINESE.findall(text)) > len(re.findall("[A-Za-z]+", text))
+def _wording(results: list[ToolMessage], request: str) -> tuple[str, str]:
+    if all(map(_error, results)):
+        return _FAILED
+    # Asked for an answer after a write, the model says that the user can go and do it.
+    if all("action" in receipt(result) for result in results):
+        return _DONE
+    chinese = len(CHINESE.findall(request)) > len(re.findall("[A-Za-z]+", request))
+    return _FOUND_IN_CHINESE if chinese else _FOUND
 
 
 def _query_name(tool: dict[str, Any]) -> str | None:
