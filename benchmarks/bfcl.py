@@ -4,7 +4,8 @@
 
 FOLDER holds BFCL v4 cases with their `ground_truth`, one .jsonl file a category. Replies are
 appended to --store as they come, so a run can be stopped and taken up again. Delete that file
-after changing the model or its prompt.
+after changing the model or its prompt. The layers are the model card's `recipe`, checkrein's
+prompt with `free` decoding, the same under the grammar but `unleant`, and the whole `agent`.
 """
 
 import argparse
