@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -12,6 +13,9 @@ os.environ.update(
 for name in list(os.environ):
     if name.startswith("OPENAI_") or name in ("CHECKREIN_MODEL", "CHECKREIN_STORAGE"):
         del os.environ[name]
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
