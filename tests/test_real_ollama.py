@@ -42,7 +42,8 @@ def ollama():
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["plain", "streamed"])
-def test_a_tool_round_trip(ollama, monkeypatch, streamed):
+@pytest.mark.parametrize("model", ["openai:smollm2", "text:openai:smollm2"])
+def test_a_tool_round_trip(ollama, monkeypatch, model, streamed):
     monkeypatch.setenv("OPENAI_BASE_URL", ollama)
     asked = []
 
@@ -53,7 +54,7 @@ def test_a_tool_round_trip(ollama, monkeypatch, streamed):
         return "23 degrees"
 
     # Ollama ignores the choice, but a model that answers too early is then asked again.
-    agent = Agent("openai:smollm2", [get_temperature], tool_choice="required")
+    agent = Agent(model, [get_temperature], tool_choice="required")
     task = "Get the current temperature in Oslo."
     if streamed:
         *events, last = agent.stream(task)

@@ -45,6 +45,8 @@ You: Order 17 has shipped, and order 52 is being packed.
 
 {choice}"""
 _FREE = "When you have the answer, or no tool fits, reply in plain words."
+# Without this after its results, a small model makes the same call again.
+_GO_ON = "Now answer in plain words from these results, unless you need other results first."
 _FORCED = "Your next reply must be a tool call."
 
 
@@ -200,11 +202,13 @@ class TextProtocol(BaseChatModel):
 
 
 def _prompt(messages: Sequence[BaseMessage], offer: Offer) -> list[dict[str, str]]:
-    system = instructions(messages)
+    system, written = instructions(messages), turns(messages)
+    if offer.tools and not offer.forced and written and written[-1].role == "results":
+        written.append(Turn("user", _GO_ON))
     if offer.tools:
         choice = _FORCED if offer.forced else _FREE
         system += "\n\n" + _RULES.format(tools=list_tools(offer.tools), choice=choice)
-    return as_chat(system.strip(), turns(messages))
+    return as_chat(system.strip(), written)
 
 
 def _is_call(call: object) -> bool:
