@@ -58,4 +58,5 @@ def _recorded(mark: str, task: Task, run: Run) -> Turn:
     ]
     [message] = messages_from_dict(found[:1])
     assert isinstance(message, AIMessage)
-    return Turn(message, read_reply(message, run.setup.schemas))
+    writes = [name for name, each in run.setup.toolbox.contracts.items() if each.effect == "write"]
+    return Turn(message, read_reply(message, run.setup.schemas, writes))

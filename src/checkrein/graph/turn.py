@@ -56,7 +56,8 @@ def take_turn(
             raise exhausted(setup.budget, "seconds") from None
         kind = Overflow if failure.kind == "overflow" else Stopped
         raise kind(Stop.model_error, run.redact(failure.message)) from None
-    turn = Turn(answered.message, read_reply(answered.message, setup.schemas))
+    writes = [name for name, each in setup.toolbox.contracts.items() if each.effect == "write"]
+    turn = Turn(answered.message, read_reply(answered.message, setup.schemas, writes))
     used = _used(turn, reserved, setup.price(answered.model))
     meter.add(_minus(used, reserved))
     facts |= {

@@ -1,5 +1,6 @@
 """Read one reply. A missed call costs a turn and a false one may cost money: in doubt, ask."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,8 +63,8 @@ class Reading:
     refusal: str | None = None
 
 
-def read_reply(message: AIMessage, schemas: Schemas) -> Reading:
-    """What `message` says, given the parameter schemas of the tools by name."""
+def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = ()) -> Reading:
+    """What `message` says, given the tools' parameter schemas by name, and which tools write."""
     finish = {str(message.response_metadata.get(key)).lower() for key in _FINISH_KEYS}
     if refusal := _refusal(message, finish):
         return Reading(refusal=refusal)
