@@ -30,6 +30,12 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def hidden_in(value: Any) -> list[str]:
+    """The invisible characters anywhere in a JSON value, each spelled out once."""
+    text = json.dumps(value, ensure_ascii=False)
+    return list(dict.fromkeys(map(printable, _UNPRINTABLE.findall(text))))
+
+
 class Redactor:
     """Redacts JSON values: by pattern, by the name of a field, and by the user's `hook`.
 
@@ -54,6 +60,14 @@ class Redactor:
     def __call__(self, value: Any) -> Any:
         """A redacted copy of `value`."""
         return self._walk(value, "", set(), 0)
+
+    def page(self, path: str, value: Any) -> Any:
+        """A redacted copy of `value`, which was read from the JSON pointer `path` of a result."""
+        for step in path.split("/"):
+            name, kind, _ = _key(step.replace("~1", "/").replace("~0", "~"))
+            if kind := "field" if name in self._fields else kind:
+                return _masked(kind, set())
+        return self(value)
 
     def found(self, value: Any) -> list[str]:
         """The kinds of leak in `value`. Masks are not leaks."""

@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +19,20 @@ MAX_CHARACTERS = 1_000_000
 _PROBLEMS_SHOWN = 5
 
 
+@dataclass(frozen=True)
+class Values:
+    """One call's validated arguments, which the gates, the approver and the tool all share."""
+
+    fingerprint: str  # of the request: the tool's name and the typed values
+    args: dict[str, Any]  # JSON to store: validating it again gives the same values
+    shown: dict[str, Any]  # JSON of what the tool gets, defaults included
+    _keywords: dict[str, Any]
+
+    def copy(self) -> dict[str, Any]:
+        """The function's keywords, for one rule, judge or attempt to do with as it likes."""
+        return deepcopy(self._keywords)
+
+
 class Arguments:
     """Validates against a pydantic model or a JSON schema. Undeclared arguments are refused."""
 
@@ -29,6 +45,15 @@ class Arguments:
         else:
             self.schema = schema.model_json_schema(schema_generator=_Untitled)
             self.schema.pop("title", None)
+
+    def validate(self, tool: str, args: Mapping[str, Any]) -> Values:
+        """Raises `invalid_arguments` naming each field, or what a user's validator raises."""
+        keywords, request = self.check(args)
+        shown = to_jsonable_python(keywords, fallback=str)
+        fields = self.model.model_fields if self.model else {}
+        made = {f.alias or name for name, f in fields.items() if f.default_factory}
+        stored = {name: shown[name] for name in made & shown.keys()} | dict(args)
+        return Values(fingerprint(tool, request), stored, shown, keywords)
 
     def parse(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """The values that the tool's function gets, or `invalid_arguments` naming each field."""

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 
 from checkrein.errors import Code, ToolError
-from checkrein.waiting import retry_after
+from checkrein.timing import retry_after
 
 _STATUSES: dict[int, Code] = {
     400: "invalid_arguments",
