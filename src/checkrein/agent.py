@@ -18,8 +18,8 @@ from checkrein.graph.pausing import decisions_from
 from checkrein.graph.run import Run
 from checkrein.graph.setup import Setup, ToolChoice
 from checkrein.graph.wiring import Graph, build_graph, with_storage
+from checkrein.models.lineup import Lineup
 from checkrein.models.prices import Price
-from checkrein.models.resolve import default_window, resolve_model
 from checkrein.result import OutputT, Result
 from checkrein.state.budget import Budget
 from checkrein.state.principal import ANONYMOUS, Principal
@@ -75,14 +75,14 @@ class Agent(Generic[OutputT]):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
         tools = list(tools or ())
         self._given = {name: value for name, value in locals().items() if name != "self"}
-        models = [resolve_model(spec) for spec in (model, *fallback_models)]
+        lineup = Lineup([model, *fallback_models], timeout=model_timeout, prices=prices or {})
         self._setup = Setup(
-            models=models,
+            lineup=lineup,
             tools=tools,
             instructions=instructions,
             output=output,
             budget=budget or Budget(),
-            window=min(map(default_window, models)) if window is None else window,
+            window=lineup.window if window is None else window,
             writes=writes,
             tool_choice=tool_choice,
             principal=principal or ANONYMOUS,

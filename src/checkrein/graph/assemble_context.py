@@ -8,7 +8,7 @@ from checkrein.graph.planning import make_plan, summary_tokens
 from checkrein.graph.run import Run, Update
 from checkrein.graph.selection import live
 from checkrein.graph.turn import take_turn
-from checkrein.models.asking import Request
+from checkrein.models.request import Request
 from checkrein.state.budget import Stopped
 from checkrein.state.history import History, receipt
 from checkrein.state.schema import Plan, State

@@ -10,7 +10,7 @@ from checkrein.graph.evidence import read_pins
 from checkrein.graph.run import Run
 from checkrein.graph.selection import live
 from checkrein.graph.setup import Setup
-from checkrein.models.asking import Request
+from checkrein.models.request import Request
 from checkrein.state.history import Entry, History, receipt
 from checkrein.state.schema import Plan
 from checkrein.tools.values import as_data

@@ -10,8 +10,9 @@ from pydantic import BaseModel
 
 from checkrein.errors import UsageError
 from checkrein.graph.options import ContextPolicy, TaskContract
-from checkrein.models.asking import Asker
+from checkrein.models.lineup import Lineup
 from checkrein.models.prices import Price, find_price
+from checkrein.models.request import Asker
 from checkrein.models.resolve import describe_model
 from checkrein.state.budget import Budget
 from checkrein.state.database import Database
@@ -59,7 +60,7 @@ _KINDS = {
 
 @dataclass(kw_only=True, eq=False)
 class Setup:
-    models: Sequence[BaseChatModel]
+    lineup: Lineup
     tools: Iterable[Target]
     instructions: str
     output: Any
@@ -90,27 +91,21 @@ class Setup:
             control.REFUSE: self.contract.on_empty == "refuse" or self.contract.cite,
             control.HAND_OFF: self.contract.on_empty == "handoff",
         } | ({control.final_answer(self.output): True} if self.output else {})
+        self.models = self.lineup.models
         self.toolbox = Toolbox(self.tools, self.writes, [c for c, used in own.items() if used])
         self.schemas = {name: c.arguments.schema for name, c in self.toolbox.contracts.items()}
         self.checked_choice(self.tool_choice)
         self._check_names("prefer", self.contract.prefer)
         # The three ways to the outside world. Replay puts a recording in their place.
-        self.asker = Asker(self.models, self.model_timeout)
+        self.asker: Asker = self.lineup
         self.reads = Reads()
         self.write: Callable[[Action, Contract, Scope, Outcome], Write] = Write
-        self.described = {id(model): describe_model(model) for model in self.models}
-        for model in self.models if self.budget.cost is not None else ():
-            if self.price(model) is None:
-                name = self.described[id(model)].get("name")
-                raise UsageError(
-                    f"The budget caps cost, but the price of {name!r} is not known. Pass "
-                    f"prices={{{name!r}: Price(input=..., output=...)}}, "
-                    "in dollars per million tokens."
-                )
+        if self.budget.cost is not None:
+            self.lineup.require_prices()
         self.database = self.open_database()  # last, so that a mistake above creates no file
 
     def price(self, model: BaseChatModel) -> Price | None:
-        return find_price(self.described[id(model)], self.prices)
+        return find_price(describe_model(model), self.prices)
 
     def checked_choice(self, choice: ToolChoice) -> str | list[str]:
         if choice in ("auto", "required", "none"):
@@ -125,16 +120,14 @@ class Setup:
 
     def load_model(self) -> None:
         """The embedded model may take minutes to fetch, and that is no task's time."""
-        if load := getattr(self.models[0], "load", None):
-            load()
-        self.price(self.models[0])
+        self.lineup.load()
 
     @cached_property
     def pinned(self) -> dict[str, Any]:
         """What a trace must name for a later run to be compared with it."""
         contracts = self.toolbox.contracts
         return {
-            "model": self.described[id(self.models[0])],
+            "model": self.lineup.described[0],
             "prompt": digest([self.instructions, vars(self.contract)])[:12],
             "tools": {name: contracts[name].hash for name in contracts},
             "budget": vars(self.budget),

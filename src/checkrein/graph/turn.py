@@ -1,6 +1,5 @@
 """One model turn, for whatever purpose: paid for first, then asked, read and recorded."""
 
-import json
 import math
 import time
 from dataclasses import dataclass, replace
@@ -8,15 +7,15 @@ from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, message_to_dict
 
+from checkrein.concurrency import Started, home_loop
 from checkrein.events import TextEvent
 from checkrein.graph.run import Run
-from checkrein.models.asking import ModelFailure, Request
-from checkrein.models.prices import Price
 from checkrein.models.reading import Reading, read_reply
+from checkrein.models.request import Answered, Listener, ModelFailure, Request
 from checkrein.state.budget import Stop, Stopped, Usage, exhausted
 from checkrein.state.gauges import check_halt
 from checkrein.state.schema import Plan, Task
-from checkrein.tokens import estimate_tokens
+from checkrein.timing import Deadline
 
 Purpose = Literal["step", "context", "summary"]
 _LEAST_REPLY = 16  # tokens; with less left in the budget, asking is pointless
@@ -45,7 +44,7 @@ def take_turn(
     on_text = (lambda text: emit(TextEvent(step, text))) if emit else None
     started = time.monotonic()
     try:
-        answered = setup.asker.ask(request, run.scope.deadline, on_text, retries.append)
+        answered = _ask(request, run, on_text, retries.append)
     except ModelFailure as failure:
         # Only an overflow is asked again within the same step.
         meter.add(_minus(Usage(steps=int(failure.kind != "overflow")), reserved))
@@ -58,11 +57,11 @@ def take_turn(
         raise kind(Stop.model_error, run.redact(failure.message)) from None
     writes = [name for name, each in setup.toolbox.contracts.items() if each.effect == "write"]
     turn = Turn(answered.message, read_reply(answered.message, setup.schemas, writes))
-    used = _used(turn, reserved, setup.price(answered.model))
+    used = setup.lineup.used(answered, reserved.input_tokens)
     meter.add(_minus(used, reserved))
     facts |= {
         "seconds": time.monotonic() - started,
-        "model": setup.described[id(answered.model)].get("name"),
+        "model": answered.model,
         "input_tokens": used.input_tokens,
         "output_tokens": used.output_tokens,
         "usage": vars(meter.usage),
@@ -71,35 +70,32 @@ def take_turn(
     return turn
 
 
+def _ask(request: Request, run: Run, on_text: Listener | None, on_retry: Listener) -> Answered:
+    deadline = run.scope.deadline
+    asking = run.setup.asker.ask(request, Deadline(deadline.at), on_text, on_retry)
+    work = Started(asking, home_loop())
+    try:
+        replace(deadline, at=math.inf).wait(work.future)
+    finally:
+        work.cancel()
+    return work.future.result()
+
+
 def _reserve(request: Request, task: Task, run: Run) -> tuple[Request, Usage]:
     """Spend the step and the prompt, and cap the reply at what the budget still allows."""
     setup, meter = run.setup, run.scope.meter
     prompt = int(request.estimated_tokens * task["scale"])
     capped = setup.budget.cost is not None
-    prices = [price for model in setup.models if capped and (price := setup.price(model))]
-    cost = max((price.of(prompt, _LEAST_REPLY) for price in prices), default=0.0)
+    cost = setup.lineup.most_cost(prompt, _LEAST_REPLY) if capped else 0.0
     reserved = Usage(steps=1, input_tokens=prompt, output_tokens=_LEAST_REPLY, cost=cost)
     meter.reserve(reserved)
     dollars = setup.budget.limit("cost") - meter.usage.cost
-    affordable = [dollars / price.of(0, 1) for price in prices if price.output]
+    affordable = [setup.lineup.affordable(prompt, dollars)] if capped else []
     left = min([setup.budget.limit("tokens") - meter.usage.tokens, *affordable]) + _LEAST_REPLY
     if left < math.inf:
         most = (setup.models[0].profile or {}).get("max_output_tokens") or _CAPPED_REPLY
         request = replace(request, max_tokens=int(min(left, request.max_tokens or most)))
     return request, reserved
-
-
-def _used(turn: Turn, reserved: Usage, price: Price | None) -> Usage:
-    """What the provider reports; an estimate where it reports nothing."""
-    reported = turn.raw.usage_metadata
-    prompt = (reported and reported["input_tokens"]) or reserved.input_tokens
-    reply = (reported and reported["output_tokens"]) or estimate_tokens(
-        turn.raw.text
-        + str(turn.raw.additional_kwargs.get("reasoning_content") or "")
-        + "".join(json.dumps([c.name, c.args], ensure_ascii=False) for c in turn.reading.calls)
-    )
-    cost = price.of(prompt, reply) if price else 0.0
-    return Usage(steps=1, input_tokens=prompt, output_tokens=reply, cost=cost)
 
 
 def _minus(one: Usage, other: Usage) -> Usage:

@@ -2,12 +2,12 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
 from checkrein.errors import CheckreinError
@@ -17,6 +17,7 @@ from checkrein.models.offering import conservative
 from checkrein.models.reading import Reading, read_reply
 from checkrein.models.reading.live import LiveText
 from checkrein.models.relay import UNWATCHED, relay, watchers
+from checkrein.models.request import Answered, Listener, ModelFailure, Request
 from checkrein.models.resolve import describe_model, speaks_openai, wrapped
 from checkrein.waiting import Cancelled, Deadline, backoff, spawn
 
@@ -24,32 +25,7 @@ ATTEMPTS = 3  # for each model
 _PATIENCE = 5.0  # seconds worth waiting for a model while another could answer
 _USUAL_REPLY_LIMIT = 8192  # providers refuse a `max_tokens` above their own limit
 
-Listener = Callable[[str], None]
 _Bound = tuple[Runnable[LanguageModelInput, AIMessage], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Request:
-    messages: Sequence[BaseMessage]
-    tools: Sequence[dict[str, Any]] = ()  # OpenAI function dicts with their full schemas
-    tool_choice: str = "auto"  # or "required", "none", or a tool's name
-    max_tokens: int | None = None
-    estimated_tokens: int = 0
-
-
-@dataclass(frozen=True)
-class Answered:
-    message: AIMessage
-    model: BaseChatModel
-
-
-class ModelFailure(Exception):
-    """No model replied. The message gives the cause and what to do."""
-
-    def __init__(self, kind: Literal["overflow", "deadline", "failed"], message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-        self.message = message
 
 
 class Asker:
@@ -73,7 +49,7 @@ class Asker:
                 outcome = line.attempt(request, deadline, on_text)
                 if isinstance(outcome, AIMessage):
                     line.notice_truncation(request, outcome)
-                    return Answered(outcome, line.model)
+                    return Answered(outcome, line.name)
                 cause = f"{line.name}: {outcome.message}"
                 if outcome.kind == "overflow":
                     raise ModelFailure("overflow", cause)

@@ -14,7 +14,7 @@ from checkrein.errors import ToolError
 from checkrein.evals.replaying.recording import Call, Leg, Task
 from checkrein.graph.pausing import read_decisions
 from checkrein.graph.run import Run
-from checkrein.models.asking import Answered, Asker, ModelFailure
+from checkrein.models.request import Answered, ModelFailure
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped, Usage, exhausted
 from checkrein.state.ledger import Action, Status
@@ -46,8 +46,7 @@ class Player:
         self._budget = today.budget
         models = [
             _NoModel(name=facts["name"], provider=facts["provider"], profile=model.profile)
-            for model in today.models
-            for facts in [today.described[id(model)]]
+            for model, facts in zip(today.models, today.lineup.described, strict=True)
         ]
         self.agent = agent.replace(
             model=models[0],
@@ -119,9 +118,7 @@ class Player:
             raise Cancelled
         if turn.message is None:
             raise ModelFailure(turn.failure or "failed", "The model failed, as recorded.")
-        models = self.agent._setup.models
-        model = next((each for each in models if each.name == turn.model), models[0])
-        return Answered(AIMessage(**turn.message), model)
+        return Answered(AIMessage(**turn.message), turn.model or "")
 
     def result(self, call: Call | None, contract: Contract, scope: Scope, outcome: Outcome) -> Any:
         if call is None and self._leg.stop is None:
@@ -195,11 +192,11 @@ class _NoModel(BaseChatModel):
         _never()
 
 
-class _Replies(Asker):
+class _Replies:
     def __init__(self, player: Player) -> None:
         self._player = player
 
-    def ask(self, *args: Any, **kwargs: Any) -> Answered:
+    async def ask(self, *args: Any, **kwargs: Any) -> Answered:
         return self._player.reply()
 
 

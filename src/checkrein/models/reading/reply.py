@@ -61,6 +61,8 @@ class Reading:
     feedback: str | None = None
     repairs: list[str] = field(default_factory=list)
     refusal: str | None = None
+    paused: bool = False  # the provider's turn goes on: store it, and ask again
+    outside: list[str] = field(default_factory=list)  # the provider's own tools that answered
 
 
 def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = ()) -> Reading:

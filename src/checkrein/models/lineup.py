@@ -1,0 +1,98 @@
+"""An agent's model and its fallbacks: asking them, and what that costs."""
+
+import asyncio
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+
+from checkrein import waiting
+from checkrein.concurrency import on_thread
+from checkrein.errors import UsageError
+from checkrein.models.asking import Asker
+from checkrein.models.prices import Price, find_price
+from checkrein.models.request import Answered, Listener, Request
+from checkrein.models.resolve import default_window, describe_model, resolve_model
+from checkrein.models.turns import sent_texts
+from checkrein.state.budget import Usage
+from checkrein.timing import Deadline
+from checkrein.tokens import estimate_tokens
+
+
+class Lineup:
+    """Asks the first model, then each fallback. `timeout` is the longest silence allowed."""
+
+    def __init__(
+        self,
+        specs: Sequence[str | BaseChatModel],
+        *,
+        timeout: float,
+        prices: Mapping[str, Price],
+        provider_tools: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        self.models = [resolve_model(spec) for spec in specs]
+        self.described = [describe_model(model) for model in self.models]
+        self.window = min(map(default_window, self.models))
+        self.caches_prefix = False
+        self._prices = prices
+        self._asker = Asker(self.models, timeout)
+
+    def load(self) -> None:
+        """Do what is slow and blocks. The embedded model may take minutes to fetch."""
+        if load := getattr(self.models[0], "load", None):
+            load()
+        self._known_prices()
+
+    async def ask(
+        self,
+        request: Request,
+        deadline: Deadline,
+        on_text: Listener | None = None,
+        on_retry: Listener | None = None,
+    ) -> Answered:
+        wait = waiting.Deadline(deadline.at)
+        try:
+            return await on_thread(self._asker.ask, request, wait, on_text, on_retry)
+        except asyncio.CancelledError:
+            wait.cancel.set()
+            raise
+
+    @property
+    def priced(self) -> bool:
+        """Whether the first model's price is known."""
+        return find_price(self.described[0], self._prices) is not None
+
+    def require_prices(self) -> None:
+        for described in self.described:
+            if find_price(described, self._prices) is None:
+                name = described["name"]
+                raise UsageError(
+                    f"The budget caps cost, but the price of {name!r} is not known. Pass "
+                    f"prices={{{name!r}: Price(input=..., output=...)}}, "
+                    "in dollars per million tokens."
+                )
+
+    def most_cost(self, prompt_tokens: int, reply_tokens: int) -> float:
+        """The cost of such a request on the dearest model."""
+        return max((p.of(prompt_tokens, reply_tokens) for p in self._known_prices()), default=0.0)
+
+    def affordable(self, prompt_tokens: int, dollars: float) -> float:
+        """The reply tokens that `dollars` buy, after a prompt that is already paid for."""
+        rates = [price.of(0, 1) for price in self._known_prices()]
+        return min((dollars / rate for rate in rates if rate), default=math.inf)
+
+    def used(self, answered: Answered, estimated_prompt: int) -> Usage:
+        """What the provider reports; an estimate where it reports nothing."""
+        reported = answered.message.usage_metadata
+        prompt = (reported and reported["input_tokens"]) or estimated_prompt
+        reply = (reported and reported["output_tokens"]) or estimate_tokens(
+            "".join(sent_texts(answered.message))
+        )
+        named = (each for each in self.described if each["name"] == answered.model)
+        price = find_price(next(named, self.described[0]), self._prices)
+        cost = price.of(prompt, reply) if price else 0.0
+        return Usage(steps=1, input_tokens=prompt, output_tokens=reply, cost=cost)
+
+    def _known_prices(self) -> list[Price]:
+        return [price for each in self.described if (price := find_price(each, self._prices))]

@@ -1,0 +1,49 @@
+"""What the graph asks of a model, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from langchain_core.messages import AIMessage, BaseMessage
+
+from checkrein.timing import Deadline
+
+Listener = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: Sequence[BaseMessage]
+    tools: Sequence[dict[str, Any]] = ()  # OpenAI function dicts, with real names and full schemas
+    tool_choice: str = "auto"  # or "required", "none", or a tool's name
+    max_tokens: int | None = None  # what the budget allows, however much that is
+    estimated_tokens: int = 0
+    internal: bool = False  # the reply is the program's own, and no chat client may show it
+
+
+@dataclass(frozen=True)
+class Answered:
+    """Recovery and replay rebuild this from JSON, so `message` holds all that is needed later."""
+
+    message: AIMessage
+    model: str
+
+
+class ModelFailure(Exception):
+    """No model replied. The message gives the cause and what to do."""
+
+    def __init__(self, kind: Literal["overflow", "deadline", "failed"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.message = message
+
+
+class Asker(Protocol):
+    async def ask(
+        self,
+        request: Request,
+        deadline: Deadline,
+        on_text: Listener | None = None,
+        on_retry: Listener | None = None,
+    ) -> Answered:
+        """Runs on the home loop. Raises only `ModelFailure`. `on_retry` voids the text so far."""
