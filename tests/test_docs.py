@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.endpoint import Endpoint
+from support.manual import pages, program
 
 ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/README.md")])
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = pages(ROOT)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]*))?\)")
 
@@ -28,9 +28,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text(page))], ids=named)
+@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=named)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
-    (tmp_path / "page.py").write_text("\n".join(BLOCK.findall(text(page))), encoding="utf-8")
+    (tmp_path / "page.py").write_text(program(page), encoding="utf-8")
     with Endpoint("Done.") as endpoint:
         for name, value in endpoint.env().items():
             monkeypatch.setenv(name, value)
