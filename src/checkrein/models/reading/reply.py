@@ -36,7 +36,7 @@ _DOUBTS = {
     "invented": "You wrote a tool's result yourself, and nothing ran. "
     "Send only the call, then wait for its real result.",
     "unsure": "It is unclear whether you meant to call a tool, so nothing ran. To call it, send "
-    "only the call. To show it, put it in a code block and say that it is an example.",
+    "only the call, with no other text. To show it, put it in a code block between two sentences.",
 }
 
 
@@ -73,7 +73,7 @@ def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = (
     content = sendable(message.content if isinstance(message.content, str) else message.text)
     if len(content) > MAX_CHARACTERS:
         return Reading(feedback=f"Your reply was over {MAX_CHARACTERS:,} characters. Be brief.")
-    text = read_text(content.lstrip("\ufeff"), schemas) if content else Text("")
+    text = read_text(content.lstrip("\ufeff"), schemas, writes) if content else Text("")
     cut = not finish.isdisjoint(_CUT)
     if calls := _native_calls(message, schemas, cut):
         return Reading(text.prose, calls, repairs=["call markup dropped"] if text.spans else [])

@@ -1,10 +1,12 @@
 """A reply's text as prose, calls, or a reason to ask again."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from checkrein.models.reading.cues import ACTS
 from checkrein.models.reading.formats.action import LABEL
+from checkrein.models.reading.names import known_name
 from checkrein.models.reading.scanning import START, Span, scan
 from checkrein.models.reading.schemas import Schemas
 from checkrein.models.reading.stance import Stance, stance
@@ -22,7 +24,15 @@ class Text:
     doubt: Stance | None = None  # why none of them can be trusted
 
 
-def read_text(text: str, schemas: Schemas) -> Text:
+def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> Text:
+    read = _read(text, schemas)
+    called = {known_name(call.name, schemas) for span in read.spans for call in span.calls}
+    if read.prose and not read.doubt and not called.isdisjoint(writes):
+        return Text(read.prose, read.spans, "unsure")
+    return read
+
+
+def _read(text: str, schemas: Schemas) -> Text:
     if not START.search(text):
         return Text(_without_react(text))
     parts = scan(text, schemas)
