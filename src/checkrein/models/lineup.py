@@ -1,23 +1,25 @@
 """An agent's model and its fallbacks: asking them, and what that costs."""
 
-import asyncio
 import math
+from asyncio import sleep
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
 
-from checkrein import waiting
-from checkrein.concurrency import on_thread
 from checkrein.errors import UsageError
-from checkrein.models.asking import Asker
+from checkrein.models.client import Client
 from checkrein.models.prices import Price, find_price
-from checkrein.models.request import Answered, Listener, Request
+from checkrein.models.request import Answered, Listener, ModelFailure, Request
 from checkrein.models.resolve import default_window, describe_model, resolve_model
 from checkrein.models.turns import sent_texts
 from checkrein.state.budget import Usage
-from checkrein.timing import Deadline
+from checkrein.timing import Deadline, backoff
 from checkrein.tokens import estimate_tokens
+
+ATTEMPTS = 3  # for each model
+_PATIENCE = 5.0  # seconds worth waiting for a model while another could answer
 
 
 class Lineup:
@@ -36,7 +38,7 @@ class Lineup:
         self.window = min(map(default_window, self.models))
         self.caches_prefix = False
         self._prices = prices
-        self._asker = Asker(self.models, timeout)
+        self._clients = [Client(model, timeout) for model in self.models]
 
     def load(self) -> None:
         """Do what is slow and blocks. The embedded model may take minutes to fetch."""
@@ -51,12 +53,31 @@ class Lineup:
         on_text: Listener | None = None,
         on_retry: Listener | None = None,
     ) -> Answered:
-        wait = waiting.Deadline(deadline.at)
-        try:
-            return await on_thread(self._asker.ask, request, wait, on_text, on_retry)
-        except asyncio.CancelledError:
-            wait.cancel.set()
-            raise
+        """Raises only `ModelFailure`. `on_retry` voids the text passed so far."""
+        causes: list[str] = []
+        for client in self._clients:
+            last = client is self._clients[-1]
+            for attempt in range(1, ATTEMPTS + 1):
+                outcome = await client.attempt(request, deadline, on_text)
+                if isinstance(outcome, AIMessage):
+                    client.notice_truncation(request, outcome)
+                    return Answered(outcome, client.name)
+                cause = f"{client.name}: {outcome.message}"
+                if outcome.kind == "overflow":
+                    raise ModelFailure("overflow", cause)
+                wait = backoff(attempt, outcome.wait)
+                if outcome.kind == "passing" and outcome.wait and wait >= deadline.left():
+                    cause += f" It asks for a wait of {outcome.wait:.0f} s (Retry-After), "
+                    cause += "longer than the time left. Try again later."
+                again = outcome.kind == "passing" and attempt < ATTEMPTS
+                again = again and wait < deadline.left() and (last or wait <= _PATIENCE)
+                if on_retry and (again or not last):
+                    on_retry(cause)
+                if not again:
+                    causes.append(cause + (f" Tried {attempt} times." if attempt > 1 else ""))
+                    break
+                await sleep(wait)
+        raise ModelFailure("failed", " ".join(causes))
 
     @property
     def priced(self) -> bool:

@@ -24,7 +24,6 @@ from checkrein.models.listing import Offer
 from checkrein.models.local.engine import Job, engine_for
 from checkrein.models.local.process import EngineError
 from checkrein.models.local.reply import write_reply
-from checkrein.waiting import POLL
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # Half of what the default model can read: this much already takes two minutes on two cores.
@@ -32,6 +31,7 @@ WINDOW = 4096
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TOO_LONG = re.compile(r"(sequence|context) length", re.IGNORECASE)
 _HEARTBEAT = 0.25
+_POLL = 0.05
 
 
 class LocalModel(BaseChatModel):
@@ -117,7 +117,7 @@ class LocalModel(BaseChatModel):
         try:
             while True:
                 while job.reports.empty():
-                    await asyncio.sleep(POLL)
+                    await asyncio.sleep(_POLL)
                 if not (chunk := self._next(job, 0)):
                     return
                 yield chunk

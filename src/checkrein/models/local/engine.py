@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from checkrein.concurrency import spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.local.process import EngineError, Event, Process
 from checkrein.models.local.weights import prepare
-from checkrein.waiting import spawn
 
 Ask = Callable[..., Event]
 

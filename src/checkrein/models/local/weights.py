@@ -11,9 +11,9 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
+from checkrein.concurrency import spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.local.process import EngineError, Event, Process
-from checkrein.waiting import spawn
 
 QUANTISATION = "Q4K"
 # Measured on the default model, as multiples of the size of its 16-bit weights.

@@ -1,5 +1,6 @@
 """Provider faults: what is tried again, what stops at once, and what the user is told."""
 
+import asyncio
 import threading
 import time
 from email.utils import formatdate
@@ -12,8 +13,10 @@ from support.endpoint import Endpoint, Raw, calls, chunk, error, says
 from support.replies import OSLO
 
 from checkrein import Budget
-from checkrein.models.asking import Asker, ModelFailure, Request
-from checkrein.waiting import Cancelled, Deadline
+from checkrein.concurrency import Started, home_loop, run_at_home
+from checkrein.models.lineup import Lineup
+from checkrein.models.request import ModelFailure, Request
+from checkrein.timing import Deadline
 
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 HELLO = Request([HumanMessage("Hello")])
@@ -30,13 +33,20 @@ def desk():
 def waits(monkeypatch):
     """The waits between attempts, noted and not slept."""
     noted = []
-    monkeypatch.setattr(Deadline, "sleep", lambda self, seconds: noted.append(seconds))
+
+    async def note(seconds):
+        noted.append(seconds)
+
+    monkeypatch.setattr("checkrein.models.lineup.sleep", note)
     return noted
 
 
+def asking(model, request=HELLO, on_text=None, timeout=10):
+    return Lineup([model], timeout=timeout, prices={}).ask(request, Deadline.after(100), on_text)
+
+
 def ask(server, request=HELLO, on_text=None, timeout=10, **settings):
-    asker = Asker([server.model(**settings)], timeout)
-    return asker.ask(request, Deadline(time.monotonic() + 100), on_text).message
+    return run_at_home(asking(server.model(**settings), request, on_text, timeout)).message
 
 
 PASSING = [
@@ -226,8 +236,10 @@ def test_a_silent_model_does_not_outlast_the_task(desk):
 def test_a_cancel_ends_the_wait(desk):
     cancel = threading.Event()
     desk.server.play(lambda _: cancel.set() or says("Late.", delay=30))
-    with pytest.raises(Cancelled):
-        Asker([desk.server.model()], 60).ask(HELLO, Deadline(time.monotonic() + 60, cancel))
+    work = Started(asking(desk.server.model()), home_loop())
+    assert cancel.wait(20)
+    work.cancel()
+    assert isinstance(work.future.exception(20), asyncio.CancelledError)
 
 
 def test_an_unreachable_server_is_named(desk):
@@ -242,7 +254,7 @@ def test_a_key_that_the_server_echoes_is_not_shown(desk):
     desk.server.play(error(401, "Incorrect key: plain-secret-42"))
     model = ChatOpenAI(model="m", base_url=desk.server.url, api_key="plain-secret-42")
     with pytest.raises(ModelFailure, match="OPENAI_API_KEY") as failure:
-        Asker([model], 5).ask(HELLO, Deadline(time.monotonic() + 5))
+        run_at_home(asking(model))
     assert "secret" not in failure.value.message
 
 

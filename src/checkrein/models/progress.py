@@ -1,0 +1,114 @@
+"""One reply while it arrives: how long the model has been silent, and what may be shown."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import aclosing
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from langchain_core.messages import AIMessage
+
+from checkrein.concurrency import on_thread, spawn
+from checkrein.errors import CheckreinError
+from checkrein.models.chunks import joined
+from checkrein.models.faults import BadEnvelope
+from checkrein.models.reading import Reading, read_reply
+from checkrein.models.reading.live import LiveText
+from checkrein.models.reading.schemas import Schemas
+from checkrein.models.request import Listener
+
+T = TypeVar("T")
+
+MAX_BYTES = 64 * 2**20  # of one response; a reply of 128,000 tokens streams in about half
+_CHUNK = 250  # bytes around the text of a chunk
+_LIGHT = 20_000  # bytes that may be worked on without leaving the loop
+
+
+class Progress:
+    message: AIMessage  # once a stream has been followed to its end
+
+    def __init__(self, on_text: Listener | None) -> None:
+        self.on_text = on_text
+        self._heard = time.monotonic()
+        self._thinking = False
+        self._received = self._size = 0
+
+    def silence(self) -> float:
+        """Seconds without a byte. A model that has said that it is thinking is not silent."""
+        return 0.0 if self._thinking else time.monotonic() - self._heard
+
+    def hear(self, received: int = 0) -> None:
+        self._heard = time.monotonic()
+        self._received += received
+        if max(self._received, self._size) > MAX_BYTES:
+            raise CheckreinError(f"The response went on past {MAX_BYTES // 2**20} MB")
+
+    async def follow(
+        self, stream: AsyncGenerator[AIMessage, None], schemas: Schemas, shown: bool
+    ) -> AsyncIterator[str | Reading]:
+        """If `shown`, the text that may be, piece by piece, and then the reading of the whole."""
+        live, chunks = LiveText(schemas), []
+        async with aclosing(stream):
+            async for chunk in stream:
+                chunks.append(chunk)
+                self._note(chunk)
+                if shown and (text := await _worked(len(chunk.text), live.feed, chunk.text)):
+                    yield self._passed_on(text)
+                await asyncio.sleep(0)  # a model that never waits must not hold the loop
+        if not chunks:
+            raise BadEnvelope("The stream was empty")
+        self.message = await _worked(self._size, joined, chunks)
+        if shown:
+            reading = await _worked(self._size, read_reply, self.message, schemas)
+            if not reading.feedback and (text := live.finish(reading.text)):
+                yield self._passed_on(text)
+            yield reading
+
+    def _note(self, chunk: AIMessage) -> None:
+        self._size += _CHUNK + len(chunk.text)
+        self._thinking = isinstance(chunk.content, list) and any(map(_opens_thought, chunk.content))
+        self.hear()
+
+    def _passed_on(self, text: str) -> str:
+        if self.on_text:
+            self.on_text(text)
+        return text
+
+
+current: ContextVar[Progress] = ContextVar("checkrein_progress")
+
+
+def _opens_thought(block: Any) -> bool:
+    """Whether a block announces reasoning, of which the provider may show nothing more."""
+    if not isinstance(block, dict) or block.get("type") not in ("thinking", "reasoning"):
+        return False
+    return not any(map(block.get, ("thinking", "reasoning", "signature", "encrypted_content")))
+
+
+async def _worked(size: int, function: Callable[..., T], *args: Any) -> T:
+    return await on_thread(function, *args) if size > _LIGHT else function(*args)
+
+
+async def from_thread(stream: Iterable[T]) -> AsyncGenerator[T, None]:
+    """A blocking stream, read on one thread, which drops it once nobody listens."""
+    loop, left = asyncio.get_running_loop(), threading.Event()
+    inbox: asyncio.Queue[list[T]] = asyncio.Queue(16)
+
+    def pump() -> None:
+        for item in stream:
+            asyncio.run_coroutine_threadsafe(inbox.put([item]), loop).result()
+            if left.is_set():
+                return
+
+    pumped = spawn(pump)
+    pumped.add_done_callback(lambda _: asyncio.run_coroutine_threadsafe(inbox.put([]), loop))
+    try:
+        while items := await inbox.get():
+            yield items[0]
+        pumped.result()
+    finally:
+        left.set()
+        while not inbox.empty():
+            inbox.get_nowait()
