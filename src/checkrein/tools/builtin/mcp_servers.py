@@ -16,12 +16,12 @@ from typing import Any
 
 from langchain_core.tools import StructuredTool
 
+from checkrein.concurrency import spare_loop
 from checkrein.errors import CheckreinError, ToolError, UsageError, missing_extra
 from checkrein.redaction import printable, redact_text
 from checkrein.tools.builtin.mcp_config import Server, servers_of
 from checkrein.tools.declare import tool
 from checkrein.tools.faults import classify
-from checkrein.waiting import spare_loop
 
 START_SECONDS = 60  # npx and uvx download a server on its first start
 _CLOSE_SECONDS = 6

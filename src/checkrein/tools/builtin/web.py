@@ -12,13 +12,13 @@ from typing import Any
 import httpx
 from langchain_core.tools import StructuredTool
 
+from checkrein.concurrency import on_thread
 from checkrein.errors import CheckreinError, ToolError
 from checkrein.textfiles import decode_text
 from checkrein.tools.builtin.formats import html_text, pdf_pages
 from checkrein.tools.builtin.hosts import AllowList, port_of
 from checkrein.tools.declare import tool
 from checkrein.tools.faults import classify
-from checkrein.waiting import spawn
 
 MAX_REDIRECTS = 5
 
@@ -68,7 +68,7 @@ async def _read(
             if not any(word in kind for word in _READABLE):
                 raise ToolError("rejected", f"The page is {kind[:60]}, which is not text.")
             body = await _body(response, limit)
-        content = await asyncio.wrap_future(spawn(_content, body, kind, response.charset_encoding))
+        content = await on_thread(_content, body, kind, response.charset_encoding)
         return {"url": str(url), **content}
     raise ToolError("rejected", f"The page redirects more than {MAX_REDIRECTS} times.")
 
@@ -78,9 +78,7 @@ async def _get(
 ) -> httpx.Response:
     """Connects to the very address that was checked, so a second look-up cannot change it."""
     name = url.raw_host.decode()
-    found = await asyncio.wrap_future(
-        spawn(socket.getaddrinfo, name, port_of(url), 0, socket.SOCK_STREAM)
-    )
+    found = await on_thread(socket.getaddrinfo, name, port_of(url), 0, socket.SOCK_STREAM)
     *others, last = hosts.usable(url, list(dict.fromkeys(str(entry[4][0]) for entry in found)))
 
     async def send(address: str, patience: float | None) -> httpx.Response:
