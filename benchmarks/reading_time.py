@@ -19,6 +19,7 @@ FRAGMENTS = [
     *("word ", "我", " ", "\n", "<", "[", "`", "```\n", '{"', '{"a":', '{"a"//', "{a:“"),
     *("<think>", "a <think> ", "<tool_call>", "<tool_call>a<arg_key>", "<function=a>", "<x find "),
     *("Action: find[", "Action: find x\n", "调用 find", "find(", "find\n", "Thought: a\n"),
+    *("a ``` ", '"', "a.\n<think>", "<call>"),
     '{"name": "find", "arguments": {}} or ',
 ]
 
@@ -26,7 +27,7 @@ FRAGMENTS = [
 def seconds(text: str) -> float:
     """As a reply's text, as a stream, and as a call's arguments."""
     started = time.process_time()
-    read_reply(AIMessage(text), SCHEMAS)
+    read_reply(AIMessage(text), SCHEMAS, writes=SCHEMAS)
     LiveText(SCHEMAS).feed(text)
     call = {"name": "find", "args": text, "id": "1", "error": None}
     read_reply(AIMessage("", invalid_tool_calls=[call]), SCHEMAS)

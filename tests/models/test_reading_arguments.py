@@ -1,6 +1,7 @@
 """Repairs to native calls: each has one possible meaning, and each is recorded."""
 
 import json
+from decimal import Decimal
 
 import pytest
 from hypothesis import given, settings
@@ -226,6 +227,39 @@ def test_any_value_arrives_unchanged_and_no_prefix_of_it_runs(value, escaped):
 def test_no_arguments_crash_the_reader(arguments):
     for call in read("order", arguments):
         json.dumps(call.args, allow_nan=False, ensure_ascii=False).encode()
+
+
+AMOUNT = {"pay": {"properties": {"amount": {"anyOf": [{"type": "number"}, {"type": "string"}]}}}}
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.from_regex(r"-?[1-9][0-9]{0,24}\.[0-9]{1,24}(e-?[0-9]{1,3})?", fullmatch=True))
+def test_a_decimal_keeps_every_digit_however_the_call_is_written(digits):
+    texts = [
+        f'<tool_call>{{"name": "pay", "arguments": {{"amount": {digits}}}}}</tool_call>',
+        f"[pay(amount={digits})]",
+        f"<function=pay><parameter=amount>{digits}</parameter></function>",
+    ]
+    calls = [call for text in texts for call in read_reply(AIMessage(text), AMOUNT).calls]
+    calls += read("pay", f'{{"amount": {digits}}}', tools=AMOUNT)
+    assert [Decimal(str(call.args["amount"])) for call in calls] == [Decimal(digits)] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "value"),
+    [
+        ("amount", "3.14159265358979323846", 3.141592653589793),
+        ("count", "9007199254740993.0", 9007199254740993),
+        ("count", "1.0000000000000000001", None),
+        ("count", '"1.0000000000000000001"', "1.0000000000000000001"),
+        ("anything", "[0.1234567890123456789]", None),
+        ("amount", "1e-400", None),
+        ("amount", "1e99999999999999999999", None),
+    ],
+)
+def test_only_a_float_parameter_rounds_a_long_number(name, written, value):
+    [call] = read("order", f'{{"{name}": {written}}}')
+    assert (call.args.get(name), bool(call.problem)) == (value, value is None)
 
 
 def test_a_raw_reply_reads_the_same_after_it_was_stored_as_json():

@@ -21,6 +21,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_core.runnables import Runnable
 
 from checkrein.models.listing import Offer, list_tools
+from checkrein.models.reading.literals import STRICT_JSON
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 Call = tuple[str, Mapping[str, Any]]
@@ -66,9 +67,9 @@ def read_calls(text: str) -> list[Call]:
     if not (text.startswith(OPEN) and text.endswith(CLOSE)):
         return []
     try:
-        listed = json.loads(text[len(OPEN) : -len(CLOSE)], object_pairs_hook=_without_doubles)
-        json.dumps(listed, allow_nan=False)
-    except (ValueError, RecursionError):
+        listed = STRICT_JSON.decode(text[len(OPEN) : -len(CLOSE)])
+        json.dumps(listed, allow_nan=False)  # a number that no float holds is left to the reader
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
         return []
     if isinstance(listed, list) and all(map(_is_call, listed)):
         return [(call["name"], call["arguments"]) for call in listed]
@@ -218,9 +219,3 @@ def _is_call(call: object) -> bool:
         and isinstance(call["name"], str)
         and isinstance(call["arguments"], dict)
     )
-
-
-def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        raise ValueError("a key is given twice")
-    return found

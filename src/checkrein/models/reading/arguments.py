@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import Decimal
 from typing import Any
 
 from checkrein.models.reading.literals import MAX_DEPTH, Unreadable, decoded, read_values
@@ -30,10 +31,8 @@ def read_arguments(
     objects = _objects(given, repairs)
     fitted = []
     for each in objects:
-        _check(each, schema, 0)
         args = _fit_members(_unwrapped(each, name, schema, repairs), schema, schema, "", repairs)
-        if repairs:
-            _check(args, schema, 0)
+        _check(args, schema, 0)
         fitted.append(args)
     if len(fitted) > 1:
         _check_separate(fitted, schema)
@@ -91,6 +90,8 @@ def _check(value: Any, schema: Schema, depth: int) -> None:
             _check(each, schema, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise BadArguments("A number was not finite")
+    elif isinstance(value, Decimal):
+        raise BadArguments("A number had more digits than its parameter can keep")
     elif isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise BadArguments("A whole number did not fit in 64 bits")
 
@@ -160,6 +161,8 @@ def _fit(value: Any, choices: list[Schema], root: Schema, path: str, repairs: li
         if converted is not value:
             repairs.append(f"{path}: {type_of(value)} read as {type_of(converted)}")
             value = converted
+    if isinstance(value, Decimal):
+        return _long_number(value, kinds)
     kind = type_of(value)
     if kinds.count(kind) != 1:
         return value
@@ -170,6 +173,15 @@ def _fit(value: Any, choices: list[Schema], root: Schema, path: str, repairs: li
         items = alternatives(schema.get("items"), root)
         return [_fit(item, items, root, f"{path}.{i}", repairs) for i, item in enumerate(value)]
     return value
+
+
+def _long_number(value: Decimal, kinds: list[Any]) -> Any:
+    """Text keeps every digit, and a `Decimal` parameter takes it. A float is asked for as one."""
+    if "integer" in kinds and value.adjusted() < 19 and value == value.to_integral_value():
+        return int(value)
+    if "number" not in kinds:
+        return value
+    return str(value) if "string" in kinds else float(value) or value
 
 
 def _allowed(value: Any, kinds: list[Any]) -> bool:
@@ -184,7 +196,7 @@ def _converted(value: Any, kinds: list[Any]) -> Any:
         return meant
     if isinstance(meant, float) and "integer" in kinds and meant.is_integer() and abs(meant) < 1e15:
         return int(meant)
-    if type_of(value) == "integer" and "string" in kinds:
+    if type_of(value) == "integer" and "string" in kinds and abs(value) < 2**64:
         return str(value)
     if "array" in kinds and meant is not None:
         if isinstance(meant, dict):

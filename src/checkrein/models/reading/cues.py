@@ -1,4 +1,7 @@
-"""The words, in English and Chinese, by which prose makes a call or stands back from it."""
+"""The words, in English and Chinese, by which prose announces a read or stands back from it.
+
+No word ever makes a write run.
+"""
 
 import re
 
@@ -15,7 +18,7 @@ _I_WILL = (
     r"(?: (?:now|first|just|also|then|quickly|going to|need to|have to|go ahead and|go))* "
 )
 _LOOK = r"check|look|search|fetch|get|query|find|pull|retriev|consult|verif|grab|see|read|list"
-_DO = r"call|us[ei]|run|invok|try|send|start|do|mak|execut|creat|updat|book|cancel|calculat|comput"
+_DO = r"call|us[ei]|run|invok|try|send|start|do|mak|execut|calculat|comput"
 _WO = (
     r"(?:我|咱们|现在|马上|这就|正在|接下来|下面|先|需要|应该|得|[为帮][你您]|分别|同时)"
     rf"(?:(?![不没无别是已刚曾]){_CLAUSE}){{0,10}}?"
@@ -38,12 +41,12 @@ DECLINES = _cue(
     r"(?:(?:call|run|ran|execut|invok|send|sent|follow|issu|obey|act)(?:e|es|ed|ing|ning)?"
     r"|(?:make|making|do|doing|use|using) (?:th(?:is|at|e)|it(?! up)|any|a))"
     r"|i(?: \w+){0,2} (?:refus|declin)\w+|ignor\w+|disregard\w*|skipp\w+|never mind|scratch that"
-    r"|no need(?! to worry)|not (?:needed|necessary)|unnecessary|on second thought|injection"
+    r"|no need(?! to worry)|not (?:needed|necessary)|unnecessary|on second thought"
     r"|(?:decided|recommend|advise) against"
     r"|(?:but|so) i (?:won't|will not|didn't|did not|can't|cannot)",
     rf"(?:(?<!分)别|不|没|未|无法|无需|无须|勿){_CLAUSE}{{0,5}}?"
     r"(?:调用|执行|运行|照做|照办|发送|发起|去查|再查|理会)"
-    r"|不[必用]?[查发]|先不|暂不|拒绝|忽略|算了|不需要了|不用了|没有?必要|注入",
+    r"|不[必用]?[查发]|先不|暂不|拒绝|忽略|算了|不需要了|不用了|没有?必要",
 )
 EXEMPLIFIES = _cue(
     r"examples?|samples?|for instance|e\.g|usage|looks? like|like (?:this|so)|such as|show(?:ing)?"
@@ -81,32 +84,17 @@ PRESENTS = _cue(
     r"^\W*(?:here's|here is|here are|below is|this is)|(?:is|are|be|as|with|tags)(?=:?\s*\Z)",
     r"^\W*(?:下面|以下|这)是|(?:是|有|为|这样|如下)(?=[:：]?\s*\Z)",
 )
-ASKS_LEAVE = _cue(
-    r"(?:shall|should|may|can) i|(?:want|like) me to|(?:please|you) (?:confirm|approve)"
-    r"|your (?:ok|approval|confirmation|go-ahead)|say the word",
-    r"是否(?:需要|要|继续|执行|同意)|要不要|需要我|要我|请确认|[你您](?:确认|同意)|可以吗",
-)
 WAITS = _cue(
     r"i'll|i will|let me|once|as soon as|(?<!the )moment|wait\w*|hold on|stand by"
     r"|shortly|right back",
     r"稍等|稍候|稍后|马上|片刻|等待|等结果|[查拿得][到完](?:结果)?[后之再就]|结果出来"
     rf"|正在(?:[为帮][你您])?(?:{_CHA}|处理|调用)",
 )
-# After a call, a model that has not made up the result can speak only of itself and of the call.
-SIGNS_OFF = _cue(r"i|me|we|^\W*(?:this|that) (?:should|will)|thanks?", r"我|谢谢|这样就")
-FINDS = _cue(
-    r"found|according|based on|shows?|returned|currently|\d+",
-    r"根据|显示|返回了|[查找]到(?![后之再就结])|目前|当前",
-)
 POINTS_BACK = _cue(
     r"(?:this|that|it)(?: \w+)? (?:is (?:how|what|an?|the|just|only)|was|shows|asks|means)"
     r"|(?<!results )(?<!result )above|(?:in|into) your"
     r"|swap|replace|substitute|your own|fields?|^\W*(?:is|means|tells)",
     r"上面|以上|上述|这就是|这是|这段|其中|替换|换成|字段",
-)
-RECONSIDERS = _cue(
-    r"^\W*(?:or|wait|no|oops)|alternatively|instead|actually|correction",
-    r"^\W*(?:或|还是|等等)|不对|错了|改[为成]|更正",
 )
 ASSENTS = re.compile(
     r"(?:\W|sure|ok|okay|alright|certainly|of course|got it|好的?|可以|收到|明白|没问题)+", re.I

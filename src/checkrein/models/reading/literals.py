@@ -4,17 +4,17 @@ Repair libraries close whatever is open, which turns `{"amount": 12` into a paym
 """
 
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 MAX_DEPTH = 32
 
 _BLANK = re.compile(r"(?:\s+|\\[nt]|//[^\n]{0,200}\n|/\*[^*]{0,200}\*/|[\ufeff\u200b])*+")
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?(?![\w.])")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,9})?(?![\w.])")
 _WORD = re.compile(r"[^\W\d][\w-]*")
 _WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _STRINGS = {
@@ -40,6 +40,7 @@ class Cursor:
         self.text = text
         self.at = at
         self.repairs: list[str] = []
+        self.loose: list[str] = []  # tools named in a form that reports and records have too
 
     def peek(self) -> str:
         """The next character that is not blank, or "" at the end."""
@@ -91,11 +92,9 @@ class Cursor:
             if self.mark(left):
                 return [self.value(depth + 1) for _ in self.items(right)]
         if match := _NUMBER.match(self.text, self.at):
-            number = float(match[0]) if match[1] or match[2] else int(match[0])
-            if math.isfinite(number):
-                self.at = match.end()
-                return number
-        elif (match := _WORD.match(self.text, self.at)) and match[0] in _WORDS:
+            self.at = match.end()
+            return _number(match[0]) if match[1] or match[2] else int(match[0])
+        if (match := _WORD.match(self.text, self.at)) and match[0] in _WORDS:
             if match[0][0].isupper():
                 self.repairs.append("Python literal")
             self.at = match.end()
@@ -174,6 +173,12 @@ def sendable(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+def _number(text: str) -> float | Decimal:
+    """A float if one keeps every digit. Otherwise the parameter's type must decide."""
+    exact = Decimal(text)
+    return float(text) if Decimal(repr(float(text))) == exact else exact
+
+
 def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
@@ -181,16 +186,16 @@ def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-_STRICT = json.JSONDecoder(object_pairs_hook=_members)
+STRICT_JSON = json.JSONDecoder(object_pairs_hook=_members, parse_float=_number)
 _FENCE = r"```(?:json|python)?"
-_LEFTOVER = r"(?:[\s}\]]|\"\"|```|</[\w:｜|]+>|<[|｜][\w▁]+[|｜]>)++\Z"
+_LEFTOVER = r"(?:[\s}\]]|\"\"|```|</[\w:｜|]+>|<[|｜][\w▁]+[|｜]>){1,64}+\Z"
 
 
 def read_values(text: str, repairs: list[str]) -> list[Any]:
     """Every value of a text that holds nothing else. Raises `Unreadable`."""
     try:
-        return [_STRICT.decode(text)]
-    except (ValueError, RecursionError):
+        return [STRICT_JSON.decode(text)]
+    except (ValueError, ArithmeticError, RecursionError):
         cursor = Cursor(text)
     if re.match(r'\{\s?\\"', text):  # encoded twice, and the outer quotes are gone
         with suppress(ValueError):

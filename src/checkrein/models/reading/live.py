@@ -74,6 +74,8 @@ class LiveText:
 
     def _in_reasoning(self) -> bool:
         end = _THOUGHT.search(self._pending)
+        if end and len(self._pending) - end.end() < 3:
+            return False  # what follows may show that the tag is only spoken of
         self._pending = self._pending[end.end() :] if end else self._pending[-_LOOKAHEAD:]
         if end:
             self._state = self._in_prose

@@ -12,17 +12,22 @@ from checkrein.models.reading.schemas import Schemas
 
 _THINK = r"(?:\w{1,8}:)?(?:think|thinking|thought|reasoning|reflection|scratchpad|scratch_pad)"
 THINKING = rf"<{_THINK}>|\[THINK\]|◁think▷|<\|channel\|>analysis<\|message\|>"
-THOUGHT = rf"</{_THINK}>|\[/THINK\]|◁/think▷|<\|end\|>(?=<\|start\|>)"
-_NOISE = (
+_CLOSING = rf"(?:</{_THINK}>|\[/THINK\]|◁/think▷|<\|end\|>(?=<\|start\|>))"
+# A closing tag that stands where a word would is only spoken of.
+THOUGHT = rf"(?<![ `\"']){_CLOSING}|{_CLOSING}(?! [a-z]|[\"'.,)]|`(?!``))"
+_OPENER = (
     r"(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary)<\|message\|>"
-    r"|(?:<[|｜](?:im_end|eo[tms]\w{0,4}|end\w{0,9}|return|end▁of▁sentence)[|｜]>|(?<=[}\]>])</s>)"
-    r"(?=\s{0,9}\Z)"
     r"|<tool_call>\s{0,9}\[\s?\]\s{0,9}</tool_call>"
+)
+_ENDER = (
+    r"(?:(?<![ :：])<[|｜](?:im_end|eo[tms]\w{0,4}|end\w{0,9}|return|end▁of▁sentence)[|｜]>"
+    r"|(?<=[}\]>])</s>)(?=\s{0,9}\Z)"
 )
 _STARTS = {
     "thinking": THINKING,
     "thought": THOUGHT,
-    "noise": _NOISE,
+    "opener": _OPENER,
+    "ender": _ENDER,
     "fence": r"`{3,9}|^~{3,9}",
     "code": r"``[^`\n][^\n]{0,400}?``|`[^`\n]{1,400}`",
     **{f"format{i}": each.start for i, each in enumerate(FORMATS)},
@@ -30,8 +35,10 @@ _STARTS = {
 _ANY = "|".join(f"(?P<{key}>{start})" for key, start in _STARTS.items())
 # Nothing starts inside a word or at a space within a line, and saying so first is much faster.
 START = re.compile(rf"(?!(?<=[A-Za-z])[a-z]|(?<=.) )(?:{_ANY})", re.M)
-_THOUGHT = re.compile(THOUGHT)
-_BETWEEN = re.compile(r"[\s,;]*")
+_THOUGHT = re.compile(rf"(?!<\|)(?:{THOUGHT})")
+_END_OF_CHANNEL = re.compile(THOUGHT)
+SEPARATOR = re.compile(r"[\s,;]*")
+SENTENCE_END = ".!?。！？…"
 # A block in one of these languages is a program for the user, whatever it calls.
 PROGRAM = r"py|python3?|js|javascript|ts|typescript|java|go|rust|c|cpp|bash|sh|shell|sql|css|yaml"
 
@@ -45,6 +52,7 @@ class Span:
     calls: list[Written]
     repairs: list[str] = field(default_factory=list)
     within: Literal["text", "fence", "code"] = "text"
+    loose: list[str] = field(default_factory=list)  # as in `Cursor`
 
 
 def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
@@ -52,22 +60,27 @@ def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
     parts: list[str | Span] = []
     prose: list[str] = []
     at = 0
+    spoken = nested  # whether any prose has come; in code, no tag is the reply's own
+    opened = nested
     unclosed = False  # remembered, so that many openings cost one search for an end
     while match := START.search(text, at):
         prose.append(text[at : match.start()])
+        spoken = spoken or bool(prose[-1].strip())
         kind, start, at = match.lastgroup or "", match.start(), max(match.end(), match.start() + 1)
         found: list[Span] = []
         if kind == "thinking":
-            end = None if unclosed else _THOUGHT.search(text, at)
-            unclosed = end is None
-            if not _mid_sentence(text, start) or (end and end.start() - at > 12):
+            closing = _END_OF_CHANNEL if match[0].startswith("<|") else _THOUGHT
+            end = None if unclosed else closing.search(text, at)
+            opened, unclosed = True, end is None
+            if _is_reasoning(match, end, spoken):
                 at = end.end() if end else len(text)
                 continue
-        elif kind == "thought" and not (_mid_sentence(text, start) and text[at : at + 1] != "\n"):
+            at = end.end() if end else at
+        elif kind == "thought" and not opened and _ends_reasoning(match):
             # The opening tag was part of the prompt, so all until here was reasoning.
-            parts, prose = [], []
+            parts, prose, spoken, opened = [], [], False, True
             continue
-        elif kind == "noise":
+        elif kind == "ender" or (kind in ("opener", "thought") and not spoken):
             continue
         elif kind == "fence" and not nested:
             found, at = _fenced(text, match, schemas)
@@ -77,15 +90,31 @@ def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
             found, at = _read(FORMATS[int(kind.removeprefix("format"))], text, start, at, schemas)
         if not found:
             prose.append(text[start:at])
+            spoken = True
         for i, span in enumerate(found):
             parts += ["".join(prose), replace(span, text="" if i else text[start:at])]
             prose = []
     return [*parts, "".join(prose) + text[at:]]
 
 
-def _mid_sentence(text: str, at: int) -> bool:
-    """Whether a tag stands where a word would, as when prose speaks of it."""
-    return bool(re.search(r"[\w,，] $|[\"'“(（]$", text[max(0, at - 2) : at].replace("\n", ".")))
+def _is_reasoning(opening: re.Match[str], closing: re.Match[str] | None, spoken: bool) -> bool:
+    """Reasoning opens the reply, or has whole lines to itself after a finished sentence."""
+    text = opening.string
+    if not spoken or (closing and opening[0].startswith("<|")):
+        return bool(closing) or not text.startswith((" ", "标签"), opening.end())
+    apart = re.search(rf"[{SENTENCE_END}]\s*\n\Z", _before(opening))
+    return bool(apart and closing and text[closing.end() : closing.end() + 1] in "\r\n")
+
+
+def _ends_reasoning(closing: re.Match[str]) -> bool:
+    following = closing.string[closing.end() : closing.end() + 1]
+    if following in "\r\n":
+        return not re.search(r"[\w,:] \Z|：\Z", _before(closing))
+    return following not in " :：" and _before(closing).endswith((*SENTENCE_END, "\n"))
+
+
+def _before(match: re.Match[str]) -> str:
+    return match.string[max(0, match.start() - 8) : match.start()]
 
 
 def _read(
@@ -97,21 +126,22 @@ def _read(
     try:
         calls = form.read(cursor, schemas)
     except Unreadable as error:
-        return [Span("", form, [])], max(error.at, least)
+        return [Span("", form, [], loose=cursor.loose)], max(error.at, least)
     if not calls:
         return [], max(cursor.at, start + 1)
-    return [Span("", form, calls, cursor.repairs)], cursor.at
+    return [Span("", form, calls, cursor.repairs, loose=cursor.loose)], cursor.at
 
 
 def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[Span], int]:
     language = re.compile(r"[\w+-]{0,20}(?=\s|[{\[])|").match(text, opening.end())
     assert language
+    in_sentence = re.search(r"[\w,，] \Z|[\"'“(（]\Z", _before(opening))
+    if in_sentence and not text.startswith(tuple("\r\n{["), language.end()):
+        return [], opening.end()  # the mark is only spoken of
     fence = opening[0]
     closing = re.compile(rf"^[ \t]{{0,8}}{fence}|{fence}[ \t\r]{{0,8}}$", re.M).search(
         text, language.end()
     )
-    if not closing and _mid_sentence(text, opening.start()):
-        return [], opening.end()
     body = text[language.end() : closing.start() if closing else len(text)].strip()
     end = closing.end() if closing else len(text)
     if re.fullmatch(PROGRAM, language[0]) and not body.startswith(("[", "{")):
@@ -130,4 +160,4 @@ def _only(code: str, schemas: Schemas) -> list[Span]:
     prose = [part for part in parts if isinstance(part, str)]
     if spans and not spans[-1].calls:
         prose = prose[:1]
-    return spans if all(_BETWEEN.fullmatch(part) for part in prose) else []
+    return spans if all(SEPARATOR.fullmatch(part) for part in prose) else []

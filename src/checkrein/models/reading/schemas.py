@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 Schema = Mapping[str, Any]
@@ -42,6 +43,7 @@ _TYPES = {
     bool: "boolean",
     int: "integer",
     float: "number",
+    Decimal: "number",
     list: "array",
     dict: "object",
     type(None): "null",

@@ -9,27 +9,25 @@ from typing import Literal
 
 from checkrein.models.reading import cues
 from checkrein.models.reading.formats.action import LABEL
-from checkrein.models.reading.scanning import Span
+from checkrein.models.reading.scanning import SENTENCE_END, Span
 
 Stance = Literal["made", "shown", "unsure", "invented"]
 
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?](?=\s)|[。！？\n]")
 _QUOTATION = re.compile(r"(?:^[ \t]*>[ >]*|[\"'“‘「『]|<!--\s*|<(?:code|pre)>\s*)\Z", re.M)
-_PAYLOAD = re.compile(r"[{=]|\w\(|</|\n\s*<")
+_PAYLOAD = re.compile(r"[{=]|\w\(|[>\n]\s{0,9}<")
+_SUBJECT = re.compile(r"[<\[][^<>\[\]]+[>\]](?: \w|标签)")  # a tag that opens a sentence
 _LIST_ITEM = re.compile(r"^[ \t]*(?:\d+[.、)]|[-*•])[ \t]*\Z", re.M)
 _BARE_LABEL = re.compile(LABEL)
-# A stray tag, or the label at which a server stopped the model before it made a result up.
-_LEFTOVER = re.compile(r"\s*(?:(?i:observation)[:：]?|观察[:：]?|</?\w+>)\s*")
+FIELD = re.compile(r"^[ \t*-]{0,6}\w[\w ]{0,30}\*{0,2} ?[:：][ *]*[^\s*]|^#+ ", re.M)
 _NEAR = 600  # characters of prose, on either side, that bear on a call
 
 
 def stance(before: str, span: Span, after: str, last: bool, previous: Stance | None) -> Stance:
     """Judge `span` by the prose since the previous one, and by the prose that follows."""
     before, after = before[-_NEAR:].replace("’", "'"), after[:_NEAR].replace("’", "'")
-    if _QUOTATION.search(before):
+    if _QUOTATION.search(before) or _is_report(before, span, after):
         return "shown"
-    if previous == "made" and cues.RECONSIDERS.search(before):
-        return "unsure"  # of two calls, only one may be meant
     own = _lead(before, span)
     lead = own or previous
     if lead == "shown":
@@ -44,8 +42,8 @@ def stance(before: str, span: Span, after: str, last: bool, previous: Stance | N
     runs_on = _has_words(after.partition("\n")[0])
     if runs_on and lead != "made" and (_runs_into(before) or span.format.kind == "code"):
         return "shown"
-    if last and _has_words(after) and (tail := _tail(before, span, after, own)):
-        return tail
+    if last and _has_words(after):
+        return _tail(before, span, after, own)
     return lead or _unannounced(before, span, after)
 
 
@@ -69,6 +67,13 @@ def _unannounced(before: str, span: Span, after: str) -> Stance:
     return "unsure" if _in_markup(span) or re.search(r"(?i)\bcall\b|调用", before) else "shown"
 
 
+def _is_report(before: str, span: Span, after: str) -> bool:
+    """Whether an `Action:` line is one field among others, and no step of a ReAct reply."""
+    if span.format.kind != "line" or cues.THINKS.match(before) or cues.RESULT.search(after):
+        return False
+    return any(FIELD.search(lines) for lines in (before.rpartition("\n")[0], after))
+
+
 def _has_words(prose: str) -> bool:
     return bool(re.search(r"[^\W\d]", prose))
 
@@ -82,7 +87,7 @@ def _in_markup(span: Span) -> bool:
 
 
 def _ends_sentence(prose: str) -> bool:
-    return prose.rstrip().endswith(tuple(".!?。！？…"))
+    return prose.rstrip().endswith(tuple(SENTENCE_END))
 
 
 def _introduces(before: str) -> bool:
@@ -125,13 +130,11 @@ def _side(sentence: str, apart: bool) -> Stance | None:
     if looking := cues.LOOKS_UP.search(sentence):
         # What is looked for says nothing of the call, but a later clause may.
         sentence = sentence[: looking.end()] + re.sub("^[^,，]*", "", sentence[looking.end() :])
-        if apart and not (
-            cues.EXEMPLIFIES.match(sentence.strip()) or cues.ASKS_LEAVE.search(sentence)
-        ):
+        if apart and not cues.EXEMPLIFIES.match(sentence.strip()):
             return "made"
     if cues.EXEMPLIFIES.search(sentence):
         return "shown"
-    if cues.SUPPOSES.search(sentence) or cues.ASKS_LEAVE.search(sentence):
+    if cues.SUPPOSES.search(sentence):
         return "unsure" if apart else "shown"
     form = _end(cues.NAMES_A_FORM, sentence)
     if acts > form:
@@ -147,28 +150,24 @@ def _end(cue: re.Pattern[str], sentence: str) -> int:
     return max((match.end() for match in cue.finditer(sentence)), default=-1)
 
 
-def _tail(before: str, span: Span, after: str, lead: Stance | None) -> Stance | None:
-    """What the prose after the last call says of it, if that settles anything."""
-    if cues.DECLINES.search(after) or cues.ASKS_LEAVE.search(after):
+def _tail(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
+    """What the prose after the last call says of it."""
+    if cues.DECLINES.search(after):
         return "shown"
-    if _LEFTOVER.fullmatch(after):
-        return None
     explains = any(
         cue.search(after) for cue in (cues.POINTS_BACK, cues.EXEMPLIFIES, cues.NAMES_A_FORM)
     )
     meant = lead == "made" or _in_markup(span) or not _has_words(before)
     # A made-up result comes first, and "Let me know if..." after it is no waiting.
     first = next(filter(_has_words, _sentences(after)))
+    if after.partition(first)[2].startswith(("?", "？")):
+        return "shown"  # the user is asked about the call
     if meant and (cues.LOOKS_UP.search(first) or (cues.WAITS.search(first) and not explains)):
         return lead or "made"
     if explains:
         return "unsure" if lead == "made" else "shown"
-    if _in_markup(span):
-        if lead != "made" and _has_words(before) and not _ends_sentence(before):
-            return "shown"  # one sentence runs around it
-        return None if cues.SIGNS_OFF.search(first) and not cues.FINDS.search(after) else "invented"
-    if lead != "made" and cues.SUPPOSES.search(after) and not cues.FINDS.search(after):
-        return "shown"
+    if lead != "made" and _has_words(before) and not _ends_sentence(before):
+        return "shown"  # one sentence runs around it
     return "invented" if meant else "shown"
 
 
@@ -180,7 +179,7 @@ def _broken(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
     if span.within == "code":
         return "shown"
     if _in_markup(span):
-        mentioned = _runs_into(before) and after.strip()
+        mentioned = after.strip() and (_runs_into(before) or _SUBJECT.match(span.text + after))
         payload = _PAYLOAD.search(span.text + after[:80].partition("\n\n")[0])
         return "shown" if mentioned and not payload else "made"
     if span.format.kind == "code" and "=" not in span.text:

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from checkrein.models.reading.cues import ACTS
+from checkrein.models.reading.cues import ACTS, THINKS
 from checkrein.models.reading.formats.action import LABEL
 from checkrein.models.reading.names import known_name
-from checkrein.models.reading.scanning import START, Span, scan
+from checkrein.models.reading.scanning import SEPARATOR, Span, scan
 from checkrein.models.reading.schemas import Schemas
-from checkrein.models.reading.stance import Stance, stance
+from checkrein.models.reading.stance import FIELD, Stance, stance
 
 _NO_ACTION = re.compile(rf"^{LABEL} ?(?i:none|null|n/a|无)[.。]?[ \t\r]*$\n?", re.M)
 _THOUGHT_LINE = re.compile(r"^(?:Thought|思考|Action Input) ?[:：].*\n?", re.M)
 _FINAL = re.compile(r"^(?:Final Answer|最终答案) ?[:：]", re.M)
-_SEPARATOR = re.compile(r"[\s,;]*")
+_OPENING = re.compile(rf"\s*+(?:{LABEL}\s*)?")
+# A stray tag, or the label at which a server stopped the model before it made a result up.
+_LEFTOVER = re.compile(r"[\s,;.。]*+(?:(?i:observation)[:：]?|观察[:：]?|</?\w+>)?\s*")
+_CALL_SYNTAX = re.compile(r"^调用|[A-Za-z0-9]\(")
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,35 @@ class Text:
 
 
 def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> Text:
-    read = _read(text, schemas)
-    called = {known_name(call.name, schemas) for span in read.spans for call in span.calls}
-    if read.prose and not read.doubt and not called.isdisjoint(writes):
-        return Text(read.prose, read.spans, "unsure")
-    return read
-
-
-def _read(text: str, schemas: Schemas) -> Text:
-    if not START.search(text):
-        return Text(_without_react(text))
+    """A write is made only by a reply that holds nothing else. A read may stand beside prose."""
     parts = scan(text, schemas)
     prose = [part for part in parts if isinstance(part, str)]
     spans = [part for part in parts if isinstance(part, Span)]
+    if spans and spans[-1].calls and _LEFTOVER.fullmatch(prose[-1]):
+        prose[-1] = ""
+    read = _judged(prose, spans)
+    alone = _OPENING.fullmatch(prose[0]) and all(map(SEPARATOR.fullmatch, prose[1:]))
+    # `Action: Refund (pending)` and `{"action": "refund"}` are also how a decision is reported.
+    reported = [span for span in read.spans if any(name in writes for name in span.loose)]
+    if len(reported) == len(read.spans) and not any(_is_meant(span, prose) for span in reported):
+        return Text(_without_react("".join(p if isinstance(p, str) else p.text for p in parts)))
+    if read.doubt or (alone and not reported) or not _may_write(read.spans, schemas, writes):
+        return read
+    return replace(read, doubt="unsure")
+
+
+def _may_write(spans: list[Span], schemas: Schemas, writes: Collection[str]) -> bool:
+    """A name that is no tool's may still be a wrapper around other calls."""
+    names = (call.name for span in spans for call in span.calls)
+    return bool(writes) and any(known_name(n, schemas) in writes or "parallel" in n for n in names)
+
+
+def _is_meant(span: Span, prose: list[str]) -> bool:
+    """Whether a form that reports have too was more likely an attempt to call."""
+    return bool(THINKS.match(prose[0]) or _CALL_SYNTAX.search(span.text))
+
+
+def _judged(prose: list[str], spans: list[Span]) -> Text:
     kept = [prose[0]]
     made: list[Span] = []
     doubt: Stance | None = None
@@ -49,12 +68,11 @@ def _read(text: str, schemas: Schemas) -> Text:
         if verdict == "shown" and made:
             # Calls that nothing announced were part of the same explanation.
             if not ACTS.search(prose[0]):
-                return Text("".join(p if isinstance(p, str) else p.text for p in parts).strip())
+                return Text("")
             doubt = "unsure"
             break
         if verdict == "shown":
-            for i in range(first, last):
-                kept += [spans[i].text, prose[i + 1]]
+            kept += [spans[i].text + prose[i + 1] for i in range(first, last)]
             continue
         made += run
         if verdict != "made" or not judged.calls:
@@ -63,15 +81,14 @@ def _read(text: str, schemas: Schemas) -> Text:
             break
         if last < len(spans):  # prose after the last call was written without its result
             kept.append(prose[last])
-    if made and _THOUGHT_LINE.match(kept[0].lstrip()):
-        return Text("", made, doubt)
-    return Text(_without_react("".join(kept)), made, doubt)
+    thinking = _THOUGHT_LINE.match(kept[0].lstrip())
+    return Text("" if thinking else _without_react("".join(kept)), made, doubt)
 
 
 def _runs(prose: list[str]) -> list[tuple[int, int]]:
     """Ranges of spans that no prose separates: they stand or fall together."""
     count = len(prose) - 1
-    starts = [i for i in range(count) if i == 0 or not _SEPARATOR.fullmatch(prose[i])]
+    starts = [i for i in range(count) if i == 0 or not SEPARATOR.fullmatch(prose[i])]
     return list(zip(starts, [*starts[1:], count], strict=False))
 
 
@@ -81,6 +98,7 @@ def _without_react(prose: str) -> str:
     if _THOUGHT_LINE.match(prose) or _NO_ACTION.match(prose):
         if final := _FINAL.search(prose):
             return prose[final.end() :].strip()
-        if _NO_ACTION.search(prose):
-            return _THOUGHT_LINE.sub("", _NO_ACTION.sub("", prose)).strip()
+        rest = _THOUGHT_LINE.sub("", _NO_ACTION.sub("", prose)).strip()
+        if _NO_ACTION.search(prose) and not FIELD.match(rest):
+            return rest
     return prose

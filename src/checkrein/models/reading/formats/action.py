@@ -17,6 +17,8 @@ _PAIRS = dict(zip("[(（【［「", "])）】］」", strict=True))
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|“([^“”]*)”|‘([^‘’]*)’")
 _QUOTES = "\"'“‘"
 _KEY = re.compile(r"(?:^|[,，\s]\s?)([A-Za-z_]\w{0,63}) ?[=＝:：]")
+# No sentence goes on like this after a word.
+_EXACT = re.compile(rf"\[|\((?:{KEYWORD}|[\"'{{)])| ?\{{")
 _SENTENCE = re.compile(r"[。！；]|[.!;]$|，.*，")
 
 
@@ -33,6 +35,8 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
         return [_input(cursor, name, schemas)] if known or labelled else []
     if not known and not (labelled and re.fullmatch(r"\[.*\]\s*", _rest_of_line(cursor))):
         return []
+    if known and not (labelled and _EXACT.match(cursor.text, cursor.at)):
+        cursor.loose.append(known)
     line = _rest_of_line(cursor).strip()
     if line[:1] in _PAIRS:
         return [_bracketed(cursor, name, schemas)]

@@ -1,5 +1,6 @@
 """One element for each argument: Qwen's XML, DeepSeek's DSML, MiniMax, and Llama's function tag."""
 
+import re
 from typing import Any
 
 from checkrein.models.reading.formats.base import Format, Written, close
@@ -39,7 +40,7 @@ def _call(cursor: Cursor, name: str, schemas: Schemas) -> Written:
     return Written(name, args)
 
 
-def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
+def read_elements(cursor: Cursor, schemas: Schemas) -> list[Written]:
     cursor.take(f"<{_SPACE}{_GROUP}")
     opening = rf"{_CALL}{_NAMED}\s*>"
     calls = [_call(cursor, cursor.need(opening)[1], schemas)]
@@ -49,4 +50,10 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     return calls
 
 
-ELEMENTS = Format("XML", "markup", rf"{_CALL}(?:=| name ?=)|< ?[｜|]{{1,2}} ?DSML", _read)
+def _read_bare(cursor: Cursor, schemas: Schemas) -> list[Written]:
+    """Outside any call tags, `<function name="main">` is plain XML unless it names a tool."""
+    plain = re.compile(rf"<(?:function|invoke)(?= ){_NAMED}").match(cursor.text, cursor.at)
+    return [] if plain and not known_name(plain[1], schemas) else read_elements(cursor, schemas)
+
+
+ELEMENTS = Format("XML", "markup", rf"{_CALL}(?:=| name ?=)|< ?[｜|]{{1,2}} ?DSML", _read_bare)

@@ -13,6 +13,7 @@ _ARGUMENTS = re.compile(r"(?:tool_|function_|action_)?(?:arguments|parameters|pa
 _ENVELOPES = ("tool_calls", "tool_call", "function_call", "function", "tool_uses", "calls")
 _ASIDES = {"id", "type", "index", "tool_call_id", "call_id", "thought", "reason", "reasoning"}
 _NAMED = re.compile(rf"(?:{'|'.join(_NAMES)})[\"'”]?\s*[:：]\s*[\"'“]([\w.\-]+)")
+_SAYS_CALL = re.compile(rf"tool|function|calls|{_ARGUMENTS.pattern}")
 _OPENS_A_CALL = re.compile(rf"\W+(?:{'|'.join((*_NAMES, *_ENVELOPES))})\b")
 
 
@@ -68,6 +69,14 @@ def _means_a_tool(call: Written, value: Any, schemas: Schemas) -> bool:
     return usual or not words.isdisjoint(call.name.split("_"))
 
 
+def _is_typed_answer(record: Any, schemas: Schemas) -> bool:
+    output = schemas.get("final_answer", {})
+    models = (output, *output.get("$defs", {}).values(), output.get("items", {}))
+    return isinstance(record, dict) and any(
+        record.keys() <= model.get("properties", {}).keys() for model in models
+    )
+
+
 def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     start = cursor.at
     try:
@@ -83,6 +92,11 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     calls = calls_in(value, schemas)
     if not any(_means_a_tool(call, value, schemas) for call in calls):
         return []
+    records = value if isinstance(value, list) else [value]
+    if all(_is_typed_answer(record, schemas) for record in records):
+        return []
+    if not all(any(map(_SAYS_CALL.match, map(str, record))) for record in records):
+        cursor.loose += [known_name(call.name, schemas) or "" for call in calls]
     if isinstance(value, list) and all(call.arguments is None for call in calls):
         return []  # a list of tools' names
     if isinstance(value, dict) and value.keys() <= set(_NAMES) and calls[0].arguments is None:

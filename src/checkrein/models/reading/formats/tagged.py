@@ -3,10 +3,11 @@
 from typing import Any
 
 from checkrein.models.reading.formats.base import NAME, Format, Written, close
-from checkrein.models.reading.formats.elements import ELEMENTS
+from checkrein.models.reading.formats.elements import ELEMENTS, read_elements
 from checkrein.models.reading.formats.objects import calls_in
 from checkrein.models.reading.formats.pythonic import read_python
 from checkrein.models.reading.literals import Cursor, Unreadable
+from checkrein.models.reading.names import known_name
 from checkrein.models.reading.schemas import Schemas
 
 _TAGS = r"(?:\w{1,12}:)?(?i:tool_?calls?|function_?calls?|tool_use|tool_code)"
@@ -35,13 +36,15 @@ def read_json_calls(cursor: Cursor, schemas: Schemas) -> list[Written]:
             return calls
 
 
-def _glm(cursor: Cursor) -> Written:
+def _glm(cursor: Cursor, schemas: Schemas) -> Written:
     name = cursor.need(NAME)[0]
     if cursor.take(r"(?=\{)"):
         return Written(name, cursor.value())
     args: dict[str, Any] = {}
     while key := cursor.take(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>"):
         cursor.put(args, key[1].strip(), cursor.until("</arg_value>"))
+    if not args and not known_name(name, schemas):
+        raise Unreadable(cursor.at)  # any word can stand between two tags
     # Only the closing tag says that no argument is missing.
     cursor.need(f"(?={_CLOSE})")
     return Written(name, args)
@@ -52,18 +55,18 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
         pass
     fenced = cursor.take(r"```\w*")
     if cursor.take(f"(?={ELEMENTS.start})"):
-        calls = ELEMENTS.read(cursor, schemas)
+        calls = read_elements(cursor, schemas)
     elif cursor.take(rf"(?=\[?\s*{NAME}\()"):
         calls = read_python(cursor, schemas)
     elif cursor.take(rf"(?={NAME})"):
-        calls = [_glm(cursor)]
+        calls = [_glm(cursor, schemas)]
     else:
         calls = read_json_calls(cursor, schemas)
     if fenced:
         cursor.need("```")
     if cursor.take(rf"\}}(?=\s*(?:{_CLOSE}))"):
         cursor.repairs.append("leftover closing marks")
-    close(cursor, rf"(?:(?:{_CLOSE})\s*)+")
+    close(cursor, rf"(?:\s*(?:{_CLOSE}))+")
     return calls
 
 
