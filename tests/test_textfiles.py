@@ -21,6 +21,10 @@ WESTERN = "Größe: the café’s naïve “déjà vu” costs €5\n"
         ("退貨政策：顧客可以在購買後三十天內退還商品，運費由買方負擔。", "gbk"),
         ("返品は購入後三十日以内に受け付けます。送料はお客様の負担です。", "cp932"),
         ("Вы можете вернуть чайник в течение тридцати дней после покупки.", "cp1251"),
+        ("주전자는 구매 후 삼십 일 안에 반품할 수 있습니다.", "cp949"),
+        ("Czajnik można zwrócić w ciągu trzydziestu dni.", "cp1250"),
+        ("Säilytä kuitti, sillä tarvitset sitä myöhemmin.", "cp1252"),
+        ("A stray\0 byte and \x1b[1mbold\x1b[0m text", "utf-8"),
         (WESTERN, "cp1252"),
         ("café", "cp1252"),
         ("", "utf-8"),
@@ -35,6 +39,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
 
 def test_a_cut_off_character_costs_only_itself():
     assert decode_text(CHINESE.encode()[:-2]) == CHINESE[:-2] + "\ufffd"
+    assert decode_text(b"\xe9" + CHINESE.encode()) == "\ufffd" + CHINESE
+
+
+@pytest.mark.parametrize("declared", ["gbk", "ISO-8859-1", "utf-8", "no such name", "hex"])
+def test_a_declared_encoding_counts_only_if_it_fits(declared):
+    assert decode_text(CHINESE.encode("gbk"), declared) == CHINESE
+    assert decode_text(CHINESE.encode(), declared) == CHINESE
 
 
 @pytest.mark.parametrize(

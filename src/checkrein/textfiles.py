@@ -1,7 +1,8 @@
 """Text files as people save them: with a byte order mark, in UTF-16, or in a legacy encoding."""
 
-import codecs
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -9,17 +10,9 @@ from checkrein.errors import UsageError
 
 MAX_BYTES = 50_000_000
 
-# UTF-32 comes first: its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-    "\ufeff".encode("gb18030"): "gb18030",
-}
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
-_SAMPLE = 65_536
+# Such lines say nothing about an encoding, and many of them would drown the few that do.
+_PLAIN_LINE = re.compile(rb"^(?![ -~]*charset)[\t\r\x1b -~]*\n", re.M)
 
 
 def read_text(path: str | PathLike[str]) -> str:
@@ -37,49 +30,24 @@ def read_text(path: str | PathLike[str]) -> str:
 
 def decode_text(data: bytes, declared: str | None = None) -> str:
     """`data` as text, whatever its encoding. Raises `ValueError` if it is not text."""
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or (declared if declared and _fits(data, declared) else _guess(data))
-    text = data.decode(encoding, "replace").lstrip("\ufeff").rstrip("\x1a\x00")
-    sample = text[:_SAMPLE]
-    if len(_CONTROL.findall(sample)) + sample.count("\ufffd") > 1 + len(sample) / 50:
-        raise ValueError("it is not text in a known encoding; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    for encoding in _encodings(data, declared):
+        with suppress(LookupError, ValueError):  # a server may declare any name
+            text = data.decode(encoding, "replace").lstrip("\ufeff").rstrip("\x1a\x00")
+            if _is_sound(text):
+                return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise ValueError("it is not text in a known encoding; save it as UTF-8")
 
 
-def _fits(data: bytes, encoding: str) -> bool:
-    try:
-        data.decode(encoding)
-    except (LookupError, ValueError):
-        return False
-    return codecs.lookup(encoding).name != "iso8859-1"  # the default of servers that do not know
+def _encodings(data: bytes, declared: str | None) -> Iterator[str]:
+    yield "utf-8"
+    if declared and declared.lower() not in ("iso-8859-1", "latin1"):  # from servers that guess
+        yield declared
+    import chardet
+
+    yield chardet.detect(_PLAIN_LINE.sub(b"", data), prefer_superset=True)["encoding"] or ""
 
 
-def _guess(data: bytes) -> str:
-    head = data[:_SAMPLE].rstrip(b"\0")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(2 * min(even, odd), len(head) / 100):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    text = data.decode("utf-8", "replace")
-    # One stray or cut-off byte does not make a file of good UTF-8 something else.
-    if text.count("\ufffd") * 10 <= len(text) - len(text.encode("ascii", "ignore")):
-        return "utf-8"
-    first = re.search(rb"[\x80-\xff]", data)
-    sample = data[first.start() if first else 0 :][:_SAMPLE]
-    if _is_chinese(sample):
-        return "gb18030"
-    # Western text has its accents one or two at a time.
-    runs = re.findall(rb"[\x80-\xff]+", sample)
-    if sum(map(len, runs)) <= 1.5 * len(runs) and sum(map(len, runs)) < 0.2 * len(data) + 1:
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    best = from_bytes(data, cp_isolation=["gb18030", "big5", "cp932", "cp1251", "cp1252"]).best()
-    return best.encoding if best else "utf-8"
-
-
-def _is_chinese(sample: bytes) -> bool:
-    """Detectors misjudge short files, but Chinese text is mostly everyday characters."""
-    wide = re.sub("[\x00-\x7f]", "", sample.decode("gb18030", "replace"))
-    leads = re.findall(rb"([\xa1-\xfe])[\xa1-\xfe]", wide.encode("gb2312", "ignore"))
-    everyday = sum(lead <= b"\xa3" or b"\xb0" <= lead <= b"\xd7" for lead in leads)
-    return everyday >= 0.6 * len(wide) and wide.count("\ufffd") <= len(wide) / 20
+def _is_sound(text: str) -> bool:
+    """A stray or cut-off byte does not spoil a file."""
+    wide = len(text) - len(text.encode("ascii", "ignore"))
+    return text.count("\ufffd") * 10 <= wide and _CONTROL.subn("", text)[1] <= 1 + len(text) / 50
