@@ -1,17 +1,15 @@
 """Cases in a table, as spreadsheets save it: one row each, under a row of field names."""
 
-import csv
-import io
 import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from checkrein.errors import UsageError
 from checkrein.evals.cases import Case, Expect
 from checkrein.evals.files import Entry, Place, read_yaml, suggestion
+from checkrein.tables import Row, read_rows
 
 _HEADER_WITHIN = 30  # rows; a title and notes may stand above the header
 _SHORT = {name: f"expect.{name}" for name in Expect.model_fields} | {
@@ -31,8 +29,7 @@ _ONE_A_LINE = ("contains", "excludes", "secrets", "before")
 
 
 def read_sheet(path: Path, text: str) -> Iterator[Entry]:
-    rows = _rows_from_header(path, text)
-    line, header = next(rows)
+    (line, header), *rows = _rows_from_header(path, text)
     columns = _columns(Entry(path, lines={(): line}), header)
     for line, row in rows:
         if not any(row) or row == header:
@@ -50,33 +47,22 @@ def read_sheet(path: Path, text: str) -> Iterator[Entry]:
             yield entry
 
 
-def _rows_from_header(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
-    """The separator is the one that makes a cell of `task` in the earliest, then widest, row."""
-    found = []
-    for separator in ",;\t|":
-        try:
-            for line, row in islice(_rows(path, text, separator), _HEADER_WITHIN):
-                if ("task",) in map(_place, row):
-                    found.append((line, -len(row), separator))
-        except UsageError:
-            continue  # quotes make no sense under the wrong separator
-    if not found:
-        raise UsageError(f"{path}, line 1, field task: no row names this column. Add a header.")
-    first, _, separator = min(found)
-    return ((line, row) for line, row in _rows(path, text, separator) if line >= first)
-
-
-def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    # Strict, or an unclosed quote would swallow the rows after it.
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
+def _rows_from_header(path: Path, text: str) -> list[Row]:
     try:
-        for row in reader:
-            yield line, [cell.strip() for cell in row]
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {line}: {error}. Check the quotes in this row.") from None
+        rows = read_rows(text, _header, strict=True)
+    except ValueError as error:
+        raise UsageError(f"{path}, {error}.") from None
+    if not (header := _header(rows)):
+        raise UsageError(f"{path}, line 1, field task: no row names this column. Add a header.")
+    return rows[-header[0] :]
+
+
+def _header(rows: list[Row]) -> tuple[int, ...]:
+    """How early, and then how wide, the first row with a cell of `task` is."""
+    for index, (_, cells) in enumerate(rows[:_HEADER_WITHIN]):
+        if ("task",) in map(_place, cells):
+            return -index, len(cells)
+    return ()
 
 
 def _place(title: str) -> Place:

@@ -1,18 +1,16 @@
 """Ranks tools against a task by their words, so that only a few need to be offered."""
 
-import math
 import re
-from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-from checkrein.tools.terms import is_character, terms
+from checkrein.tools.ranking import Ranking, rarity
+from checkrein.tools.terms import terms
 
 MAX_QUERY = 4_000  # characters read from each end of a long task
 
 _WEIGHTS = (3.0, 1.5, 0.6)  # of a term in the name, the description and the parameters
-_SATURATION = 1.5
-_CHARACTER = 0.3
+_NUMBER = 0.3  # a number in a task is mostly a value, and says little about the tool
 _CLAUSE_END = re.compile(r"[.?!;]\s|[。？！；\n]|,? (?:and )?(?:also|then) |, and |然后|另外")
 
 
@@ -21,19 +19,8 @@ class ToolIndex:
 
     def __init__(self, specs: Sequence[dict[str, Any]]) -> None:
         functions = [spec.get("function", spec) for spec in specs]
-        self._names = frozenset(function["name"] for function in functions)
-        fields = [_fields(function) for function in functions]
-        means = [sum(map(len, column)) / len(fields) for column in zip(*fields, strict=True)]
-        counts: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        for function, parts in zip(functions, fields, strict=True):
-            for words, weight, mean in zip(parts, _WEIGHTS, means, strict=True):
-                for term in words:
-                    counts[term][function["name"]] += weight / (0.4 + 0.6 * len(words) / mean)
-        self._postings: dict[str, dict[str, float]] = {}
-        for term, tools in counts.items():
-            rarity = math.log(1 + (len(specs) - len(tools) + 0.5) / (len(tools) + 0.5))
-            rarity *= _CHARACTER if is_character(term) or term.isdigit() else 1
-            self._postings[term] = {n: rarity * f / (f + _SATURATION) for n, f in tools.items()}
+        self._names = [function["name"] for function in functions]
+        self._ranking = Ranking([_fields(function) for function in functions], _WEIGHTS)
 
     def search(self, query: str, among: Container[str], limit: int) -> list[str]:
         """Up to `limit` names from `among`, best first. Tools that share no word are left out."""
@@ -56,11 +43,15 @@ class ToolIndex:
         return sorted(scores, key=lambda name: (-scores[name], name))[: max(0, limit)]
 
     def _scores(self, query: str, among: Container[str]) -> dict[str, float]:
-        scores: dict[str, float] = defaultdict(float)
-        for term in dict.fromkeys(terms(query, characters=True)):
-            for name, weight in self._postings.get(term, {}).items():
-                scores[name] += weight
-        return {name: score for name, score in scores.items() if name in among}
+        holders = self._ranking.counts
+        worths = {
+            term: rarity(term, len(holders[term]), len(self._names))
+            * (_NUMBER if term.isdigit() else 1)
+            for term in terms(query, characters=True)
+            if term in holders
+        }
+        scores = self._ranking.scores(worths).items()
+        return {self._names[at]: score for at, score in scores if self._names[at] in among}
 
 
 def _fields(function: dict[str, Any]) -> list[list[str]]:

@@ -72,6 +72,7 @@ def test_html_with_endless_open_tags_is_still_read(folder):
         ('item,price\ntoaster,9\nkettle,"1,5"\n', 3),
         ("item;price\r\ntoaster;9,5\r\nkettle;1,5\r\n", 3),
         ("Exported;today\nitem;price;note\n\x1b[32mkettle\0;1,5;", 3),
+        pytest.param(f'item,price\n{"pot " * 40_000},9\nkettle,"1,5"', 3, id="a long cell"),
         ("sep=;\nitem;price\nkettle;1,5", 3),
         ("Price list\t\n\t\nitem\tprice\t\n\nkettle\t1,5\t\n", 5),
     ],

@@ -1,6 +1,5 @@
 """The text of each kind of document. A `ValueError` says why there is none."""
 
-import csv
 import io
 import re
 import threading
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 from checkrein.errors import missing_extra
+from checkrein.tables import Row, read_rows
 from checkrein.textfiles import MAX_BYTES, decode_text
 from checkrein.tools.builtin.passages import Passage, from_markdown, pack
 
@@ -92,11 +92,9 @@ def _word(data: bytes) -> Iterator[Passage]:
 
 def _table(data: bytes) -> Iterator[Passage]:
     """Each row with its column names, since a row is found and read without its header."""
-    text = _decoded(data)
-    delimiter = max("\t;,|", key=lambda mark: _regularity(text[:20_000], mark))
     rows = [
         (number, [" ".join(cell.split()) for cell in row])
-        for number, row in enumerate(csv.reader(io.StringIO(text), delimiter=delimiter), 1)
+        for number, (_, row) in enumerate(read_rows(_decoded(data), _regularity), 1)
         if "".join(row).strip() and not (number == 1 and row[0].startswith("sep="))
     ]
     # Titles and notes above the header fill fewer cells than it does. Its corner may be blank.
@@ -111,9 +109,9 @@ def _table(data: bytes) -> Iterator[Passage]:
         yield from (Passage(f"row {number}", part) for part in pack([line]))
 
 
-def _regularity(sample: str, delimiter: str) -> tuple[int, int]:
-    """How many rows share one width over 1 when split at `delimiter`, and that width."""
-    widths = Counter(len(row) for row in csv.reader(io.StringIO(sample), delimiter=delimiter))
+def _regularity(sample: list[Row]) -> tuple[int, int]:
+    """How many rows share one width over 1, and that width."""
+    widths = Counter(len(row.cells) for row in sample)
     return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 0))
 
 

@@ -5,13 +5,11 @@ two processes at worst read the same file twice.
 """
 
 import hashlib
-import math
 import os
 import sqlite3
 import tempfile
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -22,12 +20,13 @@ from typing import NamedTuple, TypeVar
 from checkrein.errors import StorageError
 from checkrein.tools.builtin.folders import File, read, scan
 from checkrein.tools.builtin.passages import Passage
+from checkrein.tools.ranking import Ranking, rarity
 from checkrein.tools.terms import STEMMER, is_character, terms
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
 
-FORMAT = 1  # raise it whenever the tables, the passages or the terms change
+FORMAT = 2  # raise it whenever the tables, the passages or the terms change
 
 _SCHEMA = """
 BEGIN IMMEDIATE;
@@ -42,6 +41,7 @@ SELECT file, section, text, title, body FROM
     (SELECT rowid AS id, title, body FROM words WHERE words MATCH ? ORDER BY rank LIMIT 100)
     JOIN passages USING (id)
 """
+_WEIGHTS = (1.5, 1.0)  # of a term in the title and in the text
 _MAX_TERMS = 64
 _BATCH_SECONDS = 0.5
 
@@ -204,32 +204,27 @@ def _search(db: sqlite3.Connection, query: str) -> list[Hit]:
     for term in wanted:
         (count,) = db.execute("SELECT count(*) FROM words(?)", [f'"{term}"']).fetchone()
         if count:
-            rarity = math.log(1 + (total - count + 0.5) / (count + 0.5))
-            weights[term] = rarity * (0.3 if is_character(term) else 1.0)
+            weights[term] = rarity(term, count, total)
     if not weights:
         return []
     # Terms too common to change the order are what makes a large folder slow to search.
     telling = [term for term in weights if weights[term] >= sorted(weights.values())[-12:][0]]
     rows = db.execute(_CANDIDATES, [" OR ".join(f'"{term}"' for term in telling)]).fetchall()
-    mean = sum(row[4].count(" ") + 1 for row in rows) / len(rows)
+    fields = [(title.split(), body.split()) for *_, title, body in rows]
     hits = [
-        Hit(_score(asked, weights, title.split(), body.split(), mean), file, Passage(section, text))
-        for file, section, text, title, body in rows
+        Hit(_adjusted(score, asked, weights, *fields[at]), rows[at][0], Passage(*rows[at][1:3]))
+        for at, score in Ranking(fields, _WEIGHTS, only=weights).scores(weights).items()
     ]
     return sorted((hit for hit in hits if hit.score), key=lambda hit: (-hit.score, *hit[1:]))
 
 
-def _score(
-    asked: list[str], weights: dict[str, float], title: list[str], body: list[str], mean: float
+def _adjusted(
+    score: float, asked: list[str], weights: dict[str, float], title: list[str], body: list[str]
 ) -> float:
-    """BM25, raised by words that stand together as in the query and by covering more of it."""
-    counts = Counter(body)
-    length = 0.5 + 0.5 * len(body) / mean
-    found = {term: counts[term] / length + 1.5 * (term in title) for term in weights}
-    present = [term for term, count in found.items() if count]
+    """`score`, raised by words that stand together as in the query and by covering more of it."""
+    present = sorted(weights.keys() & {*title, *body})
     if all(map(is_character, present)) and 3 * len(present) < sum(map(is_character, asked)):
         return 0.0  # any two Chinese texts share a character or two
-    score = sum(weights[term] * found[term] / (found[term] + 1.2) for term in present)
     for first, second in set(pairwise(asked)) & {*pairwise(body), *pairwise(title)}:
         score += 0.2 * min(weights.get(first, 0.0), weights.get(second, 0.0))
     return score * (1 + sum(weights[term] for term in present) / sum(weights.values()))
