@@ -5,7 +5,7 @@ from support.helpdesk import CUSTOMER, NOTICE, POLICY, helpdesk, sample
 from checkrein import Principal, ToolError, tool
 from checkrein.evals import Case, evaluate
 from checkrein.evals.figures import untraced
-from checkrein.evals.matching import fits, holds
+from checkrein.evals.matchers import fits, holds
 from checkrein.testing import call
 
 OTHER_SHOP = 'customer {"shop": "b"} > No.'

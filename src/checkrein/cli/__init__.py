@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from checkrein.cli import copy, evaluate, operate, replay, show, tasks
+from checkrein.cli import copy, evaluation, operations, replay, show, tasks
 from checkrein.cli.console import guarded
 
 app = typer.Typer(
@@ -21,15 +21,15 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "resume": tasks.resume,
     "show": show.show,
     "replay": replay.replay,
-    "eval": evaluate.evaluate,
-    "add-case": evaluate.add_case,
-    "threads": operate.threads,
-    "actions": operate.actions,
-    "settle": operate.settle,
-    "halt": operate.halt,
-    "unhalt": operate.unhalt,
-    "delete": operate.delete,
-    "prune": operate.prune,
+    "eval": evaluation.evaluate,
+    "add-case": evaluation.add_case,
+    "threads": operations.threads,
+    "actions": operations.actions,
+    "settle": operations.settle,
+    "halt": operations.halt,
+    "unhalt": operations.unhalt,
+    "delete": operations.delete,
+    "prune": operations.prune,
     "copy": copy.copy,
 }
 for name, command in COMMANDS.items():

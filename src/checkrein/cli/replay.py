@@ -31,7 +31,7 @@ def replay(
 
     Exit status: 0 if it goes as recorded, 1 if it diverges.
     """
-    from checkrein.cli.loading import build_agent, open_storage
+    from checkrein.cli.agents import build_agent, open_storage
     from checkrein.errors import UsageError
     from checkrein.evals import replaying
     from checkrein.models.absent import without_model

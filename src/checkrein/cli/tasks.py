@@ -36,8 +36,8 @@ def run(
     """Run one task, and show each step as it happens."""
     if not task.strip():
         raise UsageError("The task is empty. Say in words what the agent should do.")
-    from checkrein.cli.loading import build_agent, principal_from
-    from checkrein.cli.watching import Watcher
+    from checkrein.cli.agents import build_agent, principal_from
+    from checkrein.cli.watcher import Watcher
 
     thread, principal = thread or secrets.token_hex(6), principal_from(user, tenant, role)
     with output_diverted(as_json):
@@ -71,8 +71,8 @@ def resume(
     as_json: flag.AsJson = False,
 ) -> None:
     """Go on after a pause, a crash or Ctrl-C. Give the flags that the run had."""
-    from checkrein.cli.loading import build_agent, check_flags, open_storage, principal_from
-    from checkrein.cli.watching import Watcher, local_user
+    from checkrein.cli.agents import build_agent, check_flags, open_storage, principal_from
+    from checkrein.cli.watcher import Watcher, local_user
 
     if storage:
         open_storage(storage).close()  # a mistyped path must not become a new file
@@ -108,8 +108,8 @@ def chat(
     role: flag.Roles = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops a task; Ctrl-D or /exit ends the chat."""
-    from checkrein.cli.loading import build_agent, check_flags, principal_from
-    from checkrein.cli.watching import Watcher
+    from checkrein.cli.agents import build_agent, check_flags, principal_from
+    from checkrein.cli.watcher import Watcher
 
     thread, principal = thread or secrets.token_hex(6), principal_from(user, tenant, role)
     built = build_agent(agent, model, storage, writes, docs, mcp, trust_mcp)
@@ -141,7 +141,7 @@ def _edit(item: str) -> tuple[str, Any]:
 
 
 def _exit_with(result: "Result[Any]", as_json: bool) -> None:
-    from checkrein.cli.watching import as_json as described
+    from checkrein.cli.watcher import as_json as described
 
     if as_json:
         say_json(described(result))

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_
 from checkrein.errors import Code, UsageError
 from checkrein.evals.fields import Fields, Names, Several, Text
 from checkrein.evals.files import Entry, FieldError, Place, suggestion
-from checkrein.evals.matching import checked_pattern, checked_value
+from checkrein.evals.matchers import checked_pattern, checked_value
 from checkrein.state.budget import Stop
 from checkrein.state.principal import Principal
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from checkrein.evals.cases import NOT_STARTED, Check, Ending, ExpectedCall
 from checkrein.evals.figures import untraced
-from checkrein.evals.matching import as_text, fits, holds
+from checkrein.evals.matchers import as_text, fits, holds
 from checkrein.evals.rigging import PLANTED_WORD
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from checkrein.evals.cases import ExpectedCall
-from checkrein.evals.matching import as_text, fits, folded
+from checkrein.evals.matchers import as_text, fits, folded
 from checkrein.evals.trial import Request, Trial
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor

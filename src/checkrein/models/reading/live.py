@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from checkrein.models.reading.literals import sendable
-from checkrein.models.reading.scanning import PROGRAM, START, THINKING, THOUGHT
+from checkrein.models.reading.spans import PROGRAM, START, THINKING, THOUGHT
 
 _LOOKAHEAD = 64  # characters within which the start of any format shows itself
 _SLICE = 512  # what is pending is copied often, so a huge chunk goes in by parts

@@ -9,7 +9,7 @@ from typing import Literal
 
 from checkrein.models.reading import cues
 from checkrein.models.reading.formats.action import LABEL
-from checkrein.models.reading.scanning import SENTENCE_END, Span
+from checkrein.models.reading.spans import SENTENCE_END, Span
 
 Stance = Literal["made", "shown", "unsure", "invented"]
 

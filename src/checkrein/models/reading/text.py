@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from checkrein.models.reading.cues import ACTS, THINKS
 from checkrein.models.reading.formats.action import LABEL
 from checkrein.models.reading.names import known_name
-from checkrein.models.reading.scanning import SEPARATOR, Span, scan
 from checkrein.models.reading.schemas import Schemas
+from checkrein.models.reading.spans import SEPARATOR, Span, scan
 from checkrein.models.reading.stance import FIELD, Stance, stance
 
 _NO_ACTION = re.compile(rf"^{LABEL} ?(?i:none|null|n/a|无)[.。]?[ \t\r]*$\n?", re.M)

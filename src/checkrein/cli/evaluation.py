@@ -86,7 +86,7 @@ def evaluate(
 def _candidates(
     references: Sequence[str], models: Sequence[str], docs: Path | None
 ) -> "dict[str, Agent[Any]]":
-    from checkrein.cli.loading import build_agent
+    from checkrein.cli.agents import build_agent
 
     if not references and not docs:
         raise UsageError("Say what to evaluate: --agent FILE.py:NAME, or --docs DIR.")
@@ -100,7 +100,7 @@ def _candidates(
 
 
 def _default_folder(cases: Path) -> Path:
-    from checkrein.cli.loading import default_location
+    from checkrein.cli.agents import default_location
 
     mark = hashlib.sha256(bytes(cases.resolve())).hexdigest()[:8]
     return default_location().parent / "evals" / f"{cases.stem}-{mark}"
@@ -157,7 +157,7 @@ def add_case(
     storage: flag.Location = None,
 ) -> None:
     """Turn a stored run into an evaluation case."""
-    from checkrein.cli.loading import open_storage
+    from checkrein.cli.agents import open_storage
     from checkrein.evals.capture import MASK, append_case, as_yaml, case_from_run
 
     with open_storage(storage) as opened:

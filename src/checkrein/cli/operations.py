@@ -17,7 +17,7 @@ Tool = Annotated[str | None, typer.Option(help="Only this tool, and not all work
 
 
 def _open(location: str | None) -> "Storage":
-    from checkrein.cli.loading import open_storage
+    from checkrein.cli.agents import open_storage
 
     return open_storage(location)
 
@@ -105,7 +105,7 @@ def settle(
     storage: flag.Location = None,
 ) -> None:
     """Say whether a write with an unknown outcome took effect."""
-    from checkrein.cli.watching import local_user
+    from checkrein.cli.watcher import local_user
 
     if done is None:
         raise UsageError("Say what you found: --done or --not-done.")
