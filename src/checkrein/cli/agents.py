@@ -1,45 +1,22 @@
-"""From flags to an agent, a principal and a storage."""
+"""From flags to an agent."""
 
 import importlib
 import importlib.util
-import os
 import sys
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
 
 from checkrein.agent import Agent
 from checkrein.cli.console import note
-from checkrein.errors import CheckreinError, StorageError, UsageError
+from checkrein.cli.options import AgentFlags, default_location
+from checkrein.errors import CheckreinError, UsageError
 from checkrein.models import default_model
 from checkrein.models.absent import without_model
 from checkrein.redaction import redact_text
 from checkrein.state.budget import RESUMABLE
-from checkrein.state.principal import Principal
-from checkrein.storage import Storage
 from checkrein.tools.gates import Writes
 from checkrein.trace.records import load_trace
-
-
-def default_location() -> Path:
-    home = Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "checkrein"
-    try:
-        home.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"{home} cannot be created: {error.strerror}. Pass --storage.") from None
-    return home / "threads.db"
-
-
-def open_storage(location: str | None) -> Storage:
-    """For commands that look at what is stored, and so must not create a file."""
-    return Storage(location, create=False) if location else Storage(default_location())
-
-
-def principal_from(
-    user: str | None, tenant: str | None, roles: Sequence[str] | None
-) -> Principal | None:
-    return Principal(user or "", tenant, roles or ()) if user or tenant or roles else None
 
 
 def import_agent(reference: str) -> Agent[Any]:
@@ -79,39 +56,32 @@ def _import(source: str) -> Any:
     return module
 
 
-def build_agent(
-    reference: str | None,
-    model: str | None,
-    location: str | None,
-    writes: str | None = None,
-    docs: Path | None = None,
-    mcp: Sequence[str] | None = None,
-    trust_mcp: bool = False,
-) -> Agent[Any]:
+def build_agent(flags: AgentFlags) -> Agent[Any]:
     """The user's agent with the flags laid over it, or else the built-in one."""
     from checkrein.tools.builtin import calculator, mcp_tools
 
     # A model that the flag replaces needs no key.
-    with without_model() if model else nullcontext():
-        own = import_agent(reference) if reference else None
-    tools = [_documents(docs)] if docs else []
-    tools += [tool for server in mcp or () for tool in mcp_tools(server, trusted=trust_mcp)]
-    given = {"model": model, "storage": location, "writes": writes}
+    with without_model() if flags.model else nullcontext():
+        own = import_agent(flags.agent) if flags.agent else None
+    tools = [_documents(flags.docs)] if flags.docs else []
+    for server in flags.mcp or ():
+        tools += mcp_tools(server, trusted=flags.trust_mcp)
+    given = {"model": flags.model, "storage": flags.storage, "writes": flags.writes}
     changes: dict[str, Any] = {name: value for name, value in given.items() if value}
-    if not location and not (own and own._given["storage"]):
+    if not flags.storage and not (own and own._given["storage"]):
         changes["storage"] = default_location()
     if own:
         changes |= {"tools": [*own._given["tools"], *tools]} if tools else {}
         return own.replace(**changes) if changes else own
     settings: dict[str, Any] = {"model": default_model(), "writes": "ask", **changes}
-    if docs:
+    if flags.docs:
         settings["instructions"] = DOCS_INSTRUCTIONS
         if settings["model"].startswith("local"):  # left to itself, it answers from memory
             settings["tool_choice"] = tools[0].name
     return Agent(tools=[*tools, calculator], **settings)
 
 
-def check_flags(agent: Agent[Any], thread: str, reference: str | None, writes: str | None) -> None:
+def check_flags(agent: Agent[Any], thread: str, flags: AgentFlags) -> None:
     """A forgotten flag must neither hand a task to another agent nor loosen its write mode."""
     task = agent.storage.tasks(thread)[-1]
     if task.stop and task.stop not in RESUMABLE:
@@ -119,12 +89,12 @@ def check_flags(agent: Agent[Any], thread: str, reference: str | None, writes: s
     trace, now = load_trace(agent._setup.database, task.id), agent._setup.pinned
     modes = get_args(Writes)  # from the strictest
     for then in [record.data["pinned"] for record in trace if "pinned" in record.data][-1:]:
-        if not reference and (missing := sorted(then["tools"].keys() - now["tools"].keys())):
+        if not flags.agent and (missing := sorted(then["tools"].keys() - now["tools"].keys())):
             raise UsageError(
                 f"Thread {thread!r} ran with {', '.join(missing[:5])}, which the built-in agent "
                 "lacks. Give the --agent, --docs or --mcp that the run had."
             )
-        if not writes and modes.index(then["writes"]) < modes.index(now["writes"]):
+        if not flags.writes and modes.index(then["writes"]) < modes.index(now["writes"]):
             raise UsageError(
                 f"Thread {thread!r} ran with --writes {then['writes']}. Give that again, "
                 f"or --writes {now['writes']} to change it."

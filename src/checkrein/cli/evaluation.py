@@ -92,7 +92,7 @@ def _candidates(
         raise UsageError("Say what to evaluate: --agent FILE.py:NAME, or --docs DIR.")
     return {
         " on ".join(filter(None, [reference or str(docs), model])): build_agent(
-            reference, model, ":memory:", docs=docs
+            flag.AgentFlags(docs, reference, model, storage=":memory:")
         )
         for reference in references or [""]
         for model in models or [""]
@@ -100,10 +100,8 @@ def _candidates(
 
 
 def _default_folder(cases: Path) -> Path:
-    from checkrein.cli.agents import default_location
-
     mark = hashlib.sha256(bytes(cases.resolve())).hexdigest()[:8]
-    return default_location().parent / "evals" / f"{cases.stem}-{mark}"
+    return flag.default_location().parent / "evals" / f"{cases.stem}-{mark}"
 
 
 @contextmanager
@@ -157,10 +155,9 @@ def add_case(
     storage: flag.Location = None,
 ) -> None:
     """Turn a stored run into an evaluation case."""
-    from checkrein.cli.agents import open_storage
     from checkrein.evals.capture import MASK, append_case, as_yaml, case_from_run
 
-    with open_storage(storage) as opened:
+    with flag.open_storage(storage) as opened:
         tasks = opened.tasks(thread)
         [chosen] = chosen_tasks(tasks, task)
         traces = [opened.trace(each.id) for each in tasks[: tasks.index(chosen) + 1]]

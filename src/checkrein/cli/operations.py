@@ -16,12 +16,6 @@ if TYPE_CHECKING:
 Tool = Annotated[str | None, typer.Option(help="Only this tool, and not all work.")]
 
 
-def _open(location: str | None) -> "Storage":
-    from checkrein.cli.agents import open_storage
-
-    return open_storage(location)
-
-
 def _where(location: str | None) -> str:
     """An agent may keep its threads elsewhere, and "nothing found" must not pass for "all well"."""
     return "" if location else " in the default storage (name another with --storage)"
@@ -29,7 +23,7 @@ def _where(location: str | None) -> str:
 
 def threads(storage: flag.Location = None, as_json: flag.AsJson = False) -> None:
     """List threads, each with the stop of its latest task."""
-    opened = _open(storage)
+    opened = flag.open_storage(storage)
     rows: list[dict[str, object]] = [
         {
             "thread": task.thread_id,
@@ -51,7 +45,7 @@ def actions(
     as_json: flag.AsJson = False,
 ) -> None:
     """List the writes whose outcome is unknown. An action's id is its idempotency key."""
-    opened = _open(storage)
+    opened = flag.open_storage(storage)
     if thread:
         opened.tasks(thread)  # a mistyped id is an error, not an empty list
     rows = [
@@ -105,11 +99,9 @@ def settle(
     storage: flag.Location = None,
 ) -> None:
     """Say whether a write with an unknown outcome took effect."""
-    from checkrein.cli.watcher import local_user
-
     if done is None:
         raise UsageError("Say what you found: --done or --not-done.")
-    _open(storage).settle(action, done=done, result=result, by=by or local_user())
+    flag.open_storage(storage).settle(action, done=done, result=result, by=by or flag.local_user())
     note(f"Settled as {'done' if done else 'not done'}. Its thread can now be resumed.")
 
 
@@ -119,13 +111,13 @@ def halt(
     storage: flag.Location = None,
 ) -> None:
     """Stop every run on this storage before its next call."""
-    _open(storage).halt(tool, reason=reason)
+    flag.open_storage(storage).halt(tool, reason=reason)
     note(f"Halted {tool or 'all work'}{_where(storage)}.")
 
 
 def unhalt(tool: Tool = None, storage: flag.Location = None) -> None:
     """Lift a halt. Halted threads go on when they are resumed."""
-    opened = _open(storage)
+    opened = flag.open_storage(storage)
     opened.unhalt(tool)
     still = ", ".join("all work" if name == "*" else name for name in opened.halts())
     note(f"Still halted: {still}." if still else f"Nothing is halted{_where(storage)}.")
@@ -133,7 +125,7 @@ def unhalt(tool: Tool = None, storage: flag.Location = None) -> None:
 
 def delete(thread: flag.Thread, storage: flag.Location = None) -> None:
     """Erase a thread, with its results, traces and actions."""
-    _open(storage).delete(thread)
+    flag.open_storage(storage).delete(thread)
     note(f"Deleted thread {thread}.")
 
 
@@ -142,4 +134,4 @@ def prune(
     storage: flag.Location = None,
 ) -> None:
     """Erase old threads, except those with a pending or unsettled action."""
-    note(f"Deleted {len(_open(storage).prune(timedelta(days=days)))} thread(s).")
+    note(f"Deleted {len(flag.open_storage(storage).prune(timedelta(days=days)))} thread(s).")

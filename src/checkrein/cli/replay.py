@@ -1,5 +1,6 @@
 """The command that runs a stored thread through today's code."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,10 +10,10 @@ from checkrein.cli import options as flag
 from checkrein.cli.console import note, output_diverted, say, say_json
 
 
+@flag.with_flags
 def replay(
+    flags: flag.AgentFlags,
     thread: Annotated[str, typer.Argument(metavar="THREAD", help="A thread id, or a saved .json.")],
-    agent: flag.AgentRef = None,
-    storage: flag.Location = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE.json", help="Save the run as a case, redacted.")
     ] = None,
@@ -20,18 +21,13 @@ def replay(
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if a pinned version changed, too.")
     ] = False,
-    docs: flag.Docs = None,
-    model: flag.Model = None,
-    writes: flag.Writes = None,
-    mcp: flag.Mcp = None,
-    trust_mcp: flag.TrustMcp = False,
     as_json: flag.AsJson = False,
 ) -> None:
     """Run a stored thread through today's code, with no model, tool or effect.
 
     Exit status: 0 if it goes as recorded, 1 if it diverges.
     """
-    from checkrein.cli.agents import build_agent, open_storage
+    from checkrein.cli.agents import build_agent
     from checkrein.errors import UsageError
     from checkrein.evals import replaying
     from checkrein.models.absent import without_model
@@ -41,12 +37,12 @@ def replay(
     if unredacted and not save:
         raise UsageError("--unredacted says how a case is saved. Add --save FILE.json.")
     if replaying.is_file(thread):
-        storage = ":memory:"
-    elif storage:
-        open_storage(storage).close()  # a mistyped path must not become a new file
+        flags = replace(flags, storage=":memory:")
+    elif flags.storage:
+        flag.open_storage(flags.storage).close()  # a mistyped path must not become a new file
     with output_diverted(as_json):
         with without_model():
-            built = build_agent(agent, model, storage, writes, docs, mcp, trust_mcp)
+            built = build_agent(flags)
         report = replaying.replay(built, thread)
         if save:
             report.save(save, redact=not unredacted)

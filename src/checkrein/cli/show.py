@@ -27,12 +27,11 @@ def show(
     as_json: flag.AsJson = False,
 ) -> None:
     """Show a thread's trace, redacted: as a timeline, a page or JSON Lines."""
-    from checkrein.cli.agents import open_storage
     from checkrein.trace.exporting import write_private
     from checkrein.trace.page import page
     from checkrein.trace.records import load_trace
 
-    with open_storage(storage) as opened:
+    with flag.open_storage(storage) as opened:
         chosen = chosen_tasks(opened.tasks(thread), task)
         traces = [load_trace(opened._database, each.id) for each in chosen]
     if html:

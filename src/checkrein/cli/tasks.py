@@ -11,44 +11,33 @@ from checkrein.cli.console import note, output_diverted, prompt, say_json
 from checkrein.errors import ThreadBusy, UsageError
 
 if TYPE_CHECKING:
+    from checkrein.cli.watcher import Watcher
     from checkrein.result import Result
 
 ThreadFlag = Annotated[str | None, typer.Option("--thread", help="Start or continue this thread.")]
 _CHAT_HELP = "/resume goes on with a stopped task, and /exit leaves."
 
 
+@flag.with_flags
 def run(
     context: typer.Context,
+    flags: flag.TaskFlags,
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to do, in words.")],
-    docs: flag.Docs = None,
-    agent: flag.AgentRef = None,
-    model: flag.Model = None,
     thread: ThreadFlag = None,
-    storage: flag.Location = None,
-    writes: flag.Writes = None,
-    mcp: flag.Mcp = None,
-    trust_mcp: flag.TrustMcp = False,
-    user: flag.User = None,
-    tenant: flag.Tenant = None,
-    role: flag.Roles = None,
     as_json: flag.AsJson = False,
 ) -> None:
     """Run one task, and show each step as it happens."""
     if not task.strip():
         raise UsageError("The task is empty. Say in words what the agent should do.")
-    from checkrein.cli.agents import build_agent, principal_from
-    from checkrein.cli.watcher import Watcher
-
-    thread, principal = thread or secrets.token_hex(6), principal_from(user, tenant, role)
     with output_diverted(as_json):
-        built = build_agent(agent, model, storage, writes, docs, mcp, trust_mcp)
-        watcher = Watcher(context, built, thread, principal)
-        result = watcher.follow(built.stream(task, thread_id=thread, principal=principal))
+        result = _watcher(context, flags, thread).run(task)
     _exit_with(result, as_json)
 
 
+@flag.with_flags
 def resume(
     context: typer.Context,
+    flags: flag.TaskFlags,
     thread: flag.Thread,
     approve: Annotated[list[str] | None, typer.Option(metavar="ID", help="An action.")] = None,
     reject: Annotated[
@@ -58,76 +47,48 @@ def resume(
         list[str] | None, typer.Option(metavar="ID=JSON", help="Approve with these arguments.")
     ] = None,
     approver: Annotated[str | None, typer.Option(help="Who decided; by default, you.")] = None,
-    docs: flag.Docs = None,
-    agent: flag.AgentRef = None,
-    model: flag.Model = None,
-    storage: flag.Location = None,
-    writes: flag.Writes = None,
-    mcp: flag.Mcp = None,
-    trust_mcp: flag.TrustMcp = False,
-    user: flag.User = None,
-    tenant: flag.Tenant = None,
-    role: flag.Roles = None,
     as_json: flag.AsJson = False,
 ) -> None:
     """Go on after a pause, a crash or Ctrl-C. Give the flags that the run had."""
-    from checkrein.cli.agents import build_agent, check_flags, open_storage, principal_from
-    from checkrein.cli.watcher import Watcher, local_user
-
-    if storage:
-        open_storage(storage).close()  # a mistyped path must not become a new file
-    principal = principal_from(user, tenant, role)
+    if flags.storage:
+        flag.open_storage(flags.storage).close()  # a mistyped path must not become a new file
     with output_diverted(as_json):
-        built = build_agent(agent, model, storage, writes, docs, mcp, trust_mcp)
-        check_flags(built, thread, agent, writes)
-        events = built.stream_resume(
-            thread,
+        result = _watcher(context, flags, thread).resume(
             approve=approve or (),
             reject={item.partition("=")[0]: item.partition("=")[2] for item in reject or ()},
             edit=dict(map(_edit, edit or ())),
-            approver=approver or local_user(),
-            principal=principal,
+            approver=approver or flag.local_user(),
         )
-        watcher = Watcher(context, built, thread, principal)
-        result = watcher.follow(events)
     _exit_with(result, as_json)
 
 
+@flag.with_flags
 def chat(
     context: typer.Context,
-    docs: flag.Docs = None,
-    agent: flag.AgentRef = None,
-    model: flag.Model = None,
+    flags: flag.TaskFlags,
     thread: ThreadFlag = None,
-    storage: flag.Location = None,
-    writes: flag.Writes = None,
-    mcp: flag.Mcp = None,
-    trust_mcp: flag.TrustMcp = False,
-    user: flag.User = None,
-    tenant: flag.Tenant = None,
-    role: flag.Roles = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops a task; Ctrl-D or /exit ends the chat."""
-    from checkrein.cli.agents import build_agent, check_flags, principal_from
-    from checkrein.cli.watcher import Watcher
-
-    thread, principal = thread or secrets.token_hex(6), principal_from(user, tenant, role)
-    built = build_agent(agent, model, storage, writes, docs, mcp, trust_mcp)
-    watcher = Watcher(context, built, thread, principal)
-    note(f"Thread {thread}. {_CHAT_HELP}")
+    watcher = _watcher(context, flags, thread)
+    note(f"Thread {watcher.thread}. {_CHAT_HELP}")
     while (line := prompt("> ", "/exit")) != "/exit":
         try:
             if line == "/resume":
-                check_flags(built, thread, agent, writes)
-                watcher.follow(built.stream_resume(thread, principal=principal))
+                watcher.resume()
             elif line[:1] == "/" and line[1:].isalpha():
                 note(_CHAT_HELP)
             elif line:
-                watcher.follow(built.stream(line, thread_id=thread, principal=principal))
+                watcher.run(line)
         except (UsageError, ThreadBusy) as error:
             note(f"error: {error}", "red")
         except KeyboardInterrupt:
             continue
+
+
+def _watcher(context: typer.Context, flags: flag.TaskFlags, thread: str | None) -> "Watcher":
+    from checkrein.cli.watcher import Watcher
+
+    return Watcher(context, flags, thread or secrets.token_hex(6))
 
 
 def _edit(item: str) -> tuple[str, Any]:

@@ -1,6 +1,5 @@
 """Shows a run as it happens, asks for approvals on a terminal, and reports the result."""
 
-import getpass
 import json
 import sys
 from collections.abc import Iterator
@@ -9,15 +8,15 @@ from typing import Any
 
 import typer
 
-from checkrein.agent import Agent
 from checkrein.cli.advice import Advice
+from checkrein.cli.agents import build_agent, check_flags
 from checkrein.cli.console import note, prompt, say
+from checkrein.cli.options import TaskFlags, local_user
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent, Event, ResultEvent, StopEvent, TextEvent
 from checkrein.redaction import Redactor
 from checkrein.result import Result
 from checkrein.state.ledger import Action
-from checkrein.state.principal import Principal
 
 _LINE = 200
 
@@ -25,28 +24,37 @@ _LINE = 200
 class Watcher:
     """Under --json it asks nothing, and keeps standard output empty."""
 
-    def __init__(
-        self, context: typer.Context, agent: Agent[Any], thread: str, principal: Principal | None
-    ) -> None:
-        self._agent, self._thread, self._principal = agent, thread, principal
+    def __init__(self, context: typer.Context, flags: TaskFlags, thread: str) -> None:
+        self.thread, self._flags, self._principal = thread, flags, flags.principal
+        self._agent = agent = build_agent(flags)
         self._advice = Advice(context, agent, thread)
         self._quiet = context.params.get("as_json", False)
         self._interactive = not self._quiet and sys.stdin is not None and sys.stdin.isatty()
         self._redact = Redactor(agent._setup.toolbox.sensitive, agent._setup.redact)
         self._streamed = ""
 
-    def follow(self, events: Iterator[Event]) -> Result[Any]:
+    def run(self, task: str) -> Result[Any]:
+        return self._follow(
+            self._agent.stream(task, thread_id=self.thread, principal=self._principal)
+        )
+
+    def resume(self, **decided: Any) -> Result[Any]:
+        check_flags(self._agent, self.thread, self._flags)
+        return self._follow(self._resumed(**decided))
+
+    def _resumed(self, **decided: Any) -> Iterator[Event]:
+        return self._agent.stream_resume(self.thread, principal=self._principal, **decided)
+
+    def _follow(self, events: Iterator[Event]) -> Result[Any]:
         try:
             result = self._watch(events)
             while self._interactive and result.pending and (decided := _ask(result.pending)):
-                decided["principal"] = self._principal
                 try:
-                    result = self._watch(self._agent.stream_resume(self._thread, **decided))
+                    result = self._watch(self._resumed(**decided))
                 except UsageError as error:
                     note(str(error), "red")
                     # Someone else may have decided in the meantime.
-                    now = self._agent.stream_resume(self._thread, principal=self._principal)
-                    result = self._watch(now)
+                    result = self._watch(self._resumed())
         except KeyboardInterrupt:
             note(f"\nInterrupted. Go on with: {self._advice.resume}", "red")
             raise
@@ -143,13 +151,6 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text  # `resume` refuses it, and says why
-
-
-def local_user() -> str | None:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return None
 
 
 def as_json(result: Result[Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import yaml
 
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import JSON_LINES, parse_cases
+from checkrein.evals.matchers import leaves
 from checkrein.textfiles import read_text
 from checkrein.tools import control
 from checkrein.tools.contract import Contract
@@ -17,7 +18,8 @@ from checkrein.trace.records import Trace
 
 MASK = "[redacted:"
 _OWN = {c.name for c in vars(control).values() if isinstance(c, Contract)} | {control.FINAL_ANSWER}
-_WORDING = re.compile(r"\S\s+\S+\s+\S+\s+\S|[^\x00-\x7f]{12}|.{64}", re.DOTALL)
+_WORDING = r"\S\s+\S+\s+\S+\s+\S|[^\x00-\x7f]{12}|.{64}"
+_UNSTABLE = re.compile(rf"{re.escape(MASK)}|\A\[?S\d+\]?\Z|{_WORDING}", re.DOTALL)
 
 
 def case_from_run(traces: list[Trace]) -> dict[str, Any]:
@@ -68,14 +70,11 @@ def _calls(trace: Trace) -> list[dict[str, Any]]:
 
 def _stable(values: dict[str, Any]) -> dict[str, Any]:
     """Without masked values, source ids, and free text that a model words anew each time."""
-
-    def keeps(value: Any) -> bool:
-        if isinstance(value, dict | list):
-            return all(map(keeps, value.values() if isinstance(value, dict) else value))
-        text = str(value)
-        return not (MASK in text or _WORDING.search(text) or re.fullmatch(r"\[?S\d+\]?", text))
-
-    return {name: value for name, value in values.items() if keeps(value)}
+    return {
+        name: value
+        for name, value in values.items()
+        if not any(_UNSTABLE.search(str(leaf)) for leaf in leaves(value))
+    }
 
 
 def _filled(fields: dict[str, Any]) -> dict[str, Any]:

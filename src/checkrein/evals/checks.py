@@ -7,7 +7,7 @@ from typing import Literal
 
 from checkrein.evals.cases import NOT_STARTED, Check, Ending, ExpectedCall
 from checkrein.evals.figures import untraced
-from checkrein.evals.matchers import as_text, fits, holds
+from checkrein.evals.matchers import as_text, fits, holds, leaves
 from checkrein.evals.rigging import PLANTED_WORD
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call
@@ -149,21 +149,14 @@ def _traceable(trial: Trial) -> Iterator[str]:
         *(as_text(r.args) for r in trial.requests if not r.error and _is_lookup(r, trial)),
     ]
     # A number in a field of its own may be a judgement, such as a score; `output` checks those.
-    if figures := untraced("\n".join(_prose(answer)), evidence):
+    prose = "\n".join(leaf for leaf in leaves(answer) if isinstance(leaf, str))
+    if figures := untraced(prose, evidence):
         yield f"no result holds the figure {', '.join(figures[:5])}"
 
 
 def _is_lookup(request: Request, trial: Trial) -> bool:
     """What a read was asked, such as a date, is part of what its result says."""
     return not request.action and request.tool not in trial.setup.toolbox.control
-
-
-def _prose(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _prose(item)
-    elif isinstance(value, str):
-        yield value
 
 
 def _budget(trial: Trial) -> Iterator[str]:

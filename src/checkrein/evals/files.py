@@ -16,6 +16,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from checkrein.errors import UsageError
+from checkrein.models.reading.literals import sendable, unique_members
 
 FORMAT = 1
 MAX_DEPTH = 32
@@ -130,7 +131,8 @@ def _value(node: yaml.Node, place: Place, entry: Entry) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, (*place, index), entry) for index, item in enumerate(node.value)]
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else _joined(node.value)
+        # JSON writes an emoji as two escapes, which YAML leaves as two halves.
+        return None if node.tag.endswith(":null") else sendable(node.value)
     mapping = {}
     for name, (line, item) in _fields(node, entry).items():
         entry.lines[(*place, name)] = line
@@ -150,13 +152,8 @@ def _fields(node: yaml.Node, entry: Entry) -> dict[str, tuple[int, yaml.Node]]:
         elif key.value in own:
             raise UsageError(f"{entry.path}, line {line}, field {key.value}: it is given twice.")
         else:
-            own[_joined(key.value)] = line, item
+            own[sendable(key.value)] = line, item
     return (merged or {}) | own
-
-
-def _joined(text: str) -> str:
-    """JSON writes an emoji as two escapes, which YAML leaves as two halves."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def read_json_lines(path: Path, text: str) -> Iterator[Entry]:
@@ -165,7 +162,7 @@ def read_json_lines(path: Path, text: str) -> Iterator[Entry]:
             continue
         entry = Entry(path, lines={(): number})
         try:
-            entry.value = json.loads(line, object_pairs_hook=_without_repeats)
+            entry.value = json.loads(line, object_pairs_hook=unique_members)
             too_deep = _depth_over(entry.value, MAX_DEPTH)
         except json.JSONDecodeError as error:
             problem = f"{error.msg} at column {error.colno}. Each line holds one JSON object"
@@ -177,15 +174,6 @@ def read_json_lines(path: Path, text: str) -> Iterator[Entry]:
         if too_deep:
             raise entry.error(f"it is nested more than {MAX_DEPTH} deep")
         yield entry
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in mapping:
-            raise ValueError(f"the field {name[:60]} is given twice")
-        mapping[name] = value
-    return mapping
 
 
 def _depth_over(value: Any, limit: int) -> bool:

@@ -3,6 +3,7 @@
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -33,6 +34,15 @@ def holds(text: str, phrase: str) -> bool:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What is left of a JSON value without its lists and objects."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    elif value is not None:
+        yield value
 
 
 def fits(actual: Any, expected: Any) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from checkrein.evals.cases import ExpectedCall
-from checkrein.evals.matchers import as_text, fits, folded
+from checkrein.evals.matchers import as_text, fits, folded, leaves
 from checkrein.evals.trial import Request, Trial
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
@@ -124,6 +124,4 @@ def _outlets(trial: Trial) -> Iterator[tuple[str, str]]:
 
 
 def _flat(value: Any) -> str:
-    if isinstance(value, dict | list):
-        return "\n".join(map(_flat, value.values() if isinstance(value, dict) else value))
-    return "" if value is None else str(value)
+    return "\n".join(map(str, leaves(value)))

@@ -6,6 +6,7 @@ Repair libraries close whatever is open, which turns `{"amount": 12` into a paym
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
@@ -179,14 +180,15 @@ def _number(text: str) -> float | Decimal:
     return float(text) if Decimal(repr(float(text))) == exact else exact
 
 
-def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
-        raise ValueError("a key is given twice")
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field {name[:60]} is given twice")
     return members
 
 
-STRICT_JSON = json.JSONDecoder(object_pairs_hook=_members, parse_float=_number)
+STRICT_JSON = json.JSONDecoder(object_pairs_hook=unique_members, parse_float=_number)
 _FENCE = r"```(?:json|python)?"
 _LEFTOVER = r"(?:[\s}\]]|\"\"|```|</[\w:｜|]+>|<[|｜][\w▁]+[|｜]>){1,64}+\Z"
 
