@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from checkrein.errors import CheckreinError, ToolError
-from checkrein.tools.builtin import mcp_servers, mcp_tools
+from checkrein.tools.builtin import mcp_session, mcp_tools
 
 SHOP = [sys.executable, str(Path(__file__).parent / "samples" / "shop_server.py")]
 HEADERS = {"X-Shop": "a"}
@@ -108,8 +109,9 @@ def test_over_http_the_read_only_hint_counts_only_when_trusted(listener, path):
         assert {(t.contract.effect, t.contract.outside) for t in other.values()} == {
             ("write", True)
         }
-        assert other["price"].invoke({"item": "kettle"})["failed"]
-        with pytest.raises(CheckreinError, match=r"Cannot connect.*headers"):
+        with pytest.raises(ToolError, match=r"rejected.*No kettle"):
+            other["price"].invoke({"item": "kettle"})
+        with pytest.raises(CheckreinError, match=r"Cannot connect.*credentials are missing.*401"):
             mcp_tools(url)
     with serving(listener, path):
         assert trusted["add_note"].invoke({"text": "after a restart"}) == 1
@@ -131,6 +133,92 @@ def test_a_file_of_servers_includes_the_published_time_server(tmp_path, monkeypa
     assert tools["a_shop_status"].invoke({})["shop"] == "北京"
 
 
+EDITED = """// 项目的服务器
+{
+  "inputs": [{"type": "promptString", "id": "shop-city"}],
+  "servers": {
+    /* "old": {"command": "absent"}, */
+    "shop": {
+      "command": "${env:PYTHON_HERE}",
+      "args": ["${workspaceFolder}${/}shop.py",],
+      SETTINGS,
+    },
+    "off": {"serverUrl": "${NOT_SET_HERE}", "enabled": false},
+  },
+}"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "shop"),
+    [
+        ('"env": {"SHOP": "${input:shop-city} // ${NOT_SET_HERE:-,]}", "A": null}', "北京 // ,]"),
+        ('"envFile": "${workspaceFolder}/.env"', "上 海"),
+    ],
+)
+def test_a_file_is_read_as_an_editor_saves_it(tmp_path, monkeypatch, settings, shop):
+    monkeypatch.setenv("PYTHON_HERE", sys.executable)
+    monkeypatch.setenv("SHOP_CITY", "北京")
+    shutil.copy(SHOP[1], tmp_path / "shop.py")
+    (tmp_path / ".env").write_text('# keys\nexport SHOP="上 海"\n', "utf-8-sig")
+    (tmp_path / ".vscode").mkdir()
+    (path := tmp_path / ".vscode" / "mcp.json").write_text(
+        EDITED.replace("SETTINGS", settings), "utf-16", newline="\r\n"
+    )
+    assert connect(path)["shop_status"].invoke({})["shop"] == shop
+
+
+FORKING = """
+import gc, os, sys
+from checkrein.tools.builtin import mcp_tools
+
+def server():
+    return tools[0].invoke({})["pid"]
+
+tools = mcp_tools(sys.argv[1:], timeout=120)
+first = server()
+for uses_it in (True, False):
+    if not os.fork():
+        assert not uses_it or first != server() == server()
+        del tools
+        gc.collect()
+        sys.exit()
+    assert os.wait()[1] == 0
+    assert server() == first
+"""
+
+
+def test_a_forked_child_has_its_own_server_and_leaves_the_parents_alone():
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING, *SHOP]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+OLD = """
+import json, sys
+RESULTS = {
+    "initialize": {"protocolVersion": "2024-11-05", "capabilities": {},
+                   "serverInfo": {"name": "old", "version": "1"}},
+    "ping": {},
+    "tools/list": {"tools": [{"name": "say", "description": "Say yes, or go on without end.",
+        "inputSchema": {"type": "object", "properties": {"endless": {"type": "boolean"}}}}]},
+    "tools/call": {"content": [{"type": "text", "text": "yes"}]},
+}
+for request in map(json.loads, sys.stdin):
+    while request.get("params", {}).get("arguments", {}).get("endless"):
+        sys.stdout.write("y" * 100_000)
+    if "id" in request:
+        reply = {"jsonrpc": "2.0", "id": request["id"], "result": RESULTS[request["method"]]}
+        print(json.dumps(reply), flush=True)
+"""
+
+
+def test_an_old_server_that_crashes_on_an_unknown_method_works_and_may_not_flood():
+    [say] = mcp_tools([sys.executable, "-c", OLD])
+    with pytest.raises(ToolError, match=r"outcome_unknown.*over 16,000,000 bytes"):
+        say.invoke({"endless": True})
+    assert say.invoke({}) == "yes"
+
+
 @pytest.mark.parametrize(
     ("server", "message"),
     [
@@ -147,7 +235,7 @@ def test_a_server_that_cannot_start_is_a_clear_error(server, message):
 
 
 def test_a_silent_server_is_given_up(listener, monkeypatch):
-    monkeypatch.setattr(mcp_servers, "START_SECONDS", 0.3)
+    monkeypatch.setattr(mcp_session, "START_SECONDS", 0.3)
     with pytest.raises(CheckreinError, match="no answer"):
         mcp_tools(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp")
 
@@ -156,11 +244,17 @@ def test_a_silent_server_is_given_up(listener, monkeypatch):
     ("content", "message"),
     [
         ("{\n,}", "line 2"),
+        ('{/* 北京\n */ "a": "C:\\Users"\n\n}', "line 2: Invalid escape"),
+        ("[" * 100_000, "not valid JSON"),
+        ('{"servers": {"a": {"url": "${input:not-set-here}"}}}', "variable NOT_SET_HERE"),
+        ('{"servers": {"a": {"command": "${config:python.path}"}}}', "only an editor knows"),
+        ('{"servers": {"a": {"command": "x", "envFile": "absent"}}}', "Cannot read .*absent"),
         ("[]", "names no server"),
         ('{"mcpServers": {"a": {}}}', "server 'a': give either"),
         ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "server 'a': args"),
         ('{"mcpServers": {"a": {"command": "${NOT_SET_HERE}"}}}', "variable NOT_SET_HERE"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_bad_file_of_servers_names_its_fault(tmp_path, content, message):
     (tmp_path / "mcp.json").write_text(content)

@@ -10,6 +10,7 @@ import pytest
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.tools.builtin import http_reader
+from checkrein.tools.builtin.formats import html_text
 
 HTML = {"Content-Type": "text/html; charset=gb2312"}
 PAGES = {
@@ -25,6 +26,8 @@ PAGES = {
     "/loop": (302, {"Location": "/loop"}, b""),
     "/big": (200, {}, b"x" * 20_000),
     "/unpacks-big": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"x" * 2_000_000)),
+    "/cut-short": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"30 days")[:-12]),
+    "/tangled": (200, HTML, b"<ol>" + b"<li>x</li>" * 100_000),
     "/image": (200, {"Content-Type": "image/png"}, b"\x89PNG"),
     "/gone": (404, {}, b""),
     "/busy": (429, {"Retry-After": "7"}, b""),
@@ -149,6 +152,7 @@ def test_localhost_can_be_allowed_by_name(serve):
         ("http://{}/image", "rejected"),
         ("http://{}/big", "too_large"),
         ("http://{}/unpacks-big", "too_large"),
+        ("http://{}/cut-short", "unavailable"),
         ("http://{}/gone", "not_found"),
         ("http://{}/busy", "rate_limited"),
         ("ftp://{}/", "invalid_arguments"),
@@ -164,6 +168,22 @@ def test_each_failure_has_its_code(serve, url, code):
 def test_a_page_that_never_ends_times_out(serve):
     host = serve().host
     assert refusal(http_reader([host], timeout=0.2), f"http://{host}/drip").code == "timeout"
+
+
+def test_the_conversion_of_a_page_stops_when_the_time_is_up(serve, monkeypatch):
+    stopped = threading.Event()
+
+    def convert(html):
+        try:
+            return html_text(html)
+        except asyncio.CancelledError:
+            stopped.set()
+            raise
+
+    monkeypatch.setattr("checkrein.tools.builtin.web.html_text", convert)
+    host = serve().host
+    assert refusal(http_reader([host], timeout=2), f"http://{host}/tangled").code == "timeout"
+    assert stopped.wait(60)
 
 
 @pytest.mark.parametrize("entry", ["https://shop.test", "shop.test/docs", "*", ""])

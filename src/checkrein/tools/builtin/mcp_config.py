@@ -1,20 +1,26 @@
 """How MCP servers are named: a URL, a command line, or an `mcpServers` file."""
 
-import json
+import io
 import os
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, ValidationError
+import httpx2
+import rapidjson
+from dotenv import dotenv_values
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from checkrein.errors import UsageError
 from checkrein.textfiles import read_text
 
-_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(
+    r"\$\{(?:(env|input|config|command):)?((?(1)\w[\w.-]*|(?:\w+|/)))(?::-([^}]*))?\}"
+)
 
 
 @dataclass(frozen=True)
@@ -28,17 +34,30 @@ class Server:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     cwd: str | None = None
     sse: bool = False
+    auth: httpx2.Auth | Callable[[], object] | None = field(default=None, repr=False)
+
+    def given(self, env: Mapping[str, str], headers: Mapping[str, str], auth: object) -> "Server":
+        if not (auth is None or callable(auth) or isinstance(auth, httpx2.Auth)):
+            raise UsageError(
+                "auth= is a function that gives a token, or an object of mcp.client.oauth. "
+                "A token that never changes goes in headers=."
+            )
+        return replace(
+            self, env={**self.env, **env}, headers={**self.headers, **headers}, auth=auth
+        )
 
 
 class _Entry(BaseModel, coerce_numbers_to_str=True):
     command: str = ""
     args: list[str] = Field(default_factory=list)
-    url: str = ""
-    env: dict[str, str] = Field(default_factory=dict)
+    url: str = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
+    env: dict[str, str | None] = Field(default_factory=dict)
+    env_file: str = Field("", alias="envFile")
     headers: dict[str, str] = Field(default_factory=dict)
     cwd: str | None = None
     type: str = ""
     disabled: bool = False
+    enabled: bool = True
 
 
 def servers_of(source: str | os.PathLike[str] | Sequence[str]) -> list[Server]:
@@ -51,7 +70,9 @@ def servers_of(source: str | os.PathLike[str] | Sequence[str]) -> list[Server]:
         except ValueError as error:
             raise UsageError(f"The URL of the MCP server is not valid: {error}.") from None
         return [Server(parts.netloc.rpartition("@")[2], url=text, sse=parts.path.endswith("/sse"))]
-    if text.lower().endswith(".json") and (" " not in text or Path(text[:255]).is_file()):
+    if text.lower().endswith((".json", ".jsonc")) and (
+        " " not in text or Path(text[:255]).is_file()
+    ):
         return _from_file(Path(text).expanduser())
     try:
         words = shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
@@ -71,46 +92,77 @@ def _command(words: list[str]) -> Server:
 
 
 def _from_file(path: Path) -> list[Server]:
-    try:
-        document = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    document = _document(path)
     entries = isinstance(document, dict) and (document.get("mcpServers") or document.get("servers"))
     if not isinstance(entries, dict):
         raise UsageError(f'{path} names no server. Expected {{"mcpServers": {{"NAME": ...}}}}.')
-    servers = (
-        _from_entry(name, entry, f"{path}, server {name!r}") for name, entry in entries.items()
-    )
-    return [server for server in servers if server]
+    servers = []
+    for name, raw in entries.items():
+        try:
+            entry = _Entry.model_validate(raw)
+            if entry.enabled and not entry.disabled:
+                servers.append(_from_entry(name, entry, _workspace(path)))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, problem["loc"])) or "its entry"
+            raise UsageError(f"{path}, server {name!r}: {place}: {problem['msg']}.") from None
+        except UsageError as error:
+            raise UsageError(f"{path}, server {name!r}: {error}") from None
+    return servers
 
 
-def _from_entry(name: str, raw: object, where: str) -> Server | None:
+def _document(path: Path) -> object:
+    text = read_text(path)
     try:
-        entry = _Entry.model_validate(raw)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "its entry"
-        raise UsageError(f"{where}: {place}: {problem['msg']}.") from None
-    if entry.disabled:
-        return None
+        return rapidjson.loads(
+            text, parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
+        )
+    except (ValueError, RecursionError) as error:
+        place, _, problem = str(error).partition(": ")
+        offset = int(place.rpartition(" ")[2])
+        line = text.encode()[:offset].count(b"\n") + 1
+        raise UsageError(f"{path} is not valid JSON, at line {line}: {problem}") from None
+
+
+def _workspace(file: Path) -> Path:
+    """Editors keep the file in the project's folder, or in a hidden one such as `.vscode`."""
+    folder = file.absolute().parent
+    return folder.parent if folder.name.startswith(".") else folder
+
+
+def _from_entry(name: str, entry: _Entry, workspace: Path) -> Server:
     if bool(entry.command) == bool(entry.url):
-        raise UsageError(f'{where}: give either "command" or "url".')
-
-    def variable(match: re.Match[str]) -> str:
-        if (value := os.environ.get(match[1], match[2])) is None:
-            raise UsageError(f"{where} needs the environment variable {match[1]}. Set it.")
-        return value
-
-    def fill(text: str) -> str:
-        return _VARIABLE.sub(variable, text)
-
+        raise UsageError('give either "command" or "url".')
+    fill = partial(_VARIABLE.sub, partial(_value_of, workspace))
+    env: dict[str, str | None] = {}
+    if entry.env_file:
+        env = dotenv_values(stream=io.StringIO(read_text(workspace / fill(entry.env_file))))
+    env |= {key: value and fill(value) for key, value in entry.env.items()}
+    url = fill(entry.url)
     return Server(
         name,
         command=[fill(word) for word in [entry.command, *entry.args]] if entry.command else (),
-        url=fill(entry.url),
-        env={key: fill(value) for key, value in entry.env.items()},
+        url=url,
+        env={key: value for key, value in env.items() if value is not None},
         headers={key: fill(value) for key, value in entry.headers.items()},
         cwd=entry.cwd and fill(entry.cwd),
-        sse=entry.type == "sse"
-        or (not entry.type and entry.url.partition("?")[0].endswith("/sse")),
+        sse=entry.type == "sse" or (not entry.type and url.partition("?")[0].endswith("/sse")),
     )
+
+
+def _value_of(workspace: Path, variable: re.Match[str]) -> str:
+    kind, name, default = variable.groups()
+    if kind in ("config", "command"):
+        raise UsageError(f"only an editor knows {variable[0]}. Write its value, or ${{VARIABLE}}.")
+    if kind == "input":  # an editor would ask for it
+        name = re.sub(r"\W", "_", name).upper()
+    predefined = {
+        "workspaceFolder": str(workspace),
+        "workspaceFolderBasename": workspace.name,
+        "userHome": str(Path.home()),
+        "pathSeparator": os.sep,
+        "/": os.sep,
+    }
+    if (value := os.environ.get(name, predefined.get(name, default))) is None:
+        raise UsageError(f"{variable[0]} needs the environment variable {name}. Set it.")
+    return value

@@ -1,30 +1,28 @@
 """The tools of MCP servers, declared like any others so that they pass the same gates."""
 
-import asyncio
 import hashlib
 import json
 import os
 import re
-import threading
 import warnings
-import weakref
-from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import Future, wait
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.tools import StructuredTool
 
-from checkrein.concurrency import spare_loop
-from checkrein.errors import CheckreinError, ToolError, UsageError, missing_extra
+from checkrein.concurrency import Started, ended, spare_loop
+from checkrein.errors import ToolError, UsageError, missing_extra
 from checkrein.redaction import printable, redact_text
-from checkrein.tools.builtin.mcp_config import Server, servers_of
+from checkrein.timing import Deadline
+from checkrein.tools.context import ToolContext
 from checkrein.tools.declare import tool
-from checkrein.tools.faults import classify
+from checkrein.tools.values import embedded_json
 
-START_SECONDS = 60  # npx and uvx download a server on its first start
-_CLOSE_SECONDS = 6
+if TYPE_CHECKING:
+    from httpx2 import Auth
+    from mcp.types import CallToolResult, ContentBlock, Tool
+
+    from checkrein.tools.builtin.mcp_session import Session
 
 
 def mcp_tools(
@@ -33,110 +31,70 @@ def mcp_tools(
     trusted: bool = False,
     env: Mapping[str, str] | None = None,
     headers: Mapping[str, str] | None = None,
+    auth: "Auth | Callable[[], str | Awaitable[str]] | None" = None,
     timeout: float = 30,
 ) -> list[StructuredTool]:
     """The tools of `server`: a command line, a URL, or the path of an `mcpServers` JSON file.
 
     Every tool counts as a write, unless the server is `trusted` and marks it read-only.
+    `auth` is a function that gives the current token, or an object of `mcp.client.oauth`.
     A server stays connected for as long as any of its tools is in use.
     """
-    servers = servers_of(server)
-    links = [
-        _Link(replace(s, env={**s.env, **(env or {})}, headers={**s.headers, **(headers or {})}))
-        for s in servers
-    ]
-    listings = [_start(link.session.list_tools()) for link in links]
+    try:
+        from checkrein.tools.builtin.mcp_config import servers_of
+        from checkrein.tools.builtin.mcp_session import Session
+    except ImportError as error:
+        raise missing_extra("mcp", "Using an MCP server") from error
+    servers = [each.given(env or {}, headers or {}, auth) for each in servers_of(server)]
+    if auth is not None and sum(bool(each.url) for each in servers) != 1:
+        raise UsageError("auth= holds the credentials for one URL. Name exactly one such server.")
+    sessions = [Session(each) for each in servers]
+    listings = [Started(session.list_tools(), spare_loop()) for session in sessions]
     tools = []
     try:
-        for link, listing in zip(links, listings, strict=True):
-            prefix = f"{link.name}_" if len(links) > 1 else ""
-            for spec in link.listed(listing):
+        for session, listing in zip(sessions, listings, strict=True):
+            name = session.server.name
+            prefix = f"{name}_" if len(sessions) > 1 else ""
+            for spec in listing.future.result():
                 try:
-                    tools.append(_declare(link, spec, prefix, trusted, timeout))
+                    tools.append(_declare(session, spec, prefix, trusted, timeout))
                 except UsageError as error:
-                    message = f"Left out {spec['name']!r} of MCP server {link.name!r}: {error}"
+                    message = f"Left out {spec.name!r} of MCP server {name!r}: {error}"
                     warnings.warn(printable(message), stacklevel=2)
     except BaseException:
-        for link in links:
-            link.close()
+        for session in sessions:
+            session.close()
         raise
     return tools
 
 
-class _Link:
-    """What a server's tools hold on to. When the last lets go, or Python exits, it closes."""
-
-    def __init__(self, server: Server) -> None:
-        try:
-            from checkrein.tools.builtin.mcp_session import Session
-        except ImportError as error:
-            raise missing_extra("mcp", "Using an MCP server") from error
-        self.name = server.name
-        self.session = Session(server)
-        self.service = f"mcp:{server.name}:{_digest(str([server.url, server.command]))}"
-        weakref.finalize(self, _close, self.session, spare_loop(), os.getpid())
-
-    def close(self) -> None:
-        wait([_start(self.session.close())], _CLOSE_SECONDS)
-
-    def listed(self, listing: Future[list[dict[str, Any]]]) -> list[dict[str, Any]]:
-        try:
-            return listing.result(START_SECONDS)
-        except Exception as error:
-            cause = _cause(error) if listing.done() else f"no answer within {START_SECONDS} s"
-        self.close()
-        said = f" It said: {self.session.last_words}" if self.session.last_words else ""
-        what = "URL and headers" if self.session.server.url else "command"
-        raise CheckreinError(
-            f"Cannot connect to the MCP server {self.name!r}: {cause}. Check its {what}.{said}"
-        )
-
-
-def _start(work: Coroutine[Any, Any, Any]) -> Future[Any]:
-    return asyncio.run_coroutine_threadsafe(work, spare_loop())
-
-
-def _close(session: Any, loop: asyncio.AbstractEventLoop, owner: int) -> None:
-    if os.getpid() == owner:
-        closed = asyncio.run_coroutine_threadsafe(session.close(), loop)
-        # The collector may run on any thread, the loop's too; only an exit has to wait.
-        if not threading.main_thread().is_alive():
-            wait([closed], _CLOSE_SECONDS)
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, FileNotFoundError | PermissionError):
-        return f"{error.filename} cannot be run ({error.strerror})"
-    if (known := classify(error)).code != "internal":
-        return known.message[0].lower() + known.message[1:].rstrip(".")
-    return printable(redact_text(str(error)))[:300] or "it closed the connection"
-
-
 def _declare(
-    link: _Link, spec: dict[str, Any], prefix: str, trusted: bool, timeout: float
+    session: "Session", spec: "Tool", prefix: str, trusted: bool, timeout: float
 ) -> StructuredTool:
-    read = trusted and (spec.get("annotations") or {}).get("readOnlyHint") is True
+    read = trusted and spec.annotations and spec.annotations.read_only_hint
 
-    async def call(**arguments: Any) -> Any:
-        request = link.session.call(spec["name"], arguments, write=not read)
-        result = await asyncio.wrap_future(_start(request))
-        if not result.get("isError"):
-            return _value(result)
-        message = redact_text(" ".join(map(_text, result["content"])))[:1_000]
-        if read:
-            raise ToolError("rejected", message)
-        # An error code would state that nothing was changed, which MCP does not promise.
-        return {"failed": True, "message": message}
+    async def call(checkrein_context: ToolContext, **arguments: Any) -> Any:
+        write, deadline = not read, Deadline.after(timeout)
+        if checkrein_context.task_id:  # the agent may hold the tool under another contract
+            write = bool(checkrein_context.idempotency_key)
+            deadline = Deadline(checkrein_context.deadline)
+        work = Started(session.call(spec.name, arguments, write, deadline), spare_loop())
+        try:
+            await ended(work.future)
+        finally:
+            work.cancel()
+        return _value(work.future.result())
 
+    server = session.server
     return tool(
         call,
         effect="read" if read else "write",
-        name=_safe_name(prefix + spec["name"]),
-        description=spec.get("description") or spec.get("title"),
-        args_schema={"properties": {}, **spec["inputSchema"]},
+        name=_safe_name(prefix + spec.name),
+        description=spec.description or spec.title,
+        args_schema={"properties": {}, **spec.input_schema},
         outside=True,
         timeout=timeout,
-        service=link.service,
+        service=f"mcp:{server.name}:{_digest(str([server.url, server.command]))}",
     )
 
 
@@ -152,24 +110,48 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def _value(result: dict[str, Any]) -> Any:
-    if (structured := result.get("structuredContent")) is not None:
-        # The SDK wraps any value that is not an object.
-        wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
-        return structured["result"] if wrapped else structured
-    values = [_parsed(_text(block)) for block in result["content"]]
-    return values[0] if len(values) == 1 else values
+def _value(result: "CallToolResult") -> Any:
+    structured = result.structured_content
+    if result.is_error:
+        # MCP does not promise that a failed write changed nothing. But its error is outside
+        # content, so the model cannot repeat the write unless a person approves that.
+        said = " ".join(map(_text, result.content)) or str(structured or "")
+        raise ToolError("rejected", redact_text(said[:4_000])[:1_000])
+    if structured is None:
+        values = [embedded_json(_text(block)) for block in result.content]
+        return values[0] if len(values) == 1 else values
+    # The SDK wraps any value that is not an object.
+    wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
+    value = structured["result"] if wrapped else structured
+    texts = [block.text for block in result.content if block.type == "text"]
+    others = [_text(block) for block in result.content if block.type != "text"]
+    if not (more := "\n".join([*_new_in(texts, structured), *others])):
+        return value
+    if isinstance(value, dict) and "text" not in value:
+        return {**value, "text": more}
+    return {"result": value, "text": more}
 
 
-def _text(block: dict[str, Any]) -> str:
-    inner = block.get("resource") or block
-    if inner.get("text") is not None:
-        return str(inner["text"])
-    return f"[{inner.get('uri') or inner.get('mimeType') or block['type']}: not shown]"
+def _new_in(texts: list[str], structured: Any) -> list[str]:
+    """Most servers repeat their structured content as text: whole, one field, or item by item."""
+    texts = [text for text in texts if _parsed(text) != structured]
+    said = [texts, [_parsed(text) for text in texts]]
+    fields = structured.values() if isinstance(structured, dict) else [structured]
+    return [] if any(field in said or [field] in said for field in fields) else texts
 
 
 def _parsed(text: str) -> Any:
-    if text.startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
-    return text
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _text(block: "ContentBlock") -> str:
+    if block.type == "text":
+        return block.text
+    if block.type == "resource_link":
+        return f"[A link to {block.name}: {block.uri}]"
+    if block.type == "resource":
+        return getattr(block.resource, "text", f"[The file {block.resource.uri} was left out.]")
+    return f"[The {block.type} ({block.mime_type}) was left out.]"

@@ -1,168 +1,240 @@
-"""One lasting session with an MCP server, reopened when it breaks.
-
-The SDK's contexts must be entered and left by one task, so a task on the spare loop holds
-them, and every caller's requests run on that loop. Messages are handled in their wire form,
-which versions 1 and 2 of the SDK share.
-"""
+"""One lasting session with an MCP server, reopened when it breaks. It runs on the spare loop."""
 
 import asyncio
 import logging
+import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
+import threading
+import weakref
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack
+from typing import Any, TextIO
 
-import mcp
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
-from mcp.shared._httpx_utils import create_mcp_http_client
+import httpx2
+from mcp import Client, ConnectionClosedError, MCPError, RequestTimeoutError
+from mcp.client.oauth import OAuthError, OAuthUnavailableError
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, Tool
 
-from checkrein.errors import ToolError
+from checkrein.concurrency import Started, ended, spare_loop
+from checkrein.errors import CheckreinError, Code, ToolError
 from checkrein.redaction import printable, redact_text
+from checkrein.timing import Deadline, retry_after
 from checkrein.tools.builtin.mcp_config import Server
+from checkrein.tools.builtin.mcp_transports import Exchange, TooLarge, exchange, transport
 from checkrein.tools.faults import classify
 
+START_SECONDS = 60  # npx and uvx download a server on its first start
 MAX_PAGES = 100
-
-_NO_SUCH_METHOD, _INVALID_PARAMS = -32601, -32602
+_CLOSE_SECONDS = 6
+_REFUSALS: dict[int, Code] = {INVALID_PARAMS: "invalid_arguments", METHOD_NOT_FOUND: "not_found"}
+_STATUSES: dict[int, Code] = {401: "forbidden", 403: "forbidden", 429: "rate_limited"}
+_NOT_BEGUN = {*_REFUSALS.values(), *_STATUSES.values()}
+_UNAUTHORIZED = "Authorization failed: the credentials are missing, wrong or expired"
 
 # Without a handler, Python would print the SDK's tracebacks for faults that are reported anyway.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
+class _Connection:
+    """The SDK's client must be entered and left by one task, so a task holds it."""
+
+    def __init__(self, server: Server) -> None:
+        self._process, self._closed = os.getpid(), False
+        self.client: Future[Client] = Future()
+        self.last_words = ""  # the end of a stopped server's standard error
+        self._holder = Started(self._hold(server), spare_loop())
+
+    async def _hold(self, server: Server) -> None:
+        exchange.set(handshake := Exchange())
+        try:
+            try:
+                await self._serve(server, "auto")
+            except Exception as error:
+                if self.client.done() or _explained(error, handshake).code != "unavailable":
+                    raise
+                # Some old servers crash when they are asked for the revisions that they speak.
+                await self._serve(server, "legacy")
+        except BaseException as error:
+            if not self.client.done():
+                self.client.set_exception(_explained(error, handshake))
+            raise
+
+    async def _serve(self, server: Server, mode: str) -> None:
+        # A file, as a notebook's standard error cannot be handed to a process.
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            async with AsyncExitStack() as stack:
+                stack.callback(self._keep_last_words, log)
+                streams = await transport(server, log, stack)
+                # A write that was carried out must not fail for the shape of its result.
+                client = Client(streams, mode=mode, cache=None, validate_tool_results=False)
+                async with asyncio.timeout(START_SECONDS):
+                    self.client.set_result(await stack.enter_async_context(client))
+                await asyncio.Future()
+
+    def _keep_last_words(self, log: TextIO) -> None:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 4_000))
+        lines = log.read(4_000).strip().splitlines()
+        self.last_words = printable(redact_text("\n".join(lines[-3:])))[-500:]
+
+    def is_open(self) -> bool:
+        """After a fork, the connection stays the parent's."""
+        return self._process == os.getpid() and not (self._closed or self._holder.future.done())
+
+    def close(self) -> None:
+        if self.is_open():
+            self._closed = True
+            self._holder.cancel()
+
+    def release(self) -> None:
+        self.close()
+        # The collector may run on any thread, the loop's too; only an exit has to wait.
+        if self._process == os.getpid() and not threading.main_thread().is_alive():
+            wait([self._holder.future], _CLOSE_SECONDS)
+
+    async def failure(self) -> BaseException | None:
+        """Closes it, since only then does the SDK raise what broke it."""
+        self.close()
+        await ended(end := self._holder.future, _CLOSE_SECONDS)
+        return end.exception() if end.done() else None
+
+
 class Session:
+    """It closes when the last of its tools lets go of it, or Python exits."""
+
     def __init__(self, server: Server) -> None:
         self.server = server
-        self.last_words = ""  # the end of a stopped server's standard error
-        self._client: Any = None
-        self._holder: asyncio.Task[None] | None = None
-        self._closing = asyncio.Event()
-        self._lock = asyncio.Lock()
-        self._doubtful = False
+        self._connect()
 
-    async def list_tools(self) -> list[dict[str, Any]]:
-        await self._open()
-        tools: list[dict[str, Any]] = []
-        params = None
-        for _ in range(MAX_PAGES):
-            page = await self._ask(self._client.list_tools(params=params))
-            tools += page["tools"]
-            if not page.get("nextCursor"):
-                return tools
-            params = mcp.types.PaginatedRequestParams(cursor=page["nextCursor"])
-        raise ValueError(f"its list of tools has over {MAX_PAGES} pages")
+    def _connect(self) -> None:
+        self._connection, self._doubtful = _Connection(self.server), False
+        self._finalizer = weakref.finalize(self, self._connection.release)
 
-    async def call(self, name: str, arguments: dict[str, Any], write: bool) -> dict[str, Any]:
+    def close(self) -> None:
+        self._connection.close()
+
+    async def list_tools(self) -> list[Tool]:
+        exchange.set(current := Exchange(Deadline.after(START_SECONDS)))
         try:
-            # A write sent into a dead session would count as unknown, and need a person.
-            await self._open(check=write or self._doubtful)
+            async with asyncio.timeout(START_SECONDS):
+                return await _all_tools(await self._client())
         except Exception as error:
-            raise ToolError("unavailable", "The MCP server could not be reached.") from error
+            await self._connection.failure()
+            words = self._connection.last_words
+            raise CheckreinError(
+                f"Cannot connect to the MCP server {self.server.name!r}. "
+                f"{_explained(error, current).message} "
+                f"Check its {'URL, headers and auth' if self.server.url else 'command'}."
+                + (f" It said: {words}" if words else "")
+            ) from None
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], write: bool, deadline: Deadline
+    ) -> CallToolResult:
+        exchange.set(current := Exchange(deadline))
         try:
-            result = await self._ask(self._client.call_tool(name, arguments))
+            # It gives up before the attempt does, which would count a write as unknown.
+            async with asyncio.timeout(0.8 * deadline.left()):
+                client = await self._working_client(check=write or self._doubtful)
+        except Exception as error:
+            cause = _explained(error, current)
+            code = cause.code if cause.code in _STATUSES.values() else "unavailable"
+            raise ToolError(code, cause.message, cause.retry_after) from None
+        used, self._doubtful, current.response = self._connection, False, None
+        try:
+            async with asyncio.timeout(deadline.left()):
+                return await client.call_tool(name, arguments)
         except Exception as error:
             self._doubtful = True
-            raise await self._explain(error, write) from error
-        self._doubtful = False
-        return result
+            cause = _explained(error, current)
+            if self.server.command and isinstance(error, ConnectionClosedError):
+                cause = _explained(await used.failure() or error, current)
+            if write and cause.code not in _NOT_BEGUN:
+                raise ToolError("outcome_unknown", cause.message) from None
+            raise cause from None
 
-    async def close(self) -> None:
-        if holder := self._holder:
-            self._closing.set()
-            if self._client is None:  # still in its handshake
-                holder.cancel()
-            await asyncio.wait([holder])
+    async def _client(self) -> Client:
+        await ended(client := self._connection.client)
+        return client.result()
 
-    async def _explain(self, error: Exception, write: bool) -> ToolError:
-        reply = getattr(error, "error", None)
-        if reply and reply.code == _INVALID_PARAMS:
-            return ToolError("invalid_arguments", redact_text(reply.message))
-        if write:
-            return ToolError("outcome_unknown", "The MCP server failed during the call.")
-        if (known := classify(error)).code != "internal":
-            return known
-        if await self._alive():
-            return ToolError("internal", "The MCP server failed during the call.")
-        return ToolError("unavailable", "The connection to the MCP server was lost.")
-
-    async def _alive(self) -> bool:
-        if self._client is None:
-            return False
-        try:
-            await self._ask(self._client.send_ping())
-        except Exception as error:
-            return getattr(getattr(error, "error", None), "code", None) == _NO_SUCH_METHOD
-        return True
-
-    async def _ask(self, request: Awaitable[Any]) -> dict[str, Any]:
-        """The reply to `request`. The SDK may never give one once its transport has failed."""
-        holder, reply = self._holder, asyncio.ensure_future(request)
-        assert holder
-        try:
-            await asyncio.wait([reply, holder], return_when=asyncio.FIRST_COMPLETED)
-            if not reply.done():
-                raise _failure(holder)
-            return dict(reply.result().model_dump(mode="json", by_alias=True))
-        finally:
-            reply.cancel()
-
-    async def _open(self, check: bool = False) -> None:
-        async with self._lock:
-            if (
-                self._closing.is_set()
-                or self._client is None
-                or (check and not await self._alive())
-            ):
-                await self.close()
-            if self._holder is None or self._holder.done():
-                self._closing = asyncio.Event()
-                ready = asyncio.get_running_loop().create_future()
-                self._holder = asyncio.create_task(self._hold(ready))
-                self._holder.add_done_callback(_failure)  # marks its exception as seen
-                await asyncio.wait([ready, self._holder], return_when=asyncio.FIRST_COMPLETED)
-                if not ready.done():
-                    raise _failure(self._holder)
-
-    async def _hold(self, ready: asyncio.Future[None]) -> None:
-        async with self._streams() as streams, mcp.ClientSession(*streams[:2]) as client:
-            await client.initialize()
-            self._client = client
-            ready.set_result(None)
-            try:
-                await self._closing.wait()
-            finally:
-                self._client = None
-
-    @asynccontextmanager
-    async def _streams(self) -> AsyncIterator[Any]:
-        server = self.server
-        async with AsyncExitStack() as stack:
-            transport: Any
-            if server.command:
-                # A file, as a notebook's standard error cannot be handed to a process.
-                log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-                stack.callback(self._keep_last_words, log)
-                program, *args = server.command
-                launch = mcp.StdioServerParameters(
-                    command=program, args=args, env=server.env, cwd=server.cwd
-                )
-                transport = mcp.stdio_client(launch, errlog=log)
-            elif server.sse:
-                transport = sse_client(server.url, headers=server.headers)
-            else:
-                http = await stack.enter_async_context(create_mcp_http_client(server.headers))
-                transport = streamable_http_client(server.url, http_client=http)
-            yield await stack.enter_async_context(transport)
-
-    def _keep_last_words(self, log: Any) -> None:
-        with suppress(OSError):
-            log.buffer.seek(max(0, log.buffer.seek(0, 2) - 4_000))
-            lines = log.buffer.read().decode(errors="replace").strip().splitlines()
-            self.last_words = printable(redact_text("\n".join(lines[-3:])))[-500:]
+    async def _working_client(self, check: bool) -> Client:
+        """A write sent into a dead session would count as unknown, and need a person."""
+        used = self._connection
+        works = used.is_open() and (not check or await _answers(await self._client()))
+        if not works and used is self._connection:
+            self._finalizer.detach()
+            self.close()
+            self._connect()
+        return await self._client()
 
 
-def _failure(holder: asyncio.Task[None]) -> Exception:
-    error = None if holder.cancelled() else holder.exception()
+async def _all_tools(client: Client) -> list[Tool]:
+    tools, cursor = [], None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise ToolError("too_large", f"Its list of tools has over {MAX_PAGES} pages.")
+
+
+async def _answers(client: Client) -> bool:
+    session = client.session
+    try:
+        if session.discover_result:
+            await session.send_discover(client.protocol_version)
+        else:
+            await session.send_ping()
+    except MCPError as error:
+        if _explained(error, exchange.get()).code in ("timeout", *_STATUSES.values()):
+            raise  # closing would only break the calls that are under way
+        return error.code == METHOD_NOT_FOUND
+    return True
+
+
+def _explained(error: BaseException, current: Exchange) -> ToolError:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return error if isinstance(error, Exception) else ConnectionError("it closed the connection")
+    if isinstance(error, ConnectionClosedError) and error.__cause__:
+        error = error.__cause__
+    match error:
+        case ToolError():
+            return error
+        case TooLarge():
+            return ToolError("too_large", str(error))
+        case OAuthUnavailableError():
+            return ToolError("unavailable", f"{_shown(error)}.", error.retry_after)
+        case OAuthError():
+            return ToolError("forbidden", f"{_UNAUTHORIZED} ({_shown(error)}).")
+        case TimeoutError() | RequestTimeoutError() | httpx2.TimeoutException():
+            return ToolError("timeout", "The MCP server gave no answer in time.")
+        case ConnectionClosedError() | asyncio.CancelledError():
+            return ToolError("unavailable", "The MCP server closed the connection.")
+        case MCPError():
+            return _from_reply(error, current.response)
+        case httpx2.HTTPStatusError():
+            return classify(error)
+        case httpx2.RequestError():
+            return ToolError("unavailable", f"The connection failed ({_reason(error)}).")
+        case OSError(filename=str(file)):
+            return ToolError("unavailable", f"{file} cannot be run ({error.strerror}).")
+    return ToolError("internal", f"The exchange with the MCP server failed ({_reason(error)}).")
+
+
+def _from_reply(error: MCPError, response: httpx2.Response | None) -> ToolError:
+    if response is None or not response.is_error:
+        return ToolError(_REFUSALS.get(error.code, "internal"), _shown(error))
+    status = response.status_code
+    # Servers say in many ways that they have lost a session, and a retry opens a new one.
+    code = _STATUSES.get(status) or _REFUSALS.get(error.code, "unavailable")
+    what = _UNAUTHORIZED if status == 401 else "The MCP server did not serve the request"
+    delay = retry_after(response.headers.get("Retry-After"))
+    return ToolError(code, f"{what} (HTTP {status}: {_shown(error)}).", delay)
+
+
+def _reason(error: BaseException) -> str:
+    """The text of any other error may quote a header, and so a key."""
+    return _shown(error) if isinstance(error, httpx2.ConnectError) else type(error).__name__
+
+
+def _shown(said: object) -> str:
+    return printable(redact_text(str(said)[:4_000]))[:1_000]

@@ -4,9 +4,12 @@ import asyncio
 import json
 import socket
 import ssl
+import sys
+import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -68,7 +71,7 @@ async def _read(
             if not any(word in kind for word in _READABLE):
                 raise ToolError("rejected", f"The page is {kind[:60]}, which is not text.")
             body = await _body(response, limit)
-        content = await on_thread(_content, body, kind, response.charset_encoding)
+        content = await _stoppable(partial(_content, body, kind, response.charset_encoding))
         return {"url": str(url), **content}
     raise ToolError("rejected", f"The page redirects more than {MAX_REDIRECTS} times.")
 
@@ -107,13 +110,36 @@ async def _body(response: httpx.Response, limit: int) -> bytes:
         if len(body) > limit:
             break
     if packed and len(body) <= limit:
-        try:
-            body = bytearray(zlib.decompressobj(wbits=31).decompress(body, limit + 1))
-        except zlib.error:
-            raise ToolError("unavailable", "The page arrived damaged.") from None
+        unpacker = zlib.decompressobj(wbits=31)
+        with suppress(zlib.error):
+            body = bytearray(unpacker.decompress(body, limit + 1))
+        if len(body) <= limit and not unpacker.eof:
+            raise ToolError("unavailable", "The page arrived damaged.")
     if len(body) > limit:
         raise ToolError("too_large", f"The page is over {limit:,} bytes.")
     return bytes(body)
+
+
+async def _stoppable(convert: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A small page can keep a parser busy for hours, and only a trace function stops a thread."""
+    given_up = threading.Event()
+
+    def check(*_: object) -> None:
+        if given_up.is_set():
+            raise asyncio.CancelledError
+
+    def watched() -> dict[str, Any]:
+        before = sys.gettrace()
+        sys.settrace(check)
+        try:
+            return convert()
+        finally:
+            sys.settrace(before)
+
+    try:
+        return await on_thread(watched)
+    finally:
+        given_up.set()
 
 
 def _content(body: bytes, kind: str, charset: str | None) -> dict[str, Any]:

@@ -1,0 +1,130 @@
+"""The SDK's transports, with a limit on what a server may send through them."""
+
+import asyncio
+import codecs
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass
+from encodings import utf_8
+from functools import partial
+from typing import Any, TextIO
+
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client import Transport
+from mcp.client.oauth import AuthorizationRequiredError, BearerAuth
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from checkrein.concurrency import on_thread
+from checkrein.timing import Deadline
+from checkrein.tools.builtin.mcp_config import Server
+
+MAX_BYTES = 16_000_000
+
+
+class TooLarge(httpx2.RequestError):
+    def __init__(self) -> None:
+        super().__init__(f"The MCP server sent a message of over {MAX_BYTES:,} bytes.")
+
+
+@dataclass
+class Exchange:
+    """The HTTP side of a call, which the SDK carries out in the caller's context."""
+
+    deadline: Deadline | None = None
+    response: httpx2.Response | None = None
+
+
+exchange: ContextVar[Exchange] = ContextVar("exchange")
+
+
+async def transport(server: Server, log: TextIO, stack: AsyncExitStack) -> Transport:
+    if server.command:
+        program, *args = server.command
+        launch = StdioServerParameters(
+            command=program, args=args, env=server.env, cwd=server.cwd, encoding=_LINES.name
+        )
+        return stdio_client(launch, errlog=log)
+    auth = BearerAuth(partial(_token, server.auth)) if callable(server.auth) else server.auth
+    http = httpx2.AsyncClient(
+        headers=server.headers,
+        auth=auth,
+        timeout=httpx2.Timeout(30, read=300),
+        event_hooks={"response": [_watch] if auth else [_watch, _require_authorization]},
+    )
+    if server.sse:
+        return sse_client(
+            server.url, httpx_client_factory=lambda *_, **__: http, max_sse_event_size=MAX_BYTES
+        )
+    return streamable_http_client(
+        server.url,
+        http_client=await stack.enter_async_context(http),
+        max_sse_event_size=MAX_BYTES,
+        keep_open_on_network_error=True,
+    )
+
+
+async def _token(provider: Callable[[], Any]) -> Any:
+    token = await on_thread(provider)
+    return await token if inspect.isawaitable(token) else token
+
+
+async def _watch(response: httpx2.Response) -> None:
+    """The SDK's errors omit the HTTP status, and it reads a body however long that is."""
+    current = exchange.get()
+    if response.request.method == "POST":
+        current.response = response
+    # The session's own event stream is meant to last. The SDK limits each of its events.
+    events = response.headers.get("Content-Type", "").startswith("text/event-stream")
+    if current.deadline or not (events and response.request.method == "GET"):
+        response.stream = _LimitedBody(response, current.deadline)
+
+
+async def _require_authorization(response: httpx2.Response) -> None:
+    """Over SSE the SDK would log the refusal, and leave the call waiting."""
+    if response.status_code == 401:
+        raise AuthorizationRequiredError("HTTP 401")
+
+
+class _LimitedBody(httpx2.AsyncByteStream):
+    """It unpacks the body itself, so that the limit applies to the unpacked size."""
+
+    def __init__(self, response: httpx2.Response, deadline: Deadline | None) -> None:
+        packing = {"Content-Encoding": response.headers.pop("Content-Encoding", "identity")}
+        self._packed = httpx2.Response(200, headers=packing, stream=response.stream)
+        self._deadline = deadline
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._packed.aiter_bytes():
+            if (size := size + len(chunk)) > MAX_BYTES:
+                raise TooLarge
+            if self._deadline and self._deadline.left() < 0:
+                raise httpx2.ReadTimeout("Nobody waits for this reply any more.")
+            yield chunk
+            await asyncio.sleep(0)  # unpacking alone never lets other tasks run
+
+    async def aclose(self) -> None:
+        await self._packed.aclose()
+
+
+class _LimitedLines(utf_8.IncrementalDecoder):
+    """The SDK keeps a line of a server's output until it ends, and sees it only through a codec."""
+
+    length = 0
+
+    def decode(self, data: Any, final: bool = False) -> str:
+        _, newline, rest = data.rpartition(b"\n")
+        self.length = len(rest) + (0 if newline else self.length)
+        if self.length > MAX_BYTES:
+            raise TooLarge
+        return super().decode(data, final)
+
+
+_LINES = codecs.CodecInfo(
+    utf_8.encode, utf_8.decode, incrementaldecoder=_LimitedLines, name="checkrein_mcp_lines"
+)
+codecs.register({_LINES.name: _LINES}.get)
