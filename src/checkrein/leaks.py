@@ -8,7 +8,7 @@ so that the time is linear in the text.
 import re
 from collections.abc import Iterator
 
-Span = tuple[int, int, str]  # start, end, kind
+from checkrein.labels import Span, in_markup, in_tables
 
 _NAMES = {
     "password": r"pass(?:word|wd|phrase|code)(?:[_-]?hash)?|pwd|db[_-]?pass|cvv|密码|密碼|口令",
@@ -17,6 +17,7 @@ _NAMES = {
     "token": r"token|authorization|cookie|令牌",
 }
 _ANY_NAME = "|".join(f"(?P<{kind}>{names})" for kind, names in _NAMES.items())
+_NAME = re.compile(_ANY_NAME)
 _SECRET_KEY = re.compile(rf"(?:{_ANY_NAME})$")
 _HARMLESS_TOKEN = re.compile(
     r"(?:page|next|continuation|first|per|max|eos|bos|stop|unexpected)[_ -]?token$"
@@ -27,7 +28,7 @@ ASSIGNED = (
     rf"(?:{_QUOTE})?[ \t]{{0,8}}"
     r"(?:(?P<sign>=>|[:=：])|(?<= )is:?(?= )|(?:已?(?:改|修改|重置|设置?))?[是为][:：]?)[ \t]{0,8}"
     r"""(?:\\{1,3}"(?P<escaped>[^"\\\n]*+)|"(?P<double>(?:[^"\\\n]|\\.)*+)"""
-    r"""|'(?P<single>[^'\n]*+)|[“「](?P<curly>[^”」\n]*+)|(?:bearer |basic )?(?P<bare>%s))"""
+    r"""|'(?P<single>[^'\n]*+)|[“「](?P<curly>[^”」\n]*+)|(?:bearer |basic )?(?!</)(?P<bare>%s))"""
 )
 _ASSIGNMENT = re.compile(
     rf"(?:{_ANY_NAME})" + ASSIGNED % r"""(?:(?![&;,] |[&;,][\w-]{1,40}=|[,;]$)[!#-&(-~])++"""
@@ -36,6 +37,7 @@ _NOT_A_VALUE = re.compile(
     r"(?:none|null|true|false|required|missing|field|input|invalid|expired|str|string|the|\*+"
     r"|bearer|basic)[.,)}]?|[{\[]"
 )
+_NOT_WORDS = re.compile(r"(?![A-Za-z_.-]*+[.)]?$)[!-~]{4,}")
 _NAME_HINTS = (
     *("pass", "pwd", "cvv", "key", "secret", "credential", "token", "authorization", "cookie"),
     *("密", "口令", "钥", "令牌"),
@@ -117,6 +119,7 @@ def find_leaks(text: str, label: str = "") -> Iterator[Span]:
     lowered = lower(text)
     if any(hint in lowered for hint in _NAME_HINTS):
         yield from _assignments(lowered)
+        yield from labelled_secrets(text)
     yield from _numbers(lowered, label.lower())
 
 
@@ -144,6 +147,17 @@ def _assignments(text: str) -> Iterator[Span]:
         prose = not match["sign"] and value.rstrip(".,!?)").replace("-", "").isalpha()
         if group != "bare" or not (prose or _NOT_A_VALUE.fullmatch(value)):
             yield (*match.span(group), kind)
+
+
+def labelled_secrets(text: str) -> Iterator[Span]:
+    """The secrets in markup and in tables."""
+    if not _NAME.search(lower(text)):
+        return
+    yield from (span for span in in_markup(text, secret_kind) if text[span[0] : span[1]].strip())
+    for start, end, kind in in_tables(text, secret_kind):
+        # Two lines of prose or code may look like a table, and a glossary may be one.
+        if _NOT_WORDS.fullmatch(text, start, end):
+            yield start, end, kind
 
 
 def _numbers(text: str, label: str) -> Iterator[Span]:

@@ -3,21 +3,33 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from checkrein.leaks import ASSIGNED, Span, find_leaks, lower, secret_kind
+import regex
+
+from checkrein.labels import TAG, Span, header_of, in_markup, in_tables, named
+from checkrein.leaks import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
 
 MAX_DEPTH = 100
 MAX_LEARNED = 100_000
+_LONG = 100  # characters; a longer value may be read in several pages
 
 _MASK = re.compile(r"(\[redacted:[a-z_]+\])")
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
     "\ud800-\udfff\U000e0000-\U000e007f]"
 )
+_INVISIBLE = regex.compile(
+    r"""[\p{Other}\p{Separator}\p{Default_Ignorable_Code_Point}\u2800]
+    (?<! [ \t\n\u3000]  # and the two that shape an emoji:
+       | \p{ExtPict}\ufe0f
+       | [\p{ExtPict}\p{Emoji_Modifier}]\ufe0f?\u200d(?=\p{ExtPict}))""",
+    regex.VERBOSE,
+)
+_Child = tuple[Any, Any, str | None, Sequence[str]]  # key, value, its mask, its columns
 
 
 def redact_text(text: str) -> str:
@@ -30,10 +42,18 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def visible(text: str) -> str:
+    """`text` with all that a reader would not see spelled out. It is for what people decide on."""
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
 def hidden_in(value: Any) -> list[str]:
     """The invisible characters anywhere in a JSON value, each spelled out once."""
-    text = json.dumps(value, ensure_ascii=False)
-    return list(dict.fromkeys(map(printable, _UNPRINTABLE.findall(text))))
+    if isinstance(value, dict | list | tuple):
+        parts = chain(*value.items()) if isinstance(value, dict) else value
+        return list(dict.fromkeys(chain.from_iterable(map(hidden_in, parts))))
+    found = _INVISIBLE.findall(value.replace("\r\n", "\n")) if isinstance(value, str) else ()
+    return list(map(visible, dict.fromkeys(found)))
 
 
 class Redactor:
@@ -50,11 +70,13 @@ class Redactor:
         self._fields = frozenset(map(_plain, names)) - {""}
         self._hook = hook
         spelled = "|".join("[_ -]?".join(map(re.escape, name)) for name in self._fields)
+        self._names = re.compile(spelled)
         self._assignment = re.compile(
             rf"(?<![a-z0-9_])(?:{spelled})" + ASSIGNED % r"(?:[^\n,;&}，；。]|,(?=\d))++"
         )
         self._learned: dict[str, None] = {}
         self._lengths: dict[str, frozenset[int]] = {}  # of learned values, by their first two
+        self._long: dict[str, None] = {}
         self._lock = threading.Lock()
 
     def __call__(self, value: Any) -> Any:
@@ -62,11 +84,16 @@ class Redactor:
         return self._walk(value, "", set(), 0)
 
     def page(self, path: str, value: Any) -> Any:
-        """A redacted copy of `value`, which was read from the JSON pointer `path` of a result."""
+        """A redacted copy of `value`, which was read from the JSON pointer `path` of a result.
+
+        Learn the whole result first: the name of a value may stand on another page.
+        """
         for step in path.split("/"):
-            name, kind, _ = _key(step.replace("~1", "/").replace("~0", "~"))
-            if kind := "field" if name in self._fields else kind:
+            if kind := self._kind(step.replace("~1", "/").replace("~0", "~")):
                 return _masked(kind, set())
+        part = lower(value).strip() if isinstance(value, str) else ""
+        if part and any(part in whole for whole in list(self._long)):
+            return _masked("field", set())
         return self(value)
 
     def found(self, value: Any) -> list[str]:
@@ -77,20 +104,26 @@ class Redactor:
 
     def learn(self, value: Any) -> None:
         """Remember what stands under sensitive fields, to mask it in free text from now on."""
-        pending = [(value, False)]
+        pending: list[tuple[Any, str | None, Sequence[str]]] = [(value, None, ())]
         while pending:
-            item, sensitive = pending.pop()
-            if isinstance(item, dict):
-                for key, child in item.items():
-                    name, secret = _key(str(key))[:2]
-                    secret = secret if isinstance(child, str) and len(child) >= 6 else None
-                    pending.append((child, sensitive or bool(secret) or name in self._fields))
-            elif isinstance(item, list | tuple):
-                pending.extend((child, sensitive) for child in item)
+            item, kind, columns = pending.pop()
+            if isinstance(item, dict | list | tuple):
+                above = kind if kind == "field" else None
+                children = self._children(item, columns)
+                pending.extend((child, above or own, header) for _, child, own, header in children)
             elif isinstance(item, str) and (inner := _embedded(item)) is not None:
-                pending.append((inner, sensitive))
-            elif sensitive and not _is_blank(item):
-                self.remember(item)
+                pending.append((inner, kind, ()))
+            elif kind == "field" or (kind and isinstance(item, str) and len(item) >= 6):
+                if not _is_blank(item):
+                    self.remember(item)
+            elif isinstance(item, str) and len(item) > 8:
+                self._learn_text(item)
+
+    def _learn_text(self, text: str) -> None:
+        for start, end, kind in chain(self._in_fields(text), labelled_secrets(text)):
+            for part in TAG.sub("\0", text[start:end]).strip('"').split("\0"):
+                if not _is_blank(part) and (kind == "field" or len(part) >= 6):
+                    self.remember(part)
 
     def learned_in(self, text: str) -> set[str]:
         """The remembered values that stand in `text`."""
@@ -110,18 +143,48 @@ class Redactor:
                     self._learned.pop(form, None)
                     self._learned[form] = None
                     self._lengths[form[:2]] = self._lengths.get(form[:2], frozenset()) | {len(form)}
+                if len(form) > _LONG:
+                    self._long[form] = None
             while len(self._learned) > MAX_LEARNED:
-                del self._learned[next(iter(self._learned))]
+                del self._learned[oldest := next(iter(self._learned))]
+                self._long.pop(oldest, None)
 
-    def _walk(self, value: Any, label: str, kinds: set[str], depth: int) -> Any:
+    def _kind(self, name: str) -> str | None:
+        plain, secret, _ = _key(name)
+        return "field" if plain in self._fields else secret
+
+    def _children(self, value: Any, columns: Sequence[str]) -> Iterator[_Child]:
+        """`columns` name the cells if `value` is a row, and are handed down if it holds rows."""
+        label, labelled = named(value) or ("", [])
+        header = header_of(value)
+        if isinstance(value, dict):
+            for key, item in value.items():
+                kind = self._kind(str(key)) or (self._kind(label) if key in labelled else None)
+                yield key, item, kind, header if _holds_rows(item) else ()
+        elif _holds_rows(value) and (columns or header):
+            for index, row in enumerate(value):
+                yield index, row, None, columns or (header if index else ())
+        else:
+            for index, item in enumerate(value):
+                kind = self._kind(columns[index]) if index < len(columns) else None
+                yield index, item, kind or (self._kind(label) if index in labelled else None), ()
+
+    def _walk(
+        self, value: Any, label: str, kinds: set[str], depth: int, columns: Sequence[str] = ()
+    ) -> Any:
         if value is None or isinstance(value, bool):
             return value
         if depth > MAX_DEPTH:
             return _masked("too_deep", kinds)
-        if isinstance(value, dict):
-            return self._mapping(value, kinds, depth + 1)
-        if isinstance(value, list | tuple):
-            return [self._walk(item, label, kinds, depth + 1) for item in value]
+        if isinstance(value, dict | list | tuple):
+            is_dict = isinstance(value, dict)
+            items = [
+                _masked(kind, kinds)
+                if kind and not _is_blank(item)
+                else self._walk(item, str(key) if is_dict else label, kinds, depth + 1, header)
+                for key, item, kind, header in self._children(value, columns)
+            ]
+            return self._mapping(value, items, kinds) if is_dict else items
         if isinstance(value, int | float):
             if not 1e6 <= value < 1e20 or value != int(value):
                 return value
@@ -135,20 +198,14 @@ class Redactor:
             return text if redacted == inner else json.dumps(redacted, ensure_ascii=False)
         return _mask(self._hooked(text, kinds), lambda part: self._spans(part, label), kinds)
 
-    def _mapping(self, value: dict[Any, Any], kinds: set[str], depth: int) -> dict[Any, Any]:
+    def _mapping(self, keys: Iterable[Any], items: list[Any], kinds: set[str]) -> dict[Any, Any]:
         copy: dict[Any, Any] = {}
-        for key, item in value.items():
-            name, kind, leaky = _key(str(key))
-            kind = "field" if name in self._fields else kind
-            shown = key
-            if leaky or lower(str(key)) in self._learned:
-                shown = _mask(str(key), lambda text: self._spans(text, ""), kinds)
-            while shown in copy:
-                shown = f"{shown}#{len(copy)}"
-            if kind and not _is_blank(item):
-                copy[shown] = _masked(kind, kinds)
-            else:
-                copy[shown] = self._walk(item, str(key), kinds, depth)
+        for key, item in zip(keys, items, strict=True):
+            if _key(str(key))[2] or lower(str(key)) in self._learned:
+                key = _mask(str(key), lambda text: self._spans(text, ""), kinds)
+            while key in copy:
+                key = f"{key}#{len(copy)}"
+            copy[key] = item
         return copy
 
     def _hooked(self, text: str, kinds: set[str]) -> str:
@@ -166,14 +223,25 @@ class Redactor:
 
     def _spans(self, text: str, label: str) -> Iterable[Span]:
         spans = _short_leaks(text, label) if len(text) <= 64 else find_leaks(text, label)
-        return chain(spans, self._own(lower(text))) if self._fields or self._learned else spans
+        return (
+            chain(spans, self._in_fields(text), self._recalled(lower(text)))
+            if self._fields or self._learned
+            else spans
+        )
 
-    def _own(self, text: str) -> Iterator[Span]:
-        """Spans of this redactor's fields and learned values."""
-        for match in self._assignment.finditer(text) if self._fields else ():
+    def _in_fields(self, text: str) -> Iterator[Span]:
+        """Spans of the values that stand under this redactor's fields."""
+        if not self._fields or not self._names.search(lowered := lower(text)):
+            return
+        for match in self._assignment.finditer(lowered):
             if match["sign"] and match[group := match.lastgroup or 0].strip(" \"'\\"):
                 yield (*match.span(group), "field")
-        yield from self._recalled(text)
+
+        def kind_of(name: str) -> str | None:
+            return "field" if _plain(name) in self._fields else None
+
+        spans = chain(in_markup(text, kind_of), in_tables(text, kind_of))
+        yield from (span for span in spans if text[span[0] : span[1]].strip())
 
     def _recalled(self, text: str) -> Iterator[Span]:
         for start in range(len(text) - 1) if self._learned else ():
@@ -213,7 +281,12 @@ def _key(key: str) -> tuple[str, str | None, bool]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[_ -]", "", lower(name))
+    return re.sub(r"[_ -]|#\d+$", "", lower(name))
+
+
+def _holds_rows(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) and bool(value)
+    return is_list and all(isinstance(row, list | tuple) for row in value)
 
 
 def _is_blank(value: object) -> bool:

@@ -13,17 +13,18 @@ from typing import Any, ParamSpec
 import typer
 
 from checkrein.errors import CheckreinError
+from checkrein.redaction import printable, visible
 
 P = ParamSpec("P")
 MISUSE, INTERRUPTED = 2, 130
 
 
 def say(text: str, *, end: str = "\n") -> None:
-    typer.echo(_harmless(text) + end, nl=False)
+    typer.echo(printable(text) + end, nl=False)
 
 
 def note(text: str, colour: str | None = None, *, end: str = "\n") -> None:
-    typer.secho(_harmless(text) + end, err=True, nl=False, fg=colour, dim=colour is None)
+    typer.secho(visible(text) + end, err=True, nl=False, fg=colour, dim=colour is None)
 
 
 def prompt(question: str, at_end: str) -> str:
@@ -44,23 +45,17 @@ def prompt(question: str, at_end: str) -> str:
 def say_json(value: Any) -> None:
     text = json.dumps(value, ensure_ascii=False, default=str)
     # Escaped the JSON way, so that the object is unchanged and a terminal is safe all the same.
-    typer.echo("".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text))
+    typer.echo("".join(c if visible(c) == c else json.dumps(c)[1:-1] for c in text))
 
 
 def say_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     from rich.cells import cell_len
 
-    cells = [[_harmless(" ".join(str(cell).split())) for cell in row] for row in (header, *rows)]
+    cells = [[visible(" ".join(str(cell).split())) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (c + " " * (width - cell_len(c)) for c, width in zip(row, widths, strict=True))
         typer.echo("  ".join(padded).rstrip())
-
-
-def _harmless(text: str) -> str:
-    from checkrein.redaction import printable
-
-    return printable(text)
 
 
 @contextlib.contextmanager
