@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkrein.redaction import Redactor, printable, redact_text
+from checkrein.redaction import Redactor, hidden_in, printable, redact_text, visible
+from checkrein.tools.forms import nodes
+from checkrein.tools.paging import page
 
 # Joined here so that secret scanners do not take this file for a leak.
 KEY = "sk-" + "proj-Ab3dEf6hIj9kLm2nOp5q"
@@ -35,6 +37,12 @@ LEAKS = [
     ("{{'password': '{}'}}", "correct horse", "password"),
     ('said "{{\\"password\\": \\"{}\\"}}"', "correct horse", "password"),
     ("my password is {} thanks", "Tr0ub4dor", "password"),
+    ("<db><cfg:password>{}</cfg:password></db>", "correct horse", "password"),
+    ('<add key="ApiKey" value="{}"/>', "abcdef", "key"),
+    ("<input value='{}' name=password>", "hunter2", "password"),
+    ("<dl><dt>密码：</dt><dd>{}</dd></dl>", "hunter2", "password"),
+    ("**Password:** {}\n", "hunter2", "password"),
+    ("\nuser,password,city\nann,{},Oslo\n", "hunter2", "password"),
     ("密码：{}，请保密", "Abc@123", "password"),
     ("我的密码是{}请记住", "abc123", "password"),
     ("邮箱{}谢谢", "zhang.san+a@example.com.cn", "email"),
@@ -77,6 +85,9 @@ def test_a_leak_is_masked_and_its_surroundings_are_kept(frame, secret, kind):
         "input_tokens=1200 max_tokens: 50 next_page_token=abc123 Unexpected token: }",
         "The password is wrong. password: Field required. 忘记密码：请联系客服",
         "task-1234567890 sk-learn logo@2x.png react@18.2.0 @someone 192.168.100.200",
+        "Send Bearer <token> with <your password> to log in.",
+        "| Token | Meaning |\n|---|---|\n| EOF | The end |",
+        "Type your password, then wait.\nIt takes a minute, or two.",
         "http://localhost:8080/users/@me the bearer of news",
     ],
 )
@@ -139,6 +150,65 @@ def test_learned_values_are_masked_when_echoed():
     )
     assert redactor.found(answer) == ["field"]
     assert redactor.found(redactor(answer)) == []
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [{"Key": "api_key", "Value": "s3cr3t"}],
+        [["Accept", "*/*"], ["Cookie", "s3cr3t"]],
+        {"columns": [{"name": "user"}, {"name": "pay"}], "data": [["ann", "s3cr3t"]]},
+        "<table><tr><th>Pay</th><th>Town</th></tr><tr><td><b>s3cr3t</b></td><td>Oslo</td></tr>",
+        "<table><tr><th>Pay</th><td>s3cr3t</td></tr></table>",
+        '<field name="pay">s3cr3t</field>',
+        "town\tpay\r\nOslo\ts3cr3t\r\n",
+        'town,pay\n"Oslo, Norway",s3cr3t',
+    ],
+)
+def test_a_value_is_masked_by_the_name_beside_or_above_it(value):
+    redactor = Redactor(["pay"])
+    redacted = str(redactor(value))
+    assert "s3cr3t" not in redacted and redacted.count("[redacted:") == 1
+    redactor.learn(value)
+    assert "s3cr3t" not in redactor("It is s3cr3t.")
+
+
+NOTES = "".join(f"visit {n} was bad\n" for n in range(2_000))
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"notes": NOTES},
+        [{"name": "notes", "value": NOTES}],
+        f"<chart><notes>{NOTES}</notes></chart>",
+        [["day", "notes", "ward"], *([n, f"visit {n} was bad", 1] for n in range(2_000))],
+        "day,notes\n" + "".join(f"{n},visit {n} was bad\n" for n in range(2_000)),
+    ],
+    ids=type,
+)
+def test_a_field_stays_masked_on_every_page(whole):
+    redactor, waiting, read = Redactor(["notes"]), [{}], ""
+    redactor.learn(whole)
+    while waiting:
+        asked = waiting.pop()
+        shown = page(whole, "S1", 2_000, asked.get("path", ""), asked.get("offset", 0))
+        assert "bad" not in str(redactor.page(asked.get("path", ""), shown["data"]))
+        waiting += [node["read_result"] for _, node in nodes(shown) if is_pointer(node)]
+        read += str(shown["data"])
+    assert "visit 1999" in read
+
+
+def is_pointer(node):
+    return isinstance(node, dict) and "read_result" in node
+
+
+def test_invisible_characters_are_spelled_out_for_an_approver():
+    text = "a\u200b\u00ad\u3164\ufe0f\U000e0101\x1b"
+    spelled = ["\\u200b", "\\xad", "\\u3164", "\\ufe0f", "\\U000e0101", "\\x1b"]
+    assert visible(text) == "a" + "".join(spelled)
+    assert hidden_in({"to": [text, text]}) == hidden_in({text: 1}) == spelled
+    assert hidden_in(["你好\u3000é\r\n\t❤️ 👩🏽\u200d💻", 1, None]) == []
 
 
 def test_the_hook_adds_to_the_patterns():

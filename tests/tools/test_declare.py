@@ -1,5 +1,6 @@
 import asyncio
 import sqlite3
+from collections.abc import Callable
 from datetime import date
 from decimal import Decimal
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Annotated
 import pytest
 from langchain_core import tools as langchain
 from langgraph.prebuilt import ToolRuntime
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, RootModel
 from support.agents import codes, results, scripted
 
 from checkrein import (
@@ -62,6 +63,55 @@ def test_any_argument_name_arrives(name):
     echo = tool(scope["echo"], effect="read", description=ABOUT)
     assert results(outcome(echo, call("echo", **{name: "v"})))[0]["data"] == "v"
     assert echo.invoke({name: "v"}) == asyncio.run(echo.ainvoke({name: "v"})) == "v"
+
+
+def test_types_that_only_a_checker_imports_need_not_be_found():
+    def orders(days: "list[date]", db: "Session", ctx: "ToolContext") -> "Frame":  # noqa: F821
+        return days[0].year
+
+    declared = tool(partial(orders, db=None), effect="read", description=ABOUT)
+    assert declared.invoke({"days": ["2031-01-02"]}) == 2031
+    with pytest.raises(CheckreinError, match=r"'db'.*top level"):
+        tool(orders, effect="read", description=ABOUT)
+
+
+def test_an_alias_and_a_description_inside_an_optional_reach_the_model():
+    @tool(effect="read", description=ABOUT)
+    def trains(from_: str = Field(alias="from"), days: Annotated[int, "How far."] | None = None):
+        return from_
+
+    assert trains.args["days"]["description"] == "How far."
+    assert results(outcome(trains, call("trains", **{"from": "Oslo"})))[0]["data"] == "Oslo"
+
+
+@pytest.mark.parametrize(
+    ("kind", "fix"),
+    [
+        (Callable[[], int], "plainer type"),
+        (sqlite3.Connection, "functools.partial"),
+        (Annotated[str, Field(pattern="^(?!0)")], "re.compile"),
+    ],
+)
+def test_a_type_that_cannot_work_is_refused_with_the_fix(kind, fix):
+    def orders(x: kind):
+        """Report on the orders of a shop."""
+
+    with pytest.raises(CheckreinError, match=fix):
+        tool(orders, effect="read")
+
+
+def test_an_output_that_is_no_object_is_refused_with_the_fix():
+    with pytest.raises(CheckreinError, match="one field"):
+        scripted([], output=RootModel[list[int]])
+
+
+def test_a_tool_may_have_a_chinese_name():
+    @tool(effect="read")
+    def 查天气(城市: str) -> str:
+        """查询一个城市今天的天气。"""
+        return f"{城市}晴"
+
+    assert results(outcome(查天气, call("查天气", 城市="北京")))[0]["data"] == "北京晴"
 
 
 class Span(BaseModel):
@@ -130,7 +180,15 @@ class Double(langchain.BaseTool):
         return 2 * n
 
 
-@pytest.mark.parametrize("foreign", [double, adouble, Double()])
+class AsyncDouble(Double):
+    def _run(self, n: int) -> int:
+        raise NotImplementedError(f"{self.name} is async")
+
+    async def _arun(self, n: int) -> int:
+        return 2 * n
+
+
+@pytest.mark.parametrize("foreign", [double, adouble, Double(), AsyncDouble()])
 def test_a_langchain_tool_goes_through_the_gates(foreign):
     result = outcome(tool(foreign, effect="read"), call("double", n=2), call("double", n=2, x=1))
     assert (results(result)[0]["data"], codes(result)[1]) == (4, "invalid_arguments")

@@ -2,17 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import DecimalException
+from functools import partial
+from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel, Secret, SecretStr, ValidationError
+from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_jsonable_python
 
 from checkrein.errors import ToolError, UsageError
+from checkrein.tools import forms, schemas
+from checkrein.tools.coercions import bent, pairs
+from checkrein.tools.variants import Variants
 
 MAX_DEPTH = 32
 MAX_CHARACTERS = 1_000_000
@@ -30,67 +34,92 @@ class Values:
 
     def copy(self) -> dict[str, Any]:
         """The function's keywords, for one rule, judge or attempt to do with as it likes."""
-        return deepcopy(self._keywords)
+        # A sentinel must stay itself, and a connection cannot be copied.
+        shared = {id(v): v for _, v in forms.nodes(self._keywords) if forms.is_opaque(v)}
+        return deepcopy(self._keywords, shared)
 
 
 class Arguments:
     """Validates against a pydantic model or a JSON schema. Undeclared arguments are refused."""
 
-    def __init__(self, schema: type[BaseModel] | dict[str, Any], by_alias: bool = False) -> None:
+    def __init__(
+        self, schema: type[BaseModel] | dict[str, Any], keywords: Mapping[str, str] | None = None
+    ) -> None:
+        """`keywords` says what the function calls a field, if not by the field's name."""
         self.model = None if isinstance(schema, dict) else schema
-        self._by_alias = by_alias
+        self._keywords = keywords or {}
+        self._checker: schemas.JsonSchema | None
         if isinstance(schema, dict):
-            self.schema = {"type": "object", "properties": {}, **schema}
-            self._validator = _json_validator(self.schema)
+            self.schema = schemas.finite({"type": "object", "properties": {}, **schema})
+            self._checker = schemas.JsonSchema(self.schema)
         else:
-            self.schema = schema.model_json_schema(schema_generator=_Untitled)
-            self.schema.pop("title", None)
+            self.schema = schemas.finite(_schema_of(schema))
+            core = [v for _, v in forms.nodes(schema.__pydantic_core_schema__) if type(v) is dict]
+            self._variants = Variants(core)
+            self._checker = schemas.pattern_checker(self.schema, core)
 
     def validate(self, tool: str, args: Mapping[str, Any]) -> Values:
         """Raises `invalid_arguments` naming each field, or what a user's validator raises."""
-        keywords, request = self.check(args)
-        shown = to_jsonable_python(keywords, fallback=str)
-        fields = self.model.model_fields if self.model else {}
-        made = {f.alias or name for name, f in fields.items() if f.default_factory}
-        stored = {name: shown[name] for name in made & shown.keys()} | dict(args)
-        return Values(fingerprint(tool, request), stored, shown, keywords)
-
-    def parse(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that the tool's function gets, or `invalid_arguments` naming each field."""
-        return self.check(args)[0]
-
-    def check(self, args: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-        """The function's values, and the arguments without those left at their defaults."""
+        given = self._given(args)
         if self.model is None:
-            _encode(args)
-            errors = self._validator.iter_errors(args)
-            _refuse(self._problem(e.absolute_path, _schema_message(e)) for e in errors)
-            return dict(args), _without_defaults(args, self.schema)
-        parsed = self.instance(args)
-        fields = self.model.model_fields
-        values = {(fields[k].alias or k) if self._by_alias else k: v for k, v in parsed}
-        return values, parsed
+            return self._by_schema(tool, given)
+        parsed, fields = self._by_model(given), self.model.model_fields
+        request = forms.stated(parsed, whole=False)
+        marks = self._variants.marks(request, given)
+        key = fingerprint(tool, [request, *marks] if marks else request)
+        shown = {forms.spellings(name, fields.get(name))[0]: item for name, item in parsed}
+        keywords = {self._keywords.get(name, name): item for name, item in parsed}
+        return Values(key, _pinned(given, parsed), forms.shown(shown), keywords)
 
     def instance(self, args: Mapping[str, Any]) -> BaseModel:
-        assert self.model is not None
-        properties = self.schema.get("properties", {})
-        _refuse(  # pydantic would take true for 1
-            self._problem([name], "true or false is not a number")
-            for name, value in args.items()
-            if isinstance(value, bool)
-            and properties.get(name, {}).get("type") in ("integer", "number")
-        )
-        open_ended = self.model.model_config.get("extra") == "allow"
-        try:
-            return self.model.model_validate_json(
-                _encode(args), extra=None if open_ended else "forbid"
+        return self._by_model(self._given(args))
+
+    def _given(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        given: dict[str, Any] = json.loads(_encode(args))
+        # Some defaults are shown but would not pass, and an approver's edit sends them back.
+        for name, field in self.model.model_fields.items() if self.model else ():
+            key = forms.spellings(name, field)[0]
+            rules = self.schema.get("properties", {}).get(key, {})
+            no_null = field.default is None and ("type" in rules or "$ref" in rules)
+            if (no_null or forms.is_endless(field.default)) and (
+                given.get(key, ...) == forms.shown(field.default)
+            ):
+                del given[key]
+        return given
+
+    def _by_schema(self, tool: str, given: dict[str, Any]) -> Values:
+        assert self._checker
+        errors = self._checker.errors(given)
+        _refuse(self._problem(e.absolute_path, schemas.describe(e)) for e in errors)
+        values = schemas.with_defaults(given, self.schema)
+        if values != given and self._checker.errors(values):  # its defaults break its own rules
+            values = given
+        key = fingerprint(tool, schemas.without_defaults(given, self.schema))
+        return Values(key, given, deepcopy(values), deepcopy(values))
+
+    def _by_model(self, given: dict[str, Any]) -> BaseModel:
+        assert self.model
+        for error in self._checker.errors(given) if self._checker else ():
+            _refuse(
+                self._problem(e.absolute_path, schemas.describe(e))
+                for e in (error, *error.context)
+                if e.validator == "pattern"
             )
+        extra: Any = None if self.model.model_config.get("extra") == "allow" else "forbid"
+        try:
+            parsed = self.model.model_validate_json(json.dumps(given), extra=extra)
+            _read_iterables(parsed)
+        except DecimalException:  # from pydantic's own check of the digits
+            raise ToolError("invalid_arguments", "A number is out of range.") from None
         except ValidationError as error:
             _refuse(
                 self._problem(e["loc"], "no such argument" if "extra" in e["type"] else e["msg"])
                 for e in error.errors()
             )
             raise
+        problems = ((path, bent(part, value)) for path, part, value in pairs(given, parsed))
+        _refuse(self._problem(path, problem) for path, problem in problems if problem)
+        return parsed
 
     def _problem(self, path: Iterable[Any], message: str) -> str:
         parts = [str(part)[:60] for part in path]
@@ -104,10 +133,18 @@ class Arguments:
             expected = ""
         return f"{'.'.join(parts) or 'arguments'}: {message[:200]}{expected}"
 
+    def check(self, args: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+        values = self.validate("", args)
+        if self.model:
+            request = forms.stated(self.instance(args), whole=False)
+            marks = self._variants.marks(request, dict(args))
+            return values.copy(), [request, *marks] if marks else request
+        return values.copy(), schemas.without_defaults(values.args, self.schema)
+
 
 def fingerprint(tool: str, arguments: Any) -> str:
     """Equal for equal requests, whatever their key order, spelling of numbers or defaults."""
-    return digest([tool, _normal(arguments)])
+    return digest([tool, forms.normal(arguments)])
 
 
 def digest(value: Any) -> str:
@@ -115,50 +152,27 @@ def digest(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _normal(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        fields = type(value).model_fields
-        value = {
-            name: item
-            for name, item in value
-            if name in value.model_fields_set and not _is_default(fields.get(name), item)
-        }
-    if isinstance(value, dict):
-        return {str(key): _normal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_normal(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(_normal, value), key=repr)
-    if isinstance(value, Secret | SecretStr):
-        return _normal(value.get_secret_value())
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, Decimal):
-        return str(value.normalize())
-    return to_jsonable_python(value, fallback=str, bytes_mode="base64")
+def _read_iterables(parsed: BaseModel) -> None:
+    """Pydantic validates an `Iterable` only as it is read, and it can be read only once."""
+    for _, value in forms.nodes(parsed):
+        holder: Any = vars(value) if isinstance(value, BaseModel) else value
+        if isinstance(holder, dict | list):
+            items: Any = holder.items() if isinstance(holder, dict) else enumerate(holder)
+            for key, item in items:
+                if isinstance(item, Iterator):
+                    holder[key] = list(item)
 
 
-def _is_default(field: Any, value: Any) -> bool:
-    if field is None or field.is_required():
-        return False
-    if field.default_factory in (list, dict, set, tuple):
-        return bool(value == field.default_factory())
-    return bool(value == field.default)
-
-
-def _without_defaults(value: Any, schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return value
-    if isinstance(value, list):
-        return [_without_defaults(item, schema.get("items")) for item in value]
-    if not isinstance(value, dict):
-        return value
-    rules = {k: v for k, v in schema.get("properties", {}).items() if isinstance(v, dict)}
-    return {
-        name: _without_defaults(item, rules.get(name))
-        for name, item in value.items()
-        if item != rules.get(name, {}).get("default", ...)
-    }
+def _pinned(given: dict[str, Any], parsed: BaseModel) -> dict[str, Any]:
+    """`given`, with what default factories have made: they would make something else next time."""
+    for _, part, value in list(pairs(given, parsed)):
+        for name, field in forms.fields_of(value).items() if isinstance(part, dict) else ():
+            keys = forms.spellings(name, field)
+            if field.default_factory and part.keys().isdisjoint(keys):
+                made = getattr(value, name)
+                if made and not any(forms.is_opaque(node) for _, node in forms.nodes(made)):
+                    part[keys[0]] = forms.shown(made)
+    return given
 
 
 def _encode(args: Mapping[str, Any]) -> str:
@@ -169,9 +183,10 @@ def _encode(args: Mapping[str, Any]) -> str:
             break
     else:
         _refuse([f"arguments are nested more than {MAX_DEPTH} deep"])
+    typed = partial(forms.shown, fallback=None)  # as a program may give them
     try:
-        text = json.dumps(args, ensure_ascii=False, allow_nan=False, default=to_jsonable_python)
-    except ValueError:
+        text = json.dumps(args, ensure_ascii=False, allow_nan=False, default=typed)
+    except (ValueError, TypeError):
         raise ToolError("invalid_arguments", "Arguments hold only finite JSON values.") from None
     if len(text) > MAX_CHARACTERS:
         raise ToolError("too_large", f"Arguments hold at most {MAX_CHARACTERS:,} characters.")
@@ -179,44 +194,31 @@ def _encode(args: Mapping[str, Any]) -> str:
 
 
 def _refuse(problems: Iterable[str]) -> None:
-    if shown := [problem for problem, _ in zip(problems, range(_PROBLEMS_SHOWN), strict=False)]:
+    if shown := list(islice(problems, _PROBLEMS_SHOWN)):
         raise ToolError("invalid_arguments", "; ".join(shown))
 
 
-def _schema_message(error: Any) -> str:
-    if error.validator in ("required", "additionalProperties"):
-        return str(error.message)
-    return f"must satisfy {error.validator} {json.dumps(error.validator_value, ensure_ascii=False)}"
-
-
-def _json_validator(schema: dict[str, Any]) -> Any:
-    import jsonschema
-    import referencing
-
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+def _schema_of(model: type[BaseModel]) -> dict[str, Any]:
     try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise UsageError(f"args_schema is no valid JSON schema: {error.message}") from None
-    # The empty registry keeps a `$ref` from being fetched over the network.
-    return kind(
-        _closed(schema, top=True),
-        registry=referencing.Registry(),
-        format_checker=jsonschema.FormatChecker(["date"]),
+        schema = model.model_json_schema(schema_generator=_Untitled)
+    except PydanticUserError as error:
+        raise not_json(model.__name__, error) from None
+    schema.pop("title", None)
+    target = schema["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    if target.get("type") != "object":
+        raise UsageError(
+            f"{model.__name__} is no JSON object, and a model can fill in only an object. "
+            "Use a BaseModel with one field of that type."
+        )
+    return schema
+
+
+def not_json(name: str, error: Exception) -> UsageError:
+    cause = str(error).partition(". ")[0].partition("\n")[0]
+    return UsageError(
+        f"{name!r} has an argument that JSON cannot carry ({cause}). "
+        "Use a plainer type, or bind the value with functools.partial."
     )
-
-
-def _closed(schema: Any, top: bool = False) -> Any:
-    """The schema with undeclared keys refused, wherever it lists an object's keys in one place."""
-    if not isinstance(schema, dict) or schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "if"}:
-        return schema
-    closed = dict(schema)
-    if schema.get("properties") or top:
-        closed["properties"] = {name: _closed(s) for name, s in schema["properties"].items()}
-        closed.setdefault("additionalProperties", False)
-    if "items" in schema:
-        closed["items"] = _closed(schema["items"])
-    return closed
 
 
 class _Untitled(GenerateJsonSchema):

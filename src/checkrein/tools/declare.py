@@ -1,8 +1,7 @@
 """`tool`: turns a function or a LangChain tool into a `StructuredTool` with a contract."""
 
-import asyncio
+import dis
 import inspect
-import re
 import reprlib
 import warnings
 from collections.abc import Callable
@@ -12,9 +11,11 @@ from typing import Any, Unpack, overload
 
 from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import BaseModel, Field, PydanticUserError
+from pydantic import BaseModel, Field
 
+from checkrein.concurrency import Started, on_thread, spare_loop
 from checkrein.errors import UsageError
+from checkrein.redaction import hidden_in
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract, Effect, Options
@@ -29,14 +30,17 @@ from checkrein.tools.signatures import (
     not_injected,
     refuse_unbound_method,
 )
-from checkrein.waiting import spawn_async
 
 Schema = type[BaseModel] | dict[str, Any]
 Target = Callable[..., Any] | BaseTool
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+def _is_model(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseModel)
+
+
 _SCHEMA = Kind(
-    "a pydantic model class or a JSON schema",
-    lambda v: isinstance(v, dict) or (isinstance(v, type) and issubclass(v, BaseModel)),
+    "a pydantic model class or a JSON schema", lambda v: isinstance(v, dict) or _is_model(v)
 )
 
 
@@ -45,22 +49,35 @@ class DeclaredTool(StructuredTool):
 
     contract: Any = Field(exclude=True, repr=False)
 
-    # LangChain's own route passes arguments as keywords, where `config` and `self` are lost.
-    def _to_args_and_kwargs(
-        self, tool_input: Any, tool_call_id: str | None
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if isinstance(tool_input, str):
-            tool_input = dict(zip(self.args, [tool_input], strict=False))
-        return (self.contract.arguments.parse(tool_input),), {}
+    def run(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        return StructuredTool.run(self._unchecked(), self._named(tool_input), *args, **kwargs)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.contract.function(args[0], ToolContext())
-        return spawn_async(result)[0].result() if inspect.iscoroutine(result) else result
+    async def arun(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        given = self._named(tool_input)
+        return await StructuredTool.arun(self._unchecked(), given, *args, **kwargs)
 
-    async def _arun(self, *args: Any, **kwargs: Any) -> Any:
-        if self.contract.is_async:
-            return await self.contract.function(args[0], ToolContext())
-        return await asyncio.to_thread(self._run, *args)
+    def _unchecked(self) -> StructuredTool:
+        """With a JSON schema, LangChain hands the arguments on as they were given."""
+        return self.model_copy(update={"args_schema": self.contract.arguments.schema})
+
+    def _named(self, given: Any) -> Any:
+        return dict(zip(self.args, [given], strict=False)) if isinstance(given, str) else given
+
+    def _start(self, given: dict[str, Any]) -> Any:
+        values = self.contract.arguments.validate(self.name, given)
+        return self.contract.function(values.copy(), ToolContext())
+
+    def _run(self, /, *args: Any, **given: Any) -> Any:
+        result = self._start(given)
+        return (
+            Started(result, spare_loop()).future.result() if inspect.iscoroutine(result) else result
+        )
+
+    async def _arun(self, /, *args: Any, **given: Any) -> Any:
+        result = (
+            self._start(given) if self.contract.is_async else await on_thread(self._start, given)
+        )
+        return await result if inspect.iscoroutine(result) else result
 
 
 @overload
@@ -134,9 +151,9 @@ def _declare(
 
 
 def check_name(name: str) -> None:
-    if not _NAME.fullmatch(name):
+    if not name.replace("-", "0").isidentifier() or len(name) > 64 or hidden_in(name):
         raise UsageError(
-            f"Providers refuse the tool name {name!r}. Pass name= with up to 64 ASCII letters, "
+            f"{name!r} cannot be a tool's name. Pass name= with up to 64 letters of any script, "
             "digits, _ or -, starting with a letter."
         )
 
@@ -159,20 +176,9 @@ def contract_of(target: Target, schema: Schema | None = None) -> Contract:
 def _from_function(
     function: Callable[..., Any], name: str, description: str, schema: Schema | None
 ) -> Contract:
-    parameters = hints(function)
-    if isinstance(function, partial):  # what the host has bound is not the model's to override
-        parameters = {k: p for k, p in parameters.items() if k not in function.keywords}
-    injected = [key for key, parameter in parameters.items() if is_context(parameter)]
-    try:
-        arguments = (
-            from_signature(name, parameters.values()) if schema is None else Arguments(schema)
-        )
-    except PydanticUserError as error:
-        cause = str(error).partition(". ")[0].partition("\n")[0]
-        raise UsageError(
-            f"Tool {name!r} has an argument that JSON cannot carry ({cause}). "
-            "Use a plainer type, or bind the value with functools.partial."
-        ) from None
+    parameters = hints(function, strict=schema is None)
+    injected = [parameter.name for parameter in parameters if is_context(parameter)]
+    arguments = from_signature(name, parameters) if schema is None else Arguments(schema)
     if schema is not None:
         check_callable_with(name, function, arguments, injected)
     return Contract(
@@ -188,7 +194,7 @@ def _from_function(
 def _foreign(foreign: BaseTool, schema: Schema | None) -> Contract:
     own: Any = foreign.args_schema
     function = getattr(foreign, "func", None) or getattr(foreign, "coroutine", None)
-    if function and any(map(is_context, inspect.signature(function).parameters.values())):
+    if function and any(map(is_context, hints(function, strict=False))):
         return _from_function(function, foreign.name, foreign.description, schema)
     for name, field in getattr(own, "model_fields", {}).items():
         if field.is_required() and not {name, field.alias} & foreign.args.keys():
@@ -202,16 +208,39 @@ def _foreign(foreign: BaseTool, schema: Schema | None) -> Contract:
         if names == set(inspect.signature(function).parameters) == set(foreign.args):
             # LangChain injects nothing here, so going round it loses nothing and keeps every name.
             return _from_function(function, foreign.name, foreign.description, schema or own)
+    return _through_langchain(foreign, schema)
+
+
+def _through_langchain(foreign: BaseTool, schema: Schema | None) -> Contract:
     # With its own handler on, a tool would return its exception's text as a result.
-    bare = foreign.model_copy(update={"handle_tool_error": False, "handle_validation_error": False})
-    is_async = function is not None and not getattr(foreign, "func", None)
+    changes: dict[str, Any] = {"handle_tool_error": False, "handle_validation_error": False}
+    offered = convert_to_openai_tool(foreign)["function"]["parameters"]
+    own: Any = foreign.args_schema
+    if not schema and _is_model(own) and own.model_fields.keys() == foreign.args.keys():
+        # Nothing is injected, so its model validates here, and not again behind the gates.
+        schema, changes["args_schema"] = own, offered
+    bare = foreign.model_copy(update=changes)
+    is_async = _is_only_async(foreign)
     invoke = bare.ainvoke if is_async else bare.invoke
-    schema = schema or convert_to_openai_tool(foreign)["function"]["parameters"]
+    arguments = Arguments(schema or offered)
+    if (
+        "args_schema" in changes
+        and arguments.schema.get("properties", {}).keys() == foreign.args.keys()
+    ):
+        arguments.schema = {"type": "object", "properties": {}, **offered}
     return Contract(
         name=foreign.name,
         description=foreign.description,
         effect="write",
-        arguments=Arguments(schema),
+        arguments=arguments,
         function=lambda values, _: invoke(values),
         is_async=is_async,
     )
+
+
+def _is_only_async(foreign: BaseTool) -> bool:
+    """A subclass must define the sync hook, so one that is only async can only raise there."""
+    if getattr(foreign, "coroutine", None):
+        return not getattr(foreign, "func", None)
+    steps = dis.get_instructions(inspect.unwrap(type(foreign)._run))
+    return not any(step.opname.startswith("RETURN") for step in steps)

@@ -3,28 +3,50 @@
 import inspect
 import typing
 from collections.abc import Callable, Iterable
+from functools import partial
+from types import SimpleNamespace
 from typing import Annotated, Any
 
-from pydantic import Field, create_model
+from pydantic import Field, PydanticUserError, create_model
+from pydantic_core import SchemaError
 
 from checkrein.errors import UsageError
-from checkrein.tools.arguments import Arguments
+from checkrein.tools.arguments import Arguments, not_json
 from checkrein.tools.context import ToolContext
 
 
-def hints(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The function's parameters, with annotations that were written as strings resolved."""
+def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]:
+    """The parameters that are left to fill. If `strict`, the type of each must be found."""
     try:
-        return dict(inspect.signature(function, eval_str=True).parameters)
-    except NameError as error:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        raise UsageError(f"{function!r} has no signature. Wrap it in a function.") from None
+    bound = function.keywords if isinstance(function, partial) else ()  # not the model's to set
+    return [_resolved(p, function, strict) for name, p in parameters.items() if name not in bound]
+
+
+def _resolved(parameter: inspect.Parameter, function: Any, strict: bool) -> inspect.Parameter:
+    """One by one, since the return type and bound values are often imported only for checkers."""
+    while isinstance(function := inspect.unwrap(function), partial):
+        function = function.func
+    module = inspect.getmodule(function)
+    names = getattr(function, "__globals__", None) or (vars(module) if module else {})
+    holder = SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        found = typing.get_type_hints(holder, {"ToolContext": ToolContext, **names}, None, True)
+    except (NameError, AttributeError, SyntaxError) as error:
+        if not strict:
+            return parameter
         raise UsageError(
-            f"A type in the signature of {function!r} cannot be found ({error}). "
-            "Define it at the top level of its module."
+            f"The type of {parameter.name!r} in {function!r} cannot be found ({error}). "
+            "Define or import it at the top level of its module."
         ) from None
+    return parameter.replace(annotation=found["it"])
 
 
 def is_context(parameter: inspect.Parameter) -> bool:
-    return ToolContext in (parameter.annotation, *typing.get_args(parameter.annotation))
+    kinds = (parameter.annotation, *typing.get_args(parameter.annotation))
+    return any((typing.get_origin(kind) or kind) is ToolContext for kind in kinds)
 
 
 def _is_injected(annotation: Any) -> bool:
@@ -56,6 +78,7 @@ def refuse_unbound_method(function: Callable[..., Any]) -> None:
 def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Arguments:
     """Fields get made-up names and the real ones as aliases, so any name works."""
     fields: dict[str, Any] = {}
+    keywords = {}
     for index, parameter in enumerate(p for p in parameters if not is_context(p)):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise UsageError(
@@ -67,11 +90,26 @@ def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Argume
                 raise not_injected(name, parameter.name)
             continue
         kind = Any if parameter.annotation is parameter.empty else parameter.annotation
-        notes = [note for note in getattr(kind, "__metadata__", ()) if isinstance(note, str)]
-        described = [Field(description=note) for note in notes]
+        described = [Field(description=note) for note in _notes(kind)]
         default = ... if parameter.default is parameter.empty else parameter.default
         fields[f"f{index}"] = (Annotated[kind, *described, Field(alias=parameter.name)], default)
-    return Arguments(create_model(name, **fields), by_alias=True)
+        keywords[f"f{index}"] = parameter.name
+    try:
+        return Arguments(create_model(name, **fields), keywords)
+    except PydanticUserError as error:
+        raise not_json(name, error) from None
+    except SchemaError as error:
+        raise UsageError(
+            f"Tool {name!r} has a bad constraint ({str(error).splitlines()[-1]}). "
+            "For a pattern that looks ahead or behind, pass re.compile(pattern)."
+        ) from None
+
+
+def _notes(kind: Any) -> list[str]:
+    """The strings in `Annotated[int, "..."]`, also where `| None` follows it."""
+    members = typing.get_args(kind) if typing.get_origin(kind) is typing.Union else (kind,)
+    notes = (note for each in members for note in getattr(each, "__metadata__", ()))
+    return [note for note in notes if isinstance(note, str)]
 
 
 def check_callable_with(
