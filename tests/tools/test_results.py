@@ -1,15 +1,24 @@
+import itertools
 import json
+import threading
+from collections import namedtuple
+from collections.abc import Iterable
+from contextvars import copy_context
+from dataclasses import dataclass
+from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field
 from support.agents import codes, results, scripted
 
-from checkrein import tool
+from checkrein import Page, tool
 from checkrein.testing import call
 from checkrein.tokens import estimate_tokens
 from checkrein.tools.paging import page
-from checkrein.tools.values import as_data
+from checkrein.tools.values import as_data, given_up, plain
 
 ROWS = [{"order": n, "item": f"水壶 {n}"} for n in range(600)]
 
@@ -69,6 +78,107 @@ def test_only_listed_fields_reach_the_model():
         "go"
     )
     assert results(result)[0]["data"] == [{"id": 1, "buyer": {"city": "Oslo"}}]
+
+
+def told(value, **options):
+    result = scripted([call("report"), "ok"], report(value, **options))[0].run("go")
+    return results(result)[0]["data"], result.trace.to_jsonl()
+
+
+Staff = namedtuple("Staff", "id pay")
+
+
+@dataclass
+class Clerk:
+    id: int
+    pay: str
+
+
+class Team(BaseModel):
+    members: list[Staff] = Field(serialization_alias="id")
+
+
+NAMED = [
+    [Staff(7, "p-52")],
+    (Clerk(7, "p-52"),),
+    pd.DataFrame({"id": [7], "pay": ["p-52"]}),
+    pd.DataFrame({"pay": ["p-52"]}, index=pd.Index([7], name="id")),
+    {7: {"id": 7, "pay": "p-52"}}.values(),
+    [SimpleNamespace(id=7, pay="p-52")],
+    b'[{"id": 7, "pay": "p-52"}]',
+]
+LABELLED = [
+    [{"name": "id", "value": 7}, {"name": "pay", "value": "p-52"}],
+    [("id", 7), ("pay", "p-52")],
+    [["id", "pay", "city"], [7, "p-52", "Oslo"]],
+    {"columns": ["id", "pay"], "rows": [[7, "p-52"]]},
+    "<staff><id>7</id><pay>p-52</pay></staff>",
+    "id,pay\n7,p-52",
+    "| id | pay |\n|---|---|\n| 7 | p-52 |",
+    "{'id': 7, 'pay': 'p-52'}",
+    '{"id": 7, "pay": "p-52"}\n{"id": 8, "pay": "p-52"}',
+    Page([Staff(7, "p-52")], total=1),
+]
+
+
+@pytest.mark.parametrize("value", NAMED, ids=type)
+def test_fields_picks_from_any_kind_of_record(value):
+    assert told(value, fields=["id"])[0] == [{"id": 7}]
+
+
+@pytest.mark.parametrize("value", [*LABELLED, [(7, "p-52")], (7, "p-52")], ids=type)
+def test_what_fields_cannot_pick_from_is_withheld(value):
+    assert "p-52" not in json.dumps(told(value, fields=["id"])[0])
+
+
+def test_fields_keeps_a_plain_sentence_and_a_listed_name():
+    assert told("No orders, sorry.", fields=["id"])[0] == "No orders, sorry."
+    assert told(LABELLED[0], fields=["id"])[0][0] == {"name": "id", "value": 7}
+
+
+@pytest.mark.parametrize("value", [*NAMED, *LABELLED, Team(members=[(7, "p-52")])], ids=type)
+def test_a_sensitive_value_reaches_the_model_and_not_the_trace(value):
+    data, trace = told(value, sensitive=["pay"])
+    assert "p-52" in json.dumps(data) and "p-52" not in trace
+
+
+def test_a_data_frame_is_a_list_of_records_with_null_for_what_is_missing():
+    frame = pd.DataFrame({"n": [1.5, None], "at": pd.to_datetime([None, "2030-01-02"])})
+    assert told(frame)[0] == [{"n": 1.5, "at": None}, {"n": None, "at": "2030-01-02T00:00:00"}]
+
+
+class Feed(BaseModel):
+    lines: Iterable[str]
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda lines: {"lines": lines},
+        lambda lines: Clerk(7, lines),
+        lambda lines: [Feed(lines=lines)],
+        lambda lines: Page(lines, total=None),
+    ],
+)
+def test_a_generator_anywhere_is_read_only_up_to_the_size_limit(hold):
+    endless = tool(
+        lambda: hold(itertools.repeat("x" * 1_000_000)),
+        effect="read",
+        name="report",
+        description="List all the orders.",
+    )
+    assert codes(scripted([call("report"), "ok"], endless)[0].run("go")) == ["too_large"]
+
+
+def test_reading_ends_once_nobody_waits():
+    def numbers():
+        yield 1
+        cancelled.set()
+        yield from itertools.count(2)
+
+    context, cancelled = copy_context(), threading.Event()
+    context.run(given_up.set, cancelled)
+    assert context.run(plain, {"n": numbers()}) == {"n": [1, "(the rest was not read)"]}
 
 
 VALUES = st.recursive(

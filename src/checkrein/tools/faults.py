@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Iterator
+from contextlib import suppress
 
 from checkrein.errors import Code, ToolError
 from checkrein.timing import retry_after
@@ -35,6 +36,13 @@ _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
 def classify(error: BaseException) -> ToolError:
+    with suppress(Exception):  # its attributes are a client's code, and its headers a server's text
+        if known := _known(error):
+            return known
+    return ToolError("internal", "The tool failed unexpectedly.")
+
+
+def _known(error: BaseException) -> ToolError | None:
     for cause in _causes(error):
         if isinstance(cause, ToolError):
             return cause
@@ -46,7 +54,7 @@ def classify(error: BaseException) -> ToolError:
         for words, code, message in _CLASSES:
             if any(word in names for word in words):
                 return ToolError(code, message)
-    return ToolError("internal", "The tool failed unexpectedly.")
+    return None
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

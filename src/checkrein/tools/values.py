@@ -2,11 +2,29 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json
+
+from checkrein.labels import named
+from checkrein.tools.shapes import key_text, simpler
+
+MAX_CHARACTERS = 32_000_000  # of a result, written as JSON
+_MAX_DEPTH = 100
+_CUT_OFF = "(the rest was not read)"
+_WITHHELD = "(withheld: `fields` needs records whose values have names)"
+# Markup, a printed record, or two lines of a table.
+_RECORDS_AS_TEXT = re.compile(
+    r"<[/\w]|[{(\[]['\"]?\w+['\"]?[:=,]|[,\t|:=].{0,999}\n.{0,999}[,\t|:=]"
+)
+
+# Set where a tool runs, so that nothing goes on reading a result that nobody waits for.
+given_up: ContextVar[threading.Event | None] = ContextVar("given_up", default=None)
 
 
 @dataclass(frozen=True)
@@ -23,7 +41,10 @@ class Page:
 
     def __post_init__(self) -> None:
         # Here, so that a cursor is read, and a mistake is raised, inside the tool.
-        object.__setattr__(self, "items", list(self.items))
+        reading = _Reading()
+        lazy = isinstance(self.items, Iterator)
+        items = map(reading.spend, reading.taken(self.items)) if lazy else self.items
+        object.__setattr__(self, "items", list(items))
         object.__setattr__(self, "offset", int(self.offset))
 
 
@@ -33,71 +54,85 @@ def coverage(unit: str, offset: int, count: int, total: int | None, more: Any) -
 
 
 def plain(value: Any, fields: Collection[str] = ()) -> Any:
-    """Never fails: a write's result must be reported, whatever it is."""
-    if isinstance(value, Page):
-        page = coverage(
-            "items", value.offset, len(value.items), plain(value.total), plain(value.next)
-        )
-        return {"items": plain(value.items, fields), "page": page}
-    try:
-        data = _jsonable(value)
-    except Exception:
-        data = _by_hand(value, 0)
-    return _allowed(data, fields) if fields else data
+    """Never fails: a write's result must be reported, whatever it is.
+
+    Of each record it keeps the `fields`, if any are named. `a.b` names a key inside `a`.
+    """
+    return _Reading().plain(value, fields, ())
 
 
-def _jsonable(value: Any) -> Any:
-    # By way of text, since only there does pydantic turn NaN and infinity into strings.
-    return json.loads(to_json(value, fallback=_foreign))
+class _Reading:
+    """The conversion of one result, which ends at the size limit however long the result is."""
 
+    def __init__(self) -> None:
+        self._left = MAX_CHARACTERS
+        self._given_up = given_up.get() or threading.Event()
 
-def _foreign(value: Any) -> Any:
-    if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # a database row, a data frame
-        return {str(key): value[key] for key in value.keys()}  # noqa: SIM118
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    def taken(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            if self._left < 0 or self._given_up.is_set():
+                yield _CUT_OFF
+                return
+            yield item
 
-
-def _by_hand(value: Any, depth: int, inside: tuple[int, ...] = ()) -> Any:
-    """For what pydantic refuses: cycles, bytes that are no text, objects that fail to print."""
-    if depth > 32 or id(value) in inside:
-        return "(nested too deeply)"
-    inside = (*inside, id(value))
-    if isinstance(value, dict):
-        return {str(key): _by_hand(item, depth + 1, inside) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_by_hand(item, depth + 1, inside) for item in value]
-    if isinstance(value, str):
+    def spend(self, value: Any) -> Any:
+        self._left -= len(str(value)) + 1
         return value
-    try:
-        return _jsonable(value)
-    except Exception:
-        return f"(a {type(value).__name__} that JSON cannot hold)"
+
+    def plain(self, value: Any, fields: Collection[str], inside: tuple[int, ...]) -> Any:
+        if len(inside) > _MAX_DEPTH or id(value) in inside:
+            return self.spend("(nested too deeply)")
+        try:
+            if isinstance(value, Page):
+                total, more = plain(value.total), plain(value.next)
+                page = coverage("items", value.offset, len(value.items), total, more)
+                return {"items": self.plain(value.items, fields, inside), "page": page}
+            simple = simpler(value, [name.partition(".")[0] for name in fields])
+            if fields and _has_no_names(simple := embedded_json(simple)):
+                simple, fields = _WITHHELD, ()
+            if simple is None or isinstance(simple, str | int | float):
+                return self.spend(simple)
+            self._left -= 2
+            convert = self._record if isinstance(simple, dict) else self._list
+            return convert(simple, fields, (*inside, id(value)))
+        except Exception:
+            return self.spend(f"(a {type(value).__name__} that JSON cannot hold)")
+
+    def _record(self, value: Any, fields: Collection[str], inside: tuple[int, ...]) -> Any:
+        kept = {}
+        for key in self.taken(value):
+            name = self.spend(key_text(key))
+            inner = [each[len(name) + 1 :] for each in fields if each.startswith(f"{name}.")]
+            if not fields or name in fields or inner or key is _CUT_OFF:
+                kept[name] = self.plain(value.get(key), () if name in fields else inner, inside)
+        return kept
+
+    def _list(self, value: Any, fields: Collection[str], inside: tuple[int, ...]) -> Any:
+        kept = []
+        for item in self.taken(value):
+            if fields and (entry := named(item)) and entry[0] in fields:
+                kept.append(self.plain(item, (), inside))
+            else:  # a list in a list is a row
+                kept.append(
+                    self.plain(
+                        tuple(item) if fields and type(item) is list else item, fields, inside
+                    )
+                )
+        return kept
 
 
-def _allowed(data: Any, fields: Collection[str]) -> Any:
-    """Keeps the named keys of each record; `a.b` names a key inside `a`."""
-    if isinstance(data, list):
-        return [_allowed(item, fields) for item in data]
-    if isinstance(data, str) and (records := embedded_json(data)) is not data:
-        return _allowed(records, fields)
-    if not isinstance(data, dict):
-        return data
-    kept = {}
-    for key, item in data.items():
-        if key in fields:
-            kept[key] = item
-        elif inner := [name[len(key) + 1 :] for name in fields if name.startswith(f"{key}.")]:
-            kept[key] = _allowed(item, inner)
-    return kept
+def _has_no_names(value: Any) -> bool:
+    """Whether it holds records that `fields` cannot be applied to."""
+    if isinstance(value, tuple):
+        return any(isinstance(simpler(cell, ["id"]), str | int | float) for cell in value)
+    return isinstance(value, str) and _RECORDS_AS_TEXT.search(value) is not None
 
 
 def embedded_json(value: Any) -> Any:
     """Many tools return JSON as a string; treating that as text would cut through records."""
     if isinstance(value, str) and value[:100].lstrip().startswith(("[", "{")):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
+        with suppress(ValueError, TypeError):
+            return from_json(value, cache_strings=False)  # it refuses what is nested too deeply
     return value
 
 

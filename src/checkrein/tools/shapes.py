@@ -1,0 +1,96 @@
+"""The shapes that a result comes in, each as a JSON scalar, a dict or something to iterate."""
+
+import json
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, MappingView, Set
+from decimal import Decimal
+from typing import Any
+
+from pydantic import RootModel
+from pydantic_core import to_json
+
+from checkrein.tools.forms import fields_of, is_endless, is_opaque
+
+_COLLECTIONS = (dict, list, tuple, deque, range, Set, MappingView, Iterator)
+
+
+def simpler(value: Any, wanted: Collection[str] = ()) -> Any:
+    """Converts one level only. `wanted` are the attributes to read from a plain object."""
+    kind = type(value)
+    if is_endless(value):
+        return str(Decimal(value))
+    if value is None or kind in (str, int, float, bool, dict, list):
+        return value
+    if hasattr(kind, "_asdict"):  # a named tuple, or a row like one
+        return value._asdict()
+    if isinstance(value, _COLLECTIONS):
+        return value
+    if fields_of(value):
+        return _model(value)
+    if hasattr(kind, "columns") and hasattr(kind, "shape"):
+        return _frame(value)
+    if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row, a series
+        by_key = ((key, value[key]) for key in value.keys())  # noqa: SIM118
+        return _record(value.items() if hasattr(kind, "items") else by_key)
+    if hasattr(kind, "tolist") or hasattr(kind, "to_list"):
+        return _array(value)
+    if wanted and is_opaque(value):
+        return {name: getattr(value, name) for name in wanted if hasattr(value, name)}
+    return json.loads(to_json(value, fallback=str))
+
+
+def key_text(key: Any) -> str:
+    try:
+        return key if type(key) is str else next(iter(json.loads(to_json({key: None}))))
+    except ValueError:
+        return str(key)
+
+
+def _model(model: Any) -> Any:
+    """By its own serializers, but for the fields that they would read without end or unname."""
+    fields = fields_of(model)
+    odd = {name for name in fields if _is_odd(getattr(model, name, None))}
+    if odd and isinstance(model, RootModel):
+        return simpler(model.root)
+    data = json.loads(to_json(model, exclude=odd or None, fallback=simpler))
+    for name in (name for name in fields if name in odd and not fields[name].exclude):
+        data[fields[name].serialization_alias or name] = getattr(model, name)
+    return data
+
+
+def _is_odd(value: Any) -> bool:
+    if value is None or isinstance(value, str | int | float):
+        return False
+    if isinstance(value, Iterator) or hasattr(type(value), "_asdict"):
+        return True
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_odd, value.values() if isinstance(value, dict) else value))
+    return any(_is_odd(getattr(value, name, None)) for name in fields_of(value))
+
+
+def _frame(frame: Any) -> Any:
+    """A data frame's rows, so that pages, `fields` and masks see records."""
+    if hasattr(type(frame), "iter_rows"):  # polars
+        return frame.iter_rows(named=True)
+    if hasattr(type(frame), "to_pylist"):  # pyarrow
+        return frame.to_pylist()
+    if list(frame.index.names) != [None] or frame.index.dtype.kind != "i":  # more than row numbers
+        frame = frame.reset_index(allow_duplicates=True)
+    rows = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
+    return (_record(zip(frame.columns, row, strict=True)) for row in rows)
+
+
+def _array(array: Any) -> Any:
+    items = array.tolist() if hasattr(array, "tolist") else array.to_list()
+    if not (names := getattr(getattr(array, "dtype", None), "names", None)):
+        return simpler(items)
+    return list(array) if isinstance(items, list) else dict(zip(names, items, strict=True))
+
+
+def _record(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """A join can give two columns one name."""
+    record: dict[str, Any] = {}
+    for key, item in pairs:
+        name = key_text(key)
+        record[f"{name}#{len(record)}" if name in record else name] = item
+    return record
