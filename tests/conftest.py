@@ -10,8 +10,10 @@ os.environ.update(
     LANGCHAIN_TRACING_V2="false",
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+PROVIDERS = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "DEEPSEEK_", "OLLAMA_")
 for name in list(os.environ):
-    if name.startswith("OPENAI_") or name in ("CHECKREIN_MODEL", "CHECKREIN_STORAGE"):
+    hosted = name.startswith(PROVIDERS) and "CHECKREIN_LIVE" not in os.environ
+    if hosted or name in ("CHECKREIN_MODEL", "CHECKREIN_STORAGE"):
         del os.environ[name]
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

@@ -30,15 +30,8 @@ def desk():
 
 
 @pytest.fixture(autouse=True)
-def waits(monkeypatch):
-    """The waits between attempts, noted and not slept."""
-    noted = []
-
-    async def note(seconds):
-        noted.append(seconds)
-
-    monkeypatch.setattr("checkrein.models.lineup.sleep", note)
-    return noted
+def waits(no_waits):
+    return no_waits
 
 
 def asking(model, request=HELLO, on_text=None, timeout=10):
@@ -279,7 +272,7 @@ def test_a_model_that_only_streams_is_streamed_to(desk):
 
 
 @pytest.mark.parametrize(
-    ("wanted", "own", "sent"), [(100, None, 100), (10**6, None, None), (100, 50, 50)]
+    ("wanted", "own", "sent"), [(100, None, 100), (10**6, None, 8000), (100, 50, 50)]
 )
 def test_the_reply_limit_goes_out_under_the_name_that_servers_know(desk, wanted, own, sent):
     desk.server.play("Fine.")

@@ -110,7 +110,7 @@ def test_the_tool_list_spells_out_nested_and_recursive_arguments():
         "order",
         "  - part (object | null)",
         "    - count (integer, at least 1): How many.",
-        "    - parts (array, optional)",
+        "    - parts (array of object, optional)",
     ]
 
 

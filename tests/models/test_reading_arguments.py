@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, message_to_dict, messages_from_dict
 from support.replies import FIELD_REPLIES, SCHEMAS, H
 
-from checkrein.models.envelope import read_completion
-from checkrein.models.reading import expected_shape, read_reply, stored_message
+from checkrein.models.envelope import Completion
+from checkrein.models.reading import expected_shape, read_reply
 
 ORDER = {
     "type": "object",
@@ -37,7 +37,10 @@ OSLO = {"city": "Oslo"}
 
 def received(message, finish="tool_calls"):
     body = {"choices": [{"message": message, "finish_reason": finish}]}
-    return read_completion(json.dumps(body).encode())
+    completion = Completion()
+    completion.feed(json.dumps(body).encode())
+    completion.feed(None)
+    return completion.message()
 
 
 def read(name, arguments, finish="tool_calls", tools=TOOLS):
@@ -267,19 +270,6 @@ def test_a_raw_reply_reads_the_same_after_it_was_stored_as_json():
         raw = received(case["message"], case["finish_reason"])
         (loaded,) = messages_from_dict([json.loads(json.dumps(message_to_dict(raw)))])
         assert read_reply(loaded, SCHEMAS) == read_reply(raw, SCHEMAS)
-
-
-def test_the_stored_message_keeps_signed_blocks_and_nothing_bulky():
-    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}
-    raw = AIMessage(
-        [thinking, {"type": "text", "text": "Checking."}, {"type": "tool_use", "id": "old"}],
-        tool_calls=[{"name": "GetWeather", "args": OSLO, "id": "old"}],
-        response_metadata={"model_provider": "anthropic", "headers": {"a": "b"}},
-    )
-    stored = stored_message(raw, read_reply(raw, TOOLS), ["new"])
-    assert stored.content == [thinking, {"type": "text", "text": "Checking."}]
-    assert [(call["id"], call["name"]) for call in stored.tool_calls] == [("new", "get_weather")]
-    assert stored.response_metadata == {"model_provider": "anthropic"}
 
 
 def test_the_expected_shape_shows_nesting_choices_and_ranges():

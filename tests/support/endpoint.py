@@ -11,6 +11,8 @@ of these. Each is used once, except that the last one repeats. A `Reply` streams
 
 import json
 import threading
+from collections.abc import Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -28,7 +30,10 @@ class Reply:
 
 @dataclass
 class Raw:
-    """Any response. A list is sent as server-sent events, text and bytes as they are."""
+    """Any response. A list is sent as server-sent events, text and bytes as they are.
+
+    A generator's bytes are sent as they come, and it is closed when the client hangs up.
+    """
 
     body: object
     status: int = 200
@@ -84,10 +89,10 @@ def _streamed(reply, request):
     events.append(chunk(reply.finish_reason))
     if request.get("stream_options", {}).get("include_usage"):
         events.append({"choices": [], "usage": reply.usage})
-    return [*({"model": request["model"], **event} for event in events), "[DONE]"]
+    return [*({"model": request["model"], **each} for each in events), "[DONE]"]
 
 
-def _response(item, request):
+def response(item, request):
     item = item(request) if callable(item) else item
     item = says(item) if isinstance(item, str) else item
     if isinstance(item, Raw):
@@ -99,10 +104,14 @@ def _response(item, request):
     return Raw(body, delay=item.delay)
 
 
+def event(data):
+    name = f"event: {data['type']}\n" if isinstance(data, dict) and "type" in data else ""
+    return f"{name}data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()
+
+
 def _encoded(body):
     if isinstance(body, list):
-        events = (event if isinstance(event, str) else json.dumps(event) for event in body)
-        return "text/event-stream", "".join(f"data: {event}\n\n" for event in events).encode()
+        return "text/event-stream", b"".join(map(event, body))
     if isinstance(body, str | bytes):
         return "text/plain", body.encode() if isinstance(body, str) else body
     return "application/json", json.dumps(body).encode()
@@ -115,8 +124,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         endpoint = self.server.endpoint
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        raw = _response(endpoint._next(request, self.headers), request)
+        raw = response(endpoint._next(request, self.headers, self.path), request)
         endpoint._closed.wait(raw.delay)
+        if isinstance(raw.body, Generator):
+            return self._dribble(raw.body)
         kind, data = _encoded(raw.body)
         headers = {"Content-Type": kind, "Content-Length": len(data) + raw.drop, **raw.headers}
         self.close_connection = raw.drop
@@ -128,6 +139,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(data)
         except OSError:
             self.close_connection = True
+
+    def _dribble(self, blocks):
+        self.close_connection = True
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.end_headers()
+        with closing(blocks), suppress(OSError):
+            for block in blocks:
+                self.wfile.write(block)
 
     def log_message(self, *args):
         pass
@@ -142,6 +162,7 @@ class Endpoint:
     def __init__(self, *script):
         self.requests = []
         self.headers = []
+        self.paths = []
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self.play(*script)
@@ -155,27 +176,28 @@ class Endpoint:
         self.script = list(script) or ["Done."]
         self.requests.clear()
         self.headers.clear()
+        self.paths.clear()
 
     def env(self):
         return {"OPENAI_BASE_URL": self.url, "OPENAI_API_KEY": "sk-test-0123456789"}
 
     def model(self, name="test-model", **settings):
         """The model that "openai:NAME" gives, without touching the environment."""
-        from checkrein.models.endpoint import Endpoint as Model
+        from langchain_openai import ChatOpenAI
 
         key = self.env()["OPENAI_API_KEY"]
-        fixed = {"max_retries": 0, "stream_usage": True, "use_responses_api": False}
-        return Model(model=name, base_url=self.url, api_key=key, **fixed | settings)
+        return ChatOpenAI(model=name, base_url=self.url, api_key=key, **settings)
 
     def close(self):
         self._closed.set()
         self._server.shutdown()
         self._server.server_close()
 
-    def _next(self, request, headers):
+    def _next(self, request, headers, path):
         with self._lock:
             self.requests.append(request)
             self.headers.append(headers)
+            self.paths.append(path)
             return self.script.pop(0) if len(self.script) > 1 else self.script[0]
 
     def __enter__(self):

@@ -11,9 +11,9 @@ from pydantic import BaseModel
 from checkrein.errors import UsageError
 from checkrein.graph.options import ContextPolicy, TaskContract
 from checkrein.models.lineup import Lineup
-from checkrein.models.prices import Price, find_price
+from checkrein.models.names import describe_model
+from checkrein.models.prices import ListPrice, Price, find_price
 from checkrein.models.request import Asker
-from checkrein.models.resolve import describe_model
 from checkrein.state.budget import Budget
 from checkrein.state.database import Database
 from checkrein.state.ledger import Action
@@ -104,7 +104,7 @@ class Setup:
             self.lineup.require_prices()
         self.database = self.open_database()  # last, so that a mistake above creates no file
 
-    def price(self, model: BaseChatModel) -> Price | None:
+    def price(self, model: BaseChatModel) -> Price | ListPrice | None:
         return find_price(describe_model(model), self.prices)
 
     def checked_choice(self, choice: ToolChoice) -> str | list[str]:

@@ -6,20 +6,23 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 NO_KEY = "no-key-is-set"
+_KEYS = ("OPENAI_API_KEY", "GEMINI_API_KEY", "DEEPSEEK_API_KEY")  # without which none is built
 unneeded: ContextVar[bool] = ContextVar("checkrein_model_unneeded", default=False)
 
 
 @contextmanager
 def without_model() -> Iterator[None]:
-    """Inside it, an agent can be built with no OpenAI key and without the `local` extra."""
-    token, key = unneeded.set(True), os.getenv("OPENAI_API_KEY")
-    # Through the environment, so that a ChatOpenAI that the user builds is served too.
-    os.environ["OPENAI_API_KEY"] = key or NO_KEY
+    """Inside it, an agent can be built with no provider's key and without the `local` extra."""
+    # Through the environment, so that a model that the user builds is served too.
+    unset = {name: os.getenv(name) for name in _KEYS if not os.getenv(name)}
+    token = unneeded.set(True)
+    os.environ.update(dict.fromkeys(unset, NO_KEY))
     try:
         yield
     finally:
         unneeded.reset(token)
-        if key is None:
-            os.environ.pop("OPENAI_API_KEY", None)
-        else:
-            os.environ["OPENAI_API_KEY"] = key
+        for name, empty in unset.items():
+            if empty is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = empty

@@ -1,70 +1,209 @@
 """One model: a single attempt at a reply, and what its server has turned out to refuse."""
 
 import asyncio
+import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableConfig
 
 from checkrein.concurrency import Started, ended, on_thread
 from checkrein.errors import CheckreinError
-from checkrein.models.faults import Fault, Quirk, diagnose
-from checkrein.models.offering import conservative
-from checkrein.models.progress import Progress, from_thread
+from checkrein.models.dialects import alias, as_tool, conservative
+from checkrein.models.faults import BadEnvelope, Fault, Quirk, diagnose
+from checkrein.models.names import describe_model, resolve_model, wrapped
+from checkrein.models.progress import Progress, current, from_thread
+from checkrein.models.providers import Hosted, Quirks, provider_of
+from checkrein.models.reading.endings import ending_of
+from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import UNWATCHED, relay, watchers
 from checkrein.models.request import Listener, ModelFailure, Request
-from checkrein.models.resolve import describe_model, speaks_openai, wrapped
+from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
 from checkrein.timing import Deadline
 
-_USUAL_REPLY_LIMIT = 8192  # providers refuse a `max_tokens` above their own limit
+_USUAL_REPLY_LIMIT = 8000  # providers refuse a limit above their own
 
-_Bound = tuple[Runnable[LanguageModelInput, AIMessage], dict[str, Any]]
+Bound = Runnable[LanguageModelInput, AIMessage]
 
 
 class Client:
-    """One model, and what is worked out once for it."""
-
-    def __init__(self, model: BaseChatModel, timeout: float) -> None:
-        self.model = model
-        self.name = describe_model(model)["name"]
-        self._timeout = timeout
-        self._bound: dict[tuple[Any, ...], tuple[_Bound, object]] = {}
-        streams = getattr(wrapped(model), "streaming", None) is True
-        self._quirks: frozenset[Quirk] = frozenset(["only streams"] if streams else [])
+    def __init__(self, spec: str | BaseChatModel, timeout: float) -> None:
+        self.model = resolve_model(spec)
+        self.name = describe_model(self.model)["name"]
+        self.provider = provider_of(inner := wrapped(self.model))(inner, timeout)
+        self.native = self.provider.hosted and inner is self.model  # the server calls the tools
+        self._spec, self._timeout, self._home = spec, timeout, os.getpid()
+        self._quirks: Quirks = frozenset(self.provider.quirks())
+        self._connected: dict[int, BaseChatModel] = {}  # by process
+        self._offers: dict[tuple[Any, ...], tuple[list[Any], object]] = {}
         self._warned = False
+
+    def connect(self) -> BaseChatModel:
+        """The working model of this process. The first call may block."""
+        if (process := os.getpid()) not in self._connected:
+            inherited = process != self._home and type(self.provider) is Hosted
+            model = wrapped(resolve_model(self._spec)) if inherited else self.provider.connected()
+            self._connected[process] = model
+        return self._connected[process]
 
     async def attempt(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
+        """A refused request is changed to suit and sent again. What works is remembered."""
+        quirks = self._quirks
+        while isinstance(outcome := await self._once(request, quirks, deadline, on_text), Fault):
+            untried = [q for q in outcome.quirks if q not in quirks and self._helps(q, request)]
+            if not untried:
+                return outcome
+            quirks |= {untried[0]}
+        self._quirks |= quirks - {"no turns"}  # that one is about a thread, not the server
+        return outcome
+
+    def _helps(self, quirk: Quirk, request: Request) -> bool:
+        if quirk == "no responses":
+            origin = partial(self.provider.origin, request.tools)
+            return origin(self._quirks) != origin(self._quirks | {quirk})
+        return {
+            "no forced choice": request.tool_choice not in ("auto", "none"),
+            "no choice of none": request.tool_choice == "none",
+            "no turns": any(message.type == "ai" for message in request.messages),
+        }.get(quirk, True)
+
+    async def _once(
+        self, request: Request, quirks: Quirks, deadline: Deadline, on_text: Listener | None
+    ) -> AIMessage | Fault:
         if deadline.left() <= 0:
             raise ModelFailure("deadline", f"The task's time ran out before {self.name} replied.")
-        progress, quirks = Progress(on_text), self._quirks
+        progress = Progress(on_text)
         work = Started(self._reply(request, quirks, progress), asyncio.get_running_loop())
         try:
-            while not await ended(
-                work.future, min(deadline.left(), self._timeout - progress.silence())
-            ):
+            while (patience := self._timeout - progress.silence()) > 0:
+                if await ended(work.future, min(patience, deadline.left())):
+                    break
                 if deadline.left() <= 0:
                     late = f"The task's time ran out while waiting for {self.name}."
                     raise ModelFailure("deadline", late)
-                if progress.silence() >= self._timeout:
-                    return Fault("passing", f"It timed out after {self._timeout:g} s of silence.")
+            else:
+                return Fault("passing", f"It timed out after {self._timeout:g} s of silence.")
         finally:
-            progress.on_text = None
+            progress.leave()
             work.cancel()
         error = work.future.exception()
         if error is None or isinstance(error, KeyboardInterrupt):
             return work.future.result()
-        fault = diagnose(error, self._secrets())
-        if fault.quirk and fault.quirk not in quirks:
-            self._quirks = self._quirks | {fault.quirk}
-            return await self.attempt(request, deadline, on_text)
-        return fault
+        settings = {"key": self.provider.key, "address": self.provider.address}
+        return diagnose(error, self._secrets(), settings, progress.began)
+
+    async def _reply(self, request: Request, quirks: Quirks, progress: Progress) -> AIMessage:
+        current.set(progress)
+        provider = self.provider
+        model = self._connected.get(os.getpid()) or await on_thread(self.connect)
+        origin = provider.origin(request.tools if self.native else (), quirks)
+        model, keywords = provider.prepared(model, origin, self._limit(request), quirks)
+        bound, tools = self._with_tools(model, request, origin, quirks)
+        prefix = Prefix(tools) if provider.binds_thinking else None
+        messages = list(map(for_a_server, request.messages)) if self.native else request.messages
+        own = None if "no turns" in quirks or wrapped(self.model) is not self.model else origin
+        messages = outgoing(messages, own, prefix)
+        async with progress.closing:
+            reply = await self._sent(bound, messages, keywords, request, origin, quirks)
+        if provider.says_why_it_ended and not ending_of(reply):
+            raise BadEnvelope("The response ended before the reply did")
+        if self.native:
+            with_real_names(reply, list(request.schemas))
+        if own and (isinstance(reply.content, list) or reply.additional_kwargs):
+            made = asdict(origin) | ({"prefix": str(prefix)} if prefix else {})
+            reply.response_metadata = reply.response_metadata | {ORIGIN: made}
+        return reply
+
+    async def _sent(
+        self,
+        bound: Bound,
+        messages: LanguageModelInput,
+        keywords: dict[str, Any],
+        request: Request,
+        origin: Origin,
+        quirks: Quirks,
+    ) -> AIMessage:
+        provider, progress, watching = self.provider, current.get(), watchers()
+        config: RunnableConfig = {"tags": [UNWATCHED]}
+        shown = bool(progress.on_text or watching)
+        # `invoke` would stream too for these, and then complete cut-off arguments.
+        if not (shown or "only streams" in quirks or self._streams_underneath(origin, quirks)):
+            if provider.blocking:
+                return await on_thread(partial(bound.invoke, messages, config, **keywords))
+            return await bound.ainvoke(messages, config, **keywords)
+        if provider.blocking:
+            stream = from_thread(bound.stream(messages, config, **keywords))
+        else:
+            stream = bound.astream(messages, config, **keywords)  # type: ignore[assignment]
+        pieces = progress.follow(stream, request.schemas, shown)
+        seen_as = await relay(pieces, [] if request.internal else watching)
+        progress.message.id = seen_as or progress.message.id
+        return progress.message
+
+    def _streams_underneath(self, origin: Origin, quirks: Quirks) -> bool:
+        """So that the timeout measures silence. Chat Completions does that by itself, cheaply."""
+        cache = self.provider.model.cache
+        cached = get_llm_cache() is not None if cache is None else cache is not False
+        return self.provider.hosted and origin.format != "chat" and not cached
+
+    def _with_tools(
+        self, model: BaseChatModel, request: Request, origin: Origin, quirks: Quirks
+    ) -> tuple[Bound, list[Any]]:
+        """The graph holds the model to its choice of tool, also where that cannot be sent."""
+        if "no stream" in quirks:
+            model = model.model_copy(update={"disable_streaming": True})
+        if wrapped(self.model) is not self.model:
+            model = self.model.model_copy(update={"model": model})
+        choice: Any = {"required": "any"}.get(request.tool_choice, request.tool_choice)
+        if choice == "none":
+            choice = self.native and "no choice of none" not in quirks and self.provider.none
+        elif "no forced choice" in quirks:
+            choice = "auto"
+        elif self.native:
+            choice = alias(choice)
+        own = [] if request.internal else self.provider.own_tools
+        if not choice or not (tools := [*self._offer(request, origin, quirks), *own]):
+            return model, []
+        try:
+            chosen = {} if choice == "auto" else {"tool_choice": choice}
+            return model.bind_tools(tools, **chosen), tools
+        except NotImplementedError:
+            raise CheckreinError(
+                "It has no tool calling. Wrap it in checkrein.models.protocol.TextProtocol"
+            ) from None
+
+    def _offer(self, request: Request, origin: Origin, quirks: Quirks) -> list[Any]:
+        key = (origin, quirks, *map(id, request.tools))
+        if key not in self._offers:
+            if len(self._offers) >= 256:
+                self._offers.clear()
+            functions = [tool.get("function", tool) for tool in request.tools]
+            if self.native:
+                sent = self.provider.functions(list(map(_aliased, functions)), origin, quirks)
+            else:
+                sent = list(map(as_tool, map(conservative, functions)))
+            self._offers[key] = sent, tuple(request.tools)  # which keeps their ids from reuse
+        return self._offers[key][0]
+
+    def _limit(self, request: Request) -> int | None:
+        """The budget's limit, if the model takes one and might otherwise go past it."""
+        model, cap, wanted = self.provider.model, self.provider.cap, request.max_tokens
+        if wanted is None or cap not in type(model).model_fields:
+            return None
+        own = max(getattr(model, cap) or 0, 0) or self.provider.profile.get("max_output_tokens")
+        return None if own and wanted >= own else max(1, min(wanted, own or _USUAL_REPLY_LIMIT))
+
+    def _secrets(self) -> list[str]:
+        values = vars(self.provider.model).values()
+        keys = [each.get_secret_value() for each in values if hasattr(each, "get_secret_value")]
+        return [key for key in keys if len(key) >= 6]
 
     def notice_truncation(self, request: Request, reply: AIMessage) -> None:
         """Warn once of a server that drops the start of a long prompt and says nothing."""
@@ -79,67 +218,8 @@ class Client:
                 stacklevel=2,
             )
 
-    async def _reply(
-        self, request: Request, quirks: frozenset[Quirk], progress: Progress
-    ) -> AIMessage:
-        if "no tool_choice" in quirks:  # the graph still holds the model to the choice
-            tools = () if request.tool_choice == "none" else request.tools
-            request = replace(request, tools=tools, tool_choice="auto")
-        runnable, settings = self._bind(request)
-        if limit := self._reply_limit(request.max_tokens):
-            settings = {**settings, "max_tokens": limit}
-        # `invoke` would stream too for these, and then complete cut-off arguments.
-        if not (progress.on_text or "only streams" in quirks or watchers()):
-            return await on_thread(partial(runnable.invoke, request.messages, **settings))
-        if "no stream_options" in quirks:
-            settings = {**settings, "stream_usage": False}
-        stream = runnable.stream(request.messages, {"tags": [UNWATCHED]}, **settings)
-        functions = [tool.get("function", tool) for tool in request.tools]
-        schemas = {each["name"]: each.get("parameters", {}) for each in functions}
-        pieces = progress.follow(from_thread(stream), schemas, bool(progress.on_text or watchers()))
-        seen_as = await relay(pieces, [] if request.internal else watchers())
-        progress.message.id = seen_as or progress.message.id
-        return progress.message
 
-    def _bind(self, request: Request) -> _Bound:
-        key = (request.tool_choice, *map(id, request.tools))
-        if known := self._bound.get(key):
-            return known[0]
-        runnable = self._with_tools(request.tools, request.tool_choice)
-        # The SDK's own timeout ends the thread of an attempt that was walked away from.
-        timed = speaks_openai(wrapped(self.model))
-        bound = runnable, {"timeout": self._timeout + 1} if timed else {}
-        if len(self._bound) >= 256:
-            self._bound.clear()
-        # Holding the tools keeps their ids from being reused.
-        self._bound[key] = bound, tuple(request.tools)
-        return bound
-
-    def _with_tools(
-        self, tools: Sequence[dict[str, Any]], choice: str
-    ) -> Runnable[LanguageModelInput, AIMessage]:
-        # Other integrations take "none" for a tool's name, and call "required" "any".
-        if not tools or (choice == "none" and not speaks_openai(self.model)):
-            return self.model
-        chosen = (
-            {} if choice == "auto" else {"tool_choice": {"required": "any"}.get(choice, choice)}
-        )
-        try:
-            return self.model.bind_tools([conservative(tool) for tool in tools], **chosen)
-        except NotImplementedError:
-            raise CheckreinError(
-                "It has no tool calling. Wrap it in checkrein.models.protocol.TextProtocol"
-            ) from None
-
-    def _reply_limit(self, wanted: int | None) -> int | None:
-        """`wanted`, if the model takes a limit and would otherwise go past this one."""
-        model = wrapped(self.model)
-        if wanted is None or "max_tokens" not in type(model).model_fields:
-            return None
-        own = getattr(model, "max_tokens", None) or (model.profile or {}).get("max_output_tokens")
-        return max(1, wanted) if wanted < (own or _USUAL_REPLY_LIMIT) else None
-
-    def _secrets(self) -> tuple[str, ...]:
-        values = vars(wrapped(self.model)).values()
-        keys = [each.get_secret_value() for each in values if hasattr(each, "get_secret_value")]
-        return tuple(key for key in keys if len(key) >= 6)
+def _aliased(function: dict[str, Any]) -> dict[str, Any]:
+    if alias(name := function["name"]) == name:
+        return function
+    return function | {"name": alias(name), "description": f"{name}: {function['description']}"}

@@ -1,119 +1,152 @@
-"""langchain-openai's chat model, with replies read as they were sent.
+"""langchain-openai's chat model, with Chat Completions replies read as they were sent.
 
 It still builds the request, and the SDK still sends it. But its own reading completes cut-off
 arguments, loses calls that have no `index`, and drops the fields that providers want back.
 """
 
+import asyncio
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import aclosing, closing, suppress
 from typing import Any
 
 import httpx2
-from langchain_core.callbacks import CallbackManagerForLLMRun
-from langchain_core.language_models import LanguageModelInput
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_openai import ChatOpenAI
 from langchain_openai.chat_models.base import BaseChatOpenAI
 
-from checkrein.models.envelope import read_completion, read_stream
+from checkrein.models.envelope import Completion
+from checkrein.models.faults import Quirk
+from checkrein.models.progress import current, worked
 from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
 
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_LINGER = 0.25  # seconds for a response to end after its last event, which saves the connection
 
 
 class Wire(BaseChatOpenAI):
     """Sits just above `BaseChatOpenAI`, so that what a subclass overrides still applies."""
 
-    def _get_request_payload(
-        self, input_: LanguageModelInput, *, stop: list[str] | None = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        payload = super()._get_request_payload(input_, stop=stop, **kwargs)
-        if "messages" not in payload or not isinstance(input_, list):
-            return payload
-        reasoning = REASONING_FIELDS if os.getenv("CHECKREIN_REPLAY_REASONING") != "0" else ()
-        for message, sent in zip(input_, payload["messages"], strict=True):
-            if kept := getattr(message, "additional_kwargs", None):
-                sent.update({key: kept[key] for key in reasoning if key in kept})
-                for call in sent.get("tool_calls", ()):
-                    if extra := kept.get(EXTRA_CONTENT, {}).get(call["id"]):
-                        call[EXTRA_CONTENT] = extra
-        return payload
-
     def _generate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        if self._use_responses_api({**self.model_kwargs, **kwargs}):
-            return super()._generate(messages, stop, run_manager, **kwargs)
-        response = self._post(self._get_request_payload(messages, stop=stop, **kwargs), False)
-        return ChatResult(generations=[ChatGeneration(message=read_completion(response.content))])
+        completion = Completion()
+        for _ in self._texts(self._request(messages, stop, **kwargs), completion):
+            pass
+        return ChatResult(generations=[ChatGeneration(message=completion.message())])
+
+    async def _agenerate(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        completion = Completion()
+        async for _ in self._atexts(self._request(messages, stop, **kwargs), completion):
+            pass
+        return ChatResult(generations=[ChatGeneration(message=completion.message())])
 
     def _stream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        *,
-        stream_usage: bool | None = None,
-        **kwargs: Any,
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
-        payload = self._get_request_payload(messages, stop=stop, **kwargs)
-        if stream_usage is not False and self.stream_usage is not False:
-            payload.setdefault("stream_options", {"include_usage": True})
-        response = self._post(payload, True)
-        try:
-            for chunk in read_stream(response.iter_bytes()):
-                generation = ChatGenerationChunk(message=chunk)
-                if run_manager:
-                    run_manager.on_llm_new_token(generation.text, chunk=generation)
-                yield generation
-        finally:
-            response.close()
+        completion = Completion()
+        for text in self._texts(self._request(messages, stop, **kwargs), completion):
+            yield ChatGenerationChunk(message=AIMessageChunk(content=text))
+        yield ChatGenerationChunk(message=completion.last_chunk())
 
-    def _requires_finish_signal(self) -> bool:
-        # `read_stream` checks this itself, and also knows the stream's end marker.
-        return self._use_responses_api({}) and super()._requires_finish_signal()
+    async def _astream(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        completion = Completion()
+        async for text in self._atexts(self._request(messages, stop, **kwargs), completion):
+            yield ChatGenerationChunk(message=AIMessageChunk(content=text))
+        yield ChatGenerationChunk(message=completion.last_chunk())
 
-    def _post(self, payload: dict[str, Any], stream: bool) -> httpx2.Response:
-        self._ensure_sync_client_available()
-        options = {option: payload.pop(key) for key, option in _OPTIONS.items() if key in payload}
-        extra = payload.pop("extra_body", None) or {}
-        host = self.root_client.base_url.host
-        if "max_completion_tokens" in payload and not host.endswith(("openai.com", "azure.com")):
-            # Other servers ignore the newer name, and then nothing limits the reply.
-            payload["max_tokens"] = payload.pop("max_completion_tokens")
-        response: httpx2.Response = self.root_client.post(
-            "/chat/completions",
-            cast_to=httpx2.Response,
-            body={**payload, **extra, "stream": stream},
-            options=options,
-            stream=stream,
-        )
-        return response
+    def _texts(self, request: dict[str, Any], completion: Completion) -> Iterator[str]:
+        with closing(self.root_client.post(**request)) as response:
+            for block in response.iter_bytes():
+                current.get().hear(unpacked=len(block))
+                yield from filter(None, completion.feed(block))
+                if completion.done:
+                    return
+        yield from filter(None, completion.feed(None))
+
+    async def _atexts(self, request: dict[str, Any], completion: Completion) -> AsyncIterator[str]:
+        async with aclosing(await self.root_async_client.post(**request)) as response:
+            blocks = response.aiter_bytes()
+            while not completion.done:
+                block = await anext(blocks, None)
+                current.get().hear(unpacked=len(block or b""))
+                size = response.num_bytes_downloaded if block is None else len(block)
+                for text in filter(None, await worked(size, completion.feed, block)):
+                    yield text
+                if block is None:
+                    return
+            with suppress(TimeoutError, httpx2.HTTPError):
+                await asyncio.wait_for(anext(blocks, None), _LINGER)
+
+    def _request(
+        self, messages: list[BaseMessage], stop: Any, quirks: Collection[Quirk] = (), **kwargs: Any
+    ) -> dict[str, Any]:
+        body = self._payload(messages, stop, kwargs)
+        _add_reasoning(body["messages"], messages, quirks)
+        options = {option: body.pop(key) for key, option in _OPTIONS.items() if key in body}
+        # Most servers ignore the newer name, and then nothing limits the reply.
+        if limit := body.pop("max_completion_tokens", None) or body.pop("max_tokens", None):
+            body["max_completion_tokens" if "max_completion_tokens" in quirks else "max_tokens"] = (
+                limit
+            )
+        body |= body.pop("extra_body", None) or {}
+        body["stream"] = "no stream" not in quirks
+        if body["stream"] and "no stream_options" not in quirks:
+            body.setdefault("stream_options", {"include_usage": True})
+        sending = {"path": "/chat/completions", "cast_to": httpx2.Response, "stream": True}
+        return sending | {"body": body, "options": options}
+
+    def _payload(self, messages: list[BaseMessage], stop: Any, kwargs: Any) -> dict[str, Any]:
+        """What langchain-openai would send, learnt by giving it a client that sends nothing."""
+        unsent = _Unsent()
+        copy = self.model_copy(update={"client": unsent, "root_client": unsent})
+        with suppress(InterruptedError):
+            super(Wire, copy)._generate(messages, stop, **kwargs)
+        return unsent.payload
 
 
-class Endpoint(ChatOpenAI, Wire):
-    """Any OpenAI-compatible chat endpoint."""
+class _Unsent:
+    payload: dict[str, Any]
+
+    def __getattr__(self, resource: str) -> "_Unsent":
+        return self
+
+    def __call__(self, **payload: Any) -> None:
+        self.payload = payload
+        raise InterruptedError
 
 
-def rewired(model: BaseChatOpenAI) -> BaseChatOpenAI:
-    """A copy of a user's model that reads replies as `Endpoint` does and leaves retries to us."""
-    copy = model.model_copy(update={"max_retries": 0})
-    if not isinstance(model, Wire):
-        object.__setattr__(copy, "__class__", _with_wire(type(model)))
-    if hasattr(model.root_client, "with_options"):
-        copy.root_client = model.root_client.with_options(max_retries=0)
-        copy.client = copy.root_client.chat.completions
+def _add_reasoning(
+    sending: list[dict[str, Any]], messages: list[BaseMessage], quirks: Collection[Quirk]
+) -> None:
+    fields = REASONING_FIELDS if os.getenv("CHECKREIN_REPLAY_REASONING") != "0" else ()
+    turns = [sent for sent in sending if sent["role"] == "assistant"]
+    stored = [message.additional_kwargs for message in messages if message.type == "ai"]
+    for sent, kept in zip(turns, stored, strict=False):
+        sent.update({key: kept[key] for key in fields if key in kept})
+        if "reasoning on every turn" in quirks:
+            sent.setdefault("reasoning_content", " ")  # an empty one counts as missing
+        for call in sent.get("tool_calls", ()):
+            if extra := kept.get(EXTRA_CONTENT, {}).get(call["id"]):
+                call[EXTRA_CONTENT] = extra
+        if "signed calls" in quirks and sent.get("tool_calls"):
+            sent["tool_calls"][0].setdefault(EXTRA_CONTENT, _UNSIGNED)
+
+
+def with_wire(model: Any) -> Wire:
+    """A copy of a langchain-openai model, of whatever subclass, that is also a `Wire`."""
+    copy: Wire = model.model_copy(update={"use_responses_api": False})
+    object.__setattr__(copy, "__class__", _wired(model.__class__))
     return copy
 
 
 @functools.cache
-def _with_wire(kind: type[BaseChatOpenAI]) -> type:
-    if kind in (ChatOpenAI, BaseChatOpenAI):
-        return Endpoint if kind is ChatOpenAI else Wire
-    return type(kind.__name__, (kind, Wire), {"__module__": kind.__module__})
+def _wired(kind: type) -> type:
+    bases = (Wire,) if kind is BaseChatOpenAI else (kind, Wire)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})

@@ -1,7 +1,7 @@
 """The body of a chat completion, plain or streamed, as OpenAI-compatible servers really send it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from langchain_core.messages import AIMessage, AIMessageChunk
@@ -16,69 +16,90 @@ from checkrein.models.reading.stored import REASONING_FIELDS
 _FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
 
 
-def read_completion(data: bytes) -> AIMessage:
-    body = _object(data)
-    choice = _choice(body)
-    message = choice.get("message")
-    if not isinstance(message, dict):
-        raise BadEnvelope("The server's response held no reply", body if "msg" in body else None)
-    calls = [
-        {"id": id_, "name": name, "args": _as_text(args), "extra_content": extra}
-        for _, id_, name, args, extra in _calls(message)
-    ]
-    valid, invalid = [], []
-    for call in calls:
-        if (args := _strictly(call["args"])) is None:
-            invalid.append(invalid_tool_call(name=call["name"], args=call["args"], id=call["id"]))
-        else:
-            valid.append(tool_call(name=call["name"], args=args, id=call["id"]))
-    return AIMessage(
-        _content(message),
-        additional_kwargs=_extras(message) | ({RAW_CALLS: calls} if calls else {}),
-        tool_calls=valid,
-        invalid_tool_calls=invalid,
-        usage_metadata=_usage(body),
-        response_metadata=_metadata(body.get("model"), choice.get("finish_reason")),
-    )
+class Completion:
+    """Feed it the bytes of a response, streamed or not, and then ask for the `message`."""
 
+    def __init__(self) -> None:
+        self.done = False
+        self._events = _Events()
+        self._deltas = CallDeltas()
+        self._whole_calls: list[dict[str, Any]] = []
+        self._texts: list[str] = []
+        self._extras: dict[str, list[Any]] = {}
+        self._usage: UsageMetadata | None = None
+        self._finish = self._model = None
 
-def read_stream(data: Iterable[bytes]) -> Iterator[AIMessageChunk]:
-    """Text as it comes. Calls and usage come in the last chunk, once they are known to be whole."""
-    deltas = CallDeltas()
-    usage = finish = model = None
-    details: list[Any] = []  # kept apart, since merging chunks would run their fields together
-    answered = done = False
-    for event in _events(data):
-        if done := event == b"[DONE]":
-            break
-        body = _object(event)
+    def feed(self, block: bytes | None) -> list[str]:
+        """The pieces of text that `block` completes. None is the end of the response."""
+        before = len(self._texts)
+        for event in self._events.feed(block):
+            self.done = self.done or event == b"[DONE]"
+            if not self.done:
+                self._read(_object(event))
+        return self._texts[before:]
+
+    def _read(self, body: dict[str, Any]) -> None:
         choice = _choice(body)
         # Some servers repeat a running total on every chunk.
-        usage = _usage(body) or _usage(choice) or usage
-        finish, model = choice.get("finish_reason") or finish, body.get("model") or model
-        if isinstance(delta := choice.get("delta") or choice.get("message"), dict):
-            answered = True
-            for call in _calls(delta):
-                deltas.add(*call)
-            extras = _extras(delta)
-            details += extras.pop("reasoning_details", ())
-            yield AIMessageChunk(content=_content(delta), additional_kwargs=extras)
-    if not (finish or (answered and done)):
-        raise BadEnvelope("The stream ended before the reply did")
-    calls = deltas.calls()
-    whole = {RAW_CALLS: calls, "reasoning_details": details}
-    yield AIMessageChunk(
-        content="",
-        additional_kwargs={key: value for key, value in whole.items() if value},
-        tool_call_chunks=[
-            tool_call_chunk(name=call["name"], args=call["args"], id=call["id"], index=i)
-            for i, call in enumerate(calls)
-            if _strictly(call["args"]) is not None  # LangChain would complete the others
-        ],
-        usage_metadata=usage,
-        response_metadata=_metadata(model, finish),
-        chunk_position="last",
-    )
+        self._usage = _usage(body) or _usage(choice) or self._usage
+        self._finish = choice.get("finish_reason") or self._finish
+        self._model = body.get("model") or self._model
+        if not isinstance(delta := choice.get("delta") or choice.get("message"), dict):
+            return
+        self._texts.append(_content(delta))
+        for key in (*REASONING_FIELDS, "refusal"):
+            if isinstance(delta.get(key), str | list):
+                self._extras.setdefault(key, []).append(delta[key])
+        for index, id_, name, args, extra in _calls(delta):
+            if self._events.streamed:
+                self._deltas.add(index, id_, name, args, extra)
+            else:
+                call = {"id": id_, "name": name, "args": _as_text(args), "extra_content": extra}
+                self._whole_calls.append(call)
+
+    def message(self) -> AIMessage:
+        if not self._events.streamed and not self._texts:
+            raise BadEnvelope("The server's response held no reply")
+        if self._events.streamed and not (self._finish or (self._texts and self.done)):
+            raise BadEnvelope("The stream ended before the reply did")
+        calls = self._whole_calls or self._deltas.calls()
+        valid, invalid = [], []
+        for call in calls:
+            named = {"name": call["name"], "id": call["id"]}
+            if (args := _strictly(call["args"])) is None:
+                invalid.append(invalid_tool_call(args=call["args"], **named))
+            else:
+                valid.append(tool_call(args=args, **named))
+        extras = {key: _together(pieces) for key, pieces in self._extras.items()}
+        return AIMessage(
+            "".join(self._texts),
+            additional_kwargs=extras | ({RAW_CALLS: calls} if calls else {}),
+            tool_calls=valid,
+            invalid_tool_calls=invalid,
+            usage_metadata=self._usage,
+            response_metadata=_metadata(self._model, self._finish),
+        )
+
+    def last_chunk(self) -> AIMessageChunk:
+        """All but the text. Calls come only now, once they are known to be whole."""
+        whole = self.message()
+        return AIMessageChunk(
+            content="",
+            additional_kwargs=whole.additional_kwargs,
+            tool_call_chunks=[  # LangChain would complete the invalid ones
+                tool_call_chunk(name=c["name"], args=json.dumps(c["args"]), id=c["id"], index=i)
+                for i, c in enumerate(whole.tool_calls)
+            ],
+            usage_metadata=whole.usage_metadata,
+            response_metadata=whole.response_metadata,
+            chunk_position="last",
+        )
+
+
+def _together(pieces: list[Any]) -> str | list[Any]:
+    if listed := [each for piece in pieces if isinstance(piece, list) for each in piece]:
+        return listed
+    return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 def _strictly(arguments: str) -> dict[str, Any] | None:
@@ -90,38 +111,39 @@ def _strictly(arguments: str) -> dict[str, Any] | None:
     return args if isinstance(args, dict) else None
 
 
-def _events(data: Iterable[bytes]) -> Iterator[bytes]:
+class _Events:
     """The data of each server-sent event; or the whole body, from a server that did not stream."""
-    held: list[bytes] = []
-    other: list[bytes] = []
-    for line in _lines(data):
-        if line.startswith(b"data:"):
-            if held and line[5:].strip().startswith((b'{"', b"[DONE]")) and held[-1].endswith(b"}"):
-                yield b"\n".join(held)
-                held = []
-            held.append(line[5:].strip())
+
+    def __init__(self) -> None:
+        self.streamed = False
+        self._partial: list[bytes] = []
+        self._held: list[bytes] = []
+        self._other: list[bytes] = []
+
+    def feed(self, block: bytes | None) -> Iterator[bytes]:
+        # Split as bytes: text has more line breaks than the protocol does, such as U+2028.
+        *ended, rest = (b"\n\n" if block is None else block).split(b"\n")
+        for end in ended:
+            line, self._partial = b"".join([*self._partial, end]), []
+            yield from self._line(line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r"))
+        self._partial.append(rest)
+        if block is None and not self.streamed:
+            yield b"\n".join(self._other)
+
+    def _line(self, line: bytes) -> Iterator[bytes]:
+        data = line[5:].strip() if line.startswith(b"data:") else None
+        unparted = data and data.startswith((b'{"', b"[DONE]")) and self._held[-1:]
+        if not line or (unparted and self._held[-1].endswith(b"}")):
+            if event := b"\n".join(self._held).strip():
+                yield event
+            self._held = []
+        if data is not None:
+            self.streamed = True
+            self._held.append(data)
         elif line.startswith(b"error:"):
             yield b'{"error": %s}' % line[6:]
-        elif not line and held:
-            if event := b"\n".join(held).strip():
-                yield event
-            held = []
         elif line and not line.startswith((b":", b"event:", b"id:", b"retry:")):
-            other.append(line)
-    if held or other:
-        yield b"\n".join(held or other)
-
-
-def _lines(data: Iterable[bytes]) -> Iterator[bytes]:
-    # Split as bytes: text has more line breaks than the protocol does, such as U+2028.
-    partial: list[bytes] = []
-    for block in data:
-        *ended, rest = block.split(b"\n")
-        for line in ended:
-            yield b"".join([*partial, line]).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r")
-            partial = []
-        partial.append(rest)
-    yield b"".join(partial)
+            self._other.append(line)
 
 
 def _object(data: bytes) -> dict[str, Any]:
@@ -185,11 +207,6 @@ def _content(message: dict[str, Any]) -> str:
     return "".join(str(part.get("text") or "") for part in parts)
 
 
-def _extras(message: dict[str, Any]) -> dict[str, Any]:
-    keys = (*REASONING_FIELDS, "refusal")
-    return {key: message[key] for key in keys if isinstance(message.get(key), str | list)}
-
-
 def _metadata(model: Any, finish: Any) -> dict[str, Any]:
     known = {"model_provider": "openai", "model_name": model, "finish_reason": finish}
     return {key: str(value) for key, value in known.items() if value}
@@ -203,8 +220,9 @@ def _usage(body: dict[str, Any]) -> UsageMetadata | None:
         return None
     counts = UsageMetadata(input_tokens=sent, output_tokens=written, total_tokens=sent + written)
     cached = _count(usage, "prompt_tokens_details", "cached_tokens")
-    if cached := cached or _count(usage, "prompt_cache_hit_tokens"):
-        counts["input_token_details"] = {"cache_read": cached}
+    cached = cached or _count(usage, "prompt_cache_hit_tokens") or _count(usage, "cached_tokens")
+    if (stored := _count(usage, "prompt_tokens_details", "cache_write_tokens")) or cached:
+        counts["input_token_details"] = {"cache_read": cached, "cache_creation": stored}
     if reasoning := _count(usage, "completion_tokens_details", "reasoning_tokens"):
         counts["output_token_details"] = {"reasoning": reasoning}
     return counts

@@ -1,6 +1,7 @@
 """What a provider's error means: try again, shrink the request, or stop."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,19 +42,47 @@ _QUOTA_GONE = re.compile(
     re.I,
 )
 _ASKED_WAIT = re.compile(r"(?:again|retry) (?:in|after) (\d+(?:\.\d+)?) ?(ms|s)", re.I)
-# What a server may refuse, and that a request can do without.
-Quirk = Literal["only streams", "no tool_choice", "no stream_options"]
+# What a server may demand or refuse, and how it says so. A request can be changed to suit.
+Quirk = Literal[
+    "only streams",
+    "no stream",
+    "no stream_options",
+    "no forced choice",
+    "no choice of none",
+    "no strict",
+    "no cache_control",
+    "max_completion_tokens",
+    "responses",
+    "no responses",
+    "reasoning on every turn",
+    "signed calls",
+    "no turns",
+]
 _QUIRKS: dict[Quirk, str] = {
     "only streams": r"only supports? stream|for non-streaming calls|support http call",
-    "no tool_choice": r"tool_choice",
     "no stream_options": r"stream_options",
+    "no stream": r"verified to stream|'param': 'stream'|stream(?:ing)?\W+(?:\w+ ){0,3}not support"
+    r"|not support\w* stream|with stream\b",
+    "responses": r"(?:use|only supported in) /?v1/responses",
+    "no forced choice": r"tool_choice",
+    "no choice of none": r"tool_choice",
+    "no strict": r"\bstrict\b|invalid schema|too complex|grammar",
+    "no cache_control": r"cache_control",
+    "max_completion_tokens": r"use\W+max_completion_tokens",
+    "reasoning on every turn": r"reasoning_content\W.*(?:must be passed|missing)"
+    r"|missing\W+reasoning_content",
+    "signed calls": r"missing a thought_signature",
+    "no turns": r"signature|`thinking`|encrypted|'reasoning' item|item\W+(?:with id\W+)?rs_"
+    r"|tool_use\W+(?:ids?|block|with)",
 }
-_PERMANENT = re.compile(r"invalid[_ ]?(?:request|api|param)|authenticat|data_?inspection", re.I)
+_PERMANENT = re.compile(
+    r"invalid[_ ]?(?:request|api|param|prompt|arg)|authenticat|permission|data_?inspection", re.I
+)
 _SECRET = re.compile(r"\bsk-[\w*.-]{6,}|(?<=Bearer )\S+|(?<=://)[^/\s@]+@|(?<=key=)[^&\s]+")
 _ADVICE = {
-    401: "Check the API key (OPENAI_API_KEY).",
+    401: "Check the API key, {key}.",
     403: "Check that this key may use this model.",
-    404: "Check the model's name and the base URL (OPENAI_BASE_URL), which usually ends in /v1.",
+    404: "Check the model's name and {address}.",
 }
 
 
@@ -70,19 +99,27 @@ class Fault:
     kind: Literal["passing", "lasting", "overflow"]
     message: str
     wait: float | None = None  # the least that the provider asks for
-    quirk: Quirk | None = None
+    quirks: tuple[Quirk, ...] = ()  # which may explain it
 
 
-def diagnose(error: BaseException, secrets: tuple[str, ...] = ()) -> Fault:
+def diagnose(
+    error: BaseException, secrets: Sequence[str], settings: Mapping[str, str], began: bool
+) -> Fault:
+    """`settings` names the `key` and the `address`. `began` is whether a 200 had come."""
     body = getattr(error, "body", None)
+    if isinstance(body, dict) and isinstance(body.get("error"), dict):
+        body = body["error"]
     status = _status(error, body)
+    in_envelope = isinstance(error, BadEnvelope) or (
+        began and not isinstance(error, CheckreinError)
+    )
     said = _said(error, body)
     evidence = f"{said} {body or ''}"[:4000]
     for secret in secrets:
         said = said.replace(secret, "***")
     said = " ".join(_SECRET.sub("***", said[:2000]).split())[:300].rstrip(".")
     cause = f"HTTP {status}: {said}" if status else said
-    if _out_of_credit(status, evidence, isinstance(error, BadEnvelope)):
+    if _out_of_credit(status, evidence, in_envelope):
         return Fault("lasting", f"The account is out of credit ({cause}). Top it up.")
     too_long = status == 413 or (status != 429 and _OVERFLOW.search(evidence))
     if too_long or isinstance(error, ContextOverflowError):
@@ -91,15 +128,20 @@ def diagnose(error: BaseException, secrets: tuple[str, ...] = ()) -> Fault:
         return Fault("passing", f"{cause}. Check that the server is running and can be reached.")
     if status:
         passing = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
-    elif isinstance(error, BadEnvelope):
+    elif in_envelope:
         passing = not _PERMANENT.search(evidence)
     else:
         passing = isinstance(error, ModelError) and error.is_retryable
     if passing:
         return Fault("passing", f"{cause}.", _wait(error, evidence))
-    quirks = (quirk for quirk, sign in _QUIRKS.items() if re.search(sign, evidence))
-    quirk = next(quirks, None) if status in (400, 422) else None
-    return Fault("lasting", f"{cause}. {_advice(status, evidence)}".strip(), quirk=quirk)
+    advice = _advice(status, evidence).format_map(settings)
+    return Fault("lasting", f"{cause}. {advice}".strip(), quirks=_quirks(status, evidence))
+
+
+def _quirks(status: int | None, evidence: str) -> tuple[Quirk, ...]:
+    signs = _QUIRKS.items() if status in (400, 404, 422) else ()
+    found = [quirk for quirk, sign in signs if re.search(sign, evidence, re.I)]
+    return (*found, "no responses") if status in (404, 405, 501) else tuple(found)
 
 
 def _advice(status: int | None, evidence: str) -> str:
@@ -115,7 +157,8 @@ def _status(error: BaseException, body: Any) -> int | None:
     inner = body if isinstance(body, dict) else {}
     response = getattr(error, "response", None)
     codes = (getattr(each, "status_code", None) for each in (error, response))
-    for code in (*codes, inner.get("code"), inner.get("status"), inner.get("status_code")):
+    google = (getattr(each, "code", None) for each in (error, error.__cause__))
+    for code in (*codes, *google, inner.get("code"), inner.get("status"), inner.get("status_code")):
         if re.fullmatch(r"[45]\d\d", str(code)):
             return int(str(code))
     return None

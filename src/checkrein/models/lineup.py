@@ -3,6 +3,7 @@
 import math
 from asyncio import sleep
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -10,13 +11,11 @@ from langchain_core.messages import AIMessage
 
 from checkrein.errors import UsageError
 from checkrein.models.client import Client
-from checkrein.models.prices import Price, find_price
+from checkrein.models.names import default_window, describe_model
+from checkrein.models.prices import Bill, ListPrice, Price, find_price
 from checkrein.models.request import Answered, Listener, ModelFailure, Request
-from checkrein.models.resolve import default_window, describe_model, resolve_model
-from checkrein.models.turns import sent_texts
 from checkrein.state.budget import Usage
 from checkrein.timing import Deadline, backoff
-from checkrein.tokens import estimate_tokens
 
 ATTEMPTS = 3  # for each model
 _PATIENCE = 5.0  # seconds worth waiting for a model while another could answer
@@ -33,18 +32,33 @@ class Lineup:
         prices: Mapping[str, Price],
         provider_tools: Sequence[dict[str, Any]] = (),
     ) -> None:
-        self.models = [resolve_model(spec) for spec in specs]
+        if isinstance(provider_tools, dict) or not all(isinstance(t, dict) for t in provider_tools):
+            raise UsageError('provider_tools is a list of dicts, like [{"type": "web_search"}].')
+        self._clients = [Client(spec, timeout) for spec in specs]
+        self.models = [client.model for client in self._clients]
         self.described = [describe_model(model) for model in self.models]
         self.window = min(map(default_window, self.models))
-        self.caches_prefix = False
         self._prices = prices
-        self._clients = [Client(model, timeout) for model in self.models]
+        first = self._clients[0].provider
+        for client in self._clients:
+            if type(client.provider) is type(first):  # another provider would refuse them
+                client.provider.own_tools = list(provider_tools)
 
     def load(self) -> None:
         """Do what is slow and blocks. The embedded model may take minutes to fetch."""
         if load := getattr(self.models[0], "load", None):
             load()
+        self._clients[0].connect()
         self._known_prices()
+
+    @cached_property
+    def caches_prefix(self) -> bool:
+        """Whether a change to the start of a request costs money or reasoning."""
+        prices = (find_price(each, self._prices) for each in self.described)
+        return any(
+            client.native and (client.provider.binds_thinking or bool(price and price.of(1, 0)))
+            for client, price in zip(self._clients, prices, strict=True)
+        )
 
     async def ask(
         self,
@@ -100,20 +114,23 @@ class Lineup:
 
     def affordable(self, prompt_tokens: int, dollars: float) -> float:
         """The reply tokens that `dollars` buy, after a prompt that is already paid for."""
-        rates = [price.of(0, 1) for price in self._known_prices()]
+        rates = [
+            (price.of(prompt_tokens, 1000) - price.of(prompt_tokens, 0)) / 1000
+            for price in self._known_prices()
+        ]
         return min((dollars / rate for rate in rates if rate), default=math.inf)
 
     def used(self, answered: Answered, estimated_prompt: int) -> Usage:
         """What the provider reports; an estimate where it reports nothing."""
-        reported = answered.message.usage_metadata
-        prompt = (reported and reported["input_tokens"]) or estimated_prompt
-        reply = (reported and reported["output_tokens"]) or estimate_tokens(
-            "".join(sent_texts(answered.message))
-        )
+        bill = Bill.of(answered.message, estimated_prompt)
         named = (each for each in self.described if each["name"] == answered.model)
         price = find_price(next(named, self.described[0]), self._prices)
-        cost = price.of(prompt, reply) if price else 0.0
-        return Usage(steps=1, input_tokens=prompt, output_tokens=reply, cost=cost)
+        return Usage(
+            steps=1,
+            input_tokens=bill.input_tokens,
+            output_tokens=bill.output_tokens,
+            cost=price.cost(bill) if price else 0.0,
+        )
 
-    def _known_prices(self) -> list[Price]:
+    def _known_prices(self) -> list[Price | ListPrice]:
         return [price for each in self.described if (price := find_price(each, self._prices))]

@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from checkrein.errors import UsageError
+from checkrein.models.dialects import as_tool, inlined
 
 Schema = dict[str, Any]
 
@@ -51,14 +52,13 @@ class Offer:
         return cls.of(kwargs.pop("tools", ()), kwargs.pop("tool_choice", None))
 
     def as_kwargs(self) -> dict[str, Any]:
-        tools = [{"type": "function", "function": each} for each in self.tools]
+        tools = list(map(as_tool, self.tools))
         return {"tools": tools, "tool_choice": "required" if self.forced else "auto"}
 
 
 def parameters(tool: dict[str, Any]) -> Schema:
     """A tool's schema with its references written out, and `oneOf` as `anyOf`."""
-    root = tool.get("parameters") or {"properties": {}}
-    return {**_inline(root, root, (), 0), "type": "object"}
+    return inlined(tool.get("parameters") or {"properties": {}}, MAX_DEPTH)
 
 
 def list_tools(tools: Sequence[dict[str, Any]]) -> str:
@@ -68,28 +68,6 @@ def list_tools(tools: Sequence[dict[str, Any]]) -> str:
         lines.append(_line(tool["name"], tool))
         lines.extend(_arguments(parameters(tool), "  "))
     return "\n".join(lines)
-
-
-def _inline(schema: Any, root: Schema, within: tuple[str, ...], depth: int) -> Schema:
-    if not isinstance(schema, dict) or depth > MAX_DEPTH:
-        return {}
-    flat = dict(schema)
-    if reference := flat.pop("$ref", None):
-        target: Any = {} if reference in within else root
-        for step in reference.split("/")[1:]:
-            target = target.get(step, {}) if isinstance(target, dict) else {}
-        return {**_inline(target, root, (*within, reference), depth), **flat}
-    if len(flat.get("allOf", ())) == 1:
-        return _inline({**flat.pop("allOf")[0], **flat}, root, within, depth)
-    if branches := flat.pop("oneOf", None) or flat.get("anyOf"):
-        flat["anyOf"] = [_inline(each, root, within, depth + 1) for each in branches]
-    if "items" in flat:
-        flat["items"] = _inline(flat["items"], root, within, depth + 1)
-    if fields := flat.get("properties"):
-        flat["properties"] = {
-            name: _inline(each, root, within, depth + 1) for name, each in fields.items()
-        }
-    return flat
 
 
 def _arguments(schema: Schema, indent: str) -> Iterator[str]:

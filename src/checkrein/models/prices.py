@@ -3,37 +3,97 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
+
+from langchain_core.messages import AIMessage
+
+from checkrein.models.reading.endings import provider_calls
+from checkrein.models.turns import sent_texts
+from checkrein.tokens import estimate_tokens
+
+_MOST = 10**9  # a count above this is a server's mistake
+
+
+@dataclass(frozen=True)
+class Bill:
+    """What one reply used, under the names that genai-prices gives it."""
+
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    output_reasoning_tokens: int = 0
+    web_searches: int = 0
+
+    @classmethod
+    def of(cls, reply: AIMessage, estimated_prompt: int) -> "Bill":
+        usage: Mapping[str, Any] = reply.usage_metadata or {}
+        sent = _count(usage, "input_tokens") or estimated_prompt
+        written = _count(usage, "output_tokens") or estimate_tokens("".join(sent_texts(reply)))
+        details = usage.get("input_token_details") or {}
+        read = min(sent, _count(details, "cache_read"))
+        stored = min(sent - read, _count(details, "cache_creation", "_input_tokens"))
+        for_an_hour = min(stored, _count(details, "1h_input_tokens"))
+        reasoning = min(written, _count(usage.get("output_token_details") or {}, "reasoning"))
+        searches = provider_calls(reply).count("web_search")
+        return cls(sent, written, read, stored, for_an_hour, reasoning, searches)
+
+
+def _count(counts: Mapping[str, Any], *endings: str) -> int:
+    """By the ends of their names, since LangChain puts a tier or a lifetime in front."""
+    found = (value for key, value in counts.items() if key.endswith(endings))
+    return sum(value for value in found if isinstance(value, int) and 0 < value < _MOST)
 
 
 @dataclass(frozen=True)
 class Price:
-    """US dollars per million tokens."""
+    """US dollars per million tokens. Input from the provider's cache costs `cached`, if given."""
 
     input: float
     output: float
+    cached: float | None = None
 
     def of(self, input_tokens: int, output_tokens: int) -> float:
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
 
+    def cost(self, bill: Bill) -> float:
+        saved = 0.0 if self.cached is None else bill.cache_read_tokens * (self.input - self.cached)
+        return self.of(bill.input_tokens, bill.output_tokens) - saved / 1e6
 
-def find_price(model: Mapping[str, object], given: Mapping[str, Price]) -> Price | None:
+
+@dataclass(frozen=True)
+class ListPrice:
+    """The rates in genai-prices, which vary with caching and with the length of the prompt."""
+
+    name: str
+
+    def of(self, input_tokens: int, output_tokens: int) -> float:
+        """At most: the whole prompt may be written to the cache."""
+        return self.cost(Bill(input_tokens, output_tokens, cache_write_tokens=input_tokens))
+
+    def cost(self, bill: Bill) -> float:
+        import genai_prices  # slow to import, and its table is bundled: nothing is fetched
+
+        usage = genai_prices.Usage(**{name: count for name, count in vars(bill).items() if count})
+        return float(genai_prices.calc_price(usage, self.name).total_price)
+
+
+def find_price(model: Mapping[str, object], given: Mapping[str, Price]) -> Price | ListPrice | None:
     """The user's price for the model so described, or else its list price."""
     name = str(model.get("name"))
     if name in given:
         return given[name]
     provider = str(model.get("provider"))
-    if "local" in provider:
+    if "local" in provider or ("ollama" in provider and "cloud" not in name):
         return Price(0, 0)
     return None if provider == "scripted" else _listed(name)
 
 
 @lru_cache(maxsize=64)
-def _listed(name: str) -> Price | None:
-    import genai_prices  # slow to import, and its table is bundled: nothing is fetched
-
-    usage = genai_prices.Usage(input_tokens=1_000, output_tokens=1_000)
+def _listed(name: str) -> ListPrice | None:
     try:
-        price = genai_prices.calc_price(usage, name)
+        ListPrice(name).of(1, 1)
     except LookupError:
         return None
-    return Price(float(price.input_price) * 1_000, float(price.output_price) * 1_000)
+    return ListPrice(name)

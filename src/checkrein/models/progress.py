@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from checkrein.errors import CheckreinError
 from checkrein.models.chunks import joined
 from checkrein.models.faults import BadEnvelope
 from checkrein.models.reading import Reading, read_reply
+from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.live import LiveText
 from checkrein.models.reading.schemas import Schemas
 from checkrein.models.request import Listener
@@ -22,7 +23,7 @@ from checkrein.models.request import Listener
 T = TypeVar("T")
 
 MAX_BYTES = 64 * 2**20  # of one response; a reply of 128,000 tokens streams in about half
-_CHUNK = 250  # bytes around the text of a chunk
+_CHUNK = 100  # bytes around the text of a chunk
 _LIGHT = 20_000  # bytes that may be worked on without leaving the loop
 
 
@@ -31,19 +32,29 @@ class Progress:
 
     def __init__(self, on_text: Listener | None) -> None:
         self.on_text = on_text
+        self.began = False
+        self.closing = AsyncExitStack()  # the responses, which not every client closes itself
         self._heard = time.monotonic()
-        self._thinking = False
+        self._left = self._thinking = False
         self._received = self._size = 0
+        self._commentary: set[Any] = set()
 
     def silence(self) -> float:
         """Seconds without a byte. A model that has said that it is thinking is not silent."""
         return 0.0 if self._thinking else time.monotonic() - self._heard
 
-    def hear(self, received: int = 0) -> None:
+    def hear(self, received: int = 0, unpacked: int = 0) -> None:
+        """Called by whoever reads the response. It raises to make them stop."""
         self._heard = time.monotonic()
         self._received += received
+        self._size += unpacked
+        if self._left:
+            raise CheckreinError("Nobody waits for the response")
         if max(self._received, self._size) > MAX_BYTES:
             raise CheckreinError(f"The response went on past {MAX_BYTES // 2**20} MB")
+
+    def leave(self) -> None:
+        self.on_text, self._left = None, True
 
     async def follow(
         self, stream: AsyncGenerator[AIMessage, None], schemas: Schemas, shown: bool
@@ -53,23 +64,26 @@ class Progress:
         async with aclosing(stream):
             async for chunk in stream:
                 chunks.append(chunk)
-                self._note(chunk)
-                if shown and (text := await _worked(len(chunk.text), live.feed, chunk.text)):
+                said = self._note(chunk)
+                if shown and (text := await worked(len(said), live.feed, said)):
                     yield self._passed_on(text)
                 await asyncio.sleep(0)  # a model that never waits must not hold the loop
         if not chunks:
             raise BadEnvelope("The stream was empty")
-        self.message = await _worked(self._size, joined, chunks)
+        self.message = await worked(self._size, joined, chunks)
         if shown:
-            reading = await _worked(self._size, read_reply, self.message, schemas)
+            reading = await worked(self._size, read_reply, self.message, schemas)
             if not reading.feedback and (text := live.finish(reading.text)):
                 yield self._passed_on(text)
             yield reading
 
-    def _note(self, chunk: AIMessage) -> None:
-        self._size += _CHUNK + len(chunk.text)
-        self._thinking = isinstance(chunk.content, list) and any(map(_opens_thought, chunk.content))
-        self.hear()
+    def _note(self, chunk: AIMessage) -> str:
+        """Gives the chunk's text, unless that is commentary and so no part of an answer."""
+        blocks = blocks_of(chunk)
+        self._thinking = any(map(_opens_thought, blocks))
+        self._commentary |= {b.get("index") for b in blocks if b.get("phase") == "commentary"}
+        self.hear(unpacked=_CHUNK + len(str(chunk.content)))
+        return "" if any(b.get("index") in self._commentary for b in blocks) else chunk.text
 
     def _passed_on(self, text: str) -> str:
         if self.on_text:
@@ -80,14 +94,14 @@ class Progress:
 current: ContextVar[Progress] = ContextVar("checkrein_progress")
 
 
-def _opens_thought(block: Any) -> bool:
+def _opens_thought(block: dict[str, Any]) -> bool:
     """Whether a block announces reasoning, of which the provider may show nothing more."""
-    if not isinstance(block, dict) or block.get("type") not in ("thinking", "reasoning"):
-        return False
-    return not any(map(block.get, ("thinking", "reasoning", "signature", "encrypted_content")))
+    said = map(block.get, ("thinking", "reasoning", "signature", "encrypted_content"))
+    return block.get("type") in ("thinking", "reasoning") and not any(said)
 
 
-async def _worked(size: int, function: Callable[..., T], *args: Any) -> T:
+async def worked(size: int, function: Callable[..., T], *args: Any) -> T:
+    """Work that grows with `size`, kept off the loop once that is large."""
     return await on_thread(function, *args) if size > _LIGHT else function(*args)
 
 

@@ -3,11 +3,10 @@
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from langchain_core.callbacks import CallbackManagerForLLMRun
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import (
     AIMessage,
@@ -163,43 +162,62 @@ class TextProtocol(BaseChatModel):
         return self.bind(**Offer.of(tools, tool_choice).as_kwargs(), **kwargs)
 
     def _generate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         offer = Offer.take(kwargs)
-        reply = self.model.invoke(_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs)
-        if offer.tools and (calls := read_calls(reply.text)):
-            found = AIMessageChunk(content="", tool_call_chunks=call_chunks(calls)).tool_calls
-            reply = reply.model_copy(update={"content": "", "tool_calls": found})
-        return ChatResult(generations=[ChatGeneration(message=reply)])
+        prompt = _prompt(messages, offer)
+        return _read(self.model.invoke(prompt, {"callbacks": []}, stop=stop, **kwargs), offer)
+
+    async def _agenerate(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        offer = Offer.take(kwargs)
+        reply = self.model.ainvoke(_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs)
+        return _read(await reply, offer)
 
     def _stream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
         offer = Offer.take(kwargs)
         gate = Holdback(prose=not offer.tools)
         # Without the caller's callbacks, or they would hear each reply twice.
         prompt = _prompt(messages, offer)
         for chunk in self.model.stream(prompt, {"callbacks": []}, stop=stop, **kwargs):
-            passed = AIMessageChunk(
-                content=gate.feed(chunk.text),
-                additional_kwargs=chunk.additional_kwargs,
-                response_metadata=chunk.response_metadata,
-                usage_metadata=chunk.usage_metadata,
-            )
-            yield ChatGenerationChunk(message=passed)
-        calls = call_chunks(read_calls(gate.held))
-        rest = "" if calls else gate.held
-        yield ChatGenerationChunk(
-            message=AIMessageChunk(content=rest, tool_call_chunks=calls, chunk_position="last")
-        )
+            yield _passed(chunk, gate)
+        yield _rest(gate)
+
+    async def _astream(
+        self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
+    ) -> AsyncIterator[ChatGenerationChunk]:
+        offer = Offer.take(kwargs)
+        gate, prompt = Holdback(prose=not offer.tools), _prompt(messages, offer)
+        async for chunk in self.model.astream(prompt, {"callbacks": []}, stop=stop, **kwargs):
+            yield _passed(chunk, gate)
+        yield _rest(gate)
+
+
+def _read(reply: AIMessage, offer: Offer) -> ChatResult:
+    if offer.tools and (calls := read_calls(reply.text)):
+        found = AIMessageChunk(content="", tool_call_chunks=call_chunks(calls)).tool_calls
+        reply = reply.model_copy(update={"content": "", "tool_calls": found})
+    return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+def _passed(chunk: AIMessage, gate: Holdback) -> ChatGenerationChunk:
+    passed = AIMessageChunk(
+        content=gate.feed(chunk.text),
+        additional_kwargs=chunk.additional_kwargs,
+        response_metadata=chunk.response_metadata,
+        usage_metadata=chunk.usage_metadata,
+    )
+    return ChatGenerationChunk(message=passed)
+
+
+def _rest(gate: Holdback) -> ChatGenerationChunk:
+    calls = call_chunks(read_calls(gate.held))
+    rest = "" if calls else gate.held
+    last = AIMessageChunk(content=rest, tool_call_chunks=calls, chunk_position="last")
+    return ChatGenerationChunk(message=last)
 
 
 def _prompt(messages: Sequence[BaseMessage], offer: Offer) -> list[dict[str, str]]:

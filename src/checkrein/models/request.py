@@ -20,6 +20,11 @@ class Request:
     estimated_tokens: int = 0
     internal: bool = False  # the reply is the program's own, and no chat client may show it
 
+    @property
+    def schemas(self) -> dict[str, Any]:
+        functions = (tool.get("function", tool) for tool in self.tools)
+        return {each["name"]: each.get("parameters", {}) for each in functions}
+
 
 @dataclass(frozen=True)
 class Answered:

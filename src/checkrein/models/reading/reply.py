@@ -1,12 +1,13 @@
 """Read one reply. A missed call costs a turn and a false one may cost money: in doubt, ask."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import AIMessage
 
 from checkrein.models.reading.arguments import CUT_OFF, BadArguments, read_arguments
+from checkrein.models.reading.endings import answer_text, ending_of, provider_calls, refusal_of
 from checkrein.models.reading.formats.objects import calls_in
 from checkrein.models.reading.literals import sendable
 from checkrein.models.reading.names import bare_name, known_name, unknown_name
@@ -19,18 +20,11 @@ MAX_CHARACTERS = 1_000_000
 # it completes cut-off JSON, and loses the order between good and bad calls.
 RAW_CALLS = "raw_tool_calls"
 
-_FINISH_KEYS = ("finish_reason", "stop_reason", "done_reason", "normalized_finish_reason")
-_CUT = {
-    "length",
-    "max_tokens",
-    "max_output_tokens",
-    "model_length",
-    "model_context_window_exceeded",
-}
-_FILTERED = {"content_filter", "refusal", "sensitive", "safety", "prohibited_content", "recitation"}
-_CALLING = {"tool_calls", "tool_call", "tool_use", "function_call", "malformed_function_call"}
-
 _AGAIN = "Make the tool call again, complete and with nothing after it, or give your final answer."
+_UNFINISHED = {
+    "cut": "Your reply was cut off at the length limit, and nothing ran. Send a shorter one.",
+    "broken": "Your reply broke off before its end, and nothing ran. Send it again.",
+}
 _DOUBTS = {
     "made": f"Your tool call could not be read, so nothing ran. {_AGAIN}",
     "invented": "You wrote a tool's result yourself, and nothing ran. "
@@ -67,25 +61,30 @@ class Reading:
 
 def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = ()) -> Reading:
     """What `message` says, given the tools' parameter schemas by name, and which tools write."""
-    finish = {str(message.response_metadata.get(key)).lower() for key in _FINISH_KEYS}
-    if refusal := _refusal(message, finish):
-        return Reading(refusal=refusal)
-    content = sendable(message.content if isinstance(message.content, str) else message.text)
+    reading = _reading(message, schemas, writes)
+    return replace(reading, outside=list(dict.fromkeys(provider_calls(message))))
+
+
+def _reading(message: AIMessage, schemas: Schemas, writes: Collection[str]) -> Reading:
+    if refusal := refusal_of(message):
+        return Reading(refusal=sendable(refusal))
+    ending = ending_of(message)
+    content = sendable(answer_text(message))
     if len(content) > MAX_CHARACTERS:
         return Reading(feedback=f"Your reply was over {MAX_CHARACTERS:,} characters. Be brief.")
     text = read_text(content.lstrip("\ufeff"), schemas, writes) if content else Text("")
-    cut = not finish.isdisjoint(_CUT)
-    if calls := _native_calls(message, schemas, cut):
-        return Reading(text.prose, calls, repairs=["call markup dropped"] if text.spans else [])
-    if cut:
-        feedback = (
-            "Your reply was cut off at the length limit, and nothing ran. Send a shorter one."
-        )
+    if calls := _native_calls(message, schemas, ending in _UNFINISHED):
+        prose = text.prose if content else sendable(message.text)  # commentary announces calls
+        return Reading(prose, calls, repairs=["call markup dropped"] if text.spans else [])
+    if ending == "paused":
+        return Reading(text.prose, paused=True)
+    if ending in _UNFINISHED:
+        feedback = _UNFINISHED[ending]
     elif text.doubt:
         feedback = _DOUBTS[text.doubt] + _shapes(content, schemas)
     elif text.spans:
         return _written_calls(text, schemas)
-    elif not finish.isdisjoint(_CALLING):
+    elif ending == "calling":
         feedback = f"Your reply announced a tool call but held none. {_AGAIN}"
     elif not text.prose:
         feedback = (
@@ -94,16 +93,6 @@ def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = (
     else:
         return Reading(text.prose)
     return Reading(text.prose, feedback=feedback)
-
-
-def _refusal(message: AIMessage, finish: set[str]) -> str | None:
-    blocks = message.content if isinstance(message.content, list) else ()
-    for holder in (message.additional_kwargs, *blocks):
-        if isinstance(holder, dict) and holder.get("refusal"):
-            return sendable(str(holder["refusal"]))
-    if finish.isdisjoint(_FILTERED):
-        return None
-    return "The provider's content filter stopped the reply."
 
 
 def _shapes(content: str, schemas: Schemas) -> str:

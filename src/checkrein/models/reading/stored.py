@@ -1,45 +1,79 @@
-"""The form in which a reply is kept and sent back: valid for any provider, and small."""
+"""The form in which a reply is kept: our reading of it, with the provider's own turn beside it."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall
 
+from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.literals import sendable
-from checkrein.models.reading.reply import Reading
+from checkrein.models.reading.reply import ProposedCall, Reading
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 EXTRA_CONTENT = "extra_content"  # by call id
+ORIGIN = "origin"  # in a reply's metadata: who made it, and behind which prefix
+TURN = "turn"  # in a stored message: its origin, and its blocks in their order
+CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 
-# Signed by the provider, which refuses a tool turn that comes back without them.
-_SIGNED_BLOCKS = {"thinking", "redacted_thinking", "reasoning", "reasoning_content"}
 _NOTHING = "(no reply)"  # providers refuse an assistant message with neither text nor calls
+_METADATA = ("model_provider", "output_version", "container")  # by which a client knows its own
 
 
 def stored_message(raw: AIMessage, reading: Reading, ids: Sequence[str]) -> AIMessage:
     """`raw` as it was read, with its calls under `ids`."""
     calls = list(zip(ids, reading.calls, strict=True))
+    renamed = {call.id: id_ for id_, call in calls}
     kept = {
-        key: sendable(value) if isinstance(value, str) else value
-        for key, value in raw.additional_kwargs.items()
-        if key in REASONING_FIELDS or key.startswith("__")
+        key: raw.additional_kwargs[key] for key in raw.additional_kwargs.keys() & REASONING_FIELDS
     }
+    for key, value in raw.additional_kwargs.items():
+        if key.startswith("__") and isinstance(value, dict):  # an integration's notes, by call id
+            kept[key] = {renamed.get(id_, id_): note for id_, note in value.items()}
     if extras := {id_: call.extra_content for id_, call in calls if call.extra_content}:
         kept[EXTRA_CONTENT] = extras
-    text = reading.text or reading.refusal or ("" if calls else _NOTHING)
-    content: str | list[Any] = text
-    metadata = {}
-    # OpenAI's reasoning items are optional, and refused apart from the items that followed them.
-    if isinstance(raw.content, list) and raw.response_metadata.get("model_provider") != "openai":
-        signed = [b for b in raw.content if isinstance(b, dict) and b.get("type") in _SIGNED_BLOCKS]
-        if signed:
-            content = [*signed, {"type": "text", "text": text}] if text else signed
-            # These two tell an integration that the blocks are its own.
-            keys = raw.response_metadata.keys() & {"model_provider", "output_version"}
-            metadata = {key: raw.response_metadata[key] for key in keys}
+    blocks = None if reading.repairs else _blocks(raw, calls)
+    if (origin := raw.response_metadata.get(ORIGIN)) and (kept or blocks):
+        metadata = {
+            key: raw.response_metadata[key] for key in raw.response_metadata.keys() & _METADATA
+        }
+        kept[TURN] = origin | ({"content": blocks, "metadata": metadata} if blocks else {})
     return AIMessage(
-        content,
-        additional_kwargs=kept,
-        response_metadata=metadata,
+        reading.text or reading.refusal or ("" if calls else _NOTHING),
+        additional_kwargs=_storable(kept),
         tool_calls=[ToolCall(name=call.name, args=call.args, id=id_) for id_, call in calls],
     )
+
+
+def _blocks(raw: AIMessage, calls: list[tuple[str, ProposedCall]]) -> list[Any] | None:
+    """None if the turn is plain text, or if its calls are not those that were read."""
+    native = [block for block in blocks_of(raw) if block.get("type") in CALL_BLOCKS]
+    if isinstance(raw.content, str) or len(native) not in (0, len(calls)):
+        return None
+    mended = {
+        id(block): _call_block(block, *call) for block, call in zip(native, calls, strict=False)
+    }
+    return [mended.get(id(block), block) for block in raw.content]
+
+
+def _call_block(block: dict[str, Any], id_: str, call: ProposedCall) -> dict[str, Any]:
+    """No provider takes back arguments that are not whole, or an id that was used before."""
+    if block["type"] == "function_call":
+        whole = not (call.problem or call.repairs) and block.get("arguments")
+        arguments = whole or json.dumps(call.args, ensure_ascii=False)
+        return block | {"call_id": id_, "arguments": arguments}
+    rest = {key: value for key, value in block.items() if key != "partial_json"}
+    return rest | {"id": id_, "input" if block["type"] == "tool_use" else "args": call.args}
+
+
+def _storable(value: Any, depth: int = 0) -> Any:
+    """Within what checkpoints hold: whole characters, 64-bit integers and limited nesting."""
+    if isinstance(value, dict | list) and depth > 48:
+        return None
+    if isinstance(value, dict):
+        return {sendable(str(key)): _storable(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_storable(each, depth + 1) for each in value]
+    if isinstance(value, int) and value.bit_length() > 63:
+        return str(value)
+    return sendable(value) if isinstance(value, str) else value

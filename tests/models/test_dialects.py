@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from support.endpoint import Endpoint, calls
 
 from checkrein import Agent, tool
-from checkrein.models.offering import conservative
+from checkrein.models.dialects import conservative
 
 
 class Node(BaseModel):
@@ -69,4 +69,4 @@ def test_a_conservative_schema_is_sent_and_the_full_one_is_enforced():
 )
 def test_each_construct_has_a_plain_form(full, sent):
     function = {"name": "f", "parameters": {"properties": {"x": full}}}
-    assert conservative(function)["function"]["parameters"]["properties"]["x"] == sent
+    assert conservative(function)["parameters"]["properties"]["x"] == sent

@@ -13,8 +13,8 @@ from support.replies import OSLO, H
 
 from checkrein import Agent
 from checkrein.errors import CheckreinError
+from checkrein.models.names import default_window, describe_model, resolve_model
 from checkrein.models.protocol import TextProtocol
-from checkrein.models.resolve import default_window, describe_model, resolve_model
 
 
 @pytest.fixture(autouse=True)

@@ -1,42 +1,81 @@
 """From what a user names as the model to a chat model, and what is known about one."""
 
 import os
-import sys
 import warnings
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
 from langchain_core.language_models import BaseChatModel
+from pydantic import SecretStr, ValidationError
 
 from checkrein.errors import CheckreinError, UsageError
+from checkrein.models.absent import NO_KEY, unneeded
 from checkrein.models.protocol import TextProtocol
+from checkrein.models.providers import Hosted, OpenAI, Provider, provider_of
 
-_FORMS = '"openai:NAME", "local", "local:NAME_OR_FOLDER", "text:" before one of these'
+_FORMS = (
+    '"openai:NAME", another of LangChain\'s providers like "anthropic:NAME", "local", '
+    '"local:NAME_OR_FOLDER", "text:" before one of these'
+)
+_OPENAI = {"openai": None, "openai_chat": False, "openai_responses": True}  # use Responses?
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "max_tokens", "reasoning_effort")
 _UNKNOWN_WINDOW = 32_000
 
 
 def resolve_model(spec: str | BaseChatModel) -> BaseChatModel:
     if isinstance(spec, BaseChatModel):
-        return _supplied(spec)
+        _warn_of_retries(wrapped(spec))
+        return spec
     if not isinstance(spec, str):
         raise UsageError(
             f"A {type(spec).__name__} is no model. Pass {_FORMS}, or a LangChain chat model "
             "itself, without bind_tools() or with_retry()."
         )
     kind, _, name = (part.strip() for part in spec.partition(":"))
-    if kind == "openai" and name:
-        return _endpoint(name)
+    kind = kind.replace("-", "_")
+    if kind in _OPENAI and name:
+        return _endpoint(name, _OPENAI[kind])
     if kind == "local":
         from checkrein.models.local import LocalModel
 
         return LocalModel(name=name) if name else LocalModel()
     if kind == "text" and name:
         return TextProtocol(resolve_model(name))
+    if kind and name and (model := _from_langchain(kind, name)):
+        return model
     raise UsageError(f"{spec!r} names no model. Use {_FORMS}, or a LangChain chat model.")
 
 
-def _endpoint(name: str) -> BaseChatModel:
+def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
+    from langchain.chat_models import init_chat_model
+
+    build = partial(init_chat_model, name, model_provider=kind)
+    try:
+        model: BaseChatModel = build(**_reporting(kind))
+        if provider_of(model) is Hosted and getattr(model, "max_retries", 0) != 0:
+            model = build(max_retries=0)
+    except Exception as error:  # each provider's package has its own
+        if str(error).startswith("Unsupported provider"):
+            return None
+        # Pydantic's own text would quote the settings, and with them the key.
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        cause = " ".join(cause.removeprefix("Value error, ").split())
+        raise CheckreinError(f"The model {kind}:{name} cannot be used. {cause}") from None
+    keys = (getattr(model, key, None) for key in ("anthropic_api_key", "anthropic_auth_token"))
+    if kind == "anthropic" and not any(keys) and not unneeded.get():
+        raise CheckreinError(f"The model {kind}:{name} needs a key. Set ANTHROPIC_API_KEY.")
+    return model
+
+
+def _reporting(kind: str) -> dict[str, Any]:
+    """Gemini's client can be given a hook only as it is built."""
+    from checkrein.models.connections import followed
+
+    return {"client_args": followed()} if kind == "google_genai" else {}
+
+
+def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
     url = (os.getenv("OPENAI_BASE_URL") or os.getenv("OPENAI_API_BASE") or "").strip()
     key = os.getenv("OPENAI_API_KEY", "").strip()
     if url and not _is_http(url):
@@ -50,19 +89,14 @@ def _endpoint(name: str) -> BaseChatModel:
         )
     if not (key.isascii() and key.isprintable()):
         raise CheckreinError("OPENAI_API_KEY holds characters that no key has. Copy it again.")
-    from pydantic import SecretStr
+    from langchain_openai import ChatOpenAI
 
-    from checkrein.models.endpoint import Endpoint
-
-    return Endpoint(
+    model = ChatOpenAI(
         model=name,
         base_url=url.rstrip("/").removesuffix("/chat/completions") or "https://api.openai.com/v1",
-        api_key=SecretStr(key or "no-key-is-set"),
-        max_retries=0,
-        timeout=600,
-        stream_usage=True,
-        use_responses_api=False,
+        api_key=SecretStr(key or NO_KEY),
     )
+    return model.model_copy(update={"use_responses_api": responses})  # None is decided by us
 
 
 def _is_http(url: str) -> bool:
@@ -78,29 +112,14 @@ def wrapped(model: BaseChatModel) -> BaseChatModel:
     return model.model if isinstance(model, TextProtocol) else model
 
 
-def speaks_openai(model: BaseChatModel) -> bool:
-    """Whether this is a langchain-openai model, found out without the cost of importing that."""
-    module = sys.modules.get("langchain_openai.chat_models.base")
-    return module is not None and isinstance(model, module.BaseChatOpenAI)
-
-
-def _supplied(model: BaseChatModel) -> BaseChatModel:
-    if (inner := wrapped(model)) is not model:
-        return model.model_copy(update={"model": _supplied(inner)})
+def _warn_of_retries(model: BaseChatModel) -> None:
     retries = getattr(model, "max_retries", None)
-    ours = speaks_openai(model)
-    if isinstance(retries, int) and retries > 0:
-        effect = "that is switched off here" if ours else "the two multiply"
+    if provider_of(model) in (Provider, Hosted) and isinstance(retries, int) and retries > 0:
         warnings.warn(
             f"{type(model).__name__} retries by itself (max_retries={retries}). checkrein retries "
-            f"within the task's deadline, so {effect}. Build the model with max_retries=0.",
+            "within the task's deadline, so the two multiply. Build the model with max_retries=0.",
             stacklevel=4,
         )
-    if not ours:
-        return model
-    from checkrein.models.endpoint import rewired
-
-    return rewired(model)  # type: ignore[arg-type]
 
 
 def describe_model(model: BaseChatModel) -> dict[str, Any]:
@@ -112,7 +131,7 @@ def describe_model(model: BaseChatModel) -> dict[str, Any]:
     settings = {key: getattr(model, key, None) for key in _SAMPLING}
     return {
         "name": name,
-        "provider": "openai" if speaks_openai(model) else model._llm_type,
+        "provider": "openai" if provider_of(model) is OpenAI else model._llm_type,
         **{key: value for key, value in settings.items() if isinstance(value, str | int | float)},
     }
 
@@ -120,7 +139,7 @@ def describe_model(model: BaseChatModel) -> dict[str, Any]:
 def default_window(model: BaseChatModel) -> int:
     """The tokens that one request may hold, with room left for the reply."""
     profile = model.profile or {}
-    context = profile.get("max_input_tokens")
+    context = getattr(wrapped(model), "num_ctx", None) or profile.get("max_input_tokens")
     if not context:
         return _UNKNOWN_WINDOW
     reply = (

@@ -1,0 +1,282 @@
+"""How each provider differs. Its LangChain client does the rest, and is imported only if used."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+
+from checkrein.models import dialects
+from checkrein.models.dialects import Dialect, as_tool, conservative
+from checkrein.models.faults import Quirk
+from checkrein.models.turns import Origin
+
+Quirks = frozenset[Quirk]
+Functions = Sequence[dict[str, Any]]
+
+_SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
+
+
+class Provider:
+    """Any chat model, used as it is."""
+
+    hosted = False  # it calls a server: names must suit one, and a stream shows that it is alive
+    says_why_it_ended = False
+    binds_thinking = False
+    cap = "max_tokens"  # the field that limits a reply
+    none: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
+    key, address = "which is wrong or missing", "the server's address"  # for advice after an error
+
+    def __init__(self, model: Any, timeout: float) -> None:
+        self.model, self.timeout = model, timeout
+        self.profile = model.profile or {}
+        self.own_tools: Functions = ()
+        mro = type(model).__mro__
+        written = {name for kind in mro if not from_langchain(kind) for name in vars(kind)}
+        # The async methods would pass by a user's sync code, and by their proxy or certificates.
+        self.blocking = bool(written & _SYNC and not written & _ASYNC)
+        self.blocking |= getattr(model, "http_client", None) is not None
+
+    def quirks(self) -> set[Quirk]:
+        """Those that are known before the server has refused anything."""
+        return {"only streams"} if getattr(self.model, "streaming", None) is True else set()
+
+    def connected(self) -> BaseChatModel:
+        """The model for this process, with its own retries off. This may block."""
+        return self.model  # type: ignore[no-any-return]
+
+    def origin(self, tools: Functions, quirks: Quirks) -> Origin:
+        return Origin(self.model._llm_type)
+
+    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+        return [as_tool(conservative(function)) for function in functions]
+
+    def prepared(
+        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+    ) -> tuple[BaseChatModel, dict[str, Any]]:
+        """The model and the keywords for one request, whose reply has at most `limit` tokens."""
+        return model, {self.cap: limit} if limit else {}
+
+
+class Hosted(Provider):
+    hosted = True
+
+
+class OpenAI(Hosted):
+    """Responses where the model needs it, and otherwise Chat Completions, on any server."""
+
+    none = "none"
+    key, address = "OPENAI_API_KEY", "the base URL (OPENAI_BASE_URL), which usually ends in /v1"
+    _ONLY_RESPONSES = re.compile(r"(gpt-|o\d|codex).*(codex|-pro)|codex")
+    _TOOLS_NEED_RESPONSES = re.compile(r"gpt-(5\.[6-9]|[6-9])")
+
+    def __init__(self, model: Any, timeout: float) -> None:
+        super().__init__(model, timeout)
+        self._name = model.model_name or ""
+        url = model.root_async_client.base_url
+        self._server = f"{url.host}:{url.port or ''}"
+        self._official = url.host.endswith(("openai.com", "azure.com"))
+        self.blocking |= bool(model.root_client and model.root_client.base_url != url)
+        if (key := next(iter(model.lc_secrets.values()), Provider.key)) != "OPENAI_API_KEY":
+            self.key, self.address = key, Provider.address
+
+    def quirks(self) -> set[Quirk]:
+        unstreamed = "streaming" in self.model.model_fields_set and not self.model.streaming
+        known: dict[Quirk, Any] = {
+            "max_completion_tokens": self._official,
+            "reasoning on every turn": "deepseek" in self._server + self.model._llm_type,
+            "no stream": unstreamed or self.model.disable_streaming,
+            "no stream_options": self.model.stream_usage is False,
+        }
+        return super().quirks() | {quirk for quirk, holds in known.items() if holds}
+
+    def connected(self) -> BaseChatModel:
+        from checkrein.models.connections import shared_client
+        from checkrein.models.endpoint import with_wire
+
+        model, prefix = self.model, "" if self.blocking else "async_"
+        own = model.http_client if self.blocking else model.http_async_client
+        root = getattr(model, f"root_{prefix}client").with_options(
+            max_retries=0,
+            timeout=self.timeout + 1 if self.blocking else None,  # it ends a thread that was left
+            http_client=own or shared_client(self.blocking),
+        )
+        _ = with_wire(model), root.responses  # their first use is too slow for the loop
+        clients = {f"root_{prefix}client": root, f"{prefix}client": root.chat.completions}
+        return _copy(model, **clients, stream_chunk_timeout=None, require_finish_signal=False)
+
+    def origin(self, tools: Functions, quirks: Quirks) -> Origin:
+        responses = self.model.use_responses_api
+        if responses is None and "no responses" not in quirks:
+            responses = self.own_tools or "responses" in quirks
+            responses = responses or self._ONLY_RESPONSES.match(self._name)
+            responses = responses or (tools and self._TOOLS_NEED_RESPONSES.match(self._name))
+        return Origin("responses" if responses else "chat", self._server, self._name)
+
+    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+        enforced = self._official or origin.format == "responses"
+        if "no strict" in quirks or not (enforced and self.profile.get("structured_output")):
+            return super().functions(functions, origin, quirks)
+        dialect = Dialect(dialects.RANGES)
+        return [
+            as_tool(dialects.strict_with_nulls(function, dialect) or conservative(function))
+            for function in functions
+        ]
+
+    def prepared(
+        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+    ) -> tuple[BaseChatModel, dict[str, Any]]:
+        from checkrein.models.endpoint import with_wire
+
+        if origin.format == "chat":
+            wired = with_wire(_copy(model, max_tokens=limit or model.max_tokens))
+            return wired, {"quirks": sorted(quirks)}
+        # As with Chat Completions, OpenAI is to keep nothing, so reasoning travels encrypted.
+        store = model.store or model.use_previous_response_id
+        thinks = self.profile.get("reasoning_output") or self._TOOLS_NEED_RESPONSES.match(
+            self._name
+        )
+        include = {*(model.include or ()), *["reasoning.encrypted_content"] * bool(thinks)}
+        most = max(16, limit) if limit else model.max_tokens  # it refuses less
+        changes = {"store": store, "include": sorted(include) or None, "max_tokens": most}
+        return _copy(model, use_responses_api=True, **changes, require_finish_signal=True), {}
+
+
+class Anthropic(Hosted):
+    says_why_it_ended = True
+    key, address = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"
+    _MOST_STRICT = (20, 24, 16)  # tools, optional arguments and unions in one request
+
+    def __init__(self, model: Any, timeout: float) -> None:
+        super().__init__(model, timeout)
+        self.blocking |= model.client is not None
+        self.none = {"type": "none"}
+        # Models that take a thinking budget bind nothing, and demand their thinking back.
+        self._thinking_budget = (model.thinking or {}).get("budget_tokens")
+        self.binds_thinking = not self._thinking_budget
+
+    def connected(self) -> BaseChatModel:
+        from checkrein.models.connections import shared_client
+
+        model = self.model
+        changes = {"max_retries": 0, "stream_chunk_timeout": None, "stream_usage": True}
+        for name in ("client", "async_client"):
+            if own := getattr(model, name):
+                changes[name] = own.with_options(max_retries=0)
+        if not (self.blocking or model.async_client or model.anthropic_proxy):
+            changes["http_async_client"] = model.http_async_client or shared_client()
+        copy = _copy(model, **changes)
+        for name in list(vars(copy)):  # the clients that the user's model has already opened
+            if isinstance(getattr(type(copy), name, None), cached_property):
+                del vars(copy)[name]
+        return copy
+
+    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+        enforced = self.profile.get("structured_output") and "no strict" not in quirks
+        sent, used = [], [0, 0, 0]
+        for function in functions:
+            strict = enforced and dialects.strict(function, Dialect(frozenset({"default"})))
+            if strict:
+                parts = list(dialects.parts(strict["parameters"]))
+                optional = sum(len(dialects.optional_names(part)) for part in parts)
+                total = [
+                    used[0] + 1,
+                    used[1] + optional,
+                    used[2] + sum("anyOf" in p for p in parts),
+                ]
+                fits = all(n <= most for n, most in zip(total, self._MOST_STRICT, strict=True))
+                strict, used = (strict, total) if fits else (None, used)
+            tool = strict or conservative(function)
+            tool["input_schema"] = tool.pop("parameters")
+            sent.append(tool)
+        return sent
+
+    def prepared(
+        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+    ) -> tuple[BaseChatModel, dict[str, Any]]:
+        model, keywords = super().prepared(model, origin, limit, quirks)
+        if (budget := self._thinking_budget) and (
+            "no turns" in quirks or 0 < (limit or 0) <= budget
+        ):
+            model = _copy(model, thinking=None)
+        if "no cache_control" not in quirks and "cache_control" not in model.model_kwargs:
+            keywords["cache_control"] = {"type": "ephemeral"}
+        return model, keywords
+
+
+class Gemini(Hosted):
+    """Its SDK keeps connections for each event loop, so also for each process."""
+
+    says_why_it_ended = True
+    cap = "max_output_tokens"
+    none = "none"
+    key = "GOOGLE_API_KEY"
+
+    def connected(self) -> BaseChatModel:
+        # Summaries of its thoughts are its only sign of life while it thinks.
+        thinks = self.model.include_thoughts is None and self.profile.get("reasoning_output")
+        shown = {"include_thoughts": True} if thinks and self.model.thinking_budget != 0 else {}
+        return _copy(self.model, max_retries=1, **shown)  # it counts attempts
+
+    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+        sent = [
+            conservative(each, Dialect(frozenset(), only_text_enums=True)) for each in functions
+        ]
+        for function in sent:
+            for part in dialects.parts(function["parameters"]):
+                for name in dialects.optional_names(part):
+                    part["properties"][name]["default"] = None  # or its client requires it
+        return list(map(as_tool, sent))
+
+    def prepared(
+        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+    ) -> tuple[BaseChatModel, dict[str, Any]]:
+        model, keywords = super().prepared(model, origin, limit, quirks)
+        if self.own_tools:  # without this, it refuses them beside functions
+            keywords["tool_config"] = {"include_server_side_tool_invocations": True}
+        return model, keywords
+
+
+class Ollama(Hosted):
+    says_why_it_ended = True
+    cap = "num_predict"
+    address = "OLLAMA_HOST"
+
+    def connected(self) -> BaseChatModel:
+        from checkrein.models.connections import followed
+
+        model = self.model
+        if not from_langchain(type(model)):
+            return super().connected()
+        given = {name: getattr(model, name) for name in model.model_fields_set}
+        given["async_client_kwargs"] = followed() | (model.async_client_kwargs or {})
+        return type(model)(**given)  # type: ignore[no-any-return]
+
+    def prepared(
+        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+    ) -> tuple[BaseChatModel, dict[str, Any]]:
+        return _copy(model, num_predict=limit or model.num_predict), {}
+
+
+_BY_PACKAGE = {
+    "langchain_openai": OpenAI,
+    "langchain_anthropic": Anthropic,
+    "langchain_google_genai": Gemini,
+    "langchain_ollama": Ollama,
+}
+
+
+def provider_of(model: BaseChatModel) -> type[Provider]:
+    mro = type(model).__mro__
+    packages = {kind.__module__.partition(".")[0] for kind in mro if from_langchain(kind)}
+    known = (provider for package, provider in _BY_PACKAGE.items() if package in packages)
+    return next(known, Hosted if packages - {"langchain_core"} else Provider)
+
+
+def from_langchain(kind: type) -> bool:
+    return kind.__module__.startswith("langchain_")
+
+
+def _copy(model: Any, **changes: Any) -> BaseChatModel:
+    return model.model_copy(update=changes)  # type: ignore[no-any-return]
