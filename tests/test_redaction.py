@@ -1,4 +1,6 @@
 import copy
+import csv
+import io
 import json
 
 import pytest
@@ -171,6 +173,17 @@ def test_a_value_is_masked_by_the_name_beside_or_above_it(value):
     assert "s3cr3t" not in redacted and redacted.count("[redacted:") == 1
     redactor.learn(value)
     assert "s3cr3t" not in redactor("It is s3cr3t.")
+
+
+CELLS = st.text('ab 茶,;"|\t\n', max_size=6)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_a_column_is_masked_whatever_the_cells_hold(rows, separator):
+    writer = csv.writer(text := io.StringIO(), delimiter=separator)
+    writer.writerows([("town", "pay", "note"), *((a, f"{b}XYZ", a) for a, b in rows)])
+    assert "XYZ" not in Redactor(["pay"])(text.getvalue())
 
 
 NOTES = "".join(f"visit {n} was bad\n" for n in range(2_000))

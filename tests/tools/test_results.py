@@ -132,8 +132,9 @@ def test_what_fields_cannot_pick_from_is_withheld(value):
 
 
 def test_fields_keeps_a_plain_sentence_and_a_listed_name():
-    assert told("No orders, sorry.", fields=["id"])[0] == "No orders, sorry."
-    assert told(LABELLED[0], fields=["id"])[0][0] == {"name": "id", "value": 7}
+    assert told("Sorry, none (shop: 5).", fields=["id"])[0] == "Sorry, none (shop: 5)."
+    entry = {"name": "id", "value": 7}
+    assert told([{**entry, "pay": 1}, ["id", 7]], fields=["id"])[0] == [entry, ["id", 7]]
 
 
 @pytest.mark.parametrize("value", [*NAMED, *LABELLED, Team(members=[(7, "p-52")])], ids=type)
@@ -217,6 +218,12 @@ def rebuilt(whole, path=""):
     if isinstance(data, dict):
         return {key: resolved(item) for key, item in data.items()}
     return data if isinstance(data, str) else [*map(resolved, data)]
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(VALUES)
+def test_json_is_converted_to_itself(value):
+    assert plain(value) == value
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)

@@ -20,6 +20,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    Json,
     RootModel,
     SecretBytes,
     SecretStr,
@@ -56,6 +57,10 @@ class Level(IntEnum):
 class Line(BaseModel):
     price: float = Field(0, alias="unitPrice")
     at: datetime | None = None
+
+
+class Tags(BaseModel, extra="allow"):
+    line: Line | None = None
 
 
 class Point(NamedTuple):
@@ -147,6 +152,8 @@ def from_digits(text):
         (Box, {"weight": "inf"}),
         (RootModel[list[float]], ["nan"]),
         (Iterable[int], ["many"]),
+        (Json[list[float]], "[NaN]"),
+        (Tags, {"line": {"colour": "red"}}),
         (Annotated[float, AfterValidator(lambda n: min(9.0, n))], "NaN"),
         *((datetime, value) for value in ("20300102", 20300102, "2030", "203001021200")),
         (Annotated[datetime, AfterValidator(datetime.date)], "20300102"),
@@ -180,6 +187,7 @@ def test_a_value_that_would_be_bent_is_refused(kind, value):
         (datetime, 1893542400, datetime(2030, 1, 2, tzinfo=UTC)),
         (Annotated[date, BeforeValidator(from_digits)], "20300102", date(2030, 1, 2)),
         (Iterable[int], [1, "2"], [1, 2]),
+        (Tags, {"colour": "red"}, Tags(colour="red")),
         (date, date(2030, 1, 2), date(2030, 1, 2)),
         (SecretStr, SecretStr("1234"), SecretStr("1234")),
     ],

@@ -15,7 +15,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.tools import forms, schemas
-from checkrein.tools.coercions import bent, pairs
+from checkrein.tools.coercions import pairs, problems
 from checkrein.tools.variants import Variants
 
 MAX_DEPTH = 32
@@ -56,6 +56,7 @@ class Arguments:
             self.schema = schemas.finite(_schema_of(schema))
             core = [v for _, v in forms.nodes(schema.__pydantic_core_schema__) if type(v) is dict]
             self._variants = Variants(core)
+            self._open = any(part.get("extra_fields_behavior") == "allow" for part in core)
             self._checker = schemas.pattern_checker(self.schema, core)
 
     def validate(self, tool: str, args: Mapping[str, Any]) -> Values:
@@ -105,7 +106,7 @@ class Arguments:
                 for e in (error, *error.context)
                 if e.validator == "pattern"
             )
-        extra: Any = None if self.model.model_config.get("extra") == "allow" else "forbid"
+        extra: Any = None if self._open else "forbid"  # pydantic applies it at every depth
         try:
             parsed = self.model.model_validate_json(json.dumps(given), extra=extra)
             _read_iterables(parsed)
@@ -117,8 +118,7 @@ class Arguments:
                 for e in error.errors()
             )
             raise
-        problems = ((path, bent(part, value)) for path, part, value in pairs(given, parsed))
-        _refuse(self._problem(path, problem) for path, problem in problems if problem)
+        _refuse(self._problem(*problem) for problem in problems(given, parsed, self._open))
         return parsed
 
     def _problem(self, path: Iterable[Any], message: str) -> str:

@@ -4,6 +4,7 @@ Its strict mode is no help: it too reads "20300102" as seconds since 1970, and i
 user's own validator has already converted.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from datetime import date, time
@@ -11,7 +12,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
-from checkrein.tools.forms import fields_of, opened, spellings, unwrapped
+from checkrein.tools.forms import fields_of, nodes, normal, opened, spellings, unwrapped
 
 Pair = tuple[tuple[Any, ...], Any, Any]  # a path, the JSON there, and the value that it became
 
@@ -19,6 +20,20 @@ _NUMBER = re.compile(r"[-+]?[\d_.]+(?:e[-+]?\d+)?")
 # In seconds or milliseconds, and no date without its separators.
 _TIMESTAMP = re.compile(r"(?!19\d\d[01]\d[0-3])1\d{9}(?:\d{3}|\.\d+)?")
 _FLOAT_DIGITS = 15
+
+
+def problems(given: Any, parsed: Any, open_ended: bool) -> Iterator[tuple[Any, str]]:
+    """Each with its path. If `open_ended`, pydantic was not told to refuse undeclared keys."""
+    for path, part, value in pairs(given, parsed):
+        if problem := _bent(part, value):
+            yield path, problem
+        fields = fields_of(value) if open_ended and isinstance(part, dict) else {}
+        if fields and getattr(value, "model_extra", None) is None:
+            known = {key for name, field in fields.items() for key in spellings(name, field)}
+            yield from (((*path, key), "no such argument") for key in part if key not in known)
+    # It passes every comparison, so it is refused even where a validator has moved it.
+    if any(isinstance(value, float) and math.isnan(value) for _, value in nodes(normal(parsed))):
+        yield (), "NaN is not a number"
 
 
 def pairs(given: Any, value: Any, path: tuple[Any, ...] = ()) -> Iterator[Pair]:
@@ -50,7 +65,7 @@ def _children(given: Any, value: Any) -> Iterator[tuple[Any, Any, Any]]:
                 yield key, part, value[key]
 
 
-def bent(given: Any, value: Any) -> str | None:
+def _bent(given: Any, value: Any) -> str | None:
     """Why `value` may not be what was meant by `given`."""
     if isinstance(given, dict) and isinstance(value, dict) and len(value) < len(given):
         return None if all(isinstance(key, str) for key in value) else "two keys mean the same"

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, MappingView, Set
 from decimal import Decimal
 from typing import Any
+from xml.etree.ElementTree import Element, tostring
 
 from pydantic import RootModel
 from pydantic_core import to_json
@@ -27,6 +28,8 @@ def simpler(value: Any, wanted: Collection[str] = ()) -> Any:
         return value
     if fields_of(value):
         return _model(value)
+    if isinstance(value, Element):
+        return tostring(value, encoding="unicode")
     if hasattr(kind, "columns") and hasattr(kind, "shape"):
         return _frame(value)
     if hasattr(kind, "keys") and hasattr(kind, "__getitem__"):  # a database row, a series

@@ -20,7 +20,7 @@ _CUT_OFF = "(the rest was not read)"
 _WITHHELD = "(withheld: `fields` needs records whose values have names)"
 # Markup, a printed record, or two lines of a table.
 _RECORDS_AS_TEXT = re.compile(
-    r"<[/\w]|[{(\[]['\"]?\w+['\"]?[:=,]|[,\t|:=].{0,999}\n.{0,999}[,\t|:=]"
+    r"""<[/\w]|\{\s*['"]?\w+['"]?:|\w\(\w+=|\[\(|[,\t|:=].{0,999}\n.{0,999}[,\t|:=]"""
 )
 
 # Set where a tool runs, so that nothing goes on reading a result that nobody waits for.
@@ -110,14 +110,13 @@ class _Reading:
     def _list(self, value: Any, fields: Collection[str], inside: tuple[int, ...]) -> Any:
         kept = []
         for item in self.taken(value):
+            wanted = fields
             if fields and (entry := named(item)) and entry[0] in fields:
-                kept.append(self.plain(item, (), inside))
-            else:  # a list in a list is a row
-                kept.append(
-                    self.plain(
-                        tuple(item) if fields and type(item) is list else item, fields, inside
-                    )
-                )
+                keys = [k for k in item if item[k] is entry[0]] if isinstance(item, dict) else []
+                wanted = keys and [*fields, *keys, *entry[1]]
+            elif fields and type(item) is list:  # a list in a list is a row
+                item = tuple(item)
+            kept.append(self.plain(item, wanted, inside))
         return kept
 
 
