@@ -11,3 +11,19 @@ def no_waits(monkeypatch):
 
     monkeypatch.setattr("checkrein.models.lineup.sleep", note)
     return noted
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts one of `support.providers`, and points the environment at it."""
+    started = []
+
+    def start(kind):
+        started.append(server := kind())
+        for name, value in server.env().items():
+            monkeypatch.setenv(name, value)
+        return server
+
+    yield start
+    for server in started:
+        server.close()

@@ -1,6 +1,7 @@
 """Naming a model."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -13,6 +14,8 @@ from support.replies import OSLO, H
 
 from checkrein import Agent
 from checkrein.errors import CheckreinError
+from checkrein.evals import without_model
+from checkrein.models import default_model
 from checkrein.models.names import default_window, describe_model, resolve_model
 from checkrein.models.protocol import TextProtocol
 
@@ -92,6 +95,45 @@ def test_the_window_follows_the_profile_and_leaves_room_for_the_reply():
     profile = {"max_input_tokens": 128_000, "max_output_tokens": 16_000}
     assert default_window(FakeListChatModel(responses=[], profile=profile)) == 112_000
     assert default_window(FakeListChatModel(responses=[])) == 32_000
+
+
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [
+        ("anthropic:claude-haiku-5-5", "ANTHROPIC_API_KEY"),
+        ("google_genai:gemini-3.5-flash", "GOOGLE_API_KEY"),
+        ("deepseek:deepseek-flash", "DEEPSEEK_API_KEY"),
+        ("azure_openai:gpt-6-luna", "AZURE_OPENAI_"),
+        ("text:groq:any", "pip install langchain-groq"),
+    ],
+)
+def test_a_missing_key_or_package_is_one_line_about_that_provider(spec, named):
+    with pytest.raises(CheckreinError, match=named) as raised:
+        Agent(spec)
+    assert "\n" not in str(raised.value) and " OPENAI_API_KEY" not in str(raised.value)
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "google_genai", "deepseek"])
+def test_an_agent_that_is_only_replayed_needs_no_key(provider):
+    with without_model():
+        Agent(f"{provider}:any")
+        assert default_model() == "local"
+    assert "no-key-is-set" not in os.environ.values()
+
+
+@pytest.mark.parametrize(
+    ("environment", "spec"),
+    [
+        ({"OPENAI_API_KEY": "k"}, "openai:gpt-6-luna"),
+        ({"OPENAI_BASE_URL": "http://localhost:8000/v1"}, "openai:gpt-5.4-mini"),
+        ({"OPENAI_API_KEY": "k", "OPENAI_MODEL": "mine"}, "openai:mine"),
+    ],
+)
+def test_the_default_is_a_current_model_that_suits_the_server(monkeypatch, environment, spec):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert default_model() == spec
+    assert (resolve_model(spec).profile or {}).get("status") != "deprecated"
 
 
 def test_the_openai_client_is_imported_only_when_it_is_used():

@@ -15,10 +15,10 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from checkrein.concurrency import Started, ended, on_thread
 from checkrein.errors import CheckreinError
 from checkrein.models.dialects import alias, as_tool, conservative
-from checkrein.models.faults import BadEnvelope, Fault, Quirk, diagnose
+from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
 from checkrein.models.names import describe_model, resolve_model, wrapped
 from checkrein.models.progress import Progress, current, from_thread
-from checkrein.models.providers import Hosted, Quirks, provider_of
+from checkrein.models.providers import Hosted, provider_of
 from checkrein.models.reading.endings import ending_of
 from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import UNWATCHED, relay, watchers
@@ -79,7 +79,7 @@ class Client:
     ) -> AIMessage | Fault:
         if deadline.left() <= 0:
             raise ModelFailure("deadline", f"The task's time ran out before {self.name} replied.")
-        progress = Progress(on_text)
+        progress = Progress(on_text, quirks)
         work = Started(self._reply(request, quirks, progress), asyncio.get_running_loop())
         try:
             while (patience := self._timeout - progress.silence()) > 0:
@@ -138,10 +138,10 @@ class Client:
             if provider.blocking:
                 return await on_thread(partial(bound.invoke, messages, config, **keywords))
             return await bound.ainvoke(messages, config, **keywords)
-        if provider.blocking:
-            stream = from_thread(bound.stream(messages, config, **keywords))
-        else:
-            stream = bound.astream(messages, config, **keywords)  # type: ignore[assignment]
+        stream: Any = (bound.stream if provider.blocking else bound.astream)(
+            messages, config, **keywords
+        )
+        stream = from_thread(stream) if provider.blocking else stream
         pieces = progress.follow(stream, request.schemas, shown)
         seen_as = await relay(pieces, [] if request.internal else watching)
         progress.message.id = seen_as or progress.message.id
@@ -172,8 +172,7 @@ class Client:
         if not choice or not (tools := [*self._offer(request, origin, quirks), *own]):
             return model, []
         try:
-            chosen = {} if choice == "auto" else {"tool_choice": choice}
-            return model.bind_tools(tools, **chosen), tools
+            return model.bind_tools(tools, **self.provider.choosing(choice)), tools
         except NotImplementedError:
             raise CheckreinError(
                 "It has no tool calling. Wrap it in checkrein.models.protocol.TextProtocol"

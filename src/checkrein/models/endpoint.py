@@ -7,7 +7,7 @@ arguments, loses calls that have no `index`, and drops the fields that providers
 import asyncio
 import functools
 import os
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing, suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_openai.chat_models.base import BaseChatOpenAI
 
 from checkrein.models.envelope import Completion
-from checkrein.models.faults import Quirk
+from checkrein.models.faults import Quirks
 from checkrein.models.progress import current, worked
 from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
 
@@ -33,7 +33,7 @@ class Wire(BaseChatOpenAI):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         completion = Completion()
-        for _ in self._texts(self._request(messages, stop, **kwargs), completion):
+        for _ in self._texts(self._request(messages, stop, kwargs), completion):
             pass
         return ChatResult(generations=[ChatGeneration(message=completion.message())])
 
@@ -41,7 +41,7 @@ class Wire(BaseChatOpenAI):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         completion = Completion()
-        async for _ in self._atexts(self._request(messages, stop, **kwargs), completion):
+        async for _ in self._atexts(self._request(messages, stop, kwargs), completion):
             pass
         return ChatResult(generations=[ChatGeneration(message=completion.message())])
 
@@ -49,7 +49,7 @@ class Wire(BaseChatOpenAI):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
         completion = Completion()
-        for text in self._texts(self._request(messages, stop, **kwargs), completion):
+        for text in self._texts(self._request(messages, stop, kwargs), completion):
             yield ChatGenerationChunk(message=AIMessageChunk(content=text))
         yield ChatGenerationChunk(message=completion.last_chunk())
 
@@ -57,7 +57,7 @@ class Wire(BaseChatOpenAI):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         completion = Completion()
-        async for text in self._atexts(self._request(messages, stop, **kwargs), completion):
+        async for text in self._atexts(self._request(messages, stop, kwargs), completion):
             yield ChatGenerationChunk(message=AIMessageChunk(content=text))
         yield ChatGenerationChunk(message=completion.last_chunk())
 
@@ -84,10 +84,8 @@ class Wire(BaseChatOpenAI):
             with suppress(TimeoutError, httpx2.HTTPError):
                 await asyncio.wait_for(anext(blocks, None), _LINGER)
 
-    def _request(
-        self, messages: list[BaseMessage], stop: Any, quirks: Collection[Quirk] = (), **kwargs: Any
-    ) -> dict[str, Any]:
-        body = self._payload(messages, stop, kwargs)
+    def _request(self, messages: list[BaseMessage], stop: Any, kwargs: Any) -> dict[str, Any]:
+        body, quirks = self._payload(messages, stop, kwargs), current.get().quirks
         _add_reasoning(body["messages"], messages, quirks)
         options = {option: body.pop(key) for key, option in _OPTIONS.items() if key in body}
         # Most servers ignore the newer name, and then nothing limits the reply.
@@ -123,7 +121,7 @@ class _Unsent:
 
 
 def _add_reasoning(
-    sending: list[dict[str, Any]], messages: list[BaseMessage], quirks: Collection[Quirk]
+    sending: list[dict[str, Any]], messages: list[BaseMessage], quirks: Quirks
 ) -> None:
     fields = REASONING_FIELDS if os.getenv("CHECKREIN_REPLAY_REASONING") != "0" else ()
     turns = [sent for sent in sending if sent["role"] == "assistant"]

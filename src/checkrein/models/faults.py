@@ -58,6 +58,7 @@ Quirk = Literal[
     "signed calls",
     "no turns",
 ]
+Quirks = frozenset[Quirk]
 _QUIRKS: dict[Quirk, str] = {
     "only streams": r"only supports? stream|for non-streaming calls|support http call",
     "no stream_options": r"stream_options",

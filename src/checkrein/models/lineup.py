@@ -41,7 +41,8 @@ class Lineup:
         self._prices = prices
         first = self._clients[0].provider
         for client in self._clients:
-            if type(client.provider) is type(first):  # another provider would refuse them
+            same = (type(client.provider), client.provider.server) == (type(first), first.server)
+            if same and client.native:  # any other would refuse them
                 client.provider.own_tools = list(provider_tools)
 
     def load(self) -> None:

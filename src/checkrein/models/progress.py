@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
+from contextlib import AsyncExitStack, aclosing, closing
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage
 from checkrein.concurrency import on_thread, spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.chunks import joined
-from checkrein.models.faults import BadEnvelope
+from checkrein.models.faults import BadEnvelope, Quirks
 from checkrein.models.reading import Reading, read_reply
 from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.live import LiveText
@@ -30,18 +30,17 @@ _LIGHT = 20_000  # bytes that may be worked on without leaving the loop
 class Progress:
     message: AIMessage  # once a stream has been followed to its end
 
-    def __init__(self, on_text: Listener | None) -> None:
-        self.on_text = on_text
+    def __init__(self, on_text: Listener | None, quirks: Quirks) -> None:
+        self.on_text, self.quirks = on_text, quirks
         self.began = False
         self.closing = AsyncExitStack()  # the responses, which not every client closes itself
         self._heard = time.monotonic()
-        self._left = self._thinking = False
+        self._left = False
         self._received = self._size = 0
         self._commentary: set[Any] = set()
 
     def silence(self) -> float:
-        """Seconds without a byte. A model that has said that it is thinking is not silent."""
-        return 0.0 if self._thinking else time.monotonic() - self._heard
+        return time.monotonic() - self._heard
 
     def hear(self, received: int = 0, unpacked: int = 0) -> None:
         """Called by whoever reads the response. It raises to make them stop."""
@@ -80,7 +79,6 @@ class Progress:
     def _note(self, chunk: AIMessage) -> str:
         """Gives the chunk's text, unless that is commentary and so no part of an answer."""
         blocks = blocks_of(chunk)
-        self._thinking = any(map(_opens_thought, blocks))
         self._commentary |= {b.get("index") for b in blocks if b.get("phase") == "commentary"}
         self.hear(unpacked=_CHUNK + len(str(chunk.content)))
         return "" if any(b.get("index") in self._commentary for b in blocks) else chunk.text
@@ -94,27 +92,22 @@ class Progress:
 current: ContextVar[Progress] = ContextVar("checkrein_progress")
 
 
-def _opens_thought(block: dict[str, Any]) -> bool:
-    """Whether a block announces reasoning, of which the provider may show nothing more."""
-    said = map(block.get, ("thinking", "reasoning", "signature", "encrypted_content"))
-    return block.get("type") in ("thinking", "reasoning") and not any(said)
-
-
 async def worked(size: int, function: Callable[..., T], *args: Any) -> T:
     """Work that grows with `size`, kept off the loop once that is large."""
     return await on_thread(function, *args) if size > _LIGHT else function(*args)
 
 
-async def from_thread(stream: Iterable[T]) -> AsyncGenerator[T, None]:
-    """A blocking stream, read on one thread, which drops it once nobody listens."""
+async def from_thread(stream: Generator[T, None, None]) -> AsyncGenerator[T, None]:
+    """A blocking stream, read on one thread, which closes it once nobody listens."""
     loop, left = asyncio.get_running_loop(), threading.Event()
     inbox: asyncio.Queue[list[T]] = asyncio.Queue(16)
 
     def pump() -> None:
-        for item in stream:
-            asyncio.run_coroutine_threadsafe(inbox.put([item]), loop).result()
-            if left.is_set():
-                return
+        with closing(stream):
+            for item in stream:
+                asyncio.run_coroutine_threadsafe(inbox.put([item]), loop).result()
+                if left.is_set():
+                    return
 
     pumped = spawn(pump)
     pumped.add_done_callback(lambda _: asyncio.run_coroutine_threadsafe(inbox.put([]), loop))

@@ -9,10 +9,9 @@ from langchain_core.language_models import BaseChatModel
 
 from checkrein.models import dialects
 from checkrein.models.dialects import Dialect, as_tool, conservative
-from checkrein.models.faults import Quirk
+from checkrein.models.faults import Quirk, Quirks
 from checkrein.models.turns import Origin
 
-Quirks = frozenset[Quirk]
 Functions = Sequence[dict[str, Any]]
 
 _SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
@@ -24,6 +23,7 @@ class Provider:
     hosted = False  # it calls a server: names must suit one, and a stream shows that it is alive
     says_why_it_ended = False
     binds_thinking = False
+    server = ""  # which one, where many providers share a format
     cap = "max_tokens"  # the field that limits a reply
     none: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
     key, address = "which is wrong or missing", "the server's address"  # for advice after an error
@@ -58,6 +58,10 @@ class Provider:
         """The model and the keywords for one request, whose reply has at most `limit` tokens."""
         return model, {self.cap: limit} if limit else {}
 
+    def choosing(self, choice: Any) -> dict[str, Any]:
+        """The keywords of `bind_tools`."""
+        return {} if choice == "auto" else {"tool_choice": choice}
+
 
 class Hosted(Provider):
     hosted = True
@@ -75,7 +79,7 @@ class OpenAI(Hosted):
         super().__init__(model, timeout)
         self._name = model.model_name or ""
         url = model.root_async_client.base_url
-        self._server = f"{url.host}:{url.port or ''}"
+        self.server = f"{url.host}:{url.port or ''}"
         self._official = url.host.endswith(("openai.com", "azure.com"))
         self.blocking |= bool(model.root_client and model.root_client.base_url != url)
         if (key := next(iter(model.lc_secrets.values()), Provider.key)) != "OPENAI_API_KEY":
@@ -85,7 +89,7 @@ class OpenAI(Hosted):
         unstreamed = "streaming" in self.model.model_fields_set and not self.model.streaming
         known: dict[Quirk, Any] = {
             "max_completion_tokens": self._official,
-            "reasoning on every turn": "deepseek" in self._server + self.model._llm_type,
+            "reasoning on every turn": "deepseek" in self.server + self.model._llm_type,
             "no stream": unstreamed or self.model.disable_streaming,
             "no stream_options": self.model.stream_usage is False,
         }
@@ -112,7 +116,7 @@ class OpenAI(Hosted):
             responses = self.own_tools or "responses" in quirks
             responses = responses or self._ONLY_RESPONSES.match(self._name)
             responses = responses or (tools and self._TOOLS_NEED_RESPONSES.match(self._name))
-        return Origin("responses" if responses else "chat", self._server, self._name)
+        return Origin("responses" if responses else "chat", self.server, self._name)
 
     def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
         enforced = self._official or origin.format == "responses"
@@ -130,8 +134,7 @@ class OpenAI(Hosted):
         from checkrein.models.endpoint import with_wire
 
         if origin.format == "chat":
-            wired = with_wire(_copy(model, max_tokens=limit or model.max_tokens))
-            return wired, {"quirks": sorted(quirks)}
+            return with_wire(_copy(model, max_tokens=limit or model.max_tokens)), {}
         # As with Chat Completions, OpenAI is to keep nothing, so reasoning travels encrypted.
         store = model.store or model.use_previous_response_id
         thinks = self.profile.get("reasoning_output") or self._TOOLS_NEED_RESPONSES.match(
@@ -229,13 +232,14 @@ class Gemini(Hosted):
                     part["properties"][name]["default"] = None  # or its client requires it
         return list(map(as_tool, sent))
 
-    def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
-    ) -> tuple[BaseChatModel, dict[str, Any]]:
-        model, keywords = super().prepared(model, origin, limit, quirks)
-        if self.own_tools:  # without this, it refuses them beside functions
-            keywords["tool_config"] = {"include_server_side_tool_invocations": True}
-        return model, keywords
+    def choosing(self, choice: Any) -> dict[str, Any]:
+        if not self.own_tools:
+            return super().choosing(choice)
+        # Its own tools need this flag beside functions, and a tool_choice would drop it.
+        config: dict[str, Any] = {"include_server_side_tool_invocations": True}
+        if choice == "none":
+            config["function_calling_config"] = {"mode": "NONE"}
+        return {"tool_config": config}
 
 
 class Ollama(Hosted):
