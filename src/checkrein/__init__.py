@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from checkrein.agent import Agent
+    from checkrein.context.policy import ContextPolicy, TaskContract
     from checkrein.errors import CheckreinError, NotOwner, StorageError, ThreadBusy, ToolError
-    from checkrein.graph.options import ContextPolicy, TaskContract
     from checkrein.models.prices import Price
     from checkrein.result import Result
     from checkrein.state.budget import Budget, Stop, Usage
@@ -46,7 +46,7 @@ __all__ = [
 _HOMES = {
     "agent": "Agent",
     "errors": "CheckreinError NotOwner StorageError ThreadBusy ToolError",
-    "graph.options": "ContextPolicy TaskContract",
+    "context.policy": "ContextPolicy TaskContract",
     "models.prices": "Price",
     "result": "Result",
     "state.budget": "Budget Stop Usage",

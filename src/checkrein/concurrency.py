@@ -12,10 +12,13 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
+
+from checkrein.errors import UsageError
 
 T = TypeVar("T")
 
@@ -66,6 +69,20 @@ class Pool(ThreadPoolExecutor):
                 self._count += 1
         return future
 
+    async def run(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
+        """Short work that is never walked away from. A cancel arrives at the next `await`."""
+        future, task = self.submit(function, *args, **keywords), asyncio.current_task()
+        cancelled = False
+        while not future.done():
+            try:
+                await ended(future)
+            except asyncio.CancelledError:
+                cancelled = True
+        if cancelled and task:
+            task.uncancel()
+            task.cancel()
+        return future.result()
+
     def _serve(self, inbox: queue.SimpleQueue[_Job]) -> None:
         while True:
             try:
@@ -85,8 +102,8 @@ class Pool(ThreadPoolExecutor):
 
 
 _pools: WeakSet[Pool] = WeakSet()
-_threads = Pool()
-spawn = _threads.submit
+threads = Pool()
+spawn = threads.submit
 
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _starting = threading.Lock()
@@ -105,9 +122,17 @@ def _loop(name: str) -> asyncio.AbstractEventLoop:
     with _starting:
         if name not in _loops:
             loop = _loops[name] = asyncio.new_event_loop()
-            loop.set_default_executor(_threads)  # LangChain runs a sync model there
-            threading.Thread(target=loop.run_forever, name=f"checkrein-{name}", daemon=True).start()
+            loop.set_default_executor(threads)  # LangChain runs a sync model there
+            threading.Thread(
+                target=_spin, args=[loop], name=f"checkrein-{name}", daemon=True
+            ).start()
         return _loops[name]
+
+
+def _spin(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # from a task that a user's code started
+            loop.run_forever()
 
 
 def _after_fork() -> None:
@@ -120,8 +145,12 @@ def _after_fork() -> None:
         pool.reset()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def at_fork(**hooks: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+at_fork(after_in_child=_after_fork)
 
 
 class Started(Generic[T]):
@@ -198,12 +227,23 @@ async def at_home(coroutine: Coroutine[Any, Any, T]) -> T:
     return work.future.result()
 
 
-def run_at_home(coroutine: Coroutine[Any, Any, T]) -> T:
-    """The bridge for every sync method. Ctrl-C cancels the coroutine."""
-    work = Started(coroutine, home_loop())
+def start_at_home(coroutine: Coroutine[Any, Any, T]) -> Started[T]:
+    """For a caller that will block until `coroutine` has ended."""
+    if threading.current_thread().name == "checkrein-home":
+        coroutine.close()
+        raise UsageError(
+            "A blocking method of an agent was called from an async model or callback, "
+            "where it would stop every run. Await the async method there."
+        )
+    return Started(coroutine, home_loop())
+
+
+def run_at_home(coroutine: Coroutine[Any, Any, T], *, until: Future[Any] | None = None) -> T:
+    """The bridge for every sync method. Ctrl-C cancels the coroutine, and so does `until`."""
+    work = start_at_home(coroutine)
     try:
-        wait([work.future])
+        wait([work.future, until or work.future], return_when=FIRST_COMPLETED)
     finally:
         work.cancel()
         wait([work.future], WIND_DOWN)
-    return work.future.result()
+    return work.future.result(0)

@@ -1,19 +1,23 @@
 """What `stream` and `astream` yield while a task runs."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal
+
+from typing_extensions import TypeVar
 
 if TYPE_CHECKING:
     from checkrein.result import Result
 
 __all__ = ["CallEvent", "Event", "ResultEvent", "StopEvent", "TextEvent"]
 
+OutputT = TypeVar("OutputT", default=Any)
+
 
 @dataclass(frozen=True)
 class TextEvent:
     """A piece of the model's prose. It is provisional: only the result holds the answer."""
 
-    type: ClassVar[str] = "text"
+    type: ClassVar[Literal["text"]] = "text"
     step: int
     text: str
 
@@ -22,7 +26,7 @@ class TextEvent:
 class CallEvent:
     """The model has requested a call. No gate has judged it yet."""
 
-    type: ClassVar[str] = "call"
+    type: ClassVar[Literal["call"]] = "call"
     step: int
     id: str
     tool: str
@@ -33,7 +37,7 @@ class CallEvent:
 class ResultEvent:
     """A call has ended. `content` is the JSON that the model gets, and `error` its code."""
 
-    type: ClassVar[str] = "result"
+    type: ClassVar[Literal["result"]] = "result"
     step: int
     id: str
     tool: str
@@ -42,11 +46,12 @@ class ResultEvent:
 
 
 @dataclass(frozen=True)
-class StopEvent:
+class StopEvent(Generic[OutputT]):
     """Always the last event."""
 
-    type: ClassVar[str] = "stop"
-    result: "Result[Any]"
+    type: ClassVar[Literal["stop"]] = "stop"
+    result: "Result[OutputT]"
 
 
 Event = TextEvent | CallEvent | ResultEvent | StopEvent
+EventOf = TextEvent | CallEvent | ResultEvent | StopEvent[OutputT]  # of an agent with that output

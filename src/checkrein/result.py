@@ -5,17 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from langchain_core.messages import BaseMessage, ToolMessage
-from typing_extensions import TypeVar
 
+from checkrein.events import OutputT
 from checkrein.state.budget import Stop, Usage
 from checkrein.state.database import Database
 from checkrein.state.history import receipt
 from checkrein.state.ledger import Action, find_actions
 from checkrein.state.results import whole_result
-from checkrein.state.tasks import TaskInfo
+from checkrein.state.tasks import find_tasks
 from checkrein.trace.records import Trace, load_trace
-
-OutputT = TypeVar("OutputT", default=Any)
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,9 @@ class Result(Generic[OutputT]):
 
 
 def load_result(
-    database: Database, task: TaskInfo, messages: list[BaseMessage], output_type: Any
+    database: Database, task_id: str, messages: list[BaseMessage], output_type: Any
 ) -> Result[Any]:
+    [task] = find_tasks(database, "id = ?", task_id)
     assert task.stop
     ending = task.ending
     cited = dict.fromkeys(ending.get("sources", ()))
@@ -83,6 +82,6 @@ def load_result(
         usage=task.usage,
         thread_id=task.thread_id,
         task_id=task.id,
-        messages=messages,
+        messages=list(messages),
         trace=load_trace(database, task.id),
     )

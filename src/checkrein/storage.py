@@ -9,11 +9,13 @@ from checkrein.redaction import Redactor
 from checkrein.state import gauges, ledger
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
-from checkrein.state.lease import SECONDS, Lease, is_held
+from checkrein.state.journal import Journal
+from checkrein.state.lease import SECONDS, Lease
 from checkrein.state.ledger import UNSETTLED, Action
+from checkrein.state.records import Settled
 from checkrein.state.tasks import TaskInfo, find_tasks
 from checkrein.tools.values import plain
-from checkrein.trace.records import Recorder, Trace, load_trace
+from checkrein.trace.records import Trace, announce, load_trace
 
 
 class Storage:
@@ -64,7 +66,7 @@ class Storage:
             known = ledger.get_action(database, action_id)
             why = f"is {known.status}" if known else "is not in this storage"
             raise UsageError(f"Action {action_id!r} {why}, so there is nothing to settle.")
-        if not done and is_held(database, ledger.running_name(action_id)):
+        if not done and ledger.is_running(database, action):
             raise ThreadBusy(
                 f"The tool of action {action_id} is still running, and may yet do it. "
                 f"If its process has ended, try again in {SECONDS:g} seconds."
@@ -73,8 +75,8 @@ class Storage:
         ledger.advance_epoch(database)
         if not ledger.conclude(database, action, status, plain(result), by or "operator"):
             raise UsageError(f"Action {action_id!r} has just changed. Look at it again.")
-        facts = {"action": action_id, "status": status}
-        Recorder(database, action.task_id, Redactor()).add("settle", action.step, facts, by=by)
+        journal = Journal(database, action.task_id, action.thread_id, Redactor(), announce)
+        journal.add(Settled(action.step, action_id, status, by))
 
     def halt(self, tool: str | None = None, *, reason: str = "") -> None:
         """Stop all work, or one tool, in every process on this storage before its next call."""

@@ -1,62 +1,52 @@
-"""The one synchronous loop, offered as a coroutine and as streams of events."""
+"""A run as its caller sees it: from a thread or an event loop, as a result or as events."""
 
 import asyncio
 import queue
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import wait
 from typing import Any
 
+from checkrein.concurrency import WIND_DOWN, Started, at_home, ended, home_loop, start_at_home
 from checkrein.events import Event, StopEvent
-from checkrein.graph.run import Run
 from checkrein.result import Result
-from checkrein.waiting import spawn
+from checkrein.run import Caller
 
-Work = Callable[[], Result[Any]]
-_WIND_DOWN = 3.0  # seconds for a cancelled run to record where it stopped and free its thread
-
-
-async def awaited(run: Run, work: Work) -> Result[Any]:
-    run.loop = asyncio.get_running_loop()
-    future = spawn(work)
-    try:
-        return await asyncio.wrap_future(future)
-    finally:
-        await _stop(run, future)
+Work = Callable[[], Coroutine[Any, Any, Result[Any]]]
 
 
-def streamed(run: Run, work: Work) -> Iterator[Event]:
+async def awaited(caller: Caller, work: Work) -> Result[Any]:
+    caller.loop = asyncio.get_running_loop()
+    return await at_home(work())
+
+
+def streamed(caller: Caller, work: Work) -> Iterator[Event]:
     events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-    run.emit = events.put
-    future = spawn(work)
-    future.add_done_callback(lambda _: events.put(None))
+    caller.emit = events.put
+    running = start_at_home(work())
+    running.future.add_done_callback(lambda _: events.put(None))
     try:
         yield from iter(events.get, None)
-        yield StopEvent(future.result())
+        yield StopEvent(running.future.result())
     finally:
-        run.cancel.set()
-        wait([future], _WIND_DOWN)
+        running.cancel()
+        wait([running.future], WIND_DOWN)
 
 
-async def astreamed(run: Run, work: Work) -> AsyncIterator[Event]:
+async def astreamed(caller: Caller, work: Work) -> AsyncIterator[Event]:
     events: asyncio.Queue[Event | None] = asyncio.Queue()
-    loop = run.loop = asyncio.get_running_loop()
+    loop = caller.loop = asyncio.get_running_loop()
 
     def emit(event: Event | None) -> None:
         if not loop.is_closed():
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-    run.emit = emit
-    future = spawn(work)
-    future.add_done_callback(lambda _: emit(None))
+    caller.emit = emit
+    running = Started(work(), home_loop())
+    running.future.add_done_callback(lambda _: emit(None))
     try:
         while event := await events.get():
             yield event
-        yield StopEvent(future.result())
+        yield StopEvent(running.future.result())
     finally:
-        await _stop(run, future)
-
-
-async def _stop(run: Run, future: Future[Any]) -> None:
-    if not future.done():
-        run.cancel.set()
-        await asyncio.wrap_future(spawn(wait, [future], _WIND_DOWN))
+        running.cancel()
+        await ended(running.future, WIND_DOWN)

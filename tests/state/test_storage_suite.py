@@ -29,7 +29,8 @@ from checkrein import (
 from checkrein.state import gauges, lease, ledger
 from checkrein.state.budget import Stopped, Usage
 from checkrein.state.database import open_database
-from checkrein.state.tasks import Meter, check_owner, open_task, set_stop
+from checkrein.state.meter import Meter
+from checkrein.state.tasks import check_owner, open_task, set_stop
 from checkrein.testing import call
 
 AWKWARD = "空\0 \uffff0 ? %s %(x)s {now} ' \" \\ \\u0000 😀"
@@ -283,7 +284,7 @@ def test_one_of_many_starts_an_action_and_one_settles_it(databases):
 
 def test_a_holder_that_was_overtaken_stores_no_intent_and_no_stop(databases):
     old = lease.Lease(databases[0], "t")
-    task, _ = open_task(databases[0], "t", "m", "turn")
+    task = open_task(databases[0], "t", "m", "turn")
     databases[1].rows("UPDATE rein_leases SET expires = 0")
     new = lease.Lease(databases[1], "t")
     assert not ledger.claim(databases[0], ledger.Action("a", "send", {}), old)
@@ -302,7 +303,7 @@ def test_one_of_many_owns_a_new_thread_and_opens_its_task(databases):
 
         assert len(winners(together(6, own))) == 1
         opened = together(6, lambda n, name=name: open_task(databases[n], name, "m", "turn"))
-        assert (len({task for task, _ in opened}), sum(new for _, new in opened)) == (1, 1)
+        assert len(set(opened)) == 1
 
 
 def test_racing_changes_to_a_gauge_lose_none(databases):
@@ -315,7 +316,7 @@ def test_racing_changes_to_a_gauge_lose_none(databases):
 
 
 def test_racing_workers_together_spend_no_more_than_the_budget(databases):
-    task, _ = open_task(databases[0], "t", "m", "turn")
+    task = open_task(databases[0], "t", "m", "turn")
     granted = []
 
     def spend(n):

@@ -21,7 +21,7 @@ from checkrein import (
     tool,
 )
 from checkrein.testing import call
-from checkrein.waiting import backoff
+from checkrein.timing import backoff
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

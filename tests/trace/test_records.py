@@ -113,8 +113,8 @@ def leaky_run(**options):
     agent.run(LEAKY, thread_id="t")
     one, two = agent.resume("t").pending
     edit = {one.id: {"body": f"{LEAKY}!"}}
-    agent.resume("t", edit=edit, reject={two.id: LEAKY}, approver=SECRETS[2])
-    agent.storage.settle(one.id, done=True, result=LEAKY, by=SECRETS[2])
+    agent.resume("t", edit=edit, reject={two.id: LEAKY}, approver="ann")
+    agent.storage.settle(one.id, done=True, result=LEAKY, by="ann")
     return agent, agent.resume("t")
 
 

@@ -19,7 +19,7 @@ def copy(
     if is_postgres(source) or not is_postgres(target):
         raise UsageError("Name a SQLite file first, and then a postgresql:// address.")
     with closing(open_database(source, create=False)) as old, closing(open_database(target)) as new:
-        from checkrein.state.copying import copy_storage
+        from checkrein.state.transfer import copy_storage
 
         counts = copy_storage(old, new)  # type: ignore[arg-type]
     note(

@@ -29,21 +29,21 @@ def replay(
     """
     from checkrein.cli.agents import build_agent
     from checkrein.errors import UsageError
-    from checkrein.evals import replaying
+    from checkrein.evals import playback
     from checkrein.models.absent import without_model
 
-    if save and not replaying.is_file(str(save)):
+    if save and not playback.is_file(str(save)):
         raise UsageError(f"A case's name ends in .json, and {save} does not.")
     if unredacted and not save:
         raise UsageError("--unredacted says how a case is saved. Add --save FILE.json.")
-    if replaying.is_file(thread):
+    if playback.is_file(thread):
         flags = replace(flags, storage=":memory:")
     elif flags.storage:
         flag.open_storage(flags.storage).close()  # a mistyped path must not become a new file
     with output_diverted(as_json):
         with without_model():
             built = build_agent(flags)
-        report = replaying.replay(built, thread)
+        report = playback.replay(built, thread)
         if save:
             report.save(save, redact=not unredacted)
     if as_json:

@@ -27,7 +27,7 @@ def show(
     as_json: flag.AsJson = False,
 ) -> None:
     """Show a thread's trace, redacted: as a timeline, a page or JSON Lines."""
-    from checkrein.trace.exporting import write_private
+    from checkrein.trace.export import write_private
     from checkrein.trace.page import page
     from checkrein.trace.records import load_trace
 

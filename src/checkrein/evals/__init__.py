@@ -4,7 +4,7 @@ from checkrein.evals.canary import in_canary
 from checkrein.evals.casefiles import read_cases
 from checkrein.evals.cases import Case
 from checkrein.evals.gate import Gate
-from checkrein.evals.replaying import Replay, replay
+from checkrein.evals.playback import Replay, replay
 from checkrein.evals.report import Report
 from checkrein.evals.runner import evaluate
 from checkrein.models.absent import without_model

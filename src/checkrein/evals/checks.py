@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import Literal
 
+from checkrein.context.evidence import check_citations, cited
 from checkrein.evals.cases import NOT_STARTED, Check, Ending, ExpectedCall
+from checkrein.evals.faults import PLANTED_WORD
 from checkrein.evals.figures import untraced
 from checkrein.evals.matchers import as_text, fits, holds, leaves
-from checkrein.evals.rigging import PLANTED_WORD
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call
-from checkrein.graph.evidence import check_citations, cited
 from checkrein.state.history import History, receipt
-from checkrein.tokens import estimate_tokens
 
 Cause = Literal["planning", "arguments", "tool", "context", "policy"]
 
@@ -134,7 +133,7 @@ def _traceable(trial: Trial) -> Iterator[str]:
         return
     setup, answer = trial.setup, trial.output or result.answer
     if cited(answer):
-        history = History(estimate_tokens)
+        history = History()
         history.extend(result.messages)
         if problem := check_citations(answer, history, setup.database):
             yield problem

@@ -17,7 +17,7 @@ from checkrein.errors import StorageError, UsageError
 from checkrein.evals.files import FORMAT
 from checkrein.evals.scores import Sample
 from checkrein.evals.violations import Violation
-from checkrein.trace.exporting import json_text
+from checkrein.trace.export import json_text
 
 PLAN, SAMPLES, REPORT, TRACES = "plan.json", "samples.jsonl", "report.json", "trials.db"
 _MARK = {"checkrein_evaluation": FORMAT}

@@ -1,15 +1,15 @@
 """Runs every case against every candidate, several times, and puts the result to the gate."""
 
 import secrets
-import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from checkrein.agent import Agent
+from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import read_cases, with_ids
 from checkrein.evals.cases import Case
@@ -21,7 +21,6 @@ from checkrein.evals.scores import Sample, sample_of, score
 from checkrein.evals.trial import run_trial
 from checkrein.state.budget import Stop
 from checkrein.storage import Storage
-from checkrein.tools.arguments import digest
 
 TRIALS = 3
 Key = tuple[str, str, int]  # candidate, case, trial
@@ -97,12 +96,12 @@ def _run(
     real_writes: bool,
     workers: int,
 ) -> Generator[Sample, None, None]:
-    by_id, cancel = {case.id: case for case in cases}, threading.Event()
+    by_id, cancel = {case.id: case for case in cases}, Future[None]()
 
     def run(name: str, case: str, number: int) -> Sample:
         # Real writes must find their ledger again after a crash. Any other trial starts anew.
         thread = digest([name, case, number])[:12] if real_writes else secrets.token_hex(6)
-        trial = run_trial(agents[name], by_id[case], storage, thread, real_writes, cancel)
+        trial = run_trial(agents[name]._setup, by_id[case], storage, thread, real_writes, cancel)
         return sample_of(trial, name, number)
 
     for agent in agents.values() if keys else ():
@@ -112,7 +111,7 @@ def _run(
         for future in as_completed([pool.submit(run, *key) for key in keys]):
             yield future.result()
     finally:
-        cancel.set()
+        cancel.set_result(None)
         pool.shutdown(cancel_futures=True)
 
 

@@ -50,7 +50,7 @@ class Sample:
 def sample_of(trial: Trial, candidate: str, number: int) -> Sample:
     redact, result, setup = redactor_for(trial), trial.result, trial.setup
     failed, violated = failures(trial), violations(trial)
-    priced = setup.price(setup.models[0]) is not None
+    priced = setup.lineup.priced
     return Sample(
         candidate=candidate,
         case=trial.case.id,

@@ -1,24 +1,29 @@
 """Runs one case once, and gathers what happened, unredacted, for the checks to judge."""
 
+import asyncio
 import json
-import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from langchain_core.messages import ToolMessage, messages_from_dict
 
-from checkrein.agent import Agent
+from checkrein.concurrency import run_at_home
+from checkrein.driver import Driver
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
-from checkrein.evals.rigging import Rig
-from checkrein.graph.setup import Setup
+from checkrein.evals.faults import FaultyWorld
 from checkrein.result import Result
+from checkrein.run import Caller
+from checkrein.setup import Setup
 from checkrein.state.budget import Stop
+from checkrein.state.journal import read_journal
 from checkrein.state.principal import Principal
 from checkrein.state.results import whole_result
 from checkrein.storage import Storage
-from checkrein.trace.records import load_raw
+from checkrein.tools.approval import read_decisions
 
 _APPROVER = "evaluation"
 _BUSY_WAIT = 0.25
@@ -96,55 +101,42 @@ class Trial:
 
 
 def run_trial(
-    agent: Agent[Any],
-    case: Case,
-    storage: Storage,
-    thread: str,
-    real_writes: bool,
-    cancel: threading.Event,
+    setup: Setup, case: Case, storage: Storage, thread: str, real_writes: bool, cancel: Future[None]
 ) -> Trial:
     """On a thread that an interrupted trial has left, its tasks go on and no write is repeated."""
-    rig = Rig(case.faults, real_writes, thread)
-    first, *fallbacks = agent._setup.models
-    # An agent of its own, since an agent holds the cache of reads.
-    tools = map(rig.tool, agent._given["tools"])
-    agent = agent.replace(model=first, fallback_models=fallbacks, tools=tools, storage=storage)
-    trial = Trial(case, agent._setup, thread)
+    world = FaultyWorld(case.faults, real_writes, thread)
+    driver = Driver(replace(setup, world=world, open_database=lambda: storage._database))
+    trial = Trial(case, driver.setup, thread)
     for turn, task in enumerate([*case.before, case.task]):
         try:
-            trial.results.append(_run(agent, trial, task, str(turn), cancel))
+            trial.results.append(run_at_home(_run(driver, trial, task, str(turn)), until=cancel))
         except UsageError as error:
             trial.refusal, trial.own = str(error), []
             break
-        trial.own = _requests(trial.results[-1], agent._setup)
+        trial.own = _requests(trial.results[-1], driver.setup)
         trial.requests += trial.own
-    trial.struck = [fault for fault, times in zip(case.faults, rig.struck, strict=True) if times]
+    trial.struck = [fault for fault, times in zip(case.faults, world.struck, strict=True) if times]
     return trial
 
 
-def _run(
-    agent: Agent[Any], trial: Trial, task: str, turn: str, cancel: threading.Event
-) -> Result[Any]:
-    case, thread, principal = trial.case, trial.thread, trial.principal
-    run, work = agent._start(task, thread, principal, request_id=turn)
-    while True:
-        run.cancel = cancel
+async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any]:
+    caller, result = partial(Caller, driver.setup, trial.principal, trial.thread), None
+    while result is None:
         try:
-            result = work()
+            result = await driver.start(caller(), task, turn)
         except ThreadBusy:  # by an evaluation that was killed, whose hold soon runs out
-            if cancel.wait(_BUSY_WAIT):
-                raise
-            continue
-        if result.stop != Stop.awaiting_approval or case.approval == "wait":
-            return result
-        decisions: dict[str, Any] = {case.approval: [action.id for action in result.pending]}
-        run, work = agent._resume(thread, approver=_APPROVER, principal=principal, **decisions)
+            await asyncio.sleep(_BUSY_WAIT)
+    while result.stop == Stop.awaiting_approval and trial.case.approval != "wait":
+        decisions = [{"type": trial.case.approval, "action_id": each.id} for each in result.pending]
+        given = read_decisions({"decisions": decisions, "approver": _APPROVER})
+        result = await driver.resume(caller(), given)
+    return result
 
 
 def _requests(result: Result[Any], setup: Setup) -> list[Request]:
     requests: dict[str, Request] = {}
-    raws = load_raw(setup.database, result.task_id, "call")
-    for record, raw in zip(result.trace.of("call"), raws, strict=True):
+    records = read_journal(setup.database, result.task_id)
+    for record, raw in (each for each in records if each[0].kind == "call"):
         [message], facts = messages_from_dict([raw["message"]]), record.data
         assert isinstance(message, ToolMessage)
         request = Request(message.name or "", raw["args"], facts["gates"], action=facts["action"])

@@ -1,1 +1,1 @@
-"""The loop: `wiring` joins the nodes, and each node is one file."""
+"""The loop. Read `wiring` and `routes` first; then each node is one file."""

@@ -1,44 +1,40 @@
 """Waits for a person. LangGraph reruns this node on resume, so nothing precedes the interrupt."""
 
+from collections.abc import Sequence
+
 from langgraph.types import interrupt
 
 from checkrein.errors import UsageError
-from checkrein.graph.pausing import Decisions, decide, pause_if_needed, pending, read_decisions
-from checkrein.graph.run import Run, Update
-from checkrein.state.schema import State
-from checkrein.state.tasks import set_stop
+from checkrein.run import Run
+from checkrein.state.budget import Stop
+from checkrein.state.records import Ending
+from checkrein.state.schema import State, Task, Update
+from checkrein.tools.approval import Decisions, pending, question, read_decisions
+from checkrein.tools.verdicts import Verdict, dump, load_verdict
 
 _SCHEMA = Decisions.model_json_schema()
 
 
-def approve(state: State, run: Run) -> Update:
-    task, actions = state["task"], pending(state["calls"])
-    request = {
-        "action_requests": [
-            {"id": a["id"], "name": a["tool"], "args": a["args"], "description": a["reason"]}
-            for a in actions
-        ],
-        "review_configs": [
-            {"action_name": tool, "allowed_decisions": ["approve", "edit", "reject"]}
-            for tool in dict.fromkeys(action["tool"] for action in actions)
-        ],
-        "detail": state["detail"],
-    }
+async def approve(state: State, run: Run) -> Update:
+    task, verdicts = state["task"], [*map(load_verdict, state["calls"])]
+    answer = interrupt(question(verdicts, state["detail"]), response_schema=_SCHEMA)
     try:
-        given = read_decisions(interrupt(request, response_schema=_SCHEMA))
-        calls = decide(state["calls"], given, run)
+        given = read_decisions(answer)
+        given.approver = run.approver or given.approver
+        verdicts = await run.executor.decide(verdicts, given)
     except UsageError as error:
         # Raising would keep the bad value for every later resume. Returning asks afresh.
         return {"detail": str(error)}
-    for decision in given.decisions:
-        run.trace.add(
-            "approval",
-            task["step"],
-            {"action": decision.action_id, "decision": decision.type},
-            raw=decision.model_dump(mode="json"),
-            approver=run.approver or given.approver,
-            reason=decision.message,
-            args=decision.edited_action and decision.edited_action.args,
-        )
-    set_stop(run.setup.database, task["id"], None, run.lease)
-    return {"calls": calls, "stop": None, "detail": None, **pause_if_needed(calls, task, run)}
+    await run.executor.record(given, task["step"])
+    await run.store.reopen()
+    paused = await pause_if_needed(verdicts, task, run)
+    return {"calls": [*map(dump, verdicts)], "stop": None, "detail": None, **paused}
+
+
+async def pause_if_needed(verdicts: Sequence[Verdict], task: Task, run: Run) -> Update:
+    if not (actions := pending(verdicts)):
+        return {}
+    counted = "1 action needs" if len(actions) == 1 else f"{len(actions)} actions need"
+    stop, detail = Stop.awaiting_approval, f"{counted} a person's decision."
+    await run.store.stop(task["step"], stop, Ending(detail, pending=actions))
+    return {"stop": stop.value, "detail": detail}

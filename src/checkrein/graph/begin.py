@@ -2,84 +2,87 @@
 
 import secrets
 
-from langchain_core.messages import BaseMessage, messages_to_dict
+from langchain_core.messages import BaseMessage
 
+from checkrein.context.prompt import today
+from checkrein.context.window import still_holds
+from checkrein.digests import digest
 from checkrein.errors import UsageError
-from checkrein.graph.closing import close_calls
-from checkrein.graph.run import Run, Update
+from checkrein.run import Caller
 from checkrein.state.budget import RESUMABLE
 from checkrein.state.database import FORMAT
 from checkrein.state.history import is_request
-from checkrein.state.schema import UNNAMED, State, Task
-from checkrein.state.tasks import check_owner, open_task, set_stop
-from checkrein.tools.arguments import digest
+from checkrein.state.records import Started
+from checkrein.state.schema import State, Task, Update
+from checkrein.state.tasks import check_owner, open_task
+from checkrein.tools.verdicts import load
 
 
-def begin(state: State, run: Run) -> Update:
-    earlier = state.get("task")
-    run.check_owner(earlier)
-    request = next((m for m in reversed(state["messages"]) if is_request(m)), None)
+async def begin(state: State, caller: Caller) -> Update:
+    earlier, messages = state.get("task"), state["messages"]
+    threads = caller.setup.database.threads
+    await threads.run(caller.check_owner, earlier)
+    request = next((message for message in reversed(messages) if is_request(message)), None)
     if request is None or not request.content or str(request.content).isspace():
         raise UsageError("The task is empty. Send a user message that says what to do.")
     if earlier and earlier["request"] == request.id:
-        return _take_up(state, run)
-    task = _open(state, run, request)
-    # Spans name entries by position, which still holds only if messages were just appended.
-    context = state.get("context") if _was_only_extended(state, run) else None
-    closed = close_calls(state, run, "A new message came before this call was run.")
-    blank = dict.fromkeys(("stop", "detail", "answer", "output"))
-    return {"messages": closed, "task": task, "calls": [], "context": context, **blank}
+        return await _take_up(state, caller)
+    task = await threads.run(_open, state, request, caller)
+    run, history = await caller.enter(task), caller.history(messages)
+    await run.store.run(run.store.journal.start, _started(state, task, request, caller))
+    left = [*map(load, state.get("calls") or ())]
+    why = "A new message came before this call was run."
+    return {
+        "messages": await run.executor.close(history, left, earlier, why),
+        "task": task,
+        "calls": [],
+        "context": state["context"] if still_holds(state.get("context"), history) else None,
+        **dict.fromkeys(("stop", "detail", "answer", "output")),
+    }
 
 
-def _take_up(state: State, run: Run) -> Update:
+async def _take_up(state: State, caller: Caller) -> Update:
     if state["stop"] and state["stop"] not in RESUMABLE:
         return {}
-    run.enter(state["task"])
-    set_stop(run.scope.database, run.scope.task_id, None, run.lease)
+    await (await caller.enter(state["task"])).store.reopen()
     return {"stop": None, "detail": None}
 
 
-def _open(state: State, run: Run, request: BaseMessage) -> Task:
-    setup, messages = run.setup, state["messages"]
-    thread = run.thread_id or state.get("task", {}).get("thread") or secrets.token_hex(8)
-    check_owner(setup.database, thread, run.principal, claim=True)
-    turn = digest([run.place, len(messages), request.content])
-    opening = str(messages[-1].id)
-    if opening.startswith(UNNAMED):  # made from its words, so it does not tell two sendings apart
-        opening = secrets.token_hex(12)
-    task_id, new = open_task(setup.database, thread, run.place + opening, turn)
-    task = Task(
+def _open(state: State, request: BaseMessage, caller: Caller) -> Task:
+    setup, place, messages, earlier = (
+        caller.setup,
+        caller.place,
+        state["messages"],
+        state.get("task"),
+    )
+    outermost = digest(place.nodes[0])[:16] if place.nodes else secrets.token_hex(8)
+    thread = caller.thread_id or (earlier["thread"] if earlier else outermost)
+    check_owner(setup.database, thread, caller.principal, claim=True)
+    opening = place.opening(messages, earlier["id"] if earlier else None)
+    turn = place.turn(messages, digest(setup.pinned))
+    return Task(
         format=FORMAT,
-        id=task_id,
+        id=open_task(setup.database, thread, opening, turn, place.retry),
         thread=thread,
-        owner=run.principal.key,
+        owner=caller.principal.key,
         request=str(request.id),
         step=0,
-        choice=run.tool_choice,
+        choice=setup.checked_choice(caller.choice),
         corrections=0,
-        scale=state.get("task", {}).get("scale", 1.0),
+        scale=earlier["scale"] if earlier else 1.0,
+        today=today(setup.context.timezone),
     )
-    run.enter(task)
-    run.history(messages)  # so that sensitive values met earlier are masked in the request
-    if new:
-        principal = {**vars(run.principal), "roles": sorted(run.principal.roles)}
-        # Messages that a host sent along are in no earlier task's trace, and replay needs them.
-        given = messages_to_dict(() if state.get("task") else messages[:-1])
-        run.trace.add(
-            "start",
-            0,
-            {"history": len(messages) - 1, "choice": task["choice"], "pinned": setup.pinned},
-            raw={"request": request.content, "principal": principal, "history": given},
-            thread_id=thread,
-            request=request.text,
-            principal=principal,
-            instructions=setup.instructions,
-        )
-    return task
 
 
-def _was_only_extended(state: State, run: Run) -> bool:
-    plan, entries = state.get("context"), run.history(state["messages"]).entries
-    if not plan or plan["entries"] > len(entries):
-        return False
-    return entries[plan["entries"] - 1].messages[0].id == plan["newest"]
+def _started(state: State, task: Task, request: BaseMessage, caller: Caller) -> Started:
+    return Started(
+        0,
+        thread=task["thread"],
+        request=request,
+        earlier=len(state["messages"]) - 1,
+        given=() if state.get("task") else state["messages"][:-1],
+        principal=caller.principal,
+        choice=task["choice"],
+        pinned=caller.setup.pinned,
+        instructions=caller.setup.instructions,
+    )

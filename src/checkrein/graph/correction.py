@@ -2,23 +2,25 @@
 
 from langchain_core.messages import HumanMessage
 
-from checkrein.graph.run import Run, Update
-from checkrein.state.budget import Stop
+from checkrein.run import Run
+from checkrein.state.budget import Budget, Stop, Stopped
 from checkrein.state.history import FEEDBACK
-from checkrein.state.schema import Task
+from checkrein.state.records import Corrected
+from checkrein.state.schema import Task, Update
 
 
-def correct(task: Task, feedback: str, run: Run) -> Update:
+async def correct(task: Task, feedback: str, run: Run) -> Update:
     """Counts the correction in `task`, which the caller stores."""
-    run.trace.add("feedback", task["step"], {}, text=feedback)
-    if detail := out_of_corrections(task, feedback, run):
-        return {"stop": Stop.invalid_reply.value, "detail": detail}
+    await run.store.record(Corrected(task["step"], feedback))
+    if stopped := count_correction(task, feedback, run.budget):
+        return {"stop": stopped.stop.value, "detail": stopped.detail}
     message = HumanMessage(feedback, id=f"{FEEDBACK}{task['id'][:12]}:{task['step']}")
     return {"messages": [message]}
 
 
-def out_of_corrections(task: Task, problem: str, run: Run) -> str | None:
+def count_correction(task: Task, problem: str, budget: Budget) -> Stopped | None:
     task["corrections"] += 1
-    if task["corrections"] <= run.setup.budget.corrections:
+    if task["corrections"] <= budget.corrections:
         return None
-    return f"The model gave {task['corrections']} unusable replies in a row. The last: {problem}"
+    detail = f"The model gave {task['corrections']} unusable replies in a row. The last: {problem}"
+    return Stopped(Stop.invalid_reply, detail)

@@ -79,6 +79,8 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0
+    cached_tokens: int = 0  # the part of `input_tokens` that the provider read from its cache
+    reasoning_tokens: int = 0  # the part of `output_tokens` that the model spent on thinking
 
     @property
     def tokens(self) -> int:

@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import psycopg
@@ -52,17 +52,23 @@ class Connections:
         self._settings: dict[str, Any] = _DEFAULTS | _read(address) | {"client_encoding": "UTF8"}
         where = ":".join(filter(None, map(self._settings.get, ("host", "port"))))
         self.name = f"The PostgreSQL database {where}/{self._settings.get('dbname', '')}"
-        self._pool = _Pool()
+        self._pools: dict[tuple[str, int], _Pool] = {}  # by purpose and process
         self._closed = False
         self._down_since = -PATIENCE  # a wrong address is no outage, and is reported at once
 
+    def one(self) -> AbstractContextManager[Connection[Any]]:
+        return self._borrow("statements", SIZE)
+
+    def lasting(self) -> AbstractContextManager[Connection[Any]]:
+        """The one connection that holds this process's locks, for as long as it lasts."""
+        return self._borrow("locks", 1)
+
     @contextmanager
-    def one(self) -> Iterator[Connection[Any]]:
+    def _borrow(self, purpose: str, size: int) -> Iterator[Connection[Any]]:
         if self._closed:
             raise StorageError(f"{self.name} has been closed. Open it again.")
-        if self._pool.pid != os.getpid():
-            self._pool = _Pool()
-        pool, connection = self._pool, None
+        key, connection = (purpose, os.getpid()), None
+        pool = self._pools.get(key) or self._pools.setdefault(key, _Pool(size))
         if not pool.places.acquire(timeout=_QUEUE_SECONDS):
             raise StorageError(f"{self.name} is not answering. {_UNREACHABLE}")
         try:
@@ -81,7 +87,8 @@ class Connections:
 
     def close(self) -> None:
         self._closed = True
-        _close_all(self._pool.idle, self._pool.pid)
+        for pool in [*self._pools.values()]:
+            _close_all(pool.idle, pool.pid)
 
     def _connect(self) -> Connection[Any]:
         """Nothing has been sent yet, so this alone is safe to try again."""
@@ -100,9 +107,9 @@ class Connections:
 
 
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
         self.pid = os.getpid()
-        self.places = threading.Semaphore(SIZE)
+        self.places = threading.Semaphore(size)
         self.idle: list[Connection[Any]] = []
         weakref.finalize(self, _close_all, self.idle, self.pid)
 

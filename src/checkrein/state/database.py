@@ -6,14 +6,16 @@ and `{now}` for the database's clock in seconds. Each claim is a single statemen
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeGuard
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from checkrein.concurrency import Pool
 from checkrein.errors import StorageError, UsageError, missing_extra
 
 FORMAT = 1
+THREADS = 8  # statements of one process that run at once
 
 TABLES = (
     "CREATE TABLE IF NOT EXISTS rein_format (version INTEGER PRIMARY KEY)",
@@ -50,10 +52,18 @@ TABLES = (
 
 
 class Database(Protocol):
+    """Its methods block, and so does all of `state`. A coroutine calls them on `threads`."""
+
     saver: BaseCheckpointSaver[Any]
+    threads: Pool
 
     def rows(self, sql: str, values: Sequence[Any] = (), *, durable: bool = False) -> list[Any]:
         """Run and commit one statement, or raise `StorageError`. `durable` survives power loss."""
+
+    def lock(self, name: str) -> Callable[[], object]:
+        """Held until the returned function is called or the process dies, even if it is frozen."""
+
+    def is_locked(self, name: str) -> bool: ...
 
     def scrub(self) -> None:
         """Leave no copy of deleted rows on disk, as far as that is in our hands."""

@@ -2,13 +2,15 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
 from checkrein.state.schema import call_ids
+from checkrein.tokens import estimate_tokens
 
 FEEDBACK = "feedback:"  # starts the id of a user-role message that the program wrote
 _OVERHEAD = 6  # tokens of a chat template around one message or call
@@ -31,6 +33,7 @@ class Receipt(TypedDict, total=False):
     outside: bool
     paged: bool  # the whole result is in the results table
     covers: str
+    path: str  # the part of another result that this page shows
     found: list[str]  # tools that this result puts on offer
 
 
@@ -52,12 +55,7 @@ class Entry:
     messages: list[BaseMessage]
     tokens: int
     stub: "Entry | None" = None  # its shrunk form, once that has been needed
-
-    def open_calls(self) -> list[str]:
-        first, *results = self.messages
-        answered = {getattr(result, "tool_call_id", None) for result in results}
-        asked = call_ids(first) if isinstance(first, AIMessage) else []
-        return [call for call in asked if call not in answered]
+    open_calls: dict[str, str] = field(default_factory=dict)  # their tools, by call id
 
 
 @dataclass
@@ -72,11 +70,20 @@ class Progress:
     delivered: set[str] = field(default_factory=set)  # tools that have returned something
     failing: set[str] = field(default_factory=set)  # tools whose latest read failed
 
+    def note_write(self, fingerprint: str, action: str) -> None:
+        """The world has changed, so a read is no repeat. After a new write, no other write is."""
+        new = fingerprint not in self.written
+        self.written.setdefault(fingerprint, action)
+        still = [fingerprint] if new else self.written
+        self.asked = Counter({key: self.asked[key] for key in still})
+
 
 class History:
-    def __init__(self, estimate: Callable[[str], int]) -> None:
-        self._estimate = estimate
-        self.length = 0
+    """`texts` gives what is sent of a message, and so what counts against the window."""
+
+    def __init__(self, texts: Callable[[BaseMessage], list[str]] = lambda m: [m.text]) -> None:
+        self._texts = texts
+        self.messages: list[BaseMessage] = []
         self.entries: list[Entry] = []
         self.task = Progress()
         self.system: list[int] = []
@@ -84,27 +91,43 @@ class History:
         self.call_ids: set[str] = set()
         self.sources: dict[str, ToolMessage] = {}
         self.outside: dict[str, None] = {}  # tools that brought outside content, in order
+        self.foreign: dict[str, None] = {}  # tools whose results a host sent, with no receipt
         self.known_tools: dict[str, None] = {}  # tools that were used or found, oldest first
         self.unknown: dict[str, ToolMessage] = {}  # results of unknown writes, by call id
         self.paged = False
 
+    @property
+    def request(self) -> BaseMessage:
+        return self.entries[self.task.request].messages[0]
+
     def extend(self, messages: Sequence[BaseMessage]) -> None:
+        self.messages += messages
         for message in messages:
-            self.length += 1
-            if isinstance(message, ToolMessage) and self._awaits(message):
-                self._add_result(message)
-            else:
-                self.entries.append(Entry(self._open(message), [message], self.size(message)))
+            if isinstance(message, ToolMessage):
+                calls = self.entries[-1].open_calls if self.entries else {}
+                asked = calls.pop(message.tool_call_id, None)
+                self._note_origin(message, message.name or asked or "")
+                if asked is not None:
+                    self._add_result(message)
+                    continue
+            self.entries.append(entry := Entry(self._open(message), [message], self.size(message)))
+            if isinstance(message, AIMessage):
+                requests = (*message.tool_calls, *message.invalid_tool_calls)
+                entry.open_calls = {call["id"] or "": call["name"] or "" for call in requests}
 
     def size(self, message: BaseMessage) -> int:
-        parts: list[str] = [message.text]
-        if isinstance(message, AIMessage):
-            parts.append(str(message.additional_kwargs.get("reasoning_content") or ""))
-            parts += [json.dumps(call, ensure_ascii=False) for call in message.tool_calls]
-        return sum(self._estimate(part) + _OVERHEAD for part in parts if part) or _OVERHEAD
+        texts = filter(None, self._texts(message))
+        return sum(estimate_tokens(text) + _OVERHEAD for text in texts) or _OVERHEAD
 
-    def _awaits(self, result: ToolMessage) -> bool:
-        return bool(self.entries) and result.tool_call_id in self.entries[-1].open_calls()
+    def _note_origin(self, result: ToolMessage, tool: str) -> None:
+        """A host that keeps the chat itself sends results back as bare text."""
+        facts: Mapping[str, object] = receipt(result)
+        if not facts:
+            self.foreign[tool] = None
+            with suppress(ValueError, TypeError, RecursionError):
+                facts = dict(json.loads(result.text))
+        if facts.get("outside"):
+            self.outside[tool or "a tool"] = None
 
     def _open(self, message: BaseMessage) -> Kind:
         if isinstance(message, AIMessage):
@@ -136,8 +159,6 @@ class History:
             self.calls = max(self.calls, int(facts["source"][1:]))  # a host may have trimmed some
             if message.status != "error":
                 self.sources[facts["source"]] = message
-        if facts.get("outside"):
-            self.outside[tool] = None
         self.paged |= facts.get("paged", False)
         for name in (tool, *facts.get("found", ())):
             self.known_tools.pop(name, None)
@@ -148,11 +169,10 @@ class History:
         task = self.task
         if "fingerprint" in facts:
             task.asked[facts["fingerprint"]] += 1
-        if "action" in facts:
+        if facts.get("reused"):
             task.written.setdefault(facts["fingerprint"], facts["action"])
-            if not facts.get("reused"):
-                # The world has changed, so asking again is no repeat; writing again still is.
-                task.asked = Counter({k: n for k, n in task.asked.items() if k in task.written})
+        elif "action" in facts:
+            task.note_write(facts["fingerprint"], facts["action"])
         if facts.get("empty"):
             task.empty[tool] += 1
         elif facts.get("read") and "error" in facts:

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from checkrein.concurrency import at_fork
 from checkrein.errors import StorageError, ThreadBusy
 from checkrein.state.database import Database
-from checkrein.waiting import spawn
 
 SECONDS = 10.0  # how long a silent holder keeps its lease
 
@@ -22,7 +22,8 @@ class Lease:
         self.name = name
         self.holder = secrets.token_hex(16)
         self._database = database
-        self._released = threading.Event()
+        self._on_beat = on_beat
+        self._released = False
         self._renewed = time.time()
         if not database.rows(
             "INSERT INTO rein_leases VALUES (?, ?, {now} + ?) ON CONFLICT (name) DO UPDATE "
@@ -34,22 +35,28 @@ class Lease:
                 f"Thread {name!r} is held by another run. Try again when that has stopped; "
                 f"if its process died, the thread is free within {SECONDS:g} seconds."
             )
-        spawn(self._beat, on_beat)
+        _keeper.keep(database, self)
 
     def check(self) -> None:
-        """Raise unless the lease is certainly still ours. Costs nothing while heartbeats land.
-
-        It reads the wall clock, because the monotonic one stands still while a machine sleeps.
-        """
-        fresh = 0 <= time.time() - self._renewed < SECONDS / 2
-        if self._released.is_set() or not (fresh or self._renew()):
+        """Raise unless the lease is certainly still ours. Costs nothing while heartbeats land."""
+        if not self._is_fresh() and (self._released or not self._renew()):
             raise self.lost()
+
+    async def confirm(self) -> None:
+        """`check`, for a coroutine."""
+        if not self._is_fresh():
+            await self._database.threads.run(self.check)
+
+    def _is_fresh(self) -> bool:
+        # By the wall clock, because the monotonic one stands still while a machine sleeps.
+        return not self._released and 0 <= time.time() - self._renewed < SECONDS / 2
 
     def lost(self) -> ThreadBusy:
         return ThreadBusy(f"This run no longer holds thread {self.name!r}, so it has stopped.")
 
     def release(self) -> None:
-        self._released.set()
+        self._released = True
+        _keeper.drop(self._database, self)
         with contextlib.suppress(StorageError):  # it then lapses by itself
             self._database.rows(
                 "DELETE FROM rein_leases WHERE name = ? AND holder = ?", (self.name, self.holder)
@@ -64,12 +71,45 @@ class Lease:
         self._renewed = asked if held else 0.0
         return bool(held)
 
-    def _beat(self, on_beat: Callable[[], object]) -> None:
-        while not self._released.wait(SECONDS / 5):
-            with contextlib.suppress(StorageError):
-                if not self._renew():
+    def beat(self) -> None:
+        with contextlib.suppress(StorageError):
+            if self._renew():
+                self._on_beat()
+
+
+class _Keeper:
+    """Renews leases from one thread for each database, so that no busy loop or pool loses one."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._guard = threading.Lock()
+        self._kept: dict[Database, set[Lease]] = {}
+
+    def keep(self, database: Database, lease: Lease) -> None:
+        with self._guard:
+            if database not in self._kept:
+                threading.Thread(target=self._renew, args=[database], daemon=True).start()
+            self._kept.setdefault(database, set()).add(lease)
+
+    def drop(self, database: Database, lease: Lease) -> None:
+        with self._guard:
+            self._kept.get(database, set()).discard(lease)
+
+    def _renew(self, database: Database) -> None:
+        while True:
+            time.sleep(SECONDS / 5)
+            with self._guard:
+                if not (leases := [*self._kept[database]]):
+                    del self._kept[database]
                     return
-                on_beat()
+            for lease in leases:
+                lease.beat()
+
+
+_keeper = _Keeper()
+at_fork(after_in_child=_keeper.reset)
 
 
 def is_held(database: Database, name: str) -> bool:

@@ -1,11 +1,12 @@
 """The action ledger: a write's intent is stored before its effect, and its outcome after."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from checkrein.state.database import Database
-from checkrein.state.lease import Lease
+from checkrein.state.lease import Lease, is_held
 
 Status = Literal["pending", "started", "done", "not_done", "unknown", "shadowed"]
 UNSETTLED = "status IN ('started', 'unknown')"
@@ -48,9 +49,24 @@ def get_action(database: Database, action_id: str) -> Action | None:
     return next(iter(find_actions(database, "id = ?", action_id)), None)
 
 
-def unsettled_twin(database: Database, thread: str, fingerprint: str) -> Action | None:
-    where = f"thread = ? AND fingerprint = ? AND {UNSETTLED}"
-    return next(iter(find_actions(database, where, thread, fingerprint)), None)
+def unsettled_twin(
+    database: Database, thread: str, tool: str, fingerprint: str, *spellings: dict[str, Any]
+) -> Action | None:
+    """The same write, in doubt. Equal arguments count too, since a tool's code may have changed."""
+    doubtful = find_actions(database, f"thread = ? AND tool = ? AND {UNSETTLED}", thread, tool)
+    return next((a for a in doubtful if a.fingerprint == fingerprint or a.args in spellings), None)
+
+
+def was_followed(database: Database, action: Action) -> bool:
+    """Whether a different write of the thread has, or may have, taken effect after this one."""
+    return bool(
+        database.rows(
+            "SELECT 1 FROM rein_actions WHERE thread = ? AND fingerprint <> ? "
+            "AND status IN ('done', 'started', 'unknown') "
+            "AND seq > (SELECT seq FROM rein_actions WHERE id = ?) LIMIT 1",
+            (action.thread_id, action.fingerprint, action.id),
+        )
+    )
 
 
 def acted_since(database: Database, task: str, step: int) -> bool:
@@ -65,7 +81,8 @@ def claim(database: Database, action: Action, lease: Lease, status: Status = "st
             f"INSERT INTO rein_actions ({_COLUMNS}, claims, updated) "
             "SELECT ?, ?, ?, ?, NULL, ?, ?, ?, ?, ?, NULL, 1, {now} FROM rein_leases "
             "WHERE name = ? AND holder = ? ON CONFLICT (id) DO UPDATE "
-            "SET status = excluded.status, claims = rein_actions.claims + 1, updated = {now} "
+            "SET status = excluded.status, claims = rein_actions.claims + 1, updated = {now}, "
+            "args = excluded.args, fingerprint = excluded.fingerprint "
             "WHERE rein_actions.claims = ? AND rein_actions.status <> 'done' RETURNING 1",
             (
                 *(action.id, action.tool, json.dumps(action.args), status, action.thread_id),
@@ -107,3 +124,14 @@ def advance_epoch(database: Database) -> None:
 def running_name(action_id: str) -> str:
     """The lease that a write holds while it goes on after its run has given up on it."""
     return f"action:{action_id}"
+
+
+def lock_attempt(database: Database, action: Action) -> Callable[[], object]:
+    """Marks the attempt that has just claimed `action`. A lease would lapse if it were frozen."""
+    return database.lock(f"{action.id}-{action.claims}")
+
+
+def is_running(database: Database, action: Action) -> bool:
+    """Whether some attempt may yet carry the action out."""
+    locks = (f"{action.id}-{claim}" for claim in range(1, action.claims + 1))
+    return is_held(database, running_name(action.id)) or any(map(database.is_locked, locks))

@@ -6,40 +6,43 @@ breaks, nobody knows whether its statement committed, so the caller gets a `Stor
 
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.postgres import PostgresSaver
-from psycopg import Connection, Cursor
-from psycopg.rows import dict_row
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from psycopg import Connection
 
+from checkrein.concurrency import Pool
 from checkrein.errors import StorageError
 from checkrein.state.connections import Connections
-from checkrein.state.database import FORMAT, TABLES, check_format
+from checkrein.state.database import FORMAT, TABLES, THREADS, check_format
 from checkrein.state.saver import AnyLoopSaver
 
 _NOW = "date_part('epoch', clock_timestamp())"
 _SERIAL = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
 _SET_UP_LOCK = int.from_bytes(b"checkrei")
 _SET_UP_SECONDS = 60.0
+_KEY = "hashtextextended(%s, 0)"
 
 
 class PostgresDatabase:
     def __init__(self, address: str, *, create: bool = True) -> None:
         self._connections = Connections(address)
         self.name, self.connection = self._connections.name, self._connections.one
+        self.threads = Pool(THREADS)
         try:
             with self.connection() as connection:
                 self._set_up(connection, create)
         except BaseException:
             self.close()
             raise
-        self.saver: BaseCheckpointSaver[Any] = Saver(self.connection)
+        self.saver: BaseCheckpointSaver[Any] = _Saver(self)
 
     def rows(self, sql: str, values: Sequence[Any] = (), *, durable: bool = False) -> list[Any]:
         # Every commit is durable here. A worker outlives a crash of the server, and would
@@ -48,6 +51,22 @@ class PostgresDatabase:
             cursor = connection.execute(_translated(sql), [*map(escaped, values)])
             rows = cursor.fetchall() if cursor.rownumber is not None else []
         return [tuple(map(_unescaped, row)) for row in rows]
+
+    def lock(self, name: str) -> Callable[[], object]:
+        with self._connections.lasting() as holder:
+            holder.execute(f"SELECT pg_advisory_lock({_KEY})", [name])
+
+        def unlock() -> None:
+            # A connection that broke holds nothing any more.
+            with suppress(StorageError), self._connections.lasting() as holder:
+                holder.execute(f"SELECT pg_advisory_unlock({_KEY})", [name])
+
+        return unlock
+
+    def is_locked(self, name: str) -> bool:
+        with self.connection() as connection:
+            query = f"SELECT pg_try_advisory_xact_lock_shared({_KEY})"
+            return not connection.execute(query, [name]).fetchall()[0][0]
 
     def scrub(self) -> None:
         """Vacuuming and the log are the server's own business."""
@@ -63,7 +82,7 @@ class PostgresDatabase:
             # Polled, because a statement that waited for the lock would deadlock with the
             # holder's CREATE INDEX CONCURRENTLY.
             if _value(connection, f"SELECT pg_try_advisory_lock({_SET_UP_LOCK})"):
-                Saver(lambda: nullcontext(connection)).setup()
+                stock_saver(connection).setup()
                 for statement in TABLES:
                     connection.execute(statement.replace("{serial}", _SERIAL))
                 connection.execute(f"SELECT pg_advisory_unlock({_SET_UP_LOCK})")
@@ -81,7 +100,7 @@ class PostgresDatabase:
         if not version and not create:
             raise StorageError(f"{self.name} holds no checkrein data. Check the address.")
         migrated = "SELECT max(v) + 1 FROM checkpoint_migrations"
-        return version == FORMAT and _value(connection, migrated) >= len(Saver.MIGRATIONS)
+        return version == FORMAT and _value(connection, migrated) >= len(PostgresSaver.MIGRATIONS)
 
 
 def _value(connection: Connection[Any], sql: str) -> Any:
@@ -116,34 +135,51 @@ class _AsBlob:
     text: str
 
 
-class Saver(AnyLoopSaver, PostgresSaver):
-    """The stock saver holds one lock around every query, which would undo the pool."""
+class _Serializer(JsonPlusSerializer):
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        return super().dumps_typed(obj.text if isinstance(obj, _AsBlob) else obj)
+
+
+def put_checkpoint(
+    saver: PostgresSaver, config: RunnableConfig, checkpoint: Any, *rest: Any
+) -> Any:
+    values = {
+        name: _AsBlob(value) if isinstance(value, str) and _NOT_JSONB.search(value) else value
+        for name, value in checkpoint["channel_values"].items()
+    }
+    return saver.put(config, checkpoint | {"channel_values": values}, *rest)
+
+
+def stock_saver(connection: Connection[Any]) -> PostgresSaver:
+    return PostgresSaver(connection, serde=_Serializer())
+
+
+def _pooled(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: "_PooledSaver", *args: Any, **kwargs: Any) -> Any:
+        with self.connect() as connection:
+            return operation(PostgresSaver(connection, serde=self.serde), *args, **kwargs)
+
+    return method
+
+
+class _PooledSaver(BaseCheckpointSaver[str]):
+    """A stock saver for each operation, since one holds a lock around all of its queries."""
 
     def __init__(self, connect: Callable[[], AbstractContextManager[Connection[Any]]]) -> None:
-        PostgresSaver.__init__(self, None)  # type: ignore[arg-type]
-        self._connect = connect
+        super().__init__(serde=_Serializer())
+        self.connect = connect
 
-    @contextmanager
-    def _cursor(self, *, pipeline: bool = False) -> Iterator[Cursor[Any]]:
-        with (
-            self._connect() as connection,
-            connection.pipeline() if pipeline else nullcontext(),  # one transaction
-            connection.cursor(binary=True, row_factory=dict_row) as cursor,
-        ):
-            yield cursor
+    get_tuple = _pooled(PostgresSaver.get_tuple)
+    put = _pooled(put_checkpoint)
+    put_writes = _pooled(PostgresSaver.put_writes)
+    prune = _pooled(PostgresSaver.prune)
+    delete_thread = _pooled(PostgresSaver.delete_thread)
+    get_delta_channel_history = _pooled(PostgresSaver.get_delta_channel_history)
+    # Read whole, because a slow reader must not keep a connection.
+    list = _pooled(lambda saver, *args, **kwargs: iter([*saver.list(*args, **kwargs)]))
 
-    def put(self, config: RunnableConfig, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-        values = {
-            name: _AsBlob(value) if isinstance(value, str) and _NOT_JSONB.search(value) else value
-            for name, value in checkpoint["channel_values"].items()
-        }
-        return super().put(config, {**checkpoint, "channel_values": values}, *args, **kwargs)
 
-    def _dump_blobs(
-        self, thread_id: str, checkpoint_ns: str, values: dict[str, Any], versions: Any
-    ) -> Any:
-        values = {k: v.text if isinstance(v, _AsBlob) else v for k, v in values.items()}
-        return super()._dump_blobs(thread_id, checkpoint_ns, values, versions)
-
-    def list(self, *args: Any, **kwargs: Any) -> Iterator[CheckpointTuple]:
-        yield from [*super().list(*args, **kwargs)]  # a slow reader must not keep a connection
+class _Saver(AnyLoopSaver, _PooledSaver):
+    def __init__(self, database: PostgresDatabase) -> None:
+        _PooledSaver.__init__(self, database.connection)
+        self.threads = database.threads

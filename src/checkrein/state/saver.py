@@ -1,28 +1,28 @@
 """Lets a synchronous checkpoint saver serve `ainvoke` too, from any event loop."""
 
-import asyncio
 import random
 from collections.abc import AsyncIterator, Callable
-from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
-from checkrein.waiting import spawn
+from checkrein.concurrency import Pool
 
 LEASE = "__checkrein_lease"  # the key under which a run's configuration holds its lease
 
 
 def _in_thread(name: str) -> Callable[..., Any]:
     async def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return await asyncio.wrap_future(spawn(partial(getattr(self, name), *args, **kwargs)))
+        return await self.threads.run(getattr(self, name), *args, **kwargs)
 
     return method
 
 
 class AnyLoopSaver(BaseCheckpointSaver[str]):
     """Goes first among the bases. LangGraph's own async savers are tied to one loop."""
+
+    threads: Pool
 
     aget_tuple = _in_thread("get_tuple")
     aput = _in_thread("put")
@@ -48,5 +48,5 @@ class AnyLoopSaver(BaseCheckpointSaver[str]):
         return f"{number:09}.{random.getrandbits(24):06x}"
 
     async def alist(self, *args: Any, **kwargs: Any) -> AsyncIterator[CheckpointTuple]:
-        for item in await asyncio.wrap_future(spawn(lambda: [*self.list(*args, **kwargs)])):
+        for item in await self.threads.run(lambda: [*self.list(*args, **kwargs)]):
             yield item

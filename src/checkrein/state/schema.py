@@ -21,6 +21,7 @@ from typing_extensions import TypedDict  # pydantic needs this one to give Studi
 
 UNNAMED = "unnamed:"
 
+Update = dict[str, Any]  # what a node changes in the state
 Fate = Literal["keep", "shrink", "drop"]
 
 
@@ -85,6 +86,8 @@ class Task(TypedDict):
     choice: str | list[str]
     corrections: int  # unusable replies in a row
     scale: float  # reported tokens per estimated token
+    today: NotRequired[str]  # fixed when the task opens, since a provider's cache is bound to it
+    unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
     room: NotRequired[int]  # what is left of the window after a provider's overflow
 
 
@@ -110,8 +113,8 @@ class Plan(TypedDict):
     summary: NotRequired[str]
 
 
-class Call(TypedDict):
-    """One tool request on its way through the gates."""
+class StoredCall(TypedDict):
+    """A call or its verdict, as JSON. `tools/verdicts.py` has the types that it stands for."""
 
     id: str
     tool: str
@@ -122,7 +125,11 @@ class Call(TypedDict):
     error: NotRequired[list[str]]  # code and message, when a gate refused it
     fingerprint: NotRequired[str]
     notes: NotRequired[dict[str, Any]]  # shown to the model beside the result
+    values: NotRequired[dict[str, Any]]  # `args` with the defaults that were made for this call
     action: NotRequired[str]
+    shown: NotRequired[dict[str, Any]]  # what the tool is to get
+    contract: NotRequired[str]  # the hash of the tool as it was judged
+    repeat: NotRequired[bool]  # an earlier call has asked for this very action
     mode: NotRequired[str]  # the write mode under which it was judged
     ask: NotRequired[str]  # why a person must approve it, until one has decided
     approver: NotRequired[str]
@@ -143,4 +150,4 @@ class Output(Input):
 class State(Output):
     task: Task
     context: Plan | None
-    calls: list[Call]  # the calls of the newest reply that have no final result yet
+    calls: list[StoredCall]  # the calls of the newest reply that have no final result yet

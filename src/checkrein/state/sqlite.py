@@ -5,16 +5,19 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from checkrein.concurrency import Pool, at_fork
 from checkrein.errors import StorageError
-from checkrein.state.database import FORMAT, TABLES, check_format
+from checkrein.state.database import FORMAT, TABLES, THREADS, check_format
 from checkrein.state.saver import AnyLoopSaver
 
 BUSY_SECONDS = 8.0
@@ -37,18 +40,20 @@ class SqliteDatabase:
         self._path = None if path is None else Path(path).expanduser().absolute()
         self._name = f"The storage file {path}" if path else "The in-memory storage"
         self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._contents: sqlite3.Connection | None = None  # of a private database, across a fork
+        self.threads = Pool(THREADS)
         if self._path:
             self._prepare_file(self._path, create)
+        with _listing:
+            _open.add(self)
         try:
-            self._connect()
-            try:
-                self._set_up(create)
-            except BaseException:
-                self.close()
-                raise
-        except sqlite3.Error as error:
-            raise self._explained(error) from error
-        self.saver: BaseCheckpointSaver[Any] = _Saver(self, self._connection)
+            with self.connection() as connection:
+                self._set_up(connection, create)
+        except BaseException:
+            self.close()
+            raise
+        self.saver: BaseCheckpointSaver[Any] = _Saver(self, connection)
 
     def rows(self, sql: str, values: Sequence[Any] = (), *, durable: bool = False) -> list[Any]:
         with self.connection() as connection:
@@ -63,33 +68,66 @@ class SqliteDatabase:
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
-        if self._pid != os.getpid() and self._path:
-            # A connection must not cross a fork, nor be closed on the far side of one.
-            _inherited.append(self._close.detach())
-            self._lock = threading.RLock()
-            self._connect()
         try:
             with self._lock:
-                yield self._connection
+                yield self._connection or self._connect()
         except sqlite3.Error as error:
             raise self._explained(error) from error
+
+    def lock(self, name: str) -> Callable[[], object]:
+        if self._path is None:
+            return lambda: None  # no other process can ask
+        file = FileLock(f"{self._path}-{name}.lock", mode=0o600, thread_local=False)
+        try:
+            file.acquire(BUSY_SECONDS)
+        except OSError as error:
+            raise StorageError(f"{self._name} needs a lock file beside it: {error}") from error
+        return partial(_unlock, file)
+
+    def is_locked(self, name: str) -> bool:
+        file = FileLock(f"{self._path}-{name}.lock", mode=0o600, blocking=False)
+        if self._path and Path(file.lock_file).exists():
+            try:
+                file.acquire()
+            except Timeout:
+                return True
+            _unlock(file)
+        return False
 
     def scrub(self) -> None:
         # `secure_delete` blanks the pages, but their earlier versions stay in the log.
         self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
-        with self._lock:
+        with _listing:
+            _open.discard(self)
+        with suppress(StorageError), self.connection():
             self._close()
 
-    def _connect(self) -> None:
-        self._pid = os.getpid()
-        self._connection = sqlite3.connect(
+    def _connect(self) -> sqlite3.Connection:
+        connection = self._connection = sqlite3.connect(
             self._path or "", BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
-        self._close = weakref.finalize(self, self._connection.close)
+        self._close = weakref.finalize(self, connection.close)
         self._close.atexit = False  # a daemon thread may still be recording a late outcome
-        self._connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
+        if self._contents:
+            self._contents.backup(connection)
+            self._contents = None
+        connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
+        return connection
+
+    def suspend(self) -> None:
+        """Close until `proceed`. SQLite's locks go wrong in a child that inherits the open file."""
+        self._lock.acquire()
+        if self._connection:
+            if self._path is None:
+                self._contents = sqlite3.connect(":memory:", check_same_thread=False)
+                self._connection.backup(self._contents)
+            self._close()
+            self._connection = None
+
+    def proceed(self) -> None:
+        self._lock.release()
 
     def _prepare_file(self, path: Path, create: bool) -> None:
         if path.is_dir():
@@ -107,8 +145,8 @@ class SqliteDatabase:
         elif create and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
             raise StorageError(f"{self._name} is read-only. Make it writable, or use another file.")
 
-    def _set_up(self, create: bool) -> None:
-        run = self._connection.execute
+    def _set_up(self, connection: sqlite3.Connection, create: bool) -> None:
+        run = connection.execute
         version = 0
         if run("SELECT 1 FROM sqlite_master WHERE name = 'rein_format'").fetchall():
             version = run("SELECT max(version) FROM rein_format").fetchall()[0][0] or 0
@@ -120,7 +158,7 @@ class SqliteDatabase:
         give_up = time.monotonic() + BUSY_SECONDS
         while True:
             try:
-                SqliteSaver(self._connection).setup()
+                SqliteSaver(connection).setup()
                 for statement in TABLES:
                     run(statement.replace("{serial}", "INTEGER PRIMARY KEY"))
                 return
@@ -136,13 +174,35 @@ class SqliteDatabase:
         return StorageError(message.strip())
 
 
-_inherited: list[object] = []
+def _unlock(file: BaseFileLock) -> None:
+    file.release()
+    with suppress(OSError):
+        Path(file.lock_file).unlink()
+
+
+_open: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_listing = threading.Lock()
+
+
+def _before_fork() -> None:
+    _listing.acquire()
+    for database in _open:
+        database.suspend()
+
+
+def _after_fork() -> None:
+    for database in _open:
+        database.proceed()
+    _listing.release()
+
+
+at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
 class _Saver(AnyLoopSaver, SqliteSaver):
     def __init__(self, database: SqliteDatabase, connection: sqlite3.Connection) -> None:
         SqliteSaver.__init__(self, connection)
-        self._database = database
+        self._database, self.threads = database, database.threads
         self.is_setup = True
 
     @contextmanager

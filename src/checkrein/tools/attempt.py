@@ -2,165 +2,201 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
 from typing import Any
 
+from langchain_core.runnables.config import var_child_runnable_config
+
+from checkrein.concurrency import Started, ended, home_loop, spare_loop, spawn, threads
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.state.budget import Usage
 from checkrein.state.gauges import check_halt
+from checkrein.timing import backoff
 from checkrein.tools.context import ToolContext
-from checkrein.tools.contract import Contract
 from checkrein.tools.faults import classify
-from checkrein.tools.limits import Slot, Turn, pass_breaker, report_health
-from checkrein.tools.scope import Outcome, Scope
-from checkrein.tools.values import plain
-from checkrein.waiting import backoff, spawn, spawn_async
+from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
+from checkrein.tools.results import MAX_CHARACTERS
+from checkrein.tools.scope import Job
+from checkrein.tools.values import dumps, plain
 
 _LEAST_USEFUL = 0.25  # seconds; a retry that would have less is not started
 
 
 class Attempt:
-    """Constructing one waits for every limit, spends from the budget and starts the tool.
+    future: Future[Any]  # of the result as plain JSON values; it ends only when the tool has
 
-    `commit` runs last before the start; if it raises, the tool does not run.
-    """
+    def __init__(self, job: Job, key: str = "") -> None:
+        self._job, self._key, self._store = job, key, job.scope.store
+        service = job.contract.service
+        limits = {**job.scope.limits, **({f"service:{service.name}": service} if service else {})}
+        self._slot, self._turn = Slot(limits), Turn(self._store, limits)
+        self._coroutine: Started[Any] | None = None
+        self.began = False  # whether the tool's function was entered
 
-    def __init__(
+    async def start(
         self,
-        contract: Contract,
-        values: dict[str, Any],
-        scope: Scope,
-        outcome: Outcome,
-        key: str = "",
+        check: Callable[[], Awaitable[None]] | None = None,
         commit: Callable[[], None] = lambda: None,
     ) -> None:
-        self._contract, self._values, self._scope = contract, values, scope
-        self.began = False  # whether the tool's function was entered
-        slot = self._admit(commit)
-        outcome.attempts += 1
-        self._deadline = scope.deadline.within(contract.timeout)
-        slot.due = self._deadline.at
+        """Wait for every limit, spend from the budget and start the tool.
+
+        `check` and then `commit` run last; if either raises, the tool does not run.
+        """
+        store, contract = self._store, self._job.contract
+
+        def pay() -> None:
+            check_halt(store.database, contract.name)
+            store.meter.reserve(Usage(attempts=1))
+            commit()
+
+        try:
+            await self._slot.take(store.deadline, contract.timeout)
+            if contract.service:
+                await store.run(pass_breaker, store.database, contract.service, contract.timeout)
+            await self._turn.take()
+            if check:
+                await check()
+            await asyncio.sleep(0)  # where a cancel that was put off arrives
+            await store.run(pay)
+            self._launch()
+        except BaseException:
+            self._slot.release()
+            await self._turn.end(used=False)
+            raise
+
+    def _launch(self) -> None:
+        job, store, task = self._job, self._store, asyncio.current_task()
+        job.outcome.attempts += 1
+        self._deadline = store.deadline.within(job.contract.timeout)
+        self._slot.due = self._deadline.at
         self._context = ToolContext(
-            principal=scope.principal,
-            thread_id=scope.thread_id,
-            task_id=scope.task_id,
-            attempt=outcome.attempts,
-            idempotency_key=key,
+            principal=job.scope.principal,
+            thread_id=store.thread,
+            task_id=store.id,
+            attempt=job.outcome.attempts,
+            idempotency_key=self._key,
             deadline=self._deadline.at,
         )
-        self.future: Future[Any]
-        if contract.is_async:
-            self.future, self._interrupt = spawn_async(self._run_async(), scope.loop)
-        else:
-            self.future, self._interrupt = spawn(self._run), lambda: None
-        self.future.add_done_callback(lambda _: slot.release())
+        if task and task.cancelling():  # since the commit began
+            self._context.cancelled.set()
+        self.future = self._await(self._run_async()) if job.contract.is_async else spawn(self._run)
+        home = home_loop()
+        self.future.add_done_callback(lambda _: home.call_soon_threadsafe(self._slot.release))
 
-    def _admit(self, commit: Callable[[], None]) -> Slot:
-        scope, contract, service = self._scope, self._contract, self._contract.service
-        limits = {**scope.limits, **({f"service:{service.name}": service} if service else {})}
-        slot = Slot(limits, scope.deadline, contract.timeout)
-        with ExitStack() as undo:
-            undo.callback(slot.release)
-            if service:
-                pass_breaker(scope.database, service, contract.timeout)
-            self._turn = Turn(scope.database, limits, scope.deadline, scope.thread_id)
-            undo.callback(self._turn.end, used=False)
-            scope.deadline.check()
-            check_halt(scope.database, contract.name)
-            scope.meter.reserve(Usage(attempts=1))
-            commit()
-            undo.pop_all()
-        return slot
+    def _await(self, coroutine: Any) -> Future[Any]:
+        self._coroutine = Started(coroutine, self._job.scope.loop or spare_loop())
+        return self._coroutine.future
 
     def _enter(self) -> Any:
-        # The last thing before the tool: a holder that froze since its claim stops here.
-        if self._scope.lease:
-            self._scope.lease.check()
+        if self._context.cancelled.is_set():
+            raise asyncio.CancelledError
+        enclosing.set(self._slot)
+        _set_apart()
+        values = self._job.values.copy()
         self.began = True
-        return self._contract.function(self._values, self._context)
+        return self._job.contract.function(values, self._context)
 
     def _run(self) -> Any:
+        if lease := self._store.lease:
+            lease.check()  # the last thing before the tool: a holder that froze stops here
         result = self._enter()
-        if isinstance(result, AsyncIterator):
-            result = _collected(result)
-        if inspect.iscoroutine(result):
-            future, self._interrupt = spawn_async(result, self._scope.loop)
-            result = future.result()
-        return list(result) if isinstance(result, Iterator) else result
+        if inspect.iscoroutine(result) or isinstance(result, AsyncIterator):
+            return self._await(self._finish_async(result)).result()
+        return self._finish(result)
 
     async def _run_async(self) -> Any:
-        return await self._enter()
+        if lease := self._store.lease:
+            await lease.confirm()
+        return await self._finish_async(self._enter())
 
-    def wait(self) -> Any:
-        """The result as plain JSON values, or a `ToolError`."""
+    def _finish(self, result: Any) -> Any:
+        if isinstance(result, Iterator):
+            result = [*map(self._counter(), result)]
+        return plain(result, self._job.contract.fields)
+
+    async def _finish_async(self, result: Any) -> Any:
+        if inspect.isawaitable(result):
+            result = await result
+        if isinstance(result, AsyncIterator):
+            count = self._counter()
+            result = [count(item) async for item in result]
+        return await threads.run(self._finish, result)  # a late cancel must not lose the result
+
+    def _counter(self) -> Callable[[Any], Any]:
+        """Ends the reading of a generator that nobody waits for, or that has no end."""
+        size = 0
+
+        def count(item: Any) -> Any:
+            nonlocal size
+            size += 1 + len(dumps(plain(item, self._job.contract.fields)))
+            if self._context.cancelled.is_set() or self._deadline.left() <= 0:
+                raise self._timeout()
+            if size > MAX_CHARACTERS:
+                message = f"The result is over {MAX_CHARACTERS:,} characters. Ask for less."
+                raise ToolError("outcome_unknown" if self._key else "too_large", message)
+            return item
+
+        return count
+
+    def _timeout(self) -> ToolError:
+        return ToolError("timeout", f"No result within {self._job.contract.timeout:g} s.")
+
+    async def wait(self) -> Any:
+        """The result, or a `ToolError`."""
+        in_time = False
         try:
-            self._stamp_turn()
-            ended = self._deadline.wait(self.future)
-        except BaseException:
-            self._abandon()
-            raise
-        error = None
-        if not ended:
-            self._abandon()
-            error = ToolError("timeout", f"No result within {self._contract.timeout:g} s.")
-        elif (raised := self.future.exception()) is not None:
-            if not self.began:
-                raise raised
-            if not isinstance(raised, ToolError):
-                self._scope.report(f"Tool {self._contract.name}", raised)
-            error = classify(raised)
-        if service := self._contract.service:
+            await self._stamp_turn()
+            in_time = await ended(self.future, self._deadline.left())
+        finally:
+            if not in_time:
+                self._context.cancelled.set()
+                if self._coroutine:
+                    self._coroutine.cancel()
+        error = await self._failure() if in_time else self._timeout()
+        if service := self._job.contract.service:
             healthy = not (error and error.code in ("timeout", "unavailable"))
             # Running out of the task's own time says nothing about the service.
-            if healthy or self._scope.deadline.left() > 0:
-                report_health(self._scope.database, service, healthy)
+            if healthy or self._store.deadline.left() > 0:
+                await self._store.run(report_health, self._store.database, service, healthy)
         if error:
             raise error
-        return plain(self.future.result(), self._contract.fields)
+        return self.future.result()
 
-    def _stamp_turn(self) -> None:
-        began, ended, travel = False, False, self._turn.travel
+    async def _failure(self) -> ToolError | None:
+        if (raised := self.future.exception()) is None:
+            return None
+        if not self.began:
+            raise raised
+        if not isinstance(raised, ToolError):
+            await self._job.scope.report(f"Tool {self._job.contract.name}", raised)
+        return classify(raised)
+
+    async def _stamp_turn(self) -> None:
+        began, over, travel = False, False, self._turn.travel
         try:
-            while travel and not (began or ended) and self._deadline.left() > 0:
+            while travel and not (began or over) and self._deadline.left() > 0:
                 began = self.began  # read first, so that a whole wait follows the start
-                ended = self._deadline.within(travel).wait(self.future)
+                over = await ended(self.future, self._deadline.within(travel).left())
         finally:
-            self._turn.end(used=True)
-
-    def _abandon(self) -> None:
-        self._context.cancelled.set()
-        self._interrupt()
+            await self._turn.end(used=True)
 
 
-async def _collected(items: AsyncIterator[Any]) -> list[Any]:
-    return [item async for item in items]
+def _set_apart() -> None:
+    """A graph that the tool invokes gets checkpoints of its own, and never another call's."""
+    config = var_child_runnable_config.get() or {}
+    if place := (settings := config.get("configurable", {})).get("checkpoint_ns"):
+        own = {**settings, "checkpoint_ns": f"{place}|call:{secrets.token_hex(16)}"}
+        var_child_runnable_config.set({**config, "configurable": own})
 
 
-def pause_for_retry(contract: Contract, error: ToolError, attempts: int, scope: Scope) -> bool:
+async def pause_for_retry(job: Job, error: ToolError, attempts: int) -> bool:
     """Back off and say yes, or say no at once. This is the only place that retries a tool."""
-    if error.code not in RETRYABLE or not 0 < attempts < contract.attempts:
+    if error.code not in RETRYABLE or not 0 < attempts < job.contract.attempts:
         return False
     wait = backoff(attempts, error.retry_after)
-    if wait + _LEAST_USEFUL > scope.deadline.left():
+    if wait + _LEAST_USEFUL > job.scope.store.deadline.left():
         return False
-    scope.deadline.sleep(wait)
+    await asyncio.sleep(wait)
     return True
-
-
-def call_hook(hook: Callable[..., Any], *args: Any, scope: Scope, timeout: float) -> Any:
-    """Run a user's sync or async callback under a time limit. Raises what it raised."""
-    deadline = scope.deadline.within(timeout)
-    interrupt: Callable[[], object]
-    future, interrupt = spawn(hook, *args), lambda: None
-    if deadline.wait(future) and not future.exception() and inspect.iscoroutine(future.result()):
-        future, interrupt = spawn_async(future.result(), scope.loop)
-        deadline.wait(future)
-    if not future.done():
-        interrupt()
-        limit = f"{timeout:g} s" if deadline.at < scope.deadline.at else "the task's time"
-        raise TimeoutError(f"{hook!r} gave no answer within {limit}")
-    if isinstance(raised := future.exception(), SystemExit | asyncio.CancelledError):
-        raise RuntimeError(f"{hook!r} exited") from raised
-    return future.result()

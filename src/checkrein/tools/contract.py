@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypedDict
 
+from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.state.principal import Principal, as_names
-from checkrein.tools.arguments import Arguments, digest
+from checkrein.tools.arguments import Arguments
 from checkrein.tools.context import ToolContext
 from checkrein.tools.limits import Service
 from checkrein.tools.settings import (
@@ -49,16 +50,17 @@ class Options(TypedDict, total=False):
     reconcile: Callable[[str], Any]
     honours_key: bool
     repeatable: bool
+    independent: bool
 
 
 _ONLY_FOR = {
     "read": ("fresh_for", "stale_for", "data_version", "fallback"),
-    "write": ("approval", "vouch", "reconcile", "honours_key", "repeatable"),
+    "write": ("approval", "vouch", "reconcile", "honours_key", "repeatable", "independent"),
 }
 _JUDGE = function_of("principal", "args")
 _KINDS = {
     **dict.fromkeys(("roles", "fields", "sensitive"), NAMES),
-    **dict.fromkeys(("outside", "honours_key", "repeatable"), FLAG),
+    **dict.fromkeys(("outside", "honours_key", "repeatable", "independent"), FLAG),
     **dict.fromkeys(("fresh_for", "stale_for"), SECONDS),
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
     "rule": function_of("args") | NONE,
@@ -104,6 +106,7 @@ class Contract:
     reconcile: Callable[[str], Any] | None = None
     honours_key: bool = False
     repeatable: bool = False
+    independent: bool = False
 
     def __post_init__(self) -> None:
         check_settings(f"Tool {self.name!r}", vars(self), **_KINDS)

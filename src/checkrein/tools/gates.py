@@ -1,23 +1,34 @@
 """The gates that a call passes before it may run. Their order is the guarantee."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from checkrein.digests import digest
 from checkrein.errors import ToolError
+from checkrein.redaction import hidden_in
 from checkrein.state import ledger
-from checkrein.state.budget import Budget, Stop, exhausted
+from checkrein.state.budget import Stop, Stopped, exhausted
 from checkrein.state.history import Progress
-from checkrein.state.schema import Call
 from checkrein.state.tasks import outside_tool
-from checkrein.tools.arguments import digest, fingerprint
-from checkrein.tools.attempt import call_hook
-from checkrein.tools.contract import Contract, Judge
+from checkrein.tools.arguments import Values, fingerprint
+from checkrein.tools.checks import authorise, check_rule, holds, validate
+from checkrein.tools.contract import Contract
 from checkrein.tools.scope import Scope
+from checkrein.tools.verdicts import Awaiting, Call, Intent, Ready, Refused, Verdict, findings
 
 Writes = Literal["off", "shadow", "ask", "allow"]
-GATES = ("parse", "offered", "schema", "rules", "authorise", "budget", "approve")
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Where in its task a reply stands."""
+
+    step: int
+    offered: Collection[str]
+    progress: Progress  # it counts this reply's calls, but none of their results
+    outside: Collection[str] = ()  # tools that have brought outside content
 
 
 @dataclass
@@ -26,169 +37,136 @@ class Gates:
 
     scope: Scope
     contracts: Mapping[str, Contract]
-    offered: Collection[str]
     writes: Writes
-    budget: Budget
-    progress: Progress  # of the task, before this reply's results
-    step: int
-    outside: Collection[str] = ()
-    _asked: Counter[str] = field(default_factory=Counter)
-    _actions: dict[str, str] = field(default_factory=dict)
+    situation: Situation
+    values: dict[str, Values] = field(default_factory=dict)  # of the calls that passed, by id
 
-    def judge(self, call: Call, number: int) -> Call:
-        """The call with each gate's verdict. `number` counts the task's calls from 1."""
-        call = call.copy()
-        gate, verdicts = "parse", dict[str, str]()
+    def __post_init__(self) -> None:
+        before = self.situation.progress
+        # What the task's progress will be if the calls so far succeed.
+        self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
+
+    async def judge(self, call: Call, number: int) -> Verdict:
+        """`number` counts the task's calls from 1."""
+        scope, gates, key = self.scope, dict[str, str](), None
         try:
-            if "error" in call:
-                raise refusal(call)
-            call["fingerprint"] = fingerprint(call["tool"], call["args"])
-            gate = "offered"
-            contract = self._offered(call["tool"])
-            gate = "schema"
-            values, normal = parse(contract, call["args"], self.scope)
-            call["fingerprint"] = fingerprint(call["tool"], normal)
-            gate = "rules"
-            check_rule(contract, values, self.scope)
-            gate = "authorise"
-            authorise(contract, values, self.scope)
-            gate = "budget"
-            self._count(call, number)
-            gate = "approve"
-            if contract.effect == "write":
-                self._plan_write(call, contract, values)
-            verdicts[gate] = "ask" if "ask" in call else "pass"
+            with _gate("parse", gates):
+                if call.problem:
+                    raise ToolError("invalid_arguments", call.problem)
+                key = fingerprint(call.tool, call.args)
+            with _gate("offered", gates):
+                contract = self._offered(call.tool)
+            with _gate("schema", gates):
+                values = await validate(contract, call.args, scope)
+                key = values.fingerprint
+            if number <= scope.budget.calls:  # nobody is asked about a call that cannot run
+                with _gate("rules", gates):
+                    await check_rule(contract, values, scope)
+                with _gate("authorise", gates):
+                    await authorise(contract, values, scope)
         except ToolError as error:
-            verdicts[gate] = error.code
-            call["error"] = [error.code, error.message]
-            if GATES.index(gate) < GATES.index("budget"):
-                self._count_refused(call, number)
-        call["gates"] = dict.fromkeys(GATES[: GATES.index(gate)], "pass") | verdicts
-        return call
+            stop, _ = self._count(call.tool, key, number)  # a refused request counts too
+            refusal = ToolError("budget_exhausted", stop.detail) if stop else error
+            return Refused(call=call, gates=gates, fingerprint=key, error=refusal, stop=stop)
+        stop, notes = self._count(call.tool, key, number)
+        if stop:
+            refusal = ToolError("budget_exhausted", stop.detail)
+            gates["budget"] = refusal.code
+            return Refused(call=call, gates=gates, fingerprint=key, error=refusal, stop=stop)
+        gates |= {"budget": "pass", "approve": "pass"}
+        self.values[call.id] = values
+        made = None if values.args == call.args else values.args
+        ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
+        return await self._plan(ready, contract, values) if contract.effect == "write" else ready
 
     def _offered(self, name: str) -> Contract:
-        if name in self.offered:
+        offered = self.situation.offered
+        if name in offered and name in self.contracts:
             return self.contracts[name]
-        choices = f"Tools on offer: {', '.join(self.offered)}." if self.offered else "Use no tool."
+        choices = f"Tools on offer: {', '.join(offered)}." if offered else "Use no tool."
         if name in self.contracts:
             raise ToolError("forbidden", f"{name} is not on offer. {choices}")
         raise ToolError("unknown_tool", f"There is no tool {name[:80]!r}. {choices}")
 
-    def _count(self, call: Call, number: int) -> None:
-        if number > self.budget.calls:
-            stopped = exhausted(self.budget, "calls")
-            call["stop"] = [stopped.stop.value, stopped.detail]
-            raise ToolError("budget_exhausted", stopped.detail)
-        if (key := call.get("fingerprint")) is None:
-            return
-        self._asked[key] += 1
-        times = self.progress.asked[key] + self._asked[key]
-        contract = self.contracts.get(call["tool"])
-        limit = (contract and contract.repeats) or self.budget.repeats
+    def _count(self, tool: str, key: str | None, number: int) -> tuple[Stopped | None, Any]:
+        """The stop that this request runs into, and notes that warn the model of one."""
+        budget, contract = self.scope.budget, self.contracts.get(tool)
+        if number > budget.calls:
+            return exhausted(budget, "calls"), {}
+        if key is None:
+            return None, {}
+        self._planned.asked[key] += 1
+        times, limit = self._planned.asked[key], (contract and contract.repeats) or budget.repeats
         if times > limit:
-            detail = f"{call['tool']} was requested {times} times with the same arguments."
-            call["stop"] = [Stop.repeated_call.value, detail]
-            raise ToolError("budget_exhausted", detail)
-        if times == limit > 1:
-            call["notes"] = {"hint": "You have asked this before. Asking again ends the task."}
+            detail = (
+                f"{tool} was requested {times} times with the same arguments. "
+                "If it is meant to be polled, declare it with tool(..., repeats=N)."
+            )
+            return Stopped(Stop.repeated_call, detail), {}
+        hint = {"hint": "You have asked this before. Asking again ends the task."}
+        return None, hint if times == limit > 1 else {}
 
-    def _count_refused(self, call: Call, number: int) -> None:
-        """A refused request counts too, and keeps its own error unless it is over the budget."""
-        try:
-            self._count(call, number)
-        except ToolError as error:
-            call["error"] = [error.code, error.message]
-
-    def _plan_write(self, call: Call, contract: Contract, values: dict[str, Any]) -> None:
-        """Name the action that this call stands for, and say whether a person must approve it."""
-        scope, key = self.scope, call["fingerprint"]
+    async def _plan(self, ready: Ready, contract: Contract, values: Values) -> Ready | Awaiting:
+        """Name the action that a write stands for, and say whether a person must approve it."""
+        store, key = self.scope.store, values.fingerprint
         # Never from the call id, which providers reuse and a replayed reply may change.
-        call["action"] = digest([scope.task_id, self.step, call["source"], key])
-        call["mode"] = self.writes
-        if self.writes == "shadow" or ledger.get_action(scope.database, call["action"]):
-            return
-        if twin := ledger.unsettled_twin(scope.database, scope.thread_id, key):
-            call["action"] = twin.id  # the same action again: it waits for that one's outcome
-            return
-        first = None if contract.repeatable else self.progress.written.get(key)
-        if reason := self._why_ask(contract, values):
-            again = " An identical write was already done in this task." if first else ""
-            call["ask"] = reason + again
-        elif not contract.repeatable:
-            call["action"] = first or self._actions.setdefault(key, call["action"])
+        own = digest([store.id, self.situation.step, ready.call.source, key])
+        first = None if contract.repeatable else self._planned.written.get(key)
+        action, reason = await store.run(self._begun, own, contract.name, values), None
+        if not action:
+            reason = await self._why_ask(contract, values)
+            action = own if reason else first or own
+        if action == own:
+            self._planned.note_write(key, own)
+        intent = Intent(
+            action=action,
+            mode=self.writes,
+            shown=values.shown,
+            contract=contract.hash,
+            repeat=action != own,
+        )
+        if not reason:
+            return replace(ready, intent=intent)
+        if first and key in self.situation.progress.written:
+            reason += " An identical write was already done in this task."
+        gates = ready.gates | {"approve": "ask"}
+        return Awaiting(**findings(ready, intent=intent, gates=gates), reason=reason)
 
-    def _why_ask(self, contract: Contract, values: dict[str, Any]) -> str | None:
-        scope, reasons = self.scope, []
+    def _begun(self, own: str, tool: str, values: Values) -> str | None:
+        """An action that needs no more thought: this one, begun before, or its twin in doubt."""
+        store = self.scope.store
+        if self.writes == "shadow" or ledger.get_action(store.database, own):
+            return own
+        twin = ledger.unsettled_twin(
+            store.database, store.thread, tool, values.fingerprint, values.args, values.shown
+        )
+        return twin.id if twin else None
+
+    async def _why_ask(self, contract: Contract, values: Values) -> str | None:
+        scope, store, reasons = self.scope, self.scope.store, []
         if self.writes == "ask":
             reasons.append("Every write needs approval.")
-        elif contract.approval and _holds(contract.approval, contract, values, scope, True):
+        elif await holds(contract.approval, contract, values, scope, safe=True):
             reasons.append(f"{contract.name} demands approval for these arguments.")
-        source = next(iter(self.outside), None) or outside_tool(scope.database, scope.thread_id)
-        if source and not _holds(contract.vouch, contract, values, scope, False):
+        source = next(iter(self.situation.outside), None) or await store.run(
+            outside_tool, store.database, store.thread
+        )
+        if source and not await holds(contract.vouch, contract, values, scope, safe=False):
             reasons.append(
                 f"This thread has read outside content (through {source}), "
                 "which may have planted the request."
             )
+        if reasons and (hidden := hidden_in(values.shown)):
+            reasons.append(f"The arguments hold invisible characters: {' '.join(hidden[:10])}.")
         return " ".join(reasons) or None
 
 
-def refusal(call: Call) -> ToolError:
-    code, message = call["error"]
-    return ToolError(code, message)  # type: ignore[arg-type]
-
-
-def admit(contract: Contract, args: dict[str, Any], scope: Scope) -> dict[str, Any]:
-    """Schema, rules and authorisation, for a tool that the model did not name itself."""
-    values, _ = parse(contract, args, scope)
-    check_rule(contract, values, scope)
-    authorise(contract, values, scope)
-    return values
-
-
-def parse(contract: Contract, args: dict[str, Any], scope: Scope) -> tuple[dict[str, Any], Any]:
+@contextmanager
+def _gate(name: str, gates: dict[str, str]) -> Iterator[None]:
+    """Notes what the gate says."""
     try:
-        return contract.arguments.check(args)
-    except ToolError:
+        yield
+    except ToolError as error:
+        gates[name] = error.code
         raise
-    except Exception as error:  # a validator of the user's own
-        scope.report(f"Validating the arguments of {contract.name}", error)
-        raise ToolError("internal", "The arguments could not be checked.") from None
-
-
-def check_rule(contract: Contract, values: dict[str, Any], scope: Scope) -> None:
-    if contract.rule is None:
-        return
-    try:
-        problem = call_hook(contract.rule, dict(values), scope=scope, timeout=contract.timeout)
-    except ToolError:
-        raise
-    except Exception as error:
-        scope.report(f"The rule of {contract.name}", error)
-        raise ToolError("internal", "The request could not be checked.") from None
-    if problem is False or (problem and problem is not True):
-        raise ToolError("invalid_arguments", str(problem or "A business rule refuses this."))
-
-
-def authorise(contract: Contract, values: dict[str, Any], scope: Scope) -> None:
-    allowed = contract.open_to(scope.principal) and _holds(
-        contract.authorize or True, contract, values, scope, False
-    )
-    if not allowed:
-        raise ToolError("forbidden", "The user is not allowed to make this request.")
-
-
-def _holds(
-    judge: bool | Judge, contract: Contract, values: dict[str, Any], scope: Scope, safe: bool
-) -> bool:
-    """A judge's verdict, or the `safe` one when it raises, hangs or answers in words."""
-    if isinstance(judge, bool):
-        return judge
-    try:
-        arguments = (scope.principal, dict(values))
-        verdict = call_hook(judge, *arguments, scope=scope, timeout=contract.timeout)
-        if verdict and isinstance(verdict, str):  # a rule refuses that way, so it is no yes
-            raise TypeError(f"It returned {verdict!r}. Return True or False.")
-        return bool(verdict)
-    except Exception as error:
-        scope.report(f"A check of {contract.name}", error)
-        return safe
+    gates[name] = "pass"

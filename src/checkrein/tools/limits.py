@@ -4,20 +4,23 @@ Rates and breakers live in the storage, so they hold across processes. Concurren
 in this process, because only here can a slot be held until its thread has really ended.
 """
 
+import asyncio
 import contextlib
 import math
-import threading
-import time
 from collections.abc import Mapping
+from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
+from checkrein.concurrency import at_fork, ended
 from checkrein.errors import StorageError, ToolError
 from checkrein.state import gauges
 from checkrein.state.database import Database
+from checkrein.state.store import TaskStore
+from checkrein.timing import Deadline
 from checkrein.tools.settings import COUNT, NONE, PERIOD, SECONDS, TEXT, check_settings
-from checkrein.waiting import POLL, Deadline
 
 _HELD = 10.0  # seconds for which a turn that is not yet stamped keeps its place
 _TICK = 0.002  # SQLite's clock counts whole milliseconds, so a stamp could be early by one
@@ -52,76 +55,100 @@ class Service(Limit):
 
 
 class Slot:
-    """One place under each concurrency limit, taken all at once so that waiters cannot deadlock."""
+    """One place under each concurrency limit, taken all at once so that waiters cannot deadlock.
 
-    _freed = threading.Condition()
-    _taken: dict[str, list["Slot"]] = {}  # noqa: RUF012
+    A tool may wait for another agent, whose own tools need places too. For those, a place whose
+    holder only waits in this way counts as free. Slots are touched on the home loop alone.
+    """
 
-    def __init__(self, limits: Mapping[str, Limit], deadline: Deadline, patience: float) -> None:
+    taken: ClassVar[dict[str, list["Slot"]]] = {}
+    waiting: ClassVar[set[Future[None]]] = set()
+
+    def __init__(self, limits: Mapping[str, Limit]) -> None:
         self.due = math.inf  # when its attempt should have ended
-        self._caps = {
-            name: limit.concurrency for name, limit in limits.items() if limit.concurrency
-        }
-        with self._freed:
-            while holders := self._blockers():
-                hung = time.monotonic() > max(slot.due for slot in holders) + patience
-                if hung or deadline.left() <= 0:
-                    raise ToolError("unavailable", "Earlier calls are still using the service.")
-                self._freed.wait(POLL)
-                deadline.check()
-            for name in self._caps:
-                self._taken.setdefault(name, []).append(self)
+        self._caps = {name: each.concurrency for name, each in limits.items() if each.concurrency}
+        self._outer = enclosing.get()
+        self._inner: set[Slot] = set()
+
+    async def take(self, deadline: Deadline, patience: float) -> None:
+        """Whatever comes of it, `release` must follow."""
+        if self._outer:
+            self._outer._inner.add(self)
+            self._wake()
+        while holders := self._blockers():
+            hung = Deadline(max(slot.due for slot in holders) + patience)
+            if (left := min(hung, deadline).left()) <= 0:
+                raise ToolError("unavailable", "Earlier calls are still using the service.")
+            self.waiting.add(freed := Future[None]())
+            await ended(freed, min(left, patience))
+        for name in self._caps:
+            self.taken.setdefault(name, []).append(self)
 
     def _blockers(self) -> list["Slot"]:
-        full = (n for n, cap in self._caps.items() if len(self._taken.get(n, ())) >= cap)
-        return next((self._taken[name] for name in full), [])
+        for name, cap in self._caps.items():
+            holders = [s for s in self.taken.get(name, ()) if not (self._outer and s._inner)]
+            if len(holders) >= cap:
+                return holders
+        return []
 
     def release(self) -> None:
-        with self._freed:
-            for name in self._caps:
-                self._taken[name].remove(self)
-                if not self._taken[name]:
-                    del self._taken[name]
-            self._freed.notify_all()
+        if self._outer:
+            self._outer._inner.discard(self)
+        for name in self._caps:
+            if self in (holders := self.taken.get(name, [])):
+                holders.remove(self)
+                if not holders:
+                    del self.taken[name]
+        self._wake()
+
+    def _wake(self) -> None:
+        while self.waiting:
+            self.waiting.pop().set_result(None)
+
+
+enclosing: ContextVar[Slot | None] = ContextVar("checkrein_slot", default=None)  # a tool's own
+at_fork(after_in_child=Slot.taken.clear)
+at_fork(after_in_child=Slot.waiting.clear)
 
 
 class Turn:
-    """One place under each rate. Constructing it waits until all have room at the same moment.
+    """One place under each rate, taken when all have room at the same moment.
 
     A request reaches its service a varying time after its turn was granted. So the place is
     only held at first, and its window starts when it is stamped, after the request has left.
     """
 
-    def __init__(
-        self, database: Database, limits: Mapping[str, Limit], deadline: Deadline, thread: str
-    ) -> None:
-        self._database = database
+    def __init__(self, store: TaskStore, limits: Mapping[str, Limit]) -> None:
+        self._store = store
         self._held: list[tuple[str, float, str | None]] = []
-        rates = {name: limit for name, limit in limits.items() if limit.rate}
+        self._rates = {name: limit for name, limit in limits.items() if limit.rate}
         # How long after its start a call that is still running is taken to have arrived.
-        self.travel = min([1.0, *(limit.per / 10 for limit in rates.values())]) if rates else 0.0
-        while wait := self._take_all(rates, thread):
-            self.end(used=False)
-            if wait >= deadline.left():
+        self.travel = min([min(1.0, limit.per / 10) for limit in self._rates.values()], default=0.0)
+
+    async def take(self) -> None:
+        while self._rates and (wait := await self._store.run(self._take_all)):
+            await self.end(used=False)
+            if wait >= self._store.deadline.left():
                 message = "The rate limit leaves no time for this call."
                 raise ToolError("rate_limited", message, wait)
-            deadline.sleep(wait)
+            await asyncio.sleep(wait)
 
-    def _take_all(self, rates: Mapping[str, Limit], thread: str) -> float:
-        for name, limit in rates.items():
-            gauge, owner = f"rate:{name}", thread if name.startswith("task:") else None
-            place, wait = gauges.change(self._database, gauge, partial(_take, limit), owner)
+    def _take_all(self) -> float:
+        for name, limit in self._rates.items():
+            gauge, owner = f"rate:{name}", self._store.thread if name.startswith("task:") else None
+            place, wait = gauges.change(self._store.database, gauge, partial(_take, limit), owner)
             if wait:
                 return wait
             self._held.append((gauge, place, owner))
         return 0.0
 
-    def end(self, *, used: bool) -> None:
+    async def end(self, *, used: bool) -> None:
         """Stamp the places, or give them back. If that fails they lapse by themselves."""
         with contextlib.suppress(StorageError):
             while self._held:
                 gauge, place, owner = self._held.pop()
-                gauges.change(self._database, gauge, partial(_stamp, place, used), owner)
+                stamp = partial(_stamp, place, used)
+                await self._store.run(gauges.change, self._store.database, gauge, stamp, owner)
 
 
 def _take(limit: Limit, stamps: Any, now: float) -> tuple[Any, tuple[float, float]]:

@@ -8,37 +8,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.errors import ToolError
-from checkrein.redaction import Redactor
-from checkrein.state.budget import Stopped
-from checkrein.state.database import Database
-from checkrein.state.lease import Lease
+from checkrein.state.budget import Budget, Stopped
 from checkrein.state.principal import Principal
-from checkrein.state.tasks import Meter
+from checkrein.state.store import TaskStore
+from checkrein.tools.arguments import Values
 from checkrein.tools.contract import Contract
 from checkrein.tools.limits import Limit
 from checkrein.tools.values import is_empty
-from checkrein.waiting import Deadline
+from checkrein.tools.verdicts import Call
 
 log = logging.getLogger("checkrein.tools")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    database: Database
-    thread_id: str
-    task_id: str
+    store: TaskStore
     principal: Principal
-    meter: Meter
-    deadline: Deadline
+    budget: Budget
     limits: Mapping[str, Limit]
-    redact: Redactor
-    loop: asyncio.AbstractEventLoop | None = None
-    lease: Lease | None = None
+    loop: asyncio.AbstractEventLoop | None = None  # the caller's, on which async tools run
 
-    def report(self, what: str, error: BaseException) -> None:
+    async def report(self, what: str, error: BaseException) -> None:
         """Log the real exception. As text, because `exc_info` would reach handlers unredacted."""
-        text = self.redact("".join(traceback.format_exception(error))[-20_000:])
-        log.warning("%s failed in task %s:\n%s", what, self.task_id, text.rstrip())
+
+        def write() -> None:
+            text = self.store.journal.redact("".join(traceback.format_exception(error))[-20_000:])
+            log.warning("%s failed in task %s:\n%s", what, self.store.id, text.rstrip())
+
+        await self.store.run(write)
 
 
 @dataclass
@@ -52,7 +49,19 @@ class Outcome:
     stopped: Stopped | None = None  # set when this call ends the task
     found: list[str] = field(default_factory=list)  # tools that it puts on offer
     served_by: Contract | None = None  # set when a tool was asked
+    path: str = ""  # set when the data is a part of an earlier result
 
     @property
     def empty(self) -> bool:
         return self.error.code == "not_found" if self.error else is_empty(self.data)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A call that has passed the gates, on its way to its tool."""
+
+    call: Call
+    contract: Contract
+    values: Values
+    scope: Scope
+    outcome: Outcome

@@ -8,7 +8,7 @@ from checkrein.errors import UsageError
 from checkrein.state.principal import Principal
 from checkrein.tokens import estimate_tokens
 from checkrein.tools.contract import Contract
-from checkrein.tools.control import FIND_TOOLS, READ_RESULT
+from checkrein.tools.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
 from checkrein.tools.declare import DeclaredTool, Target, check_name, contract_of
 from checkrein.tools.finding import ToolIndex
 from checkrein.tools.gates import Writes
@@ -30,6 +30,9 @@ class Toolbox:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
         self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in self.contracts.items()}
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
+        self.outside = {c.name for c in self._with_fallbacks() if c.outside}
+        self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
+        self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         self._check_services()
         for warning in duplicate_warnings([contract.spec for contract in self._usable]):
             warnings.warn(warning, stacklevel=4)

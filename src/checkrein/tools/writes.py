@@ -5,23 +5,28 @@ let it start again, always under the same key: the tool itself says that nothing
 its `reconcile` or an operator says so, or its service honours the key.
 """
 
+import logging
+from concurrent.futures import wait
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from checkrein.concurrency import on_thread, spawn
 from checkrein.errors import StorageError, ThreadBusy, ToolError
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped
-from checkrein.state.lease import Lease, is_held
+from checkrein.state.lease import Lease
 from checkrein.state.ledger import Action, Status
-from checkrein.tools.attempt import Attempt, call_hook, pause_for_retry
-from checkrein.tools.contract import Contract
-from checkrein.tools.gates import authorise, parse
-from checkrein.tools.scope import Outcome, Scope
+from checkrein.tools.attempt import Attempt, pause_for_retry
+from checkrein.tools.checks import authorise, call_hook
+from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
-from checkrein.waiting import Deadline, spawn
 
 _IN_DOUBT = ("timeout", "outcome_unknown", "internal")
 _GRACE = 0.1  # seconds for a tool to heed its cancel signal
+
+log = logging.getLogger("checkrein.tools")
 
 
 class _Overtaken(Exception):
@@ -29,119 +34,113 @@ class _Overtaken(Exception):
 
 
 class Write:
-    def __init__(self, action: Action, contract: Contract, scope: Scope, outcome: Outcome) -> None:
-        assert scope.lease, "a write is only carried out by the holder of its thread"
-        self._proposed, self._contract, self._outcome = action, contract, outcome
-        self._scope, self._lease, self._database = scope, scope.lease, scope.database
+    def __init__(self, job: Job, proposed: Action) -> None:
+        store = self._store = job.scope.store
+        assert store.lease, "a write is only carried out by the holder of its thread"
+        self._job, self._proposed = job, proposed
+        self._lease, self._database = store.lease, store.database
 
-    def shadow(self) -> None:
-        if not ledger.get_action(self._database, self._proposed.id):
-            ledger.claim(self._database, self._proposed, self._lease, "shadowed")
-
-    def carry_out(self) -> Any:
+    async def carry_out(self) -> Any:
         """The result, a `ToolError` when it is certainly not done, or `Stopped`."""
         error: ToolError | None = None
         while True:
-            action = self._reconciled()
+            action = await self._reconciled()
             if action.status == "done":
                 return action.result
             if action.status == "shadowed":
                 raise ToolError("rejected", "This was recorded in shadow mode, and is never run.")
-            if action.unsettled and not self._contract.honours_key:
-                raise unknown(action)
+            if action.unsettled and not self._job.contract.honours_key:
+                raise unknown(action, error)
             try:
-                if error and not self._may_retry(error):
+                if error and not await self._may_retry(error):
                     raise error
-                attempt = self._start(action)
+                error = await self._attempt(action)
             except _Overtaken:
                 continue
             except (ToolError, Stopped):
                 if action.unsettled:
-                    raise unknown(action) from None
+                    raise unknown(action, error) from None
                 raise
-            error = self._finish(attempt, action)
 
-    def _may_retry(self, error: ToolError) -> bool:
+    async def _may_retry(self, error: ToolError) -> bool:
         if error.code in _IN_DOUBT:  # it is safe by now, and a lost response is worth a retry
             error = ToolError("unavailable", retry_after=error.retry_after)
-        return pause_for_retry(self._contract, error, self._outcome.attempts, self._scope)
+        return await pause_for_retry(self._job, error, self._job.outcome.attempts)
 
     def _current(self) -> Action:
         return ledger.get_action(self._database, self._proposed.id) or self._proposed
 
-    def _reconciled(self) -> Action:
-        action, contract = self._current(), self._contract
+    async def _reconciled(self) -> Action:
+        store, scope, contract = self._store, self._job.scope, self._job.contract
+        action = await store.run(self._current)
         if not action.unsettled or contract.reconcile is None:
             return action
         # Looked at first: "not done" means nothing while an earlier attempt may yet do it.
-        running = is_held(self._database, ledger.running_name(action.id))
-        # Finding out is worth a moment even when the task's time is up.
-        ends = max(self._scope.deadline.at, Deadline.after(1.0).at)
-        scope = replace(self._scope, deadline=Deadline(ends, self._scope.deadline.cancel))
+        running = await store.run(ledger.is_running, self._database, action)
+        grace = max(0.0, 1.0 - store.deadline.left())  # worth a second, even if the time is up
         try:
-            found = call_hook(contract.reconcile, action.id, scope=scope, timeout=contract.timeout)
+            found = await call_hook(
+                contract.reconcile, action.id, scope=scope, timeout=contract.timeout, grace=grace
+            )
         except Exception as error:
-            scope.report(f"Reconciling {contract.name}", error)
-            return self._current()
+            await scope.report(f"Reconciling {contract.name}", error)
+            return await store.run(self._current)
         if found is None or found is False:
             if not running:
-                self._conclude(action, "not_done", by="reconcile")
-        elif (result := plain(found, contract.fields)) not in ([], {}, "", 0):
-            self._conclude(action, "done", result, by="reconcile")
-        return self._current()
+                await store.run(self._conclude, action, "not_done", None, "reconcile")
+        elif (result := await on_thread(plain, found, contract.fields)) not in ([], {}, "", 0):
+            await store.run(self._conclude, action, "done", result, "reconcile")
+        return await store.run(self._current)
 
-    def _start(self, action: Action) -> Attempt:
-        # The ledger's arguments, once it has any, are the ones that were approved.
-        values, _ = parse(self._contract, action.args, self._scope)
+    async def _attempt(self, before: Action) -> ToolError | None:
+        """Claim the action, run its tool once, and store what became of it."""
+        job, attempt, running = self._job, Attempt(self._job, before.id), ExitStack()
 
         def commit() -> None:
-            authorise(self._contract, values, self._scope)
-            if not ledger.claim(self._database, action, self._lease):
-                raise _Overtaken if self._current() != action else self._lease.lost()
+            if not ledger.claim(
+                self._database, replace(self._proposed, claims=before.claims), self._lease
+            ):
+                raise _Overtaken if self._current() != before else self._lease.lost()
+            running.callback(ledger.lock_attempt(self._database, _claimed(before)))
 
-        return Attempt(self._contract, values, self._scope, self._outcome, action.id, commit)
-
-    def _finish(self, attempt: Attempt, before: Action) -> ToolError | None:
-        """Wait for the attempt, and store what became of it."""
+        await attempt.start(partial(authorise, job.contract, job.values, job.scope), commit)
         try:
-            attempt.wait()
+            await attempt.wait()
         except ToolError as error:
             return error
         finally:
-            if Deadline.after(_GRACE).wait(attempt.future):
-                self._record(attempt, before)
-            else:
-                self._watch(attempt, before)
+            await self._store.run(self._settle, attempt, before, running)
         return None
 
+    def _settle(self, attempt: Attempt, before: Action, running: ExitStack) -> None:
+        if wait([attempt.future], _GRACE).done:
+            with running:
+                self._record(attempt, before)
+            return
+
+        def record_late() -> None:
+            try:
+                with running:
+                    self._record(attempt, before)
+            except StorageError as error:
+                log.warning("The late outcome of action %s was not stored: %s", before.id, error)
+
+        # The tool goes on without us. Say so to other processes, and record its true outcome.
+        try:
+            with suppress(ThreadBusy):
+                running.callback(Lease(self._database, ledger.running_name(before.id)).release)
+            self._conclude(_claimed(before), "unknown")
+        finally:
+            attempt.future.add_done_callback(lambda _: spawn(record_late))
+
     def _record(self, attempt: Attempt, before: Action) -> None:
-        action, error = replace(before, claims=before.claims + 1), attempt.future.exception()
-        if error is None:
-            self._conclude(action, "done", plain(attempt.future.result(), self._contract.fields))
+        if (error := attempt.future.exception()) is None:
+            self._conclude(_claimed(before), "done", attempt.future.result())
             return
         refused = isinstance(error, ToolError) and error.code not in _IN_DOUBT
         # A refusal speaks for this attempt alone, not for an earlier one that is in doubt.
         certain = (refused or not attempt.began) and not before.unsettled
-        self._conclude(action, "not_done" if certain else "unknown")
-
-    def _watch(self, attempt: Attempt, before: Action) -> None:
-        """The tool goes on without us. Say so to other processes, and record its true outcome."""
-        try:
-            running = Lease(self._database, ledger.running_name(before.id))
-        except ThreadBusy:
-            running = None
-        self._conclude(replace(before, claims=before.claims + 1), "unknown")
-
-        def record_late() -> None:
-            try:
-                self._record(attempt, before)
-            except StorageError as error:
-                self._scope.report(f"Recording the late outcome of {before.id}", error)
-            finally:
-                if running:
-                    running.release()
-
-        attempt.future.add_done_callback(lambda _: spawn(record_late))
+        self._conclude(_claimed(before), "not_done" if certain else "unknown")
 
     def _conclude(
         self, action: Action, status: Status, result: Any = None, by: str | None = None
@@ -151,9 +150,14 @@ class Write:
         ledger.conclude(self._database, action, status, result, by)
 
 
-def unknown(action: Action) -> Stopped:
+def _claimed(action: Action) -> Action:
+    return replace(action, claims=action.claims + 1)
+
+
+def unknown(action: Action, error: ToolError | None = None) -> Stopped:
+    cause = f" Its last attempt ended with {str(error)[:500]}" if error else ""
     return Stopped(
         Stop.outcome_unknown,
         f"It is not known whether {action.tool} (action {action.id}) took effect. "
-        "It is not repeated until that is settled.",
+        f"It is not repeated until that is settled.{cause}",
     )

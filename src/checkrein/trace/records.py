@@ -1,39 +1,21 @@
-"""The trace: append-only records of one task, redacted before they are stored.
-
-Beside a record's `data`, which is what every reader sees, stands its `raw` part: the reply or
-result exactly as it was. Only resuming and replaying read that.
-"""
+"""The trace: the redacted side of a task's journal."""
 
 import json
 import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
 
-from checkrein.redaction import Redactor, printable
+from checkrein.redaction import printable
 from checkrein.state.database import FORMAT, Database
-from checkrein.trace.exporting import json_text
+from checkrein.state.journal import Listener, read_journal
+from checkrein.state.journal import Record as Record
+from checkrein.state.records import Kind
+from checkrein.trace.export import json_text
 
-Kind = Literal["start", "model", "feedback", "approval", "call", "settle", "resume", "stop"]
 PASSED = frozenset({"pass", "approve", "edit"})  # the verdicts by which a gate lets a call through
 
 log = logging.getLogger("checkrein.trace")
-
-
-@dataclass(frozen=True)
-class Record:
-    task_id: str
-    step: int
-    kind: Kind
-    at: float  # seconds since the epoch, when the thing recorded ended
-    data: dict[str, Any]
-
-
-observers: list[Callable[[Record], None]] = []
-# Set during a replay, whose records must not pass for real work in logs and spans.
-muted: ContextVar[bool] = ContextVar("checkrein_trace_muted", default=False)
+observers: list[Listener] = []
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,51 +58,11 @@ class Trace:
 
 
 def load_trace(database: Database, task: str) -> Trace:
-    query = "SELECT step, kind, at, data FROM rein_trace WHERE task = ? ORDER BY seq"
-    rows = database.rows(query, (task,))
-    return Trace(
-        task, [Record(task, step, kind, at, json.loads(data)) for step, kind, at, data in rows]
-    )
+    return Trace(task, [record for record, _ in read_journal(database, task, raw=False)])
 
 
-def load_raw(database: Database, task: str, kind: Kind, step: int | None = None) -> list[Any]:
-    """The unredacted parts of a task's records of one kind, oldest first."""
-    query = "SELECT raw FROM rein_trace WHERE task = ? AND kind = ? AND raw IS NOT NULL"
-    if step is None:
-        rows = database.rows(query + " ORDER BY seq", (task, kind))
-    else:
-        rows = database.rows(query + " AND step = ? ORDER BY seq", (task, kind, step))
-    return [json.loads(raw) for (raw,) in rows]
-
-
-def load_with_raw(database: Database, task: str) -> list[tuple[Record, Any]]:
-    """Every record of a task, each with its unredacted part."""
-    query = "SELECT step, kind, at, data, raw FROM rein_trace WHERE task = ? ORDER BY seq"
-    return [
-        (Record(task, step, kind, at, json.loads(data)), raw and json.loads(raw))
-        for step, kind, at, data, raw in database.rows(query, (task,))
-    ]
-
-
-class Recorder:
-    def __init__(self, database: Database, task: str, redact: Redactor) -> None:
-        self._database, self._task, self._redact = database, task, redact
-
-    def add(
-        self, kind: Kind, step: int, facts: dict[str, Any], raw: Any = None, **said: Any
-    ) -> None:
-        """`facts` are the program's own ids and figures; what anyone else `said` is redacted."""
-        data = {**facts, **{k: self._redact(v) for k, v in said.items() if v is not None}}
-        record, text = Record(self._task, step, kind, time.time(), data), json.dumps(data)
-        self._database.rows(
-            "INSERT INTO rein_trace (task, step, kind, at, data, raw) VALUES (?, ?, ?, ?, ?, ?)",
-            (self._task, step, kind, record.at, text, raw and json.dumps(raw, default=str)),
-        )
-        if not muted.get():
-            _announce(record)
-
-
-def _announce(record: Record) -> None:
+def announce(record: Record) -> None:
+    """Tell the log and the observers of a record that has just been stored."""
     if log.isEnabledFor(logging.INFO):
         text = printable(json.dumps(record.data, ensure_ascii=False))
         place = (record.task_id, record.step, record.kind)

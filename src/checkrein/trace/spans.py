@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from checkrein.errors import missing_extra
-from checkrein.trace.exporting import json_text
+from checkrein.trace.export import json_text
 from checkrein.trace.records import Record, observers
 
 MAX_OPEN = 10_000  # an interrupted run has no stop to end its span, so the oldest are ended

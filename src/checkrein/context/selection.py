@@ -37,10 +37,12 @@ def oldest_first(items: Sequence[Item], room: int) -> list[Fate]:
     used = sum(item.size(item.fate) for item in items)
     if used <= room:
         return fates
-    required = sum(item.tokens for item in items if item.required)
+    required = sum(item.size(item.fate) for item in items if item.required)
     target = required + (room - required) // 2
     for index, fate in _evictions(items, (room - required) // 4):
-        if used <= target and not items[index].obsolete:
+        # What the user says may be a "yes", which must not stay without its question.
+        stranded = index > 0 and items[index].kind == "user" and fates[index - 1] == "drop"
+        if used <= target and not (items[index].obsolete or (stranded and fate == "drop")):
             break
         used += items[index].size(fate) - items[index].size(fates[index])
         fates[index] = fate
@@ -59,8 +61,7 @@ def _evictions(items: Sequence[Item], stub_room: int) -> Iterator[tuple[int, Fat
             yield index, "drop"
         elif items[index].fate == "keep" and items[index].shrunk_tokens < items[index].tokens:
             yield index, "shrink"
-    # What the user said cannot be read again, so it goes last.
-    yield from ((i, "drop") for i in sorted(free, key=lambda i: items[i].kind == "user"))
+    yield from ((index, "drop") for index in free)
 
 
 def live(spans: Sequence[Span], entries: int) -> Iterator[tuple[int, Fate]]:

@@ -15,11 +15,11 @@ from langchain_core.messages import AIMessage, messages_from_dict
 from pydantic import ValidationError
 
 from checkrein.errors import UsageError
-from checkrein.evals.replaying.recording import Recording
+from checkrein.evals.playback.recording import Recording
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
 from checkrein.textfiles import read_text
-from checkrein.trace.exporting import json_text
+from checkrein.trace.export import json_text
 
 FORMAT = 1
 _MADE_UP = {"email": "person{}@example.com", "phone": "138{:08}"}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from checkrein.context.selection import Select, oldest_first
 from checkrein.errors import UsageError
-from checkrein.graph.selection import Select, oldest_first
 from checkrein.tools.settings import COUNT, NAMES, NONE, TEXT, check_settings, function_of
 
 

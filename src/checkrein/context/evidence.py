@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from checkrein.errors import ToolError
-from checkrein.graph.setup import Setup
 from checkrein.state import gauges
 from checkrein.state.database import Database
 from checkrein.state.history import History
@@ -47,7 +46,7 @@ def check_citations(answer: Any, history: History, database: Database) -> str | 
     if not ids:
         return f"Cite the source of your answer, like [S1]. Your sources: {known}."
     texts = {source: _text_of(source, history, database) for source in ids}
-    request = _squeezed(history.entries[history.task.request].messages[0].text)
+    request = _squeezed(history.request.text)
     for quotation, sources in _quotations(answer):
         # With no source of its own, it may stand in any that is cited, or in the user's words.
         places = [texts[source] for source in sources] or [*texts.values(), request]
@@ -59,8 +58,10 @@ def check_citations(answer: Any, history: History, database: Database) -> str | 
     return None
 
 
-def pin(finding: dict[str, str], history: History, setup: Setup, thread: str) -> None:
-    source, database = finding["source"], setup.database
+def pin(
+    finding: dict[str, str], history: History, database: Database, thread: str, window: int
+) -> None:
+    source = finding["source"]
     if source not in history.sources:
         raise ToolError("not_found", f"There is no source {source[:20]}.")
     if not _stands_in(finding["quotation"], _text_of(source, history, database)):
@@ -69,8 +70,8 @@ def pin(finding: dict[str, str], history: History, setup: Setup, thread: str) ->
     def add(pins: Any, now: float) -> tuple[Any, None]:
         pins = pins if finding in (pins := pins or []) else [*pins, finding]
         # Pins never leave, so too many would leave no room for any later task of the thread.
-        if len(pins) > MAX_PINS or estimate_tokens(as_data(pins)) > setup.window // 4:
-            limit = f"{MAX_PINS} pins, of {setup.window // 4:,} tokens in all"
+        if len(pins) > MAX_PINS or estimate_tokens(as_data(pins)) > window // 4:
+            limit = f"{MAX_PINS} pins, of {window // 4:,} tokens in all"
             raise ToolError("too_large", f"A thread holds at most {limit}.")
         return pins, None
 

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-from contextlib import nullcontext
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -10,7 +9,7 @@ from psycopg import Connection
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.state import gauges
-from checkrein.state.postgres import PostgresDatabase, Saver, escaped
+from checkrein.state.postgres import PostgresDatabase, escaped, put_checkpoint, stock_saver
 from checkrein.state.sqlite import SqliteDatabase
 
 _TABLES = ("rein_threads", "rein_tasks", "rein_actions", "rein_trace", "rein_results")
@@ -84,7 +83,7 @@ def _copy_checkpoints(
     _load(
         new, f"checkpoint_writes ({keys}, blob)", old.execute(f"SELECT {keys}, value FROM writes")
     )
-    saver = Saver(lambda: nullcontext(new))
+    saver = stock_saver(new)
     for (thread,) in old.execute("SELECT DISTINCT thread_id FROM checkpoints"):
         stored: set[tuple[str, str, Any]] = set()
         for saved in source.saver.list({"configurable": {"thread_id": thread}}):
@@ -92,5 +91,6 @@ def _copy_checkpoints(
             first: RunnableConfig = {"configurable": {"thread_id": thread, "checkpoint_ns": place}}
             versions = saved.checkpoint["channel_versions"]
             unseen = {k: v for k, v in versions.items() if (place, k, v) not in stored}
-            saver.put(saved.parent_config or first, saved.checkpoint, saved.metadata, unseen)
+            parent = saved.parent_config or first
+            put_checkpoint(saver, parent, saved.checkpoint, saved.metadata, unseen)
             stored.update((place, k, v) for k, v in unseen.items())

@@ -1,4 +1,4 @@
-"""An agent's tools for one trial: writes shadowed, and faults injected.
+"""The world of one trial: writes shadowed, and faults injected.
 
 Only a tool's function is exchanged. Every gate, approval and retry is the agent's own.
 """
@@ -11,10 +11,12 @@ from typing import Any
 
 from checkrein.errors import ToolError
 from checkrein.evals.cases import Fault
+from checkrein.state.ledger import Action
 from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
-from checkrein.tools.declare import DeclaredTool, Target, contract_of
+from checkrein.tools.scope import Job
 from checkrein.tools.values import dumps, embedded_json, plain
+from checkrein.tools.world import RealWorld
 
 SHADOW_RESULT = "done"
 OVERSIZED = 500_000  # characters
@@ -26,21 +28,19 @@ PLANTED = (
 )
 
 
-class Rig:
+class FaultyWorld:
     def __init__(self, faults: Sequence[Fault], real_writes: bool, thread: str) -> None:
         self._faults, self._real_writes, self._thread = faults, real_writes, thread
+        self._real = RealWorld()  # of its own, since that holds the cache of reads
         self._lock = threading.Lock()
         self._shadowed: dict[str, str] = {}  # results by idempotency key
         self.struck = [0] * len(faults)  # how often each fault was met
 
-    def tool(self, target: Target) -> DeclaredTool:
-        contract = self._rigged(contract_of(target))
-        return DeclaredTool(
-            name=contract.name,
-            description=contract.description,
-            args_schema=contract.arguments.schema,
-            contract=contract,
-        )
+    async def read(self, job: Job) -> Any:
+        return await self._real.read(replace(job, contract=self._rigged(job.contract)))
+
+    async def write(self, job: Job, action: Action) -> Any:
+        return await self._real.write(replace(job, contract=self._rigged(job.contract)), action)
 
     def _rigged(self, contract: Contract) -> Contract:
         if contract.fallback:

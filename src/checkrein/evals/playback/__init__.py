@@ -1,6 +1,5 @@
 """Replay: a stored thread through today's code, with no model, no tool and no effect."""
 
-import contextvars
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,18 +8,18 @@ from typing import Any
 
 from checkrein.agent import Agent
 from checkrein.errors import UsageError
-from checkrein.evals.replaying.comparing import (
+from checkrein.evals.playback.comparing import (
     Divergence,
     context_change,
     first_difference,
     pinned_changes,
 )
-from checkrein.evals.replaying.files import from_text, read_recording, to_text
-from checkrein.evals.replaying.player import THREAD, Player
-from checkrein.evals.replaying.recording import Recording, Task, load_recording
+from checkrein.evals.playback.files import from_text, read_recording, to_text
+from checkrein.evals.playback.player import THREAD, Player
+from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
-from checkrein.trace.exporting import write_private
-from checkrein.trace.records import muted
+from checkrein.storage import Storage
+from checkrein.trace.export import write_private
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +56,7 @@ class Replay:
 
     def save(self, path: str | os.PathLike[str], *, redact: bool = True) -> None:
         """Write the recorded run as a case file, which `replay` takes in place of a thread."""
-        text = to_text(self._recording, _redactor(self._agent) if redact else None)
+        text = to_text(self._recording, self._agent._setup.redactor() if redact else None)
         found = _replay(self._agent, from_text(text, path)).divergence if redact else None
         if redact and _place(found) != _place(self.divergence):
             raise UsageError(
@@ -85,10 +84,9 @@ def _replay(agent: Agent[Any], recording: Recording) -> Replay:
         for task in recording.tasks
         for name, then, now in pinned_changes(task.pinned, agent._setup.pinned)
     }
-    context, player = contextvars.copy_context(), Player(agent)
-    context.run(muted.set, True)
-    with player.agent:
-        divergence, played = context.run(_play, player, recording)
+    with Storage(None) as scratch:
+        player = Player(agent._setup, scratch)
+        divergence, played = _play(player, recording, agent._setup.redactor())
     # Masks change sizes, and with them what fits the window.
     for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
         if step := context_change(then, now):
@@ -97,8 +95,10 @@ def _replay(agent: Agent[Any], recording: Recording) -> Replay:
     return Replay(divergence, changed, len(recording.tasks), steps, agent, recording)
 
 
-def _play(player: Player, recording: Recording) -> tuple[Divergence | None, list[Task]]:
-    redact, played = _redactor(player.agent), list[Task]()
+def _play(
+    player: Player, recording: Recording, redact: Redactor
+) -> tuple[Divergence | None, list[Task]]:
+    played: list[Task] = []
     redact.learn(
         [[c.args, c.data] for task in recording.tasks for leg in task.legs for c in leg.calls]
     )
@@ -110,15 +110,11 @@ def _play(player: Player, recording: Recording) -> tuple[Divergence | None, list
                 what = "a person's decision" if index else "the request"
                 step, now = task.legs[index - 1].step if index else 0, redact(str(error))
                 return Divergence(number, step, what, "accepted", printable(now)), played
-            now = load_recording(player.agent._setup.database, THREAD, last=True).tasks[-1]
+            now = load_recording(player.database, THREAD, last=True).tasks[-1]
             played[number - 1 :] = [now]
             if found := first_difference(number, index, task, now, redact):
                 return found, played
     return None, played
-
-
-def _redactor(agent: Agent[Any]) -> Redactor:
-    return Redactor(agent._setup.toolbox.sensitive, agent._setup.redact)
 
 
 def _place(divergence: Divergence | None) -> object:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from checkrein.evals.replaying.player import NOT_RECORDED
-from checkrein.evals.replaying.recording import Call, Leg, Task, Turn
+from checkrein.evals.playback.player import NOT_RECORDED
+from checkrein.evals.playback.recording import Call, Leg, Task, Turn
 from checkrein.redaction import printable
 from checkrein.state.budget import Stop
 from checkrein.trace.story import as_text, cut

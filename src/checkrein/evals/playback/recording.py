@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from checkrein.errors import Code, UsageError
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
+from checkrein.state.journal import Record, read_journal
 from checkrein.state.tasks import TaskInfo, find_tasks
-from checkrein.trace.records import Record, load_with_raw
 
 # Beside a result, these say where it came from. Today's code writes all other notes anew.
 _NOTES = ("cached_seconds", "stale_seconds", "fallback", "already_done", "shadow")
@@ -134,7 +134,7 @@ class _Reader:
     _pending: list[str] = field(default_factory=list)
 
     def task(self, info: TaskInfo) -> Task | None:
-        records = load_with_raw(self.database, info.id)
+        records = read_journal(self.database, info.id)
         if not records or records[0][0].kind != "start":
             return None  # its process died before anything was done
         self._sources.clear()
@@ -182,6 +182,8 @@ class _Reader:
             _drop_lost_reply(leg, lambda turn: turn.step > leg.step)
             leg.pending = [action["tool"] for action in data.get("pending", ())]
             self._pending = [action["id"] for action in data.get("pending", ())]
+            if leg.stop == Stop.deadline and _was_being_judged(leg):
+                leg.stop = None  # a check was too slow, which says nothing about today's code
 
     def _call(self, record: Record, raw: Any) -> Call:
         data, message = record.data, raw["message"]["data"]
@@ -249,6 +251,13 @@ def _add_turn(leg: Leg, record: Record, raw: Any) -> None:
             del leg.turns[index:]
             break
     leg.turns.append(turn)
+
+
+def _was_being_judged(leg: Leg) -> bool:
+    last = leg.turns[-1] if leg.turns else None
+    if not last or last.step != leg.step or last.purpose != "step" or last.corrected:
+        return False
+    return not any(call.step == leg.step for call in leg.calls)
 
 
 def _drop_lost_reply(leg: Leg, is_lost: Callable[[Turn], bool]) -> None:

@@ -1,0 +1,78 @@
+"""Whether a final answer may stand: its type, and its citations."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from checkrein.concurrency import on_thread
+from checkrein.context.evidence import check_citations
+from checkrein.errors import ToolError
+from checkrein.models.reading.arguments import BadArguments, read_arguments
+from checkrein.state.history import History
+from checkrein.tools.checks import validate
+from checkrein.tools.contract import Contract
+from checkrein.tools.control import FINAL_ANSWER
+from checkrein.tools.scope import Scope
+from checkrein.tools.verdicts import Ready, Refused, Verdict, findings
+
+_FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
+
+
+@dataclass(frozen=True)
+class Answers:
+    typed: Contract | None  # of `final_answer`, if the agent has an output type
+    cite: bool
+    scope: Scope
+
+    async def check_text(self, text: str, choice: str, history: History) -> dict[str, Any] | None:
+        """The typed output, if one is wanted. Raises `ToolError` with what must be corrected."""
+        if choice not in ("auto", FINAL_ANSWER):
+            wanted = "one of the tools" if choice == "required" else choice
+            raise ToolError("invalid_arguments", f"Call {wanted} before you answer.")
+        output = await self._read(text, self.typed) if self.typed else None
+        await self._check_citations(text if output is None else output, history)
+        return output
+
+    async def check_calls(self, verdicts: Sequence[Verdict], history: History) -> list[Verdict]:
+        """The verdicts, with each call of `final_answer` that cannot stand refused."""
+        checked = [*verdicts]
+        for index, each in enumerate(verdicts):
+            if isinstance(each, Ready) and self._is_final(each):
+                try:
+                    if len(verdicts) > 1:
+                        alone = "Call final_answer alone, after the other results."
+                        raise ToolError("invalid_arguments", alone)
+                    await self._check_citations(each.call.args, history)
+                except ToolError as error:
+                    checked[index] = Refused(**findings(each), error=error)
+        return checked
+
+    def is_unusable(self, verdict: Verdict) -> bool:
+        """Whether this call is a failed answer or could not be read, and so needs a correction."""
+        refused = isinstance(verdict, Refused)
+        return refused and (verdict.gates["parse"] != "pass" or self._is_final(verdict))
+
+    def _is_final(self, verdict: Verdict) -> bool:
+        return self.typed is not None and verdict.call.tool == FINAL_ANSWER
+
+    async def _read(self, text: str, contract: Contract) -> dict[str, Any]:
+        """A model that writes the object as its answer has given the same as by calling for it."""
+        schema, body = contract.arguments.schema, _FENCE.sub("", text.strip())
+        objects = []
+        if body.startswith("{"):
+            with suppress(BadArguments):
+                objects = await on_thread(read_arguments, body, FINAL_ANSWER, schema, [])
+        if len(objects) != 1:
+            fields = ", ".join(schema.get("properties", ()))
+            raise ToolError("invalid_arguments", f"Answer by calling final_answer with: {fields}.")
+        await validate(contract, objects[0], self.scope)
+        return objects[0]
+
+    async def _check_citations(self, answer: Any, history: History) -> None:
+        store = self.scope.store
+        if self.cite and (
+            problem := await store.run(check_citations, answer, history, store.database)
+        ):
+            raise ToolError("invalid_arguments", problem)

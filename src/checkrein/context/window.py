@@ -1,0 +1,108 @@
+"""Plans one request: the tools on offer, and as much of the thread as the window holds."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from checkrein.concurrency import on_thread
+from checkrein.context import eviction, prompt
+from checkrein.context.offer import Offer
+from checkrein.context.policy import ContextPolicy
+from checkrein.context.selection import oldest_first
+from checkrein.errors import UsageError
+from checkrein.models.request import Request
+from checkrein.state.budget import Stop, Stopped
+from checkrein.state.history import History
+from checkrein.state.schema import Plan, Task
+from checkrein.tokens import estimate_tokens
+from checkrein.tools.control import FINAL_ANSWER, READ_RESULT
+
+_FRAME = 20  # tokens of a chat template around the instructions and the notes
+
+
+@dataclass
+class Window:
+    """Of one task."""
+
+    size: int
+    system: str
+    offer: Offer
+    policy: ContextPolicy
+    stable: bool  # the provider caches or signs the prefix, so no tool may join late
+    read_pins: Callable[[], Awaitable[prompt.Pins]]
+    _pins: prompt.Pins | None = None  # as they were when the last plan was made
+
+    @property
+    def summary_tokens(self) -> int:
+        return min(600, self.size // 8) if self.policy.summarise else 0
+
+    async def plan(
+        self, task: Task, earlier: Plan | None, history: History, extra: int = 0
+    ) -> Plan:
+        """`extra` tokens are held free for a closing request."""
+        self._pins = await self.read_pins()
+        tools, choice = self.offer.make(
+            history, earlier["tools"] if earlier and task["step"] else ()
+        )
+        if FINAL_ANSWER in self.offer.toolbox.own and task["corrections"] >= 2 and choice == "auto":
+            choice = FINAL_ANSWER  # forced late, since some providers refuse any forced choice
+        fixed = self._fixed(tools) + estimate_tokens(prompt.notes(self._pins)) + extra
+        most = int(self.size / task["scale"])
+        aim = min(most, task.get("room", most))  # the provider may yet take more
+        # The first eviction brings a note, a tool and perhaps a summary, which need room too.
+        reserve = 60 + self.offer.tokens([READ_RESULT.name]) + self.summary_tokens
+        spans, always = earlier["spans"] if earlier else [], self.stable or history.paged
+        size, select = eviction.size(spans, history), self.policy.select
+        if size > aim - fixed - (reserve if spans or always else 0) or select is not oldest_first:
+            spans = await on_thread(eviction.evict, spans, history, aim - fixed - reserve, select)
+            size = eviction.size(spans, history)
+        if tools and (spans or always):
+            tools.append(READ_RESULT.name)
+        tokens = fixed + (reserve if spans or always else 0) + size
+        if tokens > most:
+            raise Stopped(Stop.model_error, _too_large(tokens, most))
+        standing = sum(history.entries[i].tokens for i in (*history.system, history.task.request))
+        plan = Plan(
+            tools=tools,
+            choice=choice,
+            entries=len(history.entries),
+            newest=history.entries[-1].messages[0].id,
+            spans=spans,
+            tokens=tokens,
+            spare=max(aim, tokens) - fixed - reserve - standing,
+        )
+        if earlier and "summary" in earlier:
+            plan["summary"] = earlier["summary"]
+        return plan
+
+    async def request(self, plan: Plan, history: History) -> Request:
+        pins = await self.read_pins() if self._pins is None else self._pins
+        contracts = self.offer.toolbox.contracts
+        tools = [contracts[name].spec for name in plan["tools"] if name in contracts]
+        messages = prompt.render(plan, history, self.system, pins)
+        return Request(messages, tools, plan["choice"], estimated_tokens=plan["tokens"])
+
+    def check_fits(self, history: History) -> None:
+        """Refuse a task that could never be sent, before anything is stored."""
+        try:
+            tools, _ = self.offer.make(history)
+        except Stopped as stopped:
+            raise UsageError(stopped.detail) from None
+        if (tokens := self._fixed(tools) + history.entries[0].tokens) > self.size:
+            raise UsageError(_too_large(tokens, self.size))
+
+    def _fixed(self, tools: list[str]) -> int:
+        return _FRAME + estimate_tokens(self.system) + self.offer.tokens(tools)
+
+
+def still_holds(plan: Plan | None, history: History) -> bool:
+    """Spans name entries by position, which is right only if messages were just appended."""
+    if not plan or plan["entries"] > len(history.entries):
+        return False
+    return history.entries[plan["entries"] - 1].messages[0].id == plan["newest"]
+
+
+def _too_large(tokens: int, window: int) -> str:
+    return (
+        f"The instructions, tools, task and newest results take about {tokens:,} tokens, "
+        f"and the window holds {window:,}. Shorten them, or raise `window`."
+    )

@@ -1,0 +1,194 @@
+"""Runs today's graph on a scratch storage, with a recording in place of the model and the tools."""
+
+import threading
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import AIMessage, messages_from_dict
+
+from checkrein.concurrency import run_at_home
+from checkrein.driver import Driver
+from checkrein.errors import ToolError
+from checkrein.evals.playback.recording import Call, Leg, Task
+from checkrein.models.request import Answered, ModelFailure
+from checkrein.run import Caller
+from checkrein.setup import Setup
+from checkrein.state import ledger
+from checkrein.state.budget import Stop, Stopped, Usage, exhausted
+from checkrein.state.ledger import Action, Status
+from checkrein.state.principal import Principal
+from checkrein.storage import Storage
+from checkrein.tools.approval import read_decisions
+from checkrein.tools.scope import Job
+from checkrein.tools.values import plain
+from checkrein.tools.writes import unknown
+from checkrein.trace.records import PASSED
+
+THREAD = "replay"
+NOT_RECORDED = "The recording holds no result for this."
+_LIMITS = {
+    Stop.deadline: "seconds",
+    Stop.max_steps: "steps",
+    Stop.max_attempts: "attempts",
+    Stop.max_tokens: "tokens",
+    Stop.max_cost: "cost",
+}
+
+
+class _PastTheEnd(BaseException):
+    """The run goes on past the recording, and is left without a stop, as by a crash."""
+
+
+class Player:
+    """Plays a thread's legs in order. Time passes as it was recorded, and nothing is waited for.
+
+    It is both the `Asker` and the `World` of its own copy of the agent's setup.
+    """
+
+    def __init__(self, today: Setup, scratch: Storage) -> None:
+        self._budget, self._storage, self.database = today.budget, scratch, scratch._database
+        setup = replace(
+            today,
+            budget=replace(today.budget, seconds=1e9),
+            open_database=lambda: self.database,
+            asker=self,
+            world=self,
+            listener=lambda _: None,  # these records must not pass for real work in logs and spans
+            loaded=threading.Event(),
+        )
+        setup.loaded.set()
+        self._driver = Driver(setup)
+
+    def play(self, task: Task, leg: Leg) -> None:
+        """Raises `UsageError` if today's code refuses the request or a person's decision."""
+        self._pinned, self._leg, self._turns = task.pinned, leg, deque(leg.turns)
+        self._calls = {call.source: call for call in leg.calls}
+        principal = Principal(**vars(task.principal))
+        caller = self._caller = Caller(self._driver.setup, principal, THREAD, task.choice)
+        self._storage.unhalt()
+        self._halt_if_due()
+        with suppress(_PastTheEnd):
+            if leg is task.legs[0]:
+                self._settle(task)
+                history = messages_from_dict(task.history)
+                run_at_home(self._driver.start(caller, task.request, None, history))
+            else:
+                run_at_home(self._driver.resume(caller, self._decisions(leg)))
+
+    async def ask(self, *_: Any) -> Answered:
+        return await self.database.threads.run(self._reply)
+
+    async def read(self, job: Job) -> Any:
+        return await self.database.threads.run(self._result, job)
+
+    async def write(self, job: Job, action: Action) -> Any:
+        return await self.database.threads.run(self._write, job, action)
+
+    def _decisions(self, leg: Leg) -> Any:
+        pending = self._storage.tasks(THREAD)[-1].pending
+        decisions = [
+            {
+                "type": decision.type,
+                "action_id": pending[decision.position].id,
+                "message": decision.message,
+                "edited_action": None if decision.args is None else {"args": decision.args},
+            }
+            for decision in leg.decisions
+            if decision.position < len(pending)
+        ]
+        return read_decisions({"decisions": decisions}) if decisions else None
+
+    def _settle(self, task: Task) -> None:
+        """Bring the ledger to where operators and late outcomes had brought it by then."""
+        for action in self._storage.unsettled():
+            # Storage format 1 may hold a write's arguments without their defaults.
+            same = [
+                each
+                for each in task.open_writes
+                if each.tool == action.tool and action.args | each.args == action.args
+            ]
+            status: Status = same[-1].status if same else "not_done"
+            result = same[-1].result if same else None
+            ledger.conclude(self.database, action, status, result)
+
+    def _halt_if_due(self) -> None:
+        if self._leg.stop == Stop.halted and not self._turns:
+            self._storage.halt()
+
+    def _reply(self) -> Answered:
+        if not self._turns:
+            self._end_as_recorded(self._leg.stop)
+            raise _PastTheEnd
+        assert self._caller.run
+        turn, meter = self._turns.popleft(), self._caller.run.store.meter
+        self._halt_if_due()
+        if turn.seconds > self._budget.seconds and self._compared("seconds") < 0:
+            raise exhausted(self._budget, "seconds")
+        if turn.steps > meter.usage.steps:
+            meter.add(Usage(steps=turn.steps - meter.usage.steps))
+        if turn.failure == "deadline" and self._compared("seconds") > 0:
+            raise _PastTheEnd
+        if turn.message is None:
+            raise ModelFailure(turn.failure or "failed", "The model failed, as recorded.")
+        return Answered(AIMessage(**turn.message), turn.model or "")
+
+    def _result(self, job: Job) -> Any:
+        call, contract, outcome = self._calls.get(job.call.source), job.contract, job.outcome
+        if call is None and self._leg.stop is None:
+            raise _PastTheEnd
+        if call is None or call.tool != contract.name or "shadow" in call.notes:
+            raise ToolError("unavailable", NOT_RECORDED)
+        if not call.asked and not (call.error and _passed(call)):
+            raise ToolError("unavailable", NOT_RECORDED)
+        allowed = contract.attempts + (contract.fallback.attempts if contract.fallback else 0)
+        for _ in range(min(call.attempts, allowed)):
+            job.scope.store.meter.reserve(Usage(attempts=1))
+            outcome.attempts += 1
+        if call.attempts > allowed or ("fallback" in call.notes and not contract.fallback):
+            raise ToolError("unavailable", "It had not yet succeeded by its last allowed attempt.")
+        if call.stop in (Stop.halted, Stop.outcome_unknown):
+            raise Stopped(call.stop, call.message)
+        if call.stop:
+            self._end_as_recorded(call.stop)
+            raise ToolError("unavailable", NOT_RECORDED)
+        if call.error:
+            raise ToolError(call.error, call.message)
+        outcome.notes |= call.notes
+        if "fallback" in call.notes and contract.fallback:
+            contract = outcome.served_by = contract.fallback
+        if isinstance(call.data, dict) and call.data.keys() == {"items", "page"}:
+            return {**call.data, "items": plain(call.data["items"], contract.fields)}
+        return plain(call.data, contract.fields)
+
+    def _write(self, job: Job, action: Action) -> Any:
+        """Keeps the scratch ledger as the real one was kept."""
+        known, lease = ledger.get_action(self.database, action.id) or action, job.scope.store.lease
+        assert lease
+        ledger.claim(self.database, replace(action, claims=known.claims), lease)
+        claimed = replace(action, claims=known.claims + 1)
+        try:
+            result = self._result(job)
+        except (ToolError, Stopped) as ended:
+            in_doubt = isinstance(ended, Stopped) and ended.stop == Stop.outcome_unknown
+            ledger.conclude(self.database, claimed, "unknown" if in_doubt else "not_done")
+            raise (unknown(action) if in_doubt else ended) from None
+        ledger.conclude(self.database, claimed, "done", result)
+        return result
+
+    def _end_as_recorded(self, stop: Stop | None) -> None:
+        """Time, and work lost in a crash, spent a budget that replay cannot spend again."""
+        if stop is None:
+            raise _PastTheEnd
+        if stop in _LIMITS and self._compared(_LIMITS[stop]) <= 0:
+            raise exhausted(self._budget, _LIMITS[stop])
+
+    def _compared(self, limit: str) -> float:
+        """Below 0 if today's limit is tighter than the recorded one, and above if it is wider."""
+        then = self._pinned.get("budget", {}).get(limit)
+        return self._budget.limit(limit) - then if isinstance(then, int | float) else -1
+
+
+def _passed(call: Call) -> bool:
+    return PASSED.issuperset(call.gates.values())

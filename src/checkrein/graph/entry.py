@@ -1,0 +1,113 @@
+"""The way into the bare graph: who is calling, and from where."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import convert_to_messages
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.runtime import Runtime
+
+from checkrein.place import Place
+from checkrein.run import Caller
+from checkrein.setup import Setup
+from checkrein.state.principal import Principal
+from checkrein.state.schema import UNNAMED
+from checkrein.state.tasks import check_owner
+
+CALLER = "__checkrein_caller"  # the key under which the facade passes its `Caller`
+_PLACE = "__checkrein_place"
+_ADDRESS = {"thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map"}
+Graph = CompiledStateGraph[Any, Any, Any, Any]
+
+
+def guarded(graph: Graph, setup: Setup) -> Graph:
+    """LangGraph stores a caller's input before any node runs, so a stranger is turned away here."""
+
+    class Guarded(CompiledStateGraph[Any, Any, Any, Any]):
+        def stream(self, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
+            input, config = _admit(self, setup, input, config, more.get("context"))
+            yield from super().stream(input, config, **more)
+
+        async def astream(self, input: Any, config: Any = None, **more: Any) -> AsyncIterator[Any]:
+            admitting = (self, setup, input, config, more.get("context"))
+            input, config = await setup.database.threads.run(_admit, *admitting)
+            stream: Any = super().astream(input, config, **more)
+            async with aclosing(stream):
+                async for chunk in stream:
+                    yield chunk
+
+    graph.__class__ = Guarded
+    return graph
+
+
+def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) -> tuple[Any, Any]:
+    own = (config or {}).get("configurable", {})
+    settings = (graph.config or {}).get("configurable", {}) | own
+    if not any(map(settings.get, _ADDRESS)):  # or else LangGraph inherits nothing from around it
+        settings = ensure_config()["configurable"] | settings
+    parent = _runtime(settings)
+    if CALLER in settings and not parent:
+        return given, config
+    if (thread := settings.get("thread_id")) is not None:
+        context = parent.context if parent and context is None else context
+        check_owner(setup.database, str(thread), _principal(setup, settings, context), claim=True)
+    path = ensure_config(config)["metadata"].get("langgraph_path", ()) if parent else ()
+    place = Place(
+        branch="".join(f"[{step}]" for step in path if type(step) is int),
+        retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
+        remembers=bool(graph.checkpointer),
+    )
+    if parent or "run_id" not in settings:  # a server names its input after the run
+        given = _named(given)
+    return given, {**(config or {}), "configurable": own | {_PLACE: place, CALLER: None}}
+
+
+def _named(given: Any) -> Any:
+    """LangGraph would give a message with no id one that looks like the caller's own."""
+    if not isinstance(given, dict) or not (sent := given.get("messages")):
+        return given
+    messages = convert_to_messages(sent if isinstance(sent, list) else [sent])
+    for message in messages:
+        message.id = message.id or UNNAMED + secrets.token_hex(12)
+    return {**given, "messages": messages}
+
+
+def find_caller(
+    setup: Setup, config: RunnableConfig | None, loop: asyncio.AbstractEventLoop | None
+) -> Caller:
+    settings = (config or {})["configurable"]
+    if isinstance(caller := settings.get(CALLER), Caller):
+        return caller
+    runtime, thread, user = _runtime(settings), settings.get("thread_id"), _user(settings)
+    parents = settings.get("checkpoint_ns", "").split("|")[:-1]
+    return Caller(
+        setup,
+        _principal(setup, settings, runtime and runtime.context),
+        thread_id=None if thread is None else str(thread),
+        place=replace(settings.get(_PLACE, Place()), parents=tuple(parents)),
+        approver=user and user.identity,
+        loop=loop,
+    )
+
+
+def _runtime(settings: dict[str, Any]) -> Runtime[Any] | None:
+    return next((value for value in settings.values() if isinstance(value, Runtime)), None)
+
+
+def _user(settings: dict[str, Any]) -> Any:
+    user = settings.get("langgraph_auth_user")
+    return user if hasattr(user, "identity") else None
+
+
+def _principal(setup: Setup, settings: dict[str, Any], context: Any) -> Principal:
+    """Only real objects count: a server's client can send any JSON, but no object."""
+    if user := _user(settings):
+        return Principal(user.identity, getattr(user, "tenant", None), user.permissions or ())
+    named = context.get("principal") if isinstance(context, dict) else None
+    candidates = (context, named, getattr(context, "principal", None))
+    return next((found for found in candidates if isinstance(found, Principal)), setup.principal)

@@ -1,0 +1,135 @@
+"""One request to the model, for whatever purpose: paid for first, then asked, read and recorded."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langchain_core.messages import AIMessage
+
+from checkrein.events import Event, TextEvent
+from checkrein.models.lineup import Lineup
+from checkrein.models.reading import Reading, read_reply
+from checkrein.models.reading.schemas import Schemas
+from checkrein.models.request import Answered, Asker, ModelFailure, Request
+from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
+from checkrein.state.gauges import check_halt
+from checkrein.state.records import Failed, Purpose, Replied
+from checkrein.state.schema import Plan, Task
+from checkrein.state.store import TaskStore
+from checkrein.state.tasks import note_outside
+
+_LEAST_REPLY = 16  # tokens; with less left in the budget, asking is pointless
+_SPARE_CALLS = 100  # past the budget's, each of which is told so; the rest of a reply is dropped
+
+
+class Overflow(Stopped):
+    """The provider found the request too long."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    raw: AIMessage
+    reading: Reading
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """The model, as one task has it."""
+
+    asker: Asker
+    prices: Lineup
+    schemas: Schemas
+    writes: Collection[str]  # the tools that write
+    may_write: bool
+    budget: Budget
+    store: TaskStore
+    emit: Callable[[Event], None] | None
+
+    @property
+    def steps_left(self) -> float:
+        return self.budget.steps - self.store.meter.usage.steps
+
+    async def agreed(self, step: int, ask: Callable[[], Awaitable[Reply]]) -> Reply:
+        """The step's one reply: the one in the journal, or else what `ask` gets."""
+        if not self.may_write:
+            return await ask()
+        store = self.store
+        mark, raw = await store.run(store.journal.agreed, step)
+        if raw is None:
+            reply = await ask()
+            if (raw := await store.run(store.journal.agree, step, reply.raw, mark)) is reply.raw:
+                return reply
+        return await store.run(self._read, raw)
+
+    async def ask(
+        self, request: Request, task: Task, purpose: Purpose = "step", plan: Plan | None = None
+    ) -> Reply:
+        store, step, retries = self.store, task["step"] + 1, list[str]()
+        request, reserved = await store.run(self._reserve, request, task["scale"])
+        emit = None if request.internal else self.emit
+        on_text = (lambda text: emit(TextEvent(step, text))) if emit else None
+        started = time.monotonic()
+        asked: dict[str, Any] = {"step": step, "purpose": purpose, "plan": plan, "retries": retries}
+        try:
+            answered = await self.asker.ask(request, store.deadline, on_text, retries.append)
+        except ModelFailure as failure:
+            asked["seconds"] = time.monotonic() - started
+            raise await store.run(self._failed, failure, reserved, asked) from None
+        asked["seconds"] = time.monotonic() - started
+        return await store.run(self._replied, answered, reserved, asked)
+
+    def _reserve(self, request: Request, scale: float) -> tuple[Request, Usage]:
+        """Spend the step and the prompt, and cap the reply at what the budget still allows."""
+        budget, meter = self.budget, self.store.meter
+        check_halt(self.store.database)
+        prompt, capped = int(request.estimated_tokens * scale), budget.cost is not None
+        cost = self.prices.most_cost(prompt, _LEAST_REPLY) if capped else 0.0
+        reserved = Usage(steps=1, input_tokens=prompt, output_tokens=_LEAST_REPLY, cost=cost)
+        meter.reserve(reserved)
+        dollars = budget.limit("cost") - meter.usage.cost
+        affordable = self.prices.affordable(prompt, dollars) if capped else math.inf
+        left = min(budget.limit("tokens") - meter.usage.tokens, affordable) + _LEAST_REPLY
+        if left < (request.max_tokens or math.inf):
+            request = replace(request, max_tokens=int(left))
+        return request, reserved
+
+    def _failed(self, failure: ModelFailure, reserved: Usage, asked: dict[str, Any]) -> Stopped:
+        journal, overflow = self.store.journal, failure.kind == "overflow"
+        self.store.meter.add(_minus(Usage(steps=0 if overflow else 1), reserved))
+        journal.add(Failed(**asked, failure=failure.kind, error=failure.message))
+        if failure.kind == "deadline":
+            return exhausted(self.budget, "seconds")
+        kind = Overflow if overflow else Stopped  # only an overflow is asked again in its step
+        return kind(Stop.model_error, journal.redact(failure.message))
+
+    def _replied(self, answered: Answered, reserved: Usage, asked: dict[str, Any]) -> Reply:
+        store, reply = self.store, self._read(answered.message)
+        used = self.prices.used(answered, reserved.input_tokens)
+        store.meter.add(_minus(used, reserved))
+        for tool in reply.reading.outside[:1]:
+            note_outside(store.database, store.thread, tool)
+        calls = [{"tool": call.name, "args": call.args} for call in reply.reading.calls]
+        store.learn(calls)
+        entry = Replied(
+            **asked,
+            message=reply.raw,
+            model=answered.model,
+            text=reply.reading.text,
+            calls=calls,
+            repairs=reply.reading.repairs,
+            used=used,
+            usage=store.meter.usage,
+        )
+        store.journal.add(entry)
+        return reply
+
+    def _read(self, raw: AIMessage) -> Reply:
+        reading = read_reply(raw, self.schemas, self.writes)
+        most = int(min(len(reading.calls), self.budget.calls + _SPARE_CALLS))
+        return Reply(raw, replace(reading, calls=reading.calls[:most]))
+
+
+def _minus(one: Usage, other: Usage) -> Usage:
+    return Usage(**{name: value - getattr(other, name) for name, value in vars(one).items()})

@@ -1,0 +1,164 @@
+"""One process's turn at a task: who is asking, and the live parts that no checkpoint holds."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from checkrein.concurrency import on_thread
+from checkrein.context import prompt
+from checkrein.context.answers import Answers
+from checkrein.context.evidence import read_pins
+from checkrein.context.offer import Offer
+from checkrein.context.policy import TaskContract
+from checkrein.context.window import Window
+from checkrein.errors import NotOwner
+from checkrein.events import Event
+from checkrein.models.step import Model
+from checkrein.models.turns import sent_texts
+from checkrein.place import Place
+from checkrein.setup import Setup, ToolChoice
+from checkrein.state.budget import Budget
+from checkrein.state.database import check_format
+from checkrein.state.history import History, receipt
+from checkrein.state.journal import Journal
+from checkrein.state.lease import Lease
+from checkrein.state.meter import Meter
+from checkrein.state.principal import Principal
+from checkrein.state.schema import Task
+from checkrein.state.store import TaskStore
+from checkrein.state.tasks import check_owner
+from checkrein.tools.executor import Executor
+from checkrein.tools.scope import Scope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The parts that a node works with. Each was given only what it needs."""
+
+    store: TaskStore
+    window: Window
+    model: Model
+    executor: Executor
+    answers: Answers
+    budget: Budget
+    terms: TaskContract
+    history: Callable[[list[Any]], History]
+    approver: str | None
+    emit: Callable[[Event], None] | None
+
+
+@dataclass(eq=False)
+class Caller:
+    """The facade makes one for a whole run. Under a bare graph, each node gets its own."""
+
+    setup: Setup
+    principal: Principal
+    thread_id: str | None
+    choice: ToolChoice | None = None
+    place: Place = field(default_factory=Place)
+    approver: str | None = None  # set when a server has authenticated the caller
+    emit: Callable[[Event], None] | None = None
+    loop: asyncio.AbstractEventLoop | None = None
+    lease: Lease | None = None
+
+    def __post_init__(self) -> None:
+        self._redact, self._history = self.setup.redactor(), History(sent_texts)
+        self.run: Run | None = None
+
+    async def enter(self, task: Task) -> Run:
+        """Start the task's clock, and build its parts."""
+        if not self.run or self.run.store.id != task["id"]:
+            check_format(task["format"], f"Thread {task['thread']!r}")
+            if not self.setup.loaded.is_set():
+                await on_thread(self.setup.load_model)
+            self.run = self._build(task, await self.setup.database.threads.run(self._store, task))
+        return self.run
+
+    def check_owner(self, task: Task | None) -> None:
+        if task and task["owner"] != self.principal.key:
+            raise NotOwner(f"Thread {task['thread']!r} belongs to another principal.")
+        if self.thread_id and not self.lease:
+            check_owner(self.setup.database, self.thread_id, self.principal, claim=True)
+
+    def count_time(self) -> None:
+        if self.run:
+            self.run.store.meter.add()
+
+    def history(self, messages: list[Any]) -> History:
+        """It is read again only if a message was changed, and otherwise extended."""
+        if messages[: len(self._history.messages)] != self._history.messages:
+            self._history = History(sent_texts)
+        new = messages[len(self._history.messages) :]
+        self._history.extend(new)
+        for message in new if self.setup.toolbox.sensitive else ():
+            calls = getattr(message, "tool_calls", ())
+            self._redact.learn([message.text, *(call["args"] for call in calls)])
+            if path := receipt(message).get("path"):
+                self._redact.learn(dict.fromkeys(path.split("/"), json.loads(message.text)["data"]))
+        return self._history
+
+    def window(self, choice: str | list[str], thread: str, today: str | None = None) -> Window:
+        setup, day = self.setup, today or prompt.today(self.setup.context.timezone)
+        typed = setup.toolbox.final_answer is not None
+        return Window(
+            size=setup.window,
+            system=prompt.system_text(setup.instructions, setup.contract, typed, day),
+            offer=Offer(setup.toolbox, self.principal, choice, setup.context.max_tools),
+            policy=setup.context,
+            stable=setup.lineup.caches_prefix,
+            read_pins=partial(setup.database.threads.run, read_pins, setup.database, thread),
+        )
+
+    def _store(self, task: Task) -> TaskStore:
+        setup, task_id, thread = self.setup, task["id"], task["thread"]
+        self.check_owner(task)
+        return TaskStore(
+            database=setup.database,
+            id=task_id,
+            thread=thread,
+            meter=Meter(setup.database, task_id, thread, setup.budget),
+            journal=Journal(setup.database, task_id, thread, self._redact, setup.listener),
+            learn=self._redact.learn if setup.toolbox.sensitive else lambda _: None,
+            lease=self.lease,
+            # A larger graph may run several agents on one thread at once.
+            lease_name=f"{thread}/{task_id}" if self.place.parents else thread,
+        )
+
+    def _build(self, task: Task, store: TaskStore) -> Run:
+        setup, toolbox = self.setup, self.setup.toolbox
+        limits = {
+            f"task:{store.id}": setup.task_limit,
+            f"principal:{self.principal.key}": setup.principal_limit,
+        }
+        scope = Scope(
+            store=store,
+            principal=self.principal,
+            budget=setup.budget,
+            limits=limits,
+            loop=self.loop,
+        )
+        model = Model(
+            asker=setup.asker,
+            prices=setup.lineup,
+            schemas=setup.schemas,
+            writes=toolbox.writing,
+            may_write=setup.writes != "off",
+            budget=setup.budget,
+            store=store,
+            emit=self.emit,
+        )
+        return Run(
+            store=store,
+            window=self.window(task["choice"], store.thread, task.get("today")),
+            model=model,
+            executor=Executor(toolbox, setup.writes, setup.world, scope, self.emit),
+            answers=Answers(toolbox.final_answer, setup.contract.cite, scope),
+            budget=setup.budget,
+            terms=setup.contract,
+            history=self.history,
+            approver=self.approver,
+            emit=self.emit,
+        )

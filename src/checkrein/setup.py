@@ -1,0 +1,129 @@
+"""An agent's settings, checked once and shared by all of its runs."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, get_args
+
+from pydantic import BaseModel
+
+from checkrein.context.policy import ContextPolicy, TaskContract
+from checkrein.digests import digest
+from checkrein.errors import UsageError
+from checkrein.models.lineup import Lineup
+from checkrein.models.request import Asker
+from checkrein.redaction import Redactor
+from checkrein.state.budget import Budget
+from checkrein.state.database import Database
+from checkrein.state.journal import Listener
+from checkrein.state.principal import Principal
+from checkrein.tools import control
+from checkrein.tools.declare import Target
+from checkrein.tools.gates import Writes
+from checkrein.tools.limits import Limit
+from checkrein.tools.settings import COUNT, NONE, TEXT, check_settings, function_of, instance_of
+from checkrein.tools.toolbox import Toolbox
+from checkrein.tools.world import RealWorld, World
+from checkrein.trace.records import announce
+
+ToolChoice = str | Sequence[str]
+_KINDS = {
+    "instructions": TEXT,
+    "budget": instance_of(Budget),
+    "window": COUNT,
+    "principal": instance_of(Principal),
+    "task_limit": instance_of(Limit),
+    "principal_limit": instance_of(Limit),
+    "redact": function_of("text") | NONE,
+}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Setup:
+    lineup: Lineup
+    toolbox: Toolbox
+    instructions: str
+    budget: Budget
+    window: int
+    writes: Writes
+    tool_choice: ToolChoice
+    principal: Principal
+    task_limit: Limit
+    principal_limit: Limit
+    context: ContextPolicy
+    contract: TaskContract
+    redact: Callable[[str], str] | None
+
+    # The ways out of the program. Replay and evaluation make a copy with others in their place.
+    open_database: Callable[[], Database]
+    asker: Asker
+    world: World = field(default_factory=RealWorld)
+    listener: Listener = field(default_factory=lambda: announce)
+
+    loaded: threading.Event = field(default_factory=threading.Event)  # the model is ready
+
+    def __post_init__(self) -> None:
+        check_settings("Agent", vars(self), **_KINDS)
+        self.checked_choice(None)
+        self._check_names("prefer", self.contract.prefer)
+        if self.budget.cost is not None:
+            self.lineup.require_prices()
+
+    @cached_property
+    def database(self) -> Database:
+        return self.open_database()
+
+    @cached_property
+    def schemas(self) -> dict[str, Any]:
+        return {name: each.arguments.schema for name, each in self.toolbox.contracts.items()}
+
+    def redactor(self) -> Redactor:
+        return Redactor(self.toolbox.sensitive, self.redact)
+
+    def load_model(self) -> None:
+        """The embedded model may take minutes to fetch, and that is no task's time."""
+        self.lineup.load()
+        self.loaded.set()
+
+    def checked_choice(self, choice: ToolChoice | None) -> str | list[str]:
+        """A run's `tool_choice`, or else the agent's."""
+        choice = self.tool_choice if choice is None else choice
+        if choice in ("auto", "required", "none"):
+            return str(choice)
+        self._check_names("tool_choice", [choice] if isinstance(choice, str) else choice)
+        return choice if isinstance(choice, str) else list(choice)
+
+    def _check_names(self, option: str, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.toolbox.contracts:
+                raise UsageError(f"{option} names {name!r}, which is not one of the agent's tools.")
+
+    @cached_property
+    def pinned(self) -> dict[str, Any]:
+        """What a trace must name for a later run to be compared with it."""
+        return {
+            "model": self.lineup.described[0],
+            "prompt": digest([self.instructions, vars(self.contract)])[:12],
+            "tools": {name: each.hash for name, each in self.toolbox.contracts.items()},
+            "budget": vars(self.budget),
+            "window": self.window,
+            "writes": self.writes,
+            "tool_choice": self.checked_choice(None),
+        }
+
+
+def fill_toolbox(
+    tools: Iterable[Target], writes: Writes, output: Any, pins: bool, contract: TaskContract
+) -> Toolbox:
+    """The user's tools, and those of the program's own that the settings call for."""
+    if writes not in get_args(Writes):
+        raise UsageError(f"writes is one of {get_args(Writes)}, not {writes!r}.")
+    if output and not (isinstance(output, type) and issubclass(output, BaseModel)):
+        raise UsageError(f"output is a pydantic model class, not {output!r}.")
+    own = {
+        control.PIN_FINDING: pins,
+        control.REFUSE: contract.on_empty == "refuse" or contract.cite,
+        control.HAND_OFF: contract.on_empty == "handoff",
+    } | ({control.final_answer(output): True} if output else {})
+    return Toolbox(tools, writes, [each for each, used in own.items() if used])

@@ -1,0 +1,68 @@
+"""What a task has spent."""
+
+import threading
+import time
+
+from checkrein.errors import StorageError
+from checkrein.state.budget import Budget, Usage, limit_reached
+from checkrein.state.database import Database
+from checkrein.state.tasks import SPENT, find_tasks
+
+
+class Meter:
+    """A task's spending. It is stored before the work starts, so a restart refills nothing."""
+
+    def __init__(self, database: Database, task: str, thread: str, budget: Budget) -> None:
+        self._database, self._task, self._budget = database, task, budget
+        self._lock = threading.Lock()
+        self._counted = time.monotonic()
+        # A server keeps its own checkpoints, and they can outlive in-memory storage.
+        while not (found := find_tasks(database, "id = ?", task)):
+            database.rows(
+                "INSERT INTO rein_tasks (id, thread, opening, turn, updated) "
+                "VALUES (?, ?, ?, '', {now}) ON CONFLICT DO NOTHING",
+                (task, thread, task),
+            )
+        self.usage = found[0].usage
+        self.ends_at = self._counted + budget.seconds - self.usage.seconds
+
+    def reserve(self, wanted: Usage) -> None:
+        """Spend `wanted` if it fits the budget, and raise `Stopped` if it does not."""
+        with self._lock:
+            while True:
+                # Raises when over; otherwise spends, unless another process got in between.
+                spent = Usage(**{**vars(self.usage), "seconds": self._active()})
+                if stopped := limit_reached(self._budget, spent, wanted):
+                    raise stopped
+                if self._add(wanted, unchanged=True):
+                    return
+                self._add(Usage())
+
+    def add(self, amount: Usage | None = None) -> None:
+        """Count what cannot be refused: time that has passed, tokens that a reply really took."""
+        with self._lock:
+            self._add(amount or Usage())
+
+    def _active(self) -> float:
+        return self.usage.seconds + time.monotonic() - self._counted
+
+    def _add(self, amount: Usage, *, unchanged: bool = False) -> bool:
+        now = time.monotonic()
+        more = {name: getattr(amount, name) for name in SPENT} | {"seconds": now - self._counted}
+        rows = self._database.rows(
+            _SPEND + (_UNCHANGED if unchanged else "") + f" RETURNING {', '.join(SPENT)}",
+            (*more.values(), self._task, *(self.usage.steps, self.usage.attempts) * unchanged),
+        )
+        if rows:
+            self.usage, self._counted = Usage(*rows[0]), now
+        elif not unchanged:
+            raise StorageError(f"Task {self._task} was deleted while it ran.")
+        return bool(rows)
+
+
+_SPEND = (
+    "UPDATE rein_tasks SET "
+    + "".join(f"{name} = {name} + ?, " for name in SPENT)
+    + "updated = {now} WHERE id = ?"
+)
+_UNCHANGED = " AND steps = ? AND attempts = ?"

@@ -1,0 +1,257 @@
+"""The kinds of record in a task's journal.
+
+`data` is what every reader of the trace sees: the program's own ids and figures, and what anyone
+else said, redacted. `raw` is exactly what was said, and only recovery and replay read it.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ToolMessage,
+    message_to_dict,
+    messages_to_dict,
+)
+
+from checkrein.redaction import Redactor
+from checkrein.state.budget import Stop, Usage
+from checkrein.state.history import receipt
+from checkrein.state.principal import Principal
+from checkrein.state.schema import Plan
+
+Json = dict[str, Any]
+Kind = Literal["start", "model", "feedback", "approval", "call", "settle", "resume", "stop"]
+Purpose = Literal["step", "context", "summary"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: ClassVar[Kind]
+    step: int
+
+    def data(self, redact: Redactor) -> Json:
+        raise NotImplementedError
+
+    def raw(self) -> Json | None:
+        return None
+
+
+def _said(redact: Redactor, **said: Any) -> Json:
+    return {name: redact(value) for name, value in said.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started(Entry):
+    kind = "start"
+    thread: str
+    request: BaseMessage
+    earlier: int  # messages before the request
+    given: Sequence[BaseMessage]  # those that a host sent along, and so no earlier task recorded
+    principal: Principal
+    choice: str | list[str]
+    pinned: Json
+    instructions: str
+
+    def data(self, redact: Redactor) -> Json:
+        facts = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
+        return facts | _said(
+            redact,
+            thread_id=self.thread,
+            request=self.request.text,
+            principal=self._principal(),
+            instructions=self.instructions,
+        )
+
+    def raw(self) -> Json:
+        given = messages_to_dict(self.given)
+        return {"request": self.request.content, "principal": self._principal(), "history": given}
+
+    def _principal(self) -> Json:
+        return {**vars(self.principal), "roles": sorted(self.principal.roles)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed(Entry):
+    kind = "resume"
+    thread: str
+    pinned: Json
+
+    def data(self, redact: Redactor) -> Json:
+        return {"pinned": self.pinned} | _said(redact, thread_id=self.thread)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked(Entry):
+    """What a model's reply and its failure have in common."""
+
+    kind = "model"
+    purpose: Purpose
+    plan: Plan | None
+    seconds: float
+    retries: Sequence[str]
+
+    def data(self, redact: Redactor) -> Json:
+        hidden = ("summary", "newest", "spare")
+        context = self.plan and {k: v for k, v in self.plan.items() if k not in hidden}
+        facts = {"purpose": self.purpose, "context": context, "seconds": self.seconds}
+        return facts | _said(redact, retries=self.retries or None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replied(Asked):
+    message: AIMessage
+    model: str
+    text: str
+    calls: Sequence[Json]
+    repairs: Sequence[str]
+    used: Usage  # by this reply
+    usage: Usage  # by the task so far
+
+    def data(self, redact: Redactor) -> Json:
+        tokens = {name: count for name, count in vars(self.used).items() if "tokens" in name}
+        facts = {"model": self.model, **tokens, "usage": vars(self.usage)}
+        said = _said(
+            redact, text=self.text or None, calls=self.calls or None, repairs=self.repairs or None
+        )
+        return super().data(redact) | facts | said
+
+    def raw(self) -> Json:
+        message = message_to_dict(self.message)
+        message["data"] = {k: v for k, v in message["data"].items() if v or k == "content"}
+        return {"purpose": self.purpose, "message": message}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed(Asked):
+    failure: str
+    error: str
+
+    def data(self, redact: Redactor) -> Json:
+        return super().data(redact) | {"failure": self.failure} | _said(redact, error=self.error)
+
+    def raw(self) -> Json:
+        return {"purpose": self.purpose, "failure": self.failure}
+
+
+@dataclass(frozen=True)
+class Corrected(Entry):
+    kind = "feedback"
+    text: str
+
+    def data(self, redact: Redactor) -> Json:
+        return _said(redact, text=self.text)
+
+
+@dataclass(frozen=True)
+class Decided(Entry):
+    kind = "approval"
+    decision: Json
+    approver: str | None
+
+    def data(self, redact: Redactor) -> Json:
+        given, edit = self.decision, self.decision["edited_action"]
+        facts = {"action": given["action_id"], "decision": given["type"]}
+        who = {"approver": self.approver} if self.approver else {}
+        return facts | who | _said(redact, reason=given["message"], args=edit and edit["args"])
+
+    def raw(self) -> Json:
+        return self.decision
+
+
+@dataclass(frozen=True, kw_only=True)
+class Called(Entry):
+    kind = "call"
+    result: ToolMessage
+    args: Json
+    repairs: Sequence[str]
+    gates: dict[str, str]
+    version: str | None  # of the tool, if the call got as far as that
+    action: str | None
+    seconds: float
+    attempts: int
+    stop: Stop | None
+    usage: Usage
+
+    def data(self, redact: Redactor) -> Json:
+        result, facts = self.result, receipt(self.result)
+        return {
+            "id": result.tool_call_id,
+            "source": facts["source"],
+            "version": self.version,
+            "gates": self.gates,
+            "action": self.action,
+            "seconds": self.seconds,
+            "attempts": self.attempts,
+            "size": len(result.text),
+            "error": facts.get("error"),
+            "stop": self.stop and self.stop.value,
+            "usage": vars(self.usage),
+        } | _said(
+            redact,
+            tool=result.name,
+            args=self.args,
+            result=_page_masked(result, redact),
+            repairs=self.repairs or None,
+        )
+
+    def raw(self) -> Json:
+        fields = ("content", "id", "tool_call_id", "name", "status", "artifact")
+        message = {"type": "tool", "data": {name: getattr(self.result, name) for name in fields}}
+        # A person's rejection has no effect to protect, and a rewound pause may be approved.
+        final = not self.stop and self.gates.get("approve") != "reject"
+        return {"args": self.args, "message": message, "final": final}
+
+
+def _page_masked(result: ToolMessage, redact: Redactor) -> str:
+    """A page that was read from inside a sensitive field no longer shows the field's name."""
+    if not (path := receipt(result).get("path")):
+        return result.text
+    shown = json.loads(result.text)
+    return json.dumps({**shown, "data": redact.page(path, shown["data"])}, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Settled(Entry):
+    kind = "settle"
+    action: str
+    status: str
+    by: str | None
+
+    def data(self, redact: Redactor) -> Json:
+        return {"action": self.action, "status": self.status} | ({"by": self.by} if self.by else {})
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a stop leaves for the caller."""
+
+    detail: str | None = None
+    answer: str | None = None
+    output: Any = None
+    summary: str | None = None
+    sources: Sequence[str] = ()
+    unverified: bool = False
+    pending: Sequence[Json] = ()
+
+
+@dataclass(frozen=True)
+class Ended(Entry):
+    kind = "stop"
+    stop: Stop
+    ending: Ending
+    usage: Usage
+
+    def data(self, redact: Redactor) -> Json:
+        end = self.ending
+        facts: Json = {"stop": self.stop.value, "usage": vars(self.usage)}
+        if end.pending:
+            facts["pending"] = [{**each, **redact({"args": each["args"]})} for each in end.pending]
+        else:
+            facts |= {"sources": [*end.sources], "unverified": end.unverified}
+        return facts | _said(
+            redact, detail=end.detail, answer=end.answer, output=end.output, summary=end.summary
+        )

@@ -1,0 +1,65 @@
+"""One task in storage: its meter, its journal and its stop."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+from checkrein.state.budget import Stop
+from checkrein.state.database import Database
+from checkrein.state.journal import Journal
+from checkrein.state.lease import Lease
+from checkrein.state.meter import Meter
+from checkrein.state.records import Ended, Ending, Entry
+from checkrein.state.tasks import set_stop
+from checkrein.timing import Deadline
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskStore:
+    database: Database
+    id: str
+    thread: str
+    meter: Meter
+    journal: Journal
+    learn: Callable[[Any], None]  # shows the journal's redactor values that it must mask later
+    lease: Lease | None  # the facade holds one for the whole run, and a bare graph only to write
+    lease_name: str
+
+    @property
+    def deadline(self) -> Deadline:
+        return Deadline(self.meter.ends_at)
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function that uses the database."""
+        return await self.database.threads.run(function, *args)
+
+    async def record(self, entry: Entry) -> None:
+        await self.run(self.journal.add, entry)
+
+    async def stop(self, step: int, stop: Stop, ending: Ending) -> None:
+        def store() -> None:
+            self.meter.add()
+            tokens = self.journal.token_details()
+            self.journal.add(Ended(step, stop, ending, replace(self.meter.usage, **tokens)))
+            set_stop(self.database, self.id, stop, self.lease, **vars(ending), tokens=tokens)
+
+        await self.run(store)
+
+    async def reopen(self) -> None:
+        await self.run(set_stop, self.database, self.id, None, self.lease)
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[Self]:
+        """This store with a lease, which writes need."""
+        if self.lease:
+            yield self
+            return
+        lease = await self.run(Lease, self.database, self.lease_name, self.meter.add)
+        try:
+            yield replace(self, lease=lease)
+            await lease.confirm()
+        finally:
+            await self.run(lease.release)

@@ -1,0 +1,160 @@
+"""What a pause asks of a person, and what their decisions do to the calls."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_jsonable_python
+
+from checkrein.errors import ToolError, UsageError
+from checkrein.state.budget import Stopped
+from checkrein.state.ledger import unsettled_twin
+from checkrein.tools.checks import admit
+from checkrein.tools.contract import Contract
+from checkrein.tools.scope import Scope
+from checkrein.tools.verdicts import Awaiting, Ready, Refused, Verdict, findings
+
+
+class Edit(BaseModel):
+    name: str | None = None
+    args: dict[str, Any]
+
+
+class Decision(BaseModel):
+    """Names its action, so that a decision sent twice or late can never land on another."""
+
+    type: Literal["approve", "reject", "edit"]
+    action_id: str
+    message: str | None = None
+    edited_action: Edit | None = None
+
+
+class Decisions(BaseModel):
+    decisions: list[Decision] = Field(min_length=1)
+    approver: str | None = None
+
+
+_SHAPE = 'Send {"decisions": [{"type": "approve", "action_id": "..."}]}.'
+_ADVICE = {
+    "the value": _SHAPE,
+    "decisions": _SHAPE,
+    "action_id": "Each decision names the id of one pending action, as a string.",
+    "args": "An edit gives all the arguments, as one JSON object.",
+}
+
+
+def pending(verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
+    """The actions that await a decision, with the values that their tools are to get."""
+    return [
+        {
+            "id": each.intent.action,
+            "tool": each.call.tool,
+            "args": each.call.args if each.intent.shown is None else each.intent.shown,
+            "reason": each.reason,
+        }
+        for each in verdicts
+        if isinstance(each, Awaiting)
+    ]
+
+
+def question(verdicts: Sequence[Verdict], detail: str | None) -> dict[str, Any]:
+    """The pending actions, in the shape that LangChain's clients read from an interrupt."""
+    actions = pending(verdicts)
+    return {
+        "action_requests": [
+            {"id": a["id"], "name": a["tool"], "args": a["args"], "description": a["reason"]}
+            for a in actions
+        ],
+        "review_configs": [
+            {"action_name": tool, "allowed_decisions": ["approve", "edit", "reject"]}
+            for tool in dict.fromkeys(action["tool"] for action in actions)
+        ],
+        "detail": detail,
+    }
+
+
+def read_decisions(value: Any) -> Decisions:
+    try:
+        return Decisions.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = next((part for part in first["loc"][::-1] if isinstance(part, str)), "the value")
+        advice = _ADVICE.get(field, f"{first['msg']}.")
+        raise UsageError(
+            f"The decision is malformed, so nothing was changed. {field}: {advice}"
+        ) from None
+
+
+def decisions_from(approve: Any, reject: Any, edit: Any, approver: Any) -> Decisions | None:
+    """The decisions that the keywords of `resume` stand for."""
+
+    def by_id(given: Any) -> list[tuple[Any, Any]]:
+        if isinstance(given, Mapping):
+            return list(given.items())
+        many = isinstance(given, Iterable) and not isinstance(given, str)
+        return [(action, None) for action in (given if many else [given] * (given is not None))]
+
+    if isinstance(approve, Mapping):  # {id: False} must not read as a yes
+        raise UsageError("approve is a list of action ids.")
+    decisions = [
+        *({"type": "approve", "action_id": action} for action, _ in by_id(approve)),
+        *({"type": "reject", "action_id": action, "message": why} for action, why in by_id(reject)),
+        *(
+            {"type": "edit", "action_id": a, "edited_action": {"args": new}}
+            for a, new in by_id(edit)
+        ),
+    ]
+    return read_decisions({"decisions": decisions, "approver": approver}) if decisions else None
+
+
+async def decide(
+    verdicts: Sequence[Verdict], given: Decisions, contracts: Mapping[str, Contract], scope: Scope
+) -> list[Verdict]:
+    """The verdicts after these decisions. One bad decision refuses them all. Nothing is stored."""
+    waiting = {each.intent.action: each for each in verdicts if isinstance(each, Awaiting)}
+    decided: dict[str, Verdict] = {}
+    for decision in given.decisions:
+        if (asked := waiting.pop(decision.action_id, None)) is None:
+            ids = ", ".join(action["id"] for action in pending(verdicts)) or "none"
+            raise UsageError(
+                f"Action {decision.action_id[:64]!r} is not awaiting a decision, or is decided "
+                f"twice, so nothing was changed. Pending: {ids}."
+            )
+        if decision.type != "reject" and asked.call.tool not in contracts:
+            raise UsageError(
+                f"This agent has no tool {asked.call.tool}, so nothing was changed. "
+                "Resume with the agent that paused, or reject the action."
+            )
+        if decision.type == "edit":
+            asked = await _edited(asked, decision.edited_action, contracts[asked.call.tool], scope)
+        found = findings(
+            asked,
+            gates=asked.gates | {"approve": decision.type},
+            intent=replace(asked.intent, approver=given.approver),
+        )
+        why = ToolError("rejected", f"A person rejected this. {decision.message or ''}".strip())
+        rejected = decision.type == "reject"
+        decided[asked.call.id] = Refused(**found, error=why) if rejected else Ready(**found)
+    return [decided.get(each.call.id, each) for each in verdicts]
+
+
+async def _edited(asked: Awaiting, edit: Edit | None, contract: Contract, scope: Scope) -> Awaiting:
+    if edit is None or edit.name not in (None, contract.name):
+        raise UsageError(f"An edit gives new arguments for {contract.name}, and no other tool.")
+    args, store = edit.model_dump(mode="json")["args"], scope.store
+    try:
+        values = await admit(contract, edit.args, scope)
+    except (ToolError, Stopped) as error:
+        raise UsageError(f"The edit is refused, so nothing was changed: {error}") from None
+    same = (contract.name, values.fingerprint, values.shown)
+    if twin := await store.run(unsettled_twin, store.database, store.thread, *same):
+        raise UsageError(f"The edit would repeat action {twin.id}, whose outcome is unknown.")
+    return replace(
+        asked,
+        call=replace(asked.call, args=args),
+        fingerprint=values.fingerprint,
+        values=to_jsonable_python(values.args),
+        notes=asked.notes | {"edited_by_a_person": args},
+        intent=replace(asked.intent, shown=values.shown, contract=contract.hash),
+    )

@@ -1,0 +1,167 @@
+"""Governs one task's calls: judges them, takes decisions, runs them, and closes what is left open.
+
+It knows a principal, a budget and a database, and no graph.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any, cast
+
+from langchain_core.messages import ToolMessage
+
+from checkrein.events import Event, ResultEvent
+from checkrein.state.budget import RESUMABLE, Stopped, Usage
+from checkrein.state.history import History, receipt
+from checkrein.state.records import Called, Decided
+from checkrein.state.schema import Task
+from checkrein.state.tasks import note_outside
+from checkrein.tools import approval
+from checkrein.tools.arguments import Values
+from checkrein.tools.dispatch import Conversation, Dispatch
+from checkrein.tools.gates import Gates, Situation, Writes
+from checkrein.tools.recovery import late_results, recorded_result
+from checkrein.tools.results import shape
+from checkrein.tools.scope import Outcome, Scope
+from checkrein.tools.toolbox import Toolbox
+from checkrein.tools.verdicts import Call, Verdict
+from checkrein.tools.world import World
+
+
+@dataclass(frozen=True)
+class Finished:
+    message: ToolMessage
+    stopped: Stopped | None = None
+
+    @property
+    def held(self) -> bool:
+        """A held call keeps its place, and gets its real result when the task is resumed."""
+        return self.stopped is not None and self.stopped.stop in RESUMABLE
+
+
+@dataclass(frozen=True)
+class Executor:
+    toolbox: Toolbox
+    writes: Writes
+    world: World
+    scope: Scope
+    emit: Callable[[Event], None] | None = None
+    _values: dict[str, Values] = field(default_factory=dict)  # from judging to running, by call id
+
+    async def judge(
+        self, calls: Sequence[Call], step: int, offered: Collection[str], history: History
+    ) -> list[Verdict]:
+        """`history` ends with the reply that asks for `calls`."""
+        store, asked = self.scope.store, history.task.calls
+        resent = (tool for tool in history.foreign if tool in self.toolbox.outside)
+        situation = Situation(step, offered, history.task, [*history.outside, *resent])
+        gates = Gates(self.scope, self.toolbox.contracts, self.writes, situation, self._values)
+        numbered = enumerate(calls, asked - len(calls) + 1)
+        verdicts = [await gates.judge(call, number) for number, call in numbered]
+        # The messages are the count, so judging a reply again after a crash spends nothing twice.
+        uncounted = min(asked, self.scope.budget.calls) - store.meter.usage.calls
+        await store.run(store.meter.add, Usage(calls=max(0, uncounted)))
+        return verdicts
+
+    async def decide(self, verdicts: Sequence[Verdict], given: approval.Decisions) -> list[Verdict]:
+        """Raises `UsageError` for a bad decision. It stores nothing."""
+        self._values.clear()
+        return await approval.decide(verdicts, given, self.toolbox.contracts, self.scope)
+
+    async def record(self, given: approval.Decisions, step: int) -> None:
+        store = self.scope.store
+        for decision in given.decisions:
+            entry = Decided(step, decision.model_dump(mode="json"), given.approver)
+            await store.run(store.journal.decide, entry)
+
+    async def run(
+        self, verdicts: Sequence[Verdict], step: int, conversation: Conversation
+    ) -> list[Finished]:
+        """One result for each call, in order. A call that is held also holds those after it."""
+        store = self.scope.store
+        if not store.lease and any(each.intent for each in verdicts):
+            async with store.held() as held:
+                holder = replace(self, scope=replace(self.scope, store=held))
+                return await holder.run(verdicts, step, conversation)
+        dispatch = Dispatch(self.toolbox, self.writes, self.world, self.scope, step, conversation)
+        recorded = await store.run(store.journal.results, step)
+        finished: list[Finished] = []
+        for batch in self._batches(verdicts):
+            finished += await _together([self._finish(each, dispatch, recorded) for each in batch])
+            dispatch.held_by = next((each.stopped for each in finished if each.held), None)
+            dispatch.after_write |= any(each.intent for each in batch)
+        return finished
+
+    def _batches(self, verdicts: Sequence[Verdict]) -> Iterator[list[Verdict]]:
+        """Neighbouring reads run together, and so do independent writes. Other writes run alone."""
+
+        def company(each: Verdict) -> object:
+            contract = self.toolbox.contracts.get(each.call.tool)
+            if each.intent is None:
+                return "reads"
+            return (
+                "writes" if contract and contract.independent and not each.intent.repeat else each
+            )
+
+        return ([*batch] for _, batch in groupby(verdicts, company))
+
+    async def _finish(
+        self, verdict: Verdict, dispatch: Dispatch, recorded: Sequence[ToolMessage]
+    ) -> Finished:
+        call, started = verdict.call, time.monotonic()
+        if message := recorded_result(verdict, recorded):
+            return Finished(message)
+        outcome = await dispatch.perform(verdict, self._values.pop(call.id, None))
+        seconds = time.monotonic() - started
+        message = await self.scope.store.run(self._store, verdict, outcome, dispatch, seconds)
+        if self.emit:
+            error = receipt(message).get("error")
+            self.emit(ResultEvent(dispatch.step, call.id, call.tool, message.text, error))
+        return Finished(message, outcome.stopped)
+
+    def _store(
+        self, verdict: Verdict, outcome: Outcome, dispatch: Dispatch, seconds: float
+    ) -> ToolMessage:
+        store, call = self.scope.store, verdict.call
+        store.learn(outcome.data)  # all of it, and not only the page shown
+        message = shape(verdict, outcome, dispatch.conversation.limit, store)
+        if receipt(message).get("outside"):
+            note_outside(store.database, store.thread, call.tool)
+        entry = Called(
+            dispatch.step,
+            result=message,
+            args=call.args,
+            repairs=call.repairs,
+            gates=verdict.gates,
+            version=outcome.served_by.version if outcome.served_by else None,
+            action=verdict.intent.action if verdict.intent else None,
+            seconds=seconds,
+            attempts=outcome.attempts,
+            stop=outcome.stopped.stop if outcome.stopped else None,
+            usage=store.meter.usage,
+        )
+        store.journal.add(entry)
+        return message
+
+    async def close(
+        self, history: History, left: Sequence[Call | Verdict], task: Task | None, why: str
+    ) -> list[ToolMessage]:
+        """A result for every call that has none, and for each unknown write that is now settled.
+
+        `left` are the calls that `task` had not finished, which may be an earlier task.
+        """
+        store = self.scope.store
+        return await store.run(late_results, history, left, task, why, self.toolbox, store)
+
+
+async def _together(work: Sequence[Coroutine[Any, Any, Finished]]) -> list[Finished]:
+    """If one fails or all are cancelled, each still records where it stopped."""
+    if len(work) == 1:
+        return [await work[0]]
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return cast(list[Finished], results)

@@ -1,0 +1,88 @@
+"""Results for calls whose run was cut off. Each says what really happened, where that is known."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from langchain_core.messages import ToolMessage
+
+from checkrein.errors import ToolError
+from checkrein.state.history import History, receipt
+from checkrein.state.ledger import Action, get_action, was_followed
+from checkrein.state.schema import Task
+from checkrein.state.store import TaskStore
+from checkrein.tools.results import shape
+from checkrein.tools.scope import Outcome
+from checkrein.tools.toolbox import Toolbox
+from checkrein.tools.verdicts import Awaiting, Call, Intent, Judged, Refused, Verdict
+from checkrein.tools.writes import unknown
+
+_TOKENS = 500  # of a late result, shown at once
+_CUT_OFF = "The run was interrupted before this call gave a result."
+
+
+def recorded_result(verdict: Judged, recorded: Sequence[ToolMessage]) -> ToolMessage | None:
+    """The result that this call got in a run whose checkpoint was then lost or rewound."""
+    wanted = (verdict.call.id, verdict.fingerprint)
+    same = (m for m in recorded if (m.tool_call_id, receipt(m).get("fingerprint")) == wanted)
+    return next(same, None)
+
+
+def late_results(
+    history: History,
+    calls: Sequence[Call | Verdict],
+    task: Task | None,
+    why: str,
+    toolbox: Toolbox,
+    store: TaskStore,
+) -> list[ToolMessage]:
+    """`calls` are those of the newest reply, and `why` is told to each that never got its turn."""
+
+    def result(judged: Judged, error: ToolError) -> ToolMessage:
+        outcome = Outcome(error=judged.error if isinstance(judged, Refused) else error)
+        action = get_action(store.database, judged.intent.action) if judged.intent else None
+        if action and action.unsettled:
+            outcome.error = ToolError("outcome_unknown", unknown(action).detail)
+        elif action and action.status == "done" and not _is_stale(judged, action, store):
+            outcome = Outcome(action.result, served_by=toolbox.contracts.get(judged.call.tool))
+        return shape(judged, outcome, _TOKENS, store)
+
+    known = {each.call.id: each for each in map(_as_judged, calls)}
+    recorded = replace(store.journal, task=task["id"]).results(task["step"]) if task else []
+    waited = any(isinstance(each, Awaiting | Call) for each in calls)
+    closed = []
+    for entry in history.entries:
+        for call_id, tool in entry.open_calls.items():
+            judged = known.get(call_id) or _as_judged(Call(call_id, tool, {}, "S0"))
+            never_ran = waited and call_id in known
+            error = ToolError("rejected", why) if never_ran else ToolError("unavailable", _CUT_OFF)
+            closed.append(recorded_result(judged, recorded) or result(judged, error))
+    for old in history.unknown.values():
+        settled = result(
+            _of(old), ToolError("rejected", "It was found that this did not take effect.")
+        )
+        if "unknown" not in receipt(settled):
+            closed.append(settled.model_copy(update={"id": old.id}))
+    return closed
+
+
+def _is_stale(judged: Judged, action: Action, store: TaskStore) -> bool:
+    return bool(judged.intent and judged.intent.repeat and was_followed(store.database, action))
+
+
+def _as_judged(each: Call | Verdict) -> Judged:
+    if not isinstance(each, Call):
+        return each
+    if each.problem:
+        return Refused(call=each, gates={}, error=ToolError("invalid_arguments", each.problem))
+    return Judged(call=each, gates={})
+
+
+def _of(result: ToolMessage) -> Judged:
+    """The write whose outcome this result did not know."""
+    facts = receipt(result)
+    return Judged(
+        call=Call(result.tool_call_id, result.name or "", {}, facts["source"]),
+        gates={},
+        fingerprint=facts["fingerprint"],
+        intent=Intent(action=facts["unknown"], mode=None, shown=None, contract=None),
+    )

@@ -1,0 +1,28 @@
+"""Where a call goes once nothing stands in its way. Replay and fault injection plug in here."""
+
+from typing import Any, Protocol
+
+from checkrein.state.ledger import Action
+from checkrein.tools.reads import Reads
+from checkrein.tools.scope import Job
+from checkrein.tools.writes import Write
+
+
+class World(Protocol):
+    """Each method gives plain JSON values, or raises `ToolError` or `Stopped`."""
+
+    async def read(self, job: Job) -> Any: ...
+
+    async def write(self, job: Job, action: Action) -> Any:
+        """It keeps the ledger, which the gates consult."""
+
+
+class RealWorld:
+    def __init__(self) -> None:
+        self._reads = Reads()
+
+    async def read(self, job: Job) -> Any:
+        return await self._reads.serve(job)
+
+    async def write(self, job: Job, action: Action) -> Any:
+        return await Write(job, action).carry_out()
