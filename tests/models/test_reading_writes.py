@@ -9,6 +9,7 @@ from support.replies import ANSWERS, FORMS, OSLO, SCHEMAS
 
 from checkrein import Agent, tool
 from checkrein.models.reading import read_reply
+from checkrein.models.reading.live import LiveText
 from checkrein.testing import ScriptedModel
 
 CLEAN = '<tool_call>{"name": "refund", "arguments": {"order": "B7"}}</tool_call>'
@@ -89,6 +90,7 @@ REPORTS = [
 ]
 SAMPLES = [
     'The build file:\n<function name="deploy">\n<parameter name="env">prod</parameter></function>',
+    'Your flow:\n<function name="refund"><parameter name="order">B7</parameter></function>',
     '<invoke name="cleanup"><parameter name="days">3</parameter></invoke>',
     'In your script:\n```python\nrefund(order="B7")\n```',
     f"So sieht es aus:\n```xml\n{CLEAN}\n```\nDer Server liest es.",
@@ -110,6 +112,14 @@ SAMPLES = [
 def test_reports_samples_and_mentions_of_tags_come_through_intact(text, effect):
     result, paid = run([text], effect)
     assert (result.answer, paid) == (text, [])
+
+
+@pytest.mark.parametrize("size", [1, 4, 1000])
+def test_they_stream_intact_too(size):
+    for text in (*REPORTS, *SAMPLES):
+        live = LiveText(["refund"])
+        early = "".join(live.feed(text[i : i + size]) for i in range(0, len(text), size))
+        assert early + live.finish(text) == text
 
 
 @pytest.mark.parametrize(

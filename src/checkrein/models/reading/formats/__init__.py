@@ -1,7 +1,7 @@
 """The ways in which models write calls as text. To add one, write a `Format` and list it here."""
 
 from checkrein.models.reading.formats.action import ACTION
-from checkrein.models.reading.formats.elements import ELEMENTS
+from checkrein.models.reading.formats.elements import ELEMENTS, PLAIN_XML
 from checkrein.models.reading.formats.markers import HARMONY, MISTRAL, SECTIONS
 from checkrein.models.reading.formats.objects import JSON
 from checkrein.models.reading.formats.pythonic import PYTHONIC
@@ -10,7 +10,7 @@ from checkrein.models.reading.formats.unknown import LABELLED, SIGN, TELLTALE
 
 # Where two start at the same place, the earlier one reads.
 FORMATS = (
-    *(TAGGED, ELEMENTS, SECTIONS, MISTRAL, HARMONY),
+    *(TAGGED, PLAIN_XML, ELEMENTS, SECTIONS, MISTRAL, HARMONY),
     *(JSON, PYTHONIC, ACTION),
     *(TELLTALE, SIGN, LABELLED),
 )

@@ -40,7 +40,7 @@ def _call(cursor: Cursor, name: str, schemas: Schemas) -> Written:
     return Written(name, args)
 
 
-def read_elements(cursor: Cursor, schemas: Schemas) -> list[Written]:
+def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     cursor.take(f"<{_SPACE}{_GROUP}")
     opening = rf"{_CALL}{_NAMED}\s*>"
     calls = [_call(cursor, cursor.need(opening)[1], schemas)]
@@ -50,10 +50,11 @@ def read_elements(cursor: Cursor, schemas: Schemas) -> list[Written]:
     return calls
 
 
-def _read_bare(cursor: Cursor, schemas: Schemas) -> list[Written]:
-    """Outside any call tags, `<function name="main">` is plain XML unless it names a tool."""
-    plain = re.compile(rf"<(?:function|invoke)(?= ){_NAMED}").match(cursor.text, cursor.at)
-    return [] if plain and not known_name(plain[1], schemas) else read_elements(cursor, schemas)
+def _read_plain(cursor: Cursor, schemas: Schemas) -> list[Written]:
+    name = re.compile(rf"<\w+{_NAMED}").match(cursor.text, cursor.at)
+    return _read(cursor, schemas) if name and known_name(name[1], schemas) else []
 
 
-ELEMENTS = Format("XML", "markup", rf"{_CALL}(?:=| name ?=)|< ?[｜|]{{1,2}} ?DSML", _read_bare)
+ELEMENTS = Format("XML", "markup", rf"{_CALL}(?:=| name ?=)|< ?[｜|]{{1,2}} ?DSML", _read)
+# Outside any call tags, `<function name="main">` is also what XML files hold.
+PLAIN_XML = Format("XML", "data", r"<(?:function|invoke) name ?=", _read_plain)

@@ -13,7 +13,7 @@ _ARGUMENTS = re.compile(r"(?:tool_|function_|action_)?(?:arguments|parameters|pa
 _ENVELOPES = ("tool_calls", "tool_call", "function_call", "function", "tool_uses", "calls")
 _ASIDES = {"id", "type", "index", "tool_call_id", "call_id", "thought", "reason", "reasoning"}
 _NAMED = re.compile(rf"(?:{'|'.join(_NAMES)})[\"'”]?\s*[:：]\s*[\"'“]([\w.\-]+)")
-_SAYS_CALL = re.compile(rf"tool|function|calls|{_ARGUMENTS.pattern}")
+_SAYS_CALL = re.compile(rf"(?:tool|function)(?:_name|_calls?|_uses)?|calls|{_ARGUMENTS.pattern}")
 _OPENS_A_CALL = re.compile(rf"\W+(?:{'|'.join((*_NAMES, *_ENVELOPES))})\b")
 
 
@@ -95,7 +95,7 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     records = value if isinstance(value, list) else [value]
     if all(_is_typed_answer(record, schemas) for record in records):
         return []
-    if not all(any(map(_SAYS_CALL.match, map(str, record))) for record in records):
+    if not all(any(map(_SAYS_CALL.fullmatch, map(str, record))) for record in records):
         cursor.loose += [known_name(call.name, schemas) or "" for call in calls]
     if isinstance(value, list) and all(call.arguments is None for call in calls):
         return []  # a list of tools' names

@@ -3,7 +3,7 @@
 from typing import Any
 
 from checkrein.models.reading.formats.base import NAME, Format, Written, close
-from checkrein.models.reading.formats.elements import ELEMENTS, read_elements
+from checkrein.models.reading.formats.elements import ELEMENTS
 from checkrein.models.reading.formats.objects import calls_in
 from checkrein.models.reading.formats.pythonic import read_python
 from checkrein.models.reading.literals import Cursor, Unreadable
@@ -55,7 +55,7 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
         pass
     fenced = cursor.take(r"```\w*")
     if cursor.take(f"(?={ELEMENTS.start})"):
-        calls = read_elements(cursor, schemas)
+        calls = ELEMENTS.read(cursor, schemas)
     elif cursor.take(rf"(?=\[?\s*{NAME}\()"):
         calls = read_python(cursor, schemas)
     elif cursor.take(rf"(?={NAME})"):
