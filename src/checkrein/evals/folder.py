@@ -5,13 +5,14 @@ earlier one, which is moved aside and never reused: code changes in ways that no
 """
 
 import json
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from checkrein.errors import StorageError, UsageError
 from checkrein.evals.files import FORMAT
@@ -30,18 +31,10 @@ class Folder:
 
     @contextmanager
     def held(self, plan: dict[str, Any], fresh: bool) -> Iterator[None]:
-        with self._explained():
-            self.path.mkdir(0o700, parents=True, exist_ok=True)
-            lock = sqlite3.connect(self.path / ".lock", timeout=0)
-        with closing(lock):  # SQLite's lock works on every system, and ends with its process
-            try:
-                lock.execute("PRAGMA journal_mode=OFF")
-                lock.execute("BEGIN EXCLUSIVE")
-            except sqlite3.OperationalError:
-                raise UsageError(
-                    f"Another evaluation is running in {self.path}. Wait, or use another folder."
-                ) from None
+        with ExitStack() as held:
             with self._explained():
+                self.path.mkdir(0o700, parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.path / ".lock", timeout=0))
                 self._prepare(json.loads(json.dumps(_MARK | plan)), fresh)
             yield
 
@@ -93,8 +86,12 @@ class Folder:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.Error) as error:
-            reason = getattr(error, "strerror", error)
+        except Timeout:
+            raise UsageError(
+                f"Another evaluation is running in {self.path}. Wait, or use another folder."
+            ) from None
+        except OSError as error:
+            reason = error.strerror
             raise StorageError(f"The folder {self.path} cannot be written: {reason}.") from None
 
 
