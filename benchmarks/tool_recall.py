@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from checkrein.tools.finding import ToolIndex
+from checkrein.tools.catalog import ToolIndex
 from checkrein.tools.lint import description_warning, duplicate_warnings
 
 

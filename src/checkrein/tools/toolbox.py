@@ -7,10 +7,10 @@ from functools import cached_property
 from checkrein.errors import UsageError
 from checkrein.state.principal import Principal
 from checkrein.tokens import estimate_tokens
+from checkrein.tools.catalog import ToolIndex
 from checkrein.tools.contract import Contract
 from checkrein.tools.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
 from checkrein.tools.declare import DeclaredTool, Target, check_name, contract_of
-from checkrein.tools.finding import ToolIndex
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Service
 from checkrein.tools.lint import duplicate_warnings

@@ -1,6 +1,6 @@
 import pytest
 
-from checkrein.tools.finding import ToolIndex
+from checkrein.tools.catalog import ToolIndex
 
 
 def spec(name, description, **properties):
