@@ -159,6 +159,8 @@ class _Server(ThreadingHTTPServer):
 
 
 class Endpoint:
+    has_responses = False
+
     def __init__(self, *script):
         self.requests = []
         self.headers = []
@@ -194,6 +196,8 @@ class Endpoint:
         self._server.server_close()
 
     def _next(self, request, headers, path):
+        if path.endswith("/responses") and not self.has_responses:
+            return error(404, "Not found")
         with self._lock:
             self.requests.append(request)
             self.headers.append(headers)

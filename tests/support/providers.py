@@ -50,7 +50,7 @@ def halves(text):
 
 
 class Provider(Endpoint):
-    thinks = True
+    has_responses = thinks = True
     searches = None  # its own tool, as `provider_tools` takes it
 
     def __init__(self, *steps):

@@ -131,6 +131,8 @@ class Lineup:
             input_tokens=bill.input_tokens,
             output_tokens=bill.output_tokens,
             cost=price.cost(bill) if price else 0.0,
+            cached_tokens=bill.cache_read_tokens,
+            reasoning_tokens=bill.output_reasoning_tokens,
         )
 
     def _known_prices(self) -> list[Price | ListPrice]:
