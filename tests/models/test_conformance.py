@@ -6,6 +6,7 @@ CHECKREIN_LIVE=provider:model, the ordinary ones run against that model instead,
 
 import json
 import os
+from itertools import pairwise
 from typing import Any, Literal
 
 import genai_prices
@@ -15,6 +16,7 @@ from support import providers
 from support.providers import PROVIDERS, Step, calling
 
 from checkrein import Agent, Budget, ContextPolicy, tool
+from checkrein.evals import replay
 
 LIVE = os.getenv("CHECKREIN_LIVE")
 scripted = pytest.mark.skipif(bool(LIVE), reason="a live model cannot be made to do this")
@@ -139,7 +141,7 @@ def test_a_large_result(server, run):
         return "The warranty lasts 36 months. " + " ".join(f"Step {n}: rinse." for n in range(9000))
 
     server.play(calling(("read_manual", {})), "It lasts 36 months.")
-    agent = agent_of(server, read_manual, window=4000)
+    agent = agent_of(server, read_manual)
     result = run(agent, "Read the manual. How many months does the warranty last?")
     assert_answered(result, server)
     assert "36" in result.answer
@@ -301,3 +303,40 @@ def test_what_the_providers_own_tool_found_is_outside_content(server, run, shop)
     assert "search" in json.dumps(server.requests[0]["tools"]).lower() and not shop.refunded
     assert_answered(agent.resume("t", approve=[action.id]), server)
     assert_reasoning_came_back(server)
+
+
+@scripted
+def test_each_request_begins_with_the_whole_of_the_one_before(server, shop):
+    server.play(calling(OSLO), calling(LIMA), "Both are warm.")
+    assert_answered(agent_of(server, shop.get_temperature).run("Which is warmer?"), server)
+    for earlier, later in pairwise(server.requests):
+        [turns] = earlier.keys() & {"messages", "input", "contents"}
+        assert later | {turns: later[turns][: len(earlier[turns])]} == earlier
+
+
+@scripted
+def test_a_tool_that_is_found_late_can_be_called(server, run, shop):
+    others = [tool(lambda: 1, effect="read", name=f"t{n}", description="Count.") for n in range(9)]
+    server.play(calling(("find_tools", {"query": "temperature"})), calling(OSLO), "It is warm.")
+    agent = agent_of(server, shop.get_temperature, *others, context=ContextPolicy(max_tools=5))
+    assert_answered(run(agent, "Do I need a coat?"), server)
+    assert shop.asked == ["Oslo"]
+    assert server.returned(server.requests[-1])[1] or not server.thinks
+
+
+@scripted
+def test_a_chat_client_sees_no_reasoning(server, shop):
+    server.play(calling(OSLO), "It is 23 degrees.")
+    graph = agent_of(server, shop.get_temperature).graph
+    seen = [message for message, _ in graph.stream({"messages": "Oslo?"}, stream_mode="messages")]
+    shown = "".join(each.content for each in seen if each.type != "tool")
+    assert shown.removeprefix("One moment.") == "It is 23 degrees."  # which announced the call
+
+
+@scripted
+def test_a_trace_replays_without_the_provider(server, run, shop, tmp_path):
+    server.play(calling(OSLO, LIMA), "Both are warm.")
+    with agent_of(server, shop.get_temperature, storage=tmp_path / "db") as agent:
+        result = run(agent, "Which is warmer?")
+        server.play()
+        assert replay(agent, result.thread_id) and not server.requests
