@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from checkrein.evals import Gate, evaluate, read_cases
-from checkrein.models.absent import without_model
+from checkrein.models.absence import without_model
 from checkrein.testing import ScriptedModel
 
 

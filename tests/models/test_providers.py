@@ -1,5 +1,6 @@
 """What only one provider does, and what is learnt from a server's refusal."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,13 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langgraph.graph import MessagesState, StateGraph
 from support.desk import Desk
 from support.endpoint import Endpoint, Raw, calls, chunk, error, event, says
 from support.providers import Claude, Gemini, Responses, Step, calling
 from support.replies import OSLO
 
 from checkrein import Agent, Budget, Price, tool
-from checkrein.concurrency import run_at_home
+from checkrein.concurrency import at_home, run_at_home
 from checkrein.models.envelope import Completion
 from checkrein.models.lineup import Lineup
 from checkrein.models.reading import read_reply, stored_message
@@ -155,6 +157,7 @@ def test_blocks_that_an_older_thread_holds_are_not_sent(start, kind):
     assert not server.refusals
 
 
+@pytest.mark.filterwarnings("ignore:.*truncated the prompt")
 @pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "reasoning_details"])
 def test_reasoning_counts_against_the_window_under_each_name(desk, field):
     turns = [calls(("get_weather", {"city": f"city {n}"})) for n in range(12)]
@@ -223,3 +226,26 @@ def test_an_argument_whose_null_means_something_is_not_made_strict(start):
     sent = server.requests[0]["tools"][0]
     assert not sent["strict"] and sent["parameters"]["required"] == ["name"]
     assert ["null" in str(each) for each in sent["parameters"]["properties"].values()] == [0, 1, 0]
+
+
+def test_a_chat_client_sees_a_tools_real_name(start):
+    server = start(Claude)
+    server.play(calling(("查天气", {})), "晴。")
+    weather = tool(lambda: "晴", effect="read", name="查天气", description="Give the weather.")
+    seen = Agent(server.spec, [weather]).graph.stream({"messages": "天气"}, stream_mode="messages")
+    assert [call["name"] for m, _ in seen for call in getattr(m, "tool_calls", ())] == ["查天气"]
+
+
+def test_a_chat_client_does_not_see_a_reply_that_is_the_programs_own():
+    async def node(state):
+        request = Request([HumanMessage("Summarise.")], internal=True)
+        await at_home(lineup.ask(request, Deadline.after(60)))
+
+    with Endpoint("A summary.") as server:
+        lineup = Lineup([server.model()], timeout=20, prices={})
+        graph = StateGraph(MessagesState).add_node(node).set_entry_point("node").compile()
+
+        async def watched():
+            return [each async for each in graph.astream({"messages": []}, stream_mode="messages")]
+
+        assert (asyncio.run(watched()), len(server.requests)) == ([], 1)

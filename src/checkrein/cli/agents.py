@@ -12,7 +12,7 @@ from checkrein.cli.console import note
 from checkrein.cli.options import AgentFlags, default_location
 from checkrein.errors import CheckreinError, UsageError
 from checkrein.models import default_model
-from checkrein.models.absent import without_model
+from checkrein.models.absence import without_model
 from checkrein.redaction import redact_text
 from checkrein.state.budget import RESUMABLE
 from checkrein.tools.gates import Writes

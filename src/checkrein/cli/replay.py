@@ -30,7 +30,7 @@ def replay(
     from checkrein.cli.agents import build_agent
     from checkrein.errors import UsageError
     from checkrein.evals import playback
-    from checkrein.models.absent import without_model
+    from checkrein.models.absence import without_model
 
     if save and not playback.is_file(str(save)):
         raise UsageError(f"A case's name ends in .json, and {save} does not.")

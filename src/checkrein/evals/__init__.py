@@ -7,7 +7,7 @@ from checkrein.evals.gate import Gate
 from checkrein.evals.playback import Replay, replay
 from checkrein.evals.report import Report
 from checkrein.evals.runner import evaluate
-from checkrein.models.absent import without_model
+from checkrein.models.absence import without_model
 
 __all__ = [
     "Case",

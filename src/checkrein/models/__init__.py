@@ -2,7 +2,7 @@
 
 import os
 
-from checkrein.models.absent import NO_KEY
+from checkrein.models.absence import NO_KEY
 
 __all__ = ["default_model"]
 

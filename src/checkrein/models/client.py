@@ -114,8 +114,6 @@ class Client:
             reply = await self._sent(bound, messages, keywords, request, origin, quirks)
         if provider.says_why_it_ended and not ending_of(reply):
             raise BadEnvelope("The response ended before the reply did")
-        if self.native:
-            with_real_names(reply, list(request.schemas))
         if own and (isinstance(reply.content, list) or reply.additional_kwargs):
             made = asdict(origin) | ({"prefix": str(prefix)} if prefix else {})
             reply.response_metadata = reply.response_metadata | {ORIGIN: made}
@@ -136,11 +134,12 @@ class Client:
         # `invoke` would stream too for these, and then complete cut-off arguments.
         if not (shown or "only streams" in quirks or self._streams_underneath(origin, quirks)):
             if provider.blocking:
-                return await on_thread(partial(bound.invoke, messages, config, **keywords))
-            return await bound.ainvoke(messages, config, **keywords)
-        stream: Any = (bound.stream if provider.blocking else bound.astream)(
-            messages, config, **keywords
-        )
+                reply = await on_thread(partial(bound.invoke, messages, config, **keywords))
+            else:
+                reply = await bound.ainvoke(messages, config, **keywords)
+            return with_real_names(reply, request.schemas)
+        start = bound.stream if provider.blocking else bound.astream
+        stream: Any = start(messages, config, **keywords)
         stream = from_thread(stream) if provider.blocking else stream
         pieces = progress.follow(stream, request.schemas, shown)
         seen_as = await relay(pieces, [] if request.internal else watching)
@@ -151,7 +150,7 @@ class Client:
         """So that the timeout measures silence. Chat Completions does that by itself, cheaply."""
         cache = self.provider.model.cache
         cached = get_llm_cache() is not None if cache is None else cache is not False
-        return self.provider.hosted and origin.format != "chat" and not cached
+        return self.provider.may_stream and origin.format != "chat" and not cached
 
     def _with_tools(
         self, model: BaseChatModel, request: Request, origin: Origin, quirks: Quirks

@@ -10,7 +10,7 @@ from langchain_core.language_models import BaseChatModel
 from pydantic import SecretStr, ValidationError
 
 from checkrein.errors import CheckreinError, UsageError
-from checkrein.models.absent import NO_KEY, unneeded
+from checkrein.models.absence import NO_KEY, unneeded
 from checkrein.models.protocol import TextProtocol
 from checkrein.models.providers import Hosted, OpenAI, Provider, provider_of
 

@@ -19,6 +19,7 @@ from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.live import LiveText
 from checkrein.models.reading.schemas import Schemas
 from checkrein.models.request import Listener
+from checkrein.models.turns import with_real_names
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class Progress:
                 await asyncio.sleep(0)  # a model that never waits must not hold the loop
         if not chunks:
             raise BadEnvelope("The stream was empty")
-        self.message = await worked(self._size, joined, chunks)
+        self.message = with_real_names(await worked(self._size, joined, chunks), schemas)
         if shown:
             reading = await worked(self._size, read_reply, self.message, schemas)
             if not reading.feedback and (text := live.finish(reading.text)):

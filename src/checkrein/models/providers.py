@@ -1,6 +1,7 @@
 """How each provider differs. Its LangChain client does the rest, and is imported only if used."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from checkrein.models.turns import Origin
 Functions = Sequence[dict[str, Any]]
 
 _SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
+_UNSTREAMED = {"invoke", "ainvoke", "_generate", "_agenerate"}  # which a stream would pass by
 
 
 class Provider:
@@ -37,6 +39,7 @@ class Provider:
         # The async methods would pass by a user's sync code, and by their proxy or certificates.
         self.blocking = bool(written & _SYNC and not written & _ASYNC)
         self.blocking |= getattr(model, "http_client", None) is not None
+        self.may_stream = self.hosted and not written & _UNSTREAMED
 
     def quirks(self) -> set[Quirk]:
         """Those that are known before the server has refused anything."""
@@ -137,10 +140,9 @@ class OpenAI(Hosted):
             return with_wire(_copy(model, max_tokens=limit or model.max_tokens)), {}
         # As with Chat Completions, OpenAI is to keep nothing, so reasoning travels encrypted.
         store = model.store or model.use_previous_response_id
-        thinks = self.profile.get("reasoning_output") or self._TOOLS_NEED_RESPONSES.match(
-            self._name
-        )
-        include = {*(model.include or ()), *["reasoning.encrypted_content"] * bool(thinks)}
+        include = set(model.include or ())
+        if self.profile.get("reasoning_output") or self._TOOLS_NEED_RESPONSES.match(self._name):
+            include.add("reasoning.encrypted_content")
         most = max(16, limit) if limit else model.max_tokens  # it refuses less
         changes = {"store": store, "include": sorted(include) or None, "max_tokens": most}
         return _copy(model, use_responses_api=True, **changes, require_finish_signal=True), {}
@@ -149,7 +151,7 @@ class OpenAI(Hosted):
 class Anthropic(Hosted):
     says_why_it_ended = True
     key, address = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"
-    _MOST_STRICT = (20, 24, 16)  # tools, optional arguments and unions in one request
+    _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request
 
     def __init__(self, model: Any, timeout: float) -> None:
         super().__init__(model, timeout)
@@ -177,20 +179,13 @@ class Anthropic(Hosted):
 
     def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
         enforced = self.profile.get("structured_output") and "no strict" not in quirks
-        sent, used = [], [0, 0, 0]
+        sent, used = [], Counter[str]()
         for function in functions:
             strict = enforced and dialects.strict(function, Dialect(frozenset({"default"})))
-            if strict:
-                parts = list(dialects.parts(strict["parameters"]))
-                optional = sum(len(dialects.optional_names(part)) for part in parts)
-                total = [
-                    used[0] + 1,
-                    used[1] + optional,
-                    used[2] + sum("anyOf" in p for p in parts),
-                ]
-                fits = all(n <= most for n, most in zip(total, self._MOST_STRICT, strict=True))
-                strict, used = (strict, total) if fits else (None, used)
-            tool = strict or conservative(function)
+            if strict and (total := used + _complexity(strict["parameters"])) <= self._MOST_STRICT:
+                tool, used = strict, total
+            else:
+                tool = conservative(function)
             tool["input_schema"] = tool.pop("parameters")
             sent.append(tool)
         return sent
@@ -199,9 +194,8 @@ class Anthropic(Hosted):
         self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         model, keywords = super().prepared(model, origin, limit, quirks)
-        if (budget := self._thinking_budget) and (
-            "no turns" in quirks or 0 < (limit or 0) <= budget
-        ):
+        budget = self._thinking_budget
+        if budget and ("no turns" in quirks or (limit and limit <= budget)):
             model = _copy(model, thinking=None)
         if "no cache_control" not in quirks and "cache_control" not in model.model_kwargs:
             keywords["cache_control"] = {"type": "ephemeral"}
@@ -223,9 +217,8 @@ class Gemini(Hosted):
         return _copy(self.model, max_retries=1, **shown)  # it counts attempts
 
     def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
-        sent = [
-            conservative(each, Dialect(frozenset(), only_text_enums=True)) for each in functions
-        ]
+        dialect = Dialect(frozenset(), only_text_enums=True)
+        sent = [conservative(function, dialect) for function in functions]
         for function in sent:
             for part in dialects.parts(function["parameters"]):
                 for name in dialects.optional_names(part):
@@ -280,6 +273,12 @@ def provider_of(model: BaseChatModel) -> type[Provider]:
 
 def from_langchain(kind: type) -> bool:
     return kind.__module__.startswith("langchain_")
+
+
+def _complexity(schema: dict[str, Any]) -> Counter[str]:
+    parts = list(dialects.parts(schema))
+    optional = sum(len(dialects.optional_names(part)) for part in parts)
+    return Counter(tools=1, optional=optional, unions=sum("anyOf" in part for part in parts))
 
 
 def _copy(model: Any, **changes: Any) -> BaseChatModel:

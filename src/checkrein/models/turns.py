@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,12 +87,13 @@ def for_a_server(message: BaseMessage) -> BaseMessage:
     return message.model_copy(update={"tool_calls": calls, "content": content})
 
 
-def with_real_names(reply: AIMessage, names: Sequence[str]) -> None:
+def with_real_names(reply: AIMessage, names: Iterable[str]) -> AIMessage:
     real = {alias(name): name for name in names}
     raw = reply.additional_kwargs.get(RAW_CALLS, ())
     calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls, *raw]
     for call in calls:
         call["name"] = real.get(call["name"], call["name"])
+    return reply
 
 
 def sent_texts(message: BaseMessage) -> list[str]:

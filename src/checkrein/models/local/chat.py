@@ -19,7 +19,7 @@ from langchain_core.runnables import Runnable
 from pydantic import Field
 
 from checkrein.errors import UsageError, missing_extra
-from checkrein.models.absent import unneeded
+from checkrein.models.absence import unneeded
 from checkrein.models.listing import Offer
 from checkrein.models.local.engine import Job, engine_for
 from checkrein.models.local.process import EngineError
