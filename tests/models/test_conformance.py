@@ -315,6 +315,7 @@ def test_each_request_begins_with_the_whole_of_the_one_before(server, shop):
 
 
 @scripted
+@pytest.mark.filterwarnings("ignore:.*are nearly the same")
 def test_a_tool_that_is_found_late_can_be_called(server, run, shop):
     others = [tool(lambda: 1, effect="read", name=f"t{n}", description="Count.") for n in range(9)]
     server.play(calling(("find_tools", {"query": "temperature"})), calling(OSLO), "It is warm.")

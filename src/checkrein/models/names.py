@@ -12,7 +12,7 @@ from pydantic import SecretStr, ValidationError
 from checkrein.errors import CheckreinError, UsageError
 from checkrein.models.absence import NO_KEY, unneeded
 from checkrein.models.protocol import TextProtocol
-from checkrein.models.providers import Hosted, OpenAI, Provider, provider_of
+from checkrein.models.providers import Hosted, OpenAI, Provider, provider_of, type_name
 
 _FORMS = (
     '"openai:NAME", another of LangChain\'s providers like "anthropic:NAME", "local", '
@@ -131,7 +131,7 @@ def describe_model(model: BaseChatModel) -> dict[str, Any]:
     settings = {key: getattr(model, key, None) for key in _SAMPLING}
     return {
         "name": name,
-        "provider": "openai" if provider_of(model) is OpenAI else model._llm_type,
+        "provider": "openai" if provider_of(model) is OpenAI else type_name(model),
         **{key: value for key, value in settings.items() if isinstance(value, str | int | float)},
     }
 

@@ -150,11 +150,11 @@ class TextProtocol(BaseChatModel):
 
     @property
     def _llm_type(self) -> str:
-        return f"text:{self.model._llm_type}"
+        return f"text:{self.model.asdict()['_type']}"
 
     @property
     def _identifying_params(self) -> Mapping[str, Any]:
-        return self.model._identifying_params
+        return self.model.asdict()
 
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any

@@ -17,6 +17,7 @@ Functions = Sequence[dict[str, Any]]
 
 _SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
 _UNSTREAMED = {"invoke", "ainvoke", "_generate", "_agenerate"}  # which a stream would pass by
+_MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request to Claude
 
 
 class Provider:
@@ -32,7 +33,7 @@ class Provider:
 
     def __init__(self, model: Any, timeout: float) -> None:
         self.model, self.timeout = model, timeout
-        self.profile = model.profile or {}
+        self.name, self.profile = type_name(model), model.profile or {}
         self.own_tools: Functions = ()
         mro = type(model).__mro__
         written = {name for kind in mro if not from_langchain(kind) for name in vars(kind)}
@@ -50,7 +51,7 @@ class Provider:
         return self.model  # type: ignore[no-any-return]
 
     def origin(self, tools: Functions, quirks: Quirks) -> Origin:
-        return Origin(self.model._llm_type)
+        return Origin(self.name)
 
     def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
         return [as_tool(conservative(function)) for function in functions]
@@ -92,7 +93,7 @@ class OpenAI(Hosted):
         unstreamed = "streaming" in self.model.model_fields_set and not self.model.streaming
         known: dict[Quirk, Any] = {
             "max_completion_tokens": self._official,
-            "reasoning on every turn": "deepseek" in self.server + self.model._llm_type,
+            "reasoning on every turn": "deepseek" in self.server + self.name,
             "no stream": unstreamed or self.model.disable_streaming,
             "no stream_options": self.model.stream_usage is False,
         }
@@ -151,7 +152,6 @@ class OpenAI(Hosted):
 class Anthropic(Hosted):
     says_why_it_ended = True
     key, address = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"
-    _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request
 
     def __init__(self, model: Any, timeout: float) -> None:
         super().__init__(model, timeout)
@@ -182,7 +182,7 @@ class Anthropic(Hosted):
         sent, used = [], Counter[str]()
         for function in functions:
             strict = enforced and dialects.strict(function, Dialect(frozenset({"default"})))
-            if strict and (total := used + _complexity(strict["parameters"])) <= self._MOST_STRICT:
+            if strict and (total := used + _complexity(strict["parameters"])) <= _MOST_STRICT:
                 tool, used = strict, total
             else:
                 tool = conservative(function)
@@ -269,6 +269,11 @@ def provider_of(model: BaseChatModel) -> type[Provider]:
     packages = {kind.__module__.partition(".")[0] for kind in mro if from_langchain(kind)}
     known = (provider for package, provider in _BY_PACKAGE.items() if package in packages)
     return next(known, Hosted if packages - {"langchain_core"} else Provider)
+
+
+def type_name(model: BaseChatModel) -> str:
+    """What the integration calls itself, such as "anthropic-chat"."""
+    return str(model.asdict()["_type"])
 
 
 def from_langchain(kind: type) -> bool:
