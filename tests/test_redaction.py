@@ -8,8 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkrein.redaction import Redactor, hidden_in, printable, redact_text, visible
-from checkrein.tools.forms import nodes
-from checkrein.tools.paging import page
 
 # Joined here so that secret scanners do not take this file for a leak.
 KEY = "sk-" + "proj-Ab3dEf6hIj9kLm2nOp5q"
@@ -184,36 +182,6 @@ def test_a_column_is_masked_whatever_the_cells_hold(rows, separator):
     writer = csv.writer(text := io.StringIO(), delimiter=separator)
     writer.writerows([("town", "pay", "note"), *((a, f"{b}XYZ", a) for a, b in rows)])
     assert "XYZ" not in Redactor(["pay"])(text.getvalue())
-
-
-NOTES = "".join(f"visit {n} was bad\n" for n in range(2_000))
-
-
-@pytest.mark.parametrize(
-    "whole",
-    [
-        {"notes": NOTES},
-        [{"name": "notes", "value": NOTES}],
-        f"<chart><notes>{NOTES}</notes></chart>",
-        [["day", "notes", "ward"], *([n, f"visit {n} was bad", 1] for n in range(2_000))],
-        "day,notes\n" + "".join(f"{n},visit {n} was bad\n" for n in range(2_000)),
-    ],
-    ids=type,
-)
-def test_a_field_stays_masked_on_every_page(whole):
-    redactor, waiting, read = Redactor(["notes"]), [{}], ""
-    redactor.learn(whole)
-    while waiting:
-        asked = waiting.pop()
-        shown = page(whole, "S1", 2_000, asked.get("path", ""), asked.get("offset", 0))
-        assert "bad" not in str(redactor.page(asked.get("path", ""), shown["data"]))
-        waiting += [node["read_result"] for _, node in nodes(shown) if is_pointer(node)]
-        read += str(shown["data"])
-    assert "visit 1999" in read
-
-
-def is_pointer(node):
-    return isinstance(node, dict) and "read_result" in node
 
 
 def test_invisible_characters_are_spelled_out_for_an_approver():

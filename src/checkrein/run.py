@@ -121,7 +121,7 @@ class Caller:
             thread=thread,
             meter=Meter(setup.database, task_id, thread, setup.budget),
             journal=Journal(setup.database, task_id, thread, self._redact, setup.listener),
-            learn=self._redact.learn if setup.toolbox.sensitive else lambda _: None,
+            learn=self._redact.learn,
             lease=self.lease,
             # A larger graph may run several agents on one thread at once.
             lease_name=f"{thread}/{task_id}" if self.place.parents else thread,

@@ -1,9 +1,9 @@
 import itertools
 import json
+import re
 import threading
 from collections import namedtuple
 from collections.abc import Iterable
-from contextvars import copy_context
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 from support.agents import codes, results, scripted
 
-from checkrein import Page, tool
+from checkrein import Page, ToolContext, tool
 from checkrein.testing import call
 from checkrein.tokens import estimate_tokens
 from checkrein.tools.paging import page
-from checkrein.tools.values import as_data, given_up, plain
+from checkrein.tools.values import as_data, plain
 
 ROWS = [{"order": n, "item": f"水壶 {n}"} for n in range(600)]
 
@@ -143,6 +143,34 @@ def test_a_sensitive_value_reaches_the_model_and_not_the_trace(value):
     assert "p-52" in json.dumps(data) and "p-52" not in trace
 
 
+NOTES = "".join(f"visit {n} was grim\n" for n in range(1_800))
+
+
+def follows_every_pointer(messages):
+    if messages[-1].type != "tool":
+        return call("report")
+    pointers = re.findall(r'"read_result":(\{.*?\})', messages[-1].text)
+    return call("read_result", **json.loads(pointers[-1])) if pointers else "done [S1]"
+
+
+@pytest.mark.parametrize(("name", "sensitive"), [("notes", ["notes"]), ("secret", [])])
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda name: {name: NOTES},
+        lambda name: [{"name": name, "value": NOTES}],
+        lambda name: f"<chart><{name}>{NOTES}</{name}></chart>",
+        lambda name: [["day", name, "ward"], *([n, f"{n}grim{n}", 1] for n in range(1_800))],
+        lambda name: f"day,{name}\n" + "".join(f"{n},{n}grim{n}\n" for n in range(1_800)),
+    ],
+)
+def test_a_value_stays_masked_on_every_page(hold, name, sensitive):
+    agent, _ = scripted(follows_every_pointer, report(hold(name), sensitive=sensitive))
+    result = agent.run("go")
+    assert len(results(result)) > 1 and "1799" in result.messages[-2].text
+    assert "grim" not in result.trace.to_jsonl()
+
+
 def test_a_data_frame_is_a_list_of_records_with_null_for_what_is_missing():
     frame = pd.DataFrame({"n": [1.5, None], "at": pd.to_datetime([None, "2030-01-02"])})
     assert told(frame)[0] == [{"n": 1.5, "at": None}, {"n": None, "at": "2030-01-02T00:00:00"}]
@@ -171,15 +199,27 @@ def test_a_generator_anywhere_is_read_only_up_to_the_size_limit(hold):
     assert codes(scripted([call("report"), "ok"], endless)[0].run("go")) == ["too_large"]
 
 
-def test_reading_ends_once_nobody_waits():
-    def numbers():
-        yield 1
-        cancelled.set()
-        yield from itertools.count(2)
+def test_a_nested_generator_is_left_once_the_attempt_has_timed_out():
+    left = threading.Event()
 
-    context, cancelled = copy_context(), threading.Event()
-    context.run(given_up.set, cancelled)
-    assert context.run(plain, {"n": numbers()}) == {"n": [1, "(the rest was not read)"]}
+    def numbers(ctx):
+        try:
+            ctx.cancelled.wait()
+            yield from itertools.count()
+        finally:
+            left.set()
+
+    @tool(effect="read", timeout=0.05, attempts=1, description="List all the orders.")
+    def report(ctx: ToolContext):
+        return {"numbers": map(read.append, numbers(ctx))}
+
+    read = []
+    assert codes(scripted([call("report"), "ok"], report)[0].run("go")) == ["timeout"]
+    assert left.wait(30) and len(read) <= 1
+
+
+def test_a_generator_of_generators_is_read_once():
+    assert told({"n": iter([n])} for n in (1, 2))[0] == [{"n": [1]}, {"n": [2]}]
 
 
 VALUES = st.recursive(

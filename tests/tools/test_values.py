@@ -295,8 +295,16 @@ def test_what_is_shown_can_be_sent_back(kind, value, _):
 
 
 @pytest.mark.parametrize(
-    ("kind", "default", "shown"), [(float, float("inf"), "Infinity"), (int, None, None)]
+    ("kind", "default", "shown"),
+    [
+        (float, float("inf"), "Infinity"),
+        (int, None, None),
+        (SecretStr, SecretStr("the host's"), "**********"),
+        (Login, Login(SecretStr("the host's")), "**********"),
+        (Any, object(), "<object object>"),
+    ],
 )
+@pytest.mark.filterwarnings("ignore:Default value")
 def test_a_default_is_shown_and_can_be_sent_back(kind, default, shown):
     declared = taking(kind, default)
     assert validate(declared).shown == {"x": shown}
@@ -328,13 +336,10 @@ def test_what_a_default_factory_made_is_stored_and_is_no_part_of_the_request():
     assert validate(declared, x=[{}]).fingerprint == validate(declared, x=[{}]).fingerprint
 
 
-def test_each_copy_is_its_own_but_a_sentinel_stays_itself():
+def test_each_copy_is_its_own():
     values = validate(taking(list[list[int]]), x=[[1]])
     values.copy()["x"][0].clear()
     assert values.copy() == values.shown == {"x": [[1]]}
-    unset = object()
-    with pytest.warns(UserWarning):
-        assert taking(Any, unset).invoke({}) is unset
 
 
 def test_a_json_schemas_defaults_are_filled_in():

@@ -208,9 +208,9 @@ class Called(Entry):
 
 def _page_masked(result: ToolMessage, redact: Redactor) -> str:
     """A page that was read from inside a sensitive field no longer shows the field's name."""
-    if not (path := receipt(result).get("path")):
+    if result.name != "read_result" or "data" not in (shown := json.loads(result.text)):
         return result.text
-    shown = json.loads(result.text)
+    path = receipt(result).get("path", "")
     return json.dumps({**shown, "data": redact.page(path, shown["data"])}, ensure_ascii=False)
 
 

@@ -1,6 +1,5 @@
 """A tool's arguments: their schema, their validation, and when two sets of them are the same."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
@@ -13,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
+from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
 from checkrein.tools import forms, schemas
 from checkrein.tools.coercions import pairs, problems
@@ -64,13 +64,13 @@ class Arguments:
         given = self._given(args)
         if self.model is None:
             return self._by_schema(tool, given)
-        parsed, fields = self._by_model(given), self.model.model_fields
+        parsed = self._by_model(given)
         request = forms.stated(parsed, whole=False)
         marks = self._variants.marks(request, given)
         key = fingerprint(tool, [request, *marks] if marks else request)
-        shown = {forms.spellings(name, fields.get(name))[0]: item for name, item in parsed}
+        shown = forms.shown(forms.keyed(parsed, dict(parsed)))
         keywords = {self._keywords.get(name, name): item for name, item in parsed}
-        return Values(key, _pinned(given, parsed), forms.shown(shown), keywords)
+        return Values(key, _pinned(given, parsed), shown, keywords)
 
     def instance(self, args: Mapping[str, Any]) -> BaseModel:
         return self._by_model(self._given(args))
@@ -79,12 +79,13 @@ class Arguments:
         given: dict[str, Any] = json.loads(_encode(args))
         # Some defaults are shown but would not pass, and an approver's edit sends them back.
         for name, field in self.model.model_fields.items() if self.model else ():
+            if field.is_required() or field.default_factory:
+                continue
             key = forms.spellings(name, field)[0]
             rules = self.schema.get("properties", {}).get(key, {})
-            no_null = field.default is None and ("type" in rules or "$ref" in rules)
-            if (no_null or forms.is_endless(field.default)) and (
-                given.get(key, ...) == forms.shown(field.default)
-            ):
+            never_null = field.default is None and ("type" in rules or "$ref" in rules)
+            unsendable = never_null or forms.is_endless(field.default) or _is_hosts(field.default)
+            if unsendable and given.get(key, ...) == forms.shown(forms.masked(field.default)):
                 del given[key]
         return given
 
@@ -133,23 +134,10 @@ class Arguments:
             expected = ""
         return f"{'.'.join(parts) or 'arguments'}: {message[:200]}{expected}"
 
-    def check(self, args: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-        values = self.validate("", args)
-        if self.model:
-            request = forms.stated(self.instance(args), whole=False)
-            marks = self._variants.marks(request, dict(args))
-            return values.copy(), [request, *marks] if marks else request
-        return values.copy(), schemas.without_defaults(values.args, self.schema)
-
 
 def fingerprint(tool: str, arguments: Any) -> str:
     """Equal for equal requests, whatever their key order, spelling of numbers or defaults."""
     return digest([tool, forms.normal(arguments)])
-
-
-def digest(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _read_iterables(parsed: BaseModel) -> None:
@@ -170,9 +158,15 @@ def _pinned(given: dict[str, Any], parsed: BaseModel) -> dict[str, Any]:
             keys = forms.spellings(name, field)
             if field.default_factory and part.keys().isdisjoint(keys):
                 made = getattr(value, name)
-                if made and not any(forms.is_opaque(node) for _, node in forms.nodes(made)):
+                if made and not _is_hosts(made):
                     part[keys[0]] = forms.shown(made)
     return given
+
+
+def _is_hosts(default: Any) -> bool:
+    """Whether a default stays in this process: it is secret, or JSON cannot hold it."""
+    opaque = any(forms.is_opaque(node) for _, node in forms.nodes(default))
+    return opaque or forms.masked(default) is not default
 
 
 def _encode(args: Mapping[str, Any]) -> str:

@@ -17,9 +17,8 @@ from checkrein.timing import backoff
 from checkrein.tools.context import ToolContext
 from checkrein.tools.faults import classify
 from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
-from checkrein.tools.results import MAX_CHARACTERS
 from checkrein.tools.scope import Job
-from checkrein.tools.values import dumps, plain
+from checkrein.tools.values import MAX_CHARACTERS, dumps, given_up, plain
 
 _LEAST_USEFUL = 0.25  # seconds; a retry that would have less is not started
 
@@ -93,6 +92,7 @@ class Attempt:
         if self._context.cancelled.is_set():
             raise asyncio.CancelledError
         enclosing.set(self._slot)
+        given_up.set(self._context.cancelled)
         _set_apart()
         values = self._job.values.copy()
         self.began = True
@@ -113,7 +113,7 @@ class Attempt:
 
     def _finish(self, result: Any) -> Any:
         if isinstance(result, Iterator):
-            result = [*map(self._counter(), result)]
+            return [*map(self._counter(), result)]
         return plain(result, self._job.contract.fields)
 
     async def _finish_async(self, result: Any) -> Any:
@@ -121,16 +121,17 @@ class Attempt:
             result = await result
         if isinstance(result, AsyncIterator):
             count = self._counter()
-            result = [count(item) async for item in result]
+            return [count(item) async for item in result]
         return await threads.run(self._finish, result)  # a late cancel must not lose the result
 
     def _counter(self) -> Callable[[Any], Any]:
-        """Ends the reading of a generator that nobody waits for, or that has no end."""
+        """Converts a generator's items, until nobody waits for them or they are too many."""
         size = 0
 
         def count(item: Any) -> Any:
             nonlocal size
-            size += 1 + len(dumps(plain(item, self._job.contract.fields)))
+            [item] = plain([item], self._job.contract.fields)  # once: it may hold a generator
+            size += 1 + len(dumps(item))
             if self._context.cancelled.is_set() or self._deadline.left() <= 0:
                 raise self._timeout()
             if size > MAX_CHARACTERS:

@@ -56,15 +56,27 @@ def opened(value: Any) -> Any:
     if type(value) in _JSON:
         return value
     value = unwrapped(value)
-    fields = fields_of(value)
     if isinstance(value, BaseModel):
-        items = stated(value).items() if _is_patch(value) else value
-        return {spellings(name, fields.get(name))[0]: item for name, item in items}
-    if fields:
+        return keyed(value, stated(value) if _is_patch(value) else dict(value))
+    if fields := fields_of(value):
         return {spellings(name, f)[0]: getattr(value, name, None) for name, f in fields.items()}
     if isinstance(value, set | frozenset):
         return sorted(value, key=lambda member: repr(shown(member)))
     return list(value) if isinstance(value, tuple | deque) else value
+
+
+def keyed(model: BaseModel, items: dict[str, Any]) -> dict[str, Any]:
+    """Under their JSON keys. A secret that is a default is the host's, so it stays masked."""
+    fields, given = type(model).model_fields, model.model_fields_set
+    return {
+        spellings(name, fields.get(name))[0]: item if name in given else masked(item)
+        for name, item in items.items()
+    }
+
+
+def masked(value: Any) -> Any:
+    holds_secret = any(isinstance(node, _SECRETS) for _, node in nodes(value))
+    return "**********" if holds_secret else value
 
 
 def nodes(
@@ -93,12 +105,16 @@ def is_endless(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
-def shown(value: Any, fallback: Callable[[Any], str] | None = str) -> Any:
+def _printed(opaque: Any) -> str:
+    return _ADDRESS.sub("", str(opaque))  # which differs in the process that resumes
+
+
+def shown(value: Any, fallback: Callable[[Any], str] | None = _printed) -> Any:
     """Every value, as a model would write it. No serializer of the user's can hide or alter one."""
     value = opened(value)
     if isinstance(value, dict):
-        keyed = {key: shown(item, fallback) for key, item in value.items()}
-        return to_jsonable_python(keyed, fallback=fallback)  # for the keys
+        items = {key: shown(item, fallback) for key, item in value.items()}
+        return to_jsonable_python(items, fallback=fallback)  # for the keys
     if isinstance(value, list):
         return [shown(item, fallback) for item in value]
     if is_endless(value):
@@ -127,8 +143,7 @@ def normal(value: Any) -> Any:
         return str(value.normalize(_EXACT))
     if isinstance(value, bytes):
         return to_jsonable_python(value, bytes_mode="base64")
-    # What an opaque value prints may be its address, which differs from one call to the next.
-    return shown(value, lambda opaque: _ADDRESS.sub("", str(opaque)))
+    return shown(value)
 
 
 def stated(model: BaseModel, whole: bool = True) -> dict[str, Any]:

@@ -10,10 +10,9 @@ from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
 from checkrein.tools.paging import page
 from checkrein.tools.scope import Outcome
-from checkrein.tools.values import as_data, dumps
+from checkrein.tools.values import MAX_CHARACTERS, as_data, dumps
 from checkrein.tools.verdicts import Judged
 
-MAX_CHARACTERS = 32_000_000  # of a result, written as JSON
 MAX_TOKENS = 4_000  # of a result, shown at once
 _MESSAGE_CHARACTERS = 1_000
 

@@ -69,8 +69,9 @@ class _Reading:
         self._given_up = given_up.get() or threading.Event()
 
     def taken(self, items: Iterable[Any]) -> Iterator[Any]:
+        lazy = isinstance(items, Iterator)  # what a late write has already made is still kept
         for item in items:
-            if self._left < 0 or self._given_up.is_set():
+            if self._left < 0 or (lazy and self._given_up.is_set()):
                 yield _CUT_OFF
                 return
             yield item
