@@ -25,6 +25,7 @@ TOOLS = [
     }
     for name in ("find", "ship")
 ]
+ADVICE = "Write to li@example.com or call 13812345678."
 IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
 
 
@@ -170,6 +171,24 @@ def test_a_failed_write_is_not_done_and_only_a_person_can_have_it_sent_again(dep
         run = agent.resume(run.thread_id, approve=[run.pending[0].id])
     assert (run.stop, run.actions[0].status, depot.calls) == ("awaiting_approval", "not_done", 1)
     assert "The label is too long" in run.messages[2].text
+
+
+@pytest.mark.parametrize("reply", [result(ADVICE, isError=True), error(-32602, ADVICE)])
+def test_the_model_reads_a_servers_error_whole_and_the_trace_masks_it(depot, reply):
+    depot.reply = reply
+    agent = Agent(ScriptedModel([call("find"), "Ask Li."]), connect(depot))
+    run = agent.run("Look.")
+    assert ADVICE in run.messages[2].text
+    trace = str(agent.storage.trace(run.task_id).records)
+    assert "Write to" in trace and "li@example.com" not in trace
+
+
+def test_credentials_that_a_refusal_quotes_are_masked(depot):
+    find, _ = connect(depot)
+    body = {"jsonrpc": "2.0", "id": None, **error(-32001, "Bad header: Bearer 8f3a9c1d7e5b2046aa")}
+    depot.reply = (403, JSON, [json.dumps(body).encode()])
+    message = failure(find).message
+    assert "Bad header" in message and "8f3a9c1d" not in message
 
 
 def test_a_tool_that_is_declared_again_as_a_read_is_retried(depot, no_backoff):

@@ -27,7 +27,8 @@ PAGES = {
     "/big": (200, {}, b"x" * 20_000),
     "/unpacks-big": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"x" * 2_000_000)),
     "/cut-short": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"30 days")[:-12]),
-    "/tangled": (200, HTML, b"<ol>" + b"<li>x</li>" * 100_000),
+    "/long-list": (200, HTML, b"<ol>" + b"<li>x</li>" * 20_000),
+    "/unclosed": (200, HTML, b"<p>x</p>" * 100_000 + b"<a " * 100_000),
     "/image": (200, {"Content-Type": "image/png"}, b"\x89PNG"),
     "/gone": (404, {}, b""),
     "/busy": (429, {"Retry-After": "7"}, b""),
@@ -170,19 +171,20 @@ def test_a_page_that_never_ends_times_out(serve):
     assert refusal(http_reader([host], timeout=0.2), f"http://{host}/drip").code == "timeout"
 
 
-def test_the_conversion_of_a_page_stops_when_the_time_is_up(serve, monkeypatch):
+@pytest.mark.parametrize("path", ["/long-list", "/unclosed"])
+def test_the_conversion_of_a_page_stops_when_the_time_is_up(serve, monkeypatch, path):
     stopped = threading.Event()
 
-    def convert(html):
+    def convert(*args):
         try:
-            return html_text(html)
-        except asyncio.CancelledError:
+            return html_text(*args)
+        except TimeoutError:
             stopped.set()
             raise
 
     monkeypatch.setattr("checkrein.tools.builtin.web.html_text", convert)
     host = serve().host
-    assert refusal(http_reader([host], timeout=2), f"http://{host}/tangled").code == "timeout"
+    assert refusal(http_reader([host], timeout=2), f"http://{host}{path}").code == "timeout"
     assert stopped.wait(60)
 
 

@@ -8,6 +8,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
+from typing import Any
 
 from checkrein.errors import missing_extra
 from checkrein.tables import Row, read_rows
@@ -18,14 +19,34 @@ _UNSEEN = "script, style, template, svg, iframe, nav, [hidden]"
 _pdfium = threading.Lock()  # PDFium must not be entered by two threads at once
 
 
-def html_text(html: str) -> str:
-    """What a reader of the page sees, as Markdown without link targets and images."""
+def html_text(html: str, check: Callable[[], None] = lambda: None) -> str:
+    """What a reader of the page sees, as Markdown without link targets and images.
+
+    `check` is called at each tag and text, and may raise to stop the work.
+    """
     from bs4 import BeautifulSoup
+    from bs4.element import PageElement, Tag
     from markdownify import MarkdownConverter
 
+    class Soup(BeautifulSoup):
+        def handle_data(self, data: str) -> None:
+            check()
+            super().handle_data(data)
+
+        def endData(self, *args: Any, **keywords: Any) -> None:
+            check()
+            super().endData(*args, **keywords)
+
+    class CheckedTag(Tag):
+        @property
+        def children(self) -> Iterator[PageElement]:
+            check()
+            return super().children
+
     with warnings.catch_warnings(action="ignore"):  # about input that looks like XML or a URL
-        soup = BeautifulSoup(html, "html.parser")
+        soup = Soup(html, "html.parser", element_classes={Tag: CheckedTag})
     for element in soup.select(_UNSEEN):
+        check()
         element.extract()
     if title := soup.find("title"):
         if soup.find("h1"):
@@ -47,15 +68,18 @@ def html_text(html: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
-def pdf_pages(data: bytes) -> list[str]:
+def pdf_pages(data: bytes, check: Callable[[], None] = lambda: None) -> list[str]:
     try:
         import pypdfium2  # type: ignore[import-untyped]
     except ImportError:
         raise missing_extra("documents", "Reading PDF") from None
+    pages = []
     with _pdfium:
         try:
             with pypdfium2.PdfDocument(data) as document:
-                pages = [page.get_textpage().get_text_range() for page in document]
+                for page in document:
+                    check()
+                    pages.append(page.get_textpage().get_text_range())
         except pypdfium2.PdfiumError as error:
             locked = "password" in str(error).lower()
             raise ValueError("it needs a password" if locked else "it is no valid PDF") from None

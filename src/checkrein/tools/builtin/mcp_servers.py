@@ -12,7 +12,7 @@ from langchain_core.tools import StructuredTool
 
 from checkrein.concurrency import Started, ended, spare_loop
 from checkrein.errors import ToolError, UsageError, missing_extra
-from checkrein.redaction import printable, redact_text
+from checkrein.redaction import printable
 from checkrein.timing import Deadline
 from checkrein.tools.context import ToolContext
 from checkrein.tools.declare import tool
@@ -116,7 +116,7 @@ def _value(result: "CallToolResult") -> Any:
         # MCP does not promise that a failed write changed nothing. But its error is outside
         # content, so the model cannot repeat the write unless a person approves that.
         said = " ".join(map(_text, result.content)) or str(structured or "")
-        raise ToolError("rejected", redact_text(said[:4_000])[:1_000])
+        raise ToolError("rejected", said[:1_000])
     if structured is None:
         values = [embedded_json(_text(block)) for block in result.content]
         return values[0] if len(values) == 1 else values

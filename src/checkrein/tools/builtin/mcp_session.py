@@ -122,7 +122,7 @@ class Session:
             words = self._connection.last_words
             raise CheckreinError(
                 f"Cannot connect to the MCP server {self.server.name!r}. "
-                f"{_explained(error, current).message} "
+                f"{redact_text(_explained(error, current).message)} "
                 f"Check its {'URL, headers and auth' if self.server.url else 'command'}."
                 + (f" It said: {words}" if words else "")
             ) from None
@@ -202,9 +202,9 @@ def _explained(error: BaseException, current: Exchange) -> ToolError:
         case TooLarge():
             return ToolError("too_large", str(error))
         case OAuthUnavailableError():
-            return ToolError("unavailable", f"{_shown(error)}.", error.retry_after)
+            return ToolError("unavailable", f"{_masked(error)}.", error.retry_after)
         case OAuthError():
-            return ToolError("forbidden", f"{_UNAUTHORIZED} ({_shown(error)}).")
+            return ToolError("forbidden", f"{_UNAUTHORIZED} ({_masked(error)}).")
         case TimeoutError() | RequestTimeoutError() | httpx2.TimeoutException():
             return ToolError("timeout", "The MCP server gave no answer in time.")
         case ConnectionClosedError() | asyncio.CancelledError():
@@ -227,8 +227,9 @@ def _from_reply(error: MCPError, response: httpx2.Response | None) -> ToolError:
     # Servers say in many ways that they have lost a session, and a retry opens a new one.
     code = _STATUSES.get(status) or _REFUSALS.get(error.code, "unavailable")
     what = _UNAUTHORIZED if status == 401 else "The MCP server did not serve the request"
+    said = _masked(error) if code == "forbidden" else _shown(error)
     delay = retry_after(response.headers.get("Retry-After"))
-    return ToolError(code, f"{what} (HTTP {status}: {_shown(error)}).", delay)
+    return ToolError(code, f"{what} (HTTP {status}: {said}).", delay)
 
 
 def _reason(error: BaseException) -> str:
@@ -237,4 +238,9 @@ def _reason(error: BaseException) -> str:
 
 
 def _shown(said: object) -> str:
-    return printable(redact_text(str(said)[:4_000]))[:1_000]
+    return printable(str(said)[:1_000])
+
+
+def _masked(said: object) -> str:
+    """A failed sign-in may quote the credentials that we sent, which are no result of a tool."""
+    return _shown(redact_text(str(said)[:4_000]))

@@ -4,12 +4,10 @@ import asyncio
 import json
 import socket
 import ssl
-import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import httpx
@@ -71,7 +69,7 @@ async def _read(
             if not any(word in kind for word in _READABLE):
                 raise ToolError("rejected", f"The page is {kind[:60]}, which is not text.")
             body = await _body(response, limit)
-        content = await _stoppable(partial(_content, body, kind, response.charset_encoding))
+        content = await _converted(body, kind, response.charset_encoding)
         return {"url": str(url), **content}
     raise ToolError("rejected", f"The page redirects more than {MAX_REDIRECTS} times.")
 
@@ -120,36 +118,30 @@ async def _body(response: httpx.Response, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _stoppable(convert: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """A small page can keep a parser busy for hours, and only a trace function stops a thread."""
+async def _converted(body: bytes, kind: str, charset: str | None) -> dict[str, Any]:
+    """A small page can keep a parser busy for hours, so it stops when nobody waits for it."""
     given_up = threading.Event()
 
-    def check(*_: object) -> None:
+    def check() -> None:
         if given_up.is_set():
-            raise asyncio.CancelledError
-
-    def watched() -> dict[str, Any]:
-        before = sys.gettrace()
-        sys.settrace(check)
-        try:
-            return convert()
-        finally:
-            sys.settrace(before)
+            raise TimeoutError
 
     try:
-        return await on_thread(watched)
+        return await on_thread(_content, body, kind, charset, check)
     finally:
         given_up.set()
 
 
-def _content(body: bytes, kind: str, charset: str | None) -> dict[str, Any]:
+def _content(
+    body: bytes, kind: str, charset: str | None, check: Callable[[], None]
+) -> dict[str, Any]:
     try:
         if "pdf" in kind:
-            return {"text": "\n\n".join(pdf_pages(body))}
+            return {"text": "\n\n".join(pdf_pages(body, check))}
         text = decode_text(body, charset)
     except (ValueError, CheckreinError) as error:
         raise ToolError("rejected", f"The page cannot be read: {error}") from None
     if "json" in kind:
         with suppress(ValueError, RecursionError):
             return {"json": json.loads(text)}
-    return {"text": html_text(text) if "html" in kind else text}
+    return {"text": html_text(text, check) if "html" in kind else text}
