@@ -13,7 +13,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command, StateSnapshot
 
 from checkrein.concurrency import WIND_DOWN, ended
-from checkrein.errors import StorageError, UsageError
+from checkrein.errors import StorageError, ThreadBusy, UsageError
 from checkrein.graph.entry import CALLER
 from checkrein.graph.wiring import build_graph
 from checkrein.result import Result, load_result
@@ -73,9 +73,9 @@ class Driver:
             return Lease(database, thread, caller.count_time)
 
         def give_back(lease: Lease, failed: bool) -> None:
-            with suppress(StorageError):
+            with suppress(StorageError, ThreadBusy):
                 if failed:
-                    caller.count_time()
+                    lease.backlog.then(caller.count_time)
             lease.release()
 
         holder, gone = self._holders.get(thread, (None, None))
@@ -156,6 +156,7 @@ class Driver:
         async with aclosing(stream):
             async for latest in stream:
                 values = latest
+        await caller.storing(lambda: None)
         if not values.get("task"):
             values = (await self.graph.aget_state(config)).values
         return await self._result(values["task"]["id"], values["messages"])

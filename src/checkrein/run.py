@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from checkrein.concurrency import on_thread
 from checkrein.context import prompt
@@ -20,6 +20,7 @@ from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
 from checkrein.place import Place
 from checkrein.setup import Setup, ToolChoice
+from checkrein.state.backlog import Backlog
 from checkrein.state.budget import Budget
 from checkrein.state.database import check_format
 from checkrein.state.history import History, receipt
@@ -32,6 +33,8 @@ from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
 from checkrein.tools.executor import Executor
 from checkrein.tools.scope import Scope
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +77,13 @@ class Caller:
             check_format(task["format"], f"Thread {task['thread']!r}")
             if not self.setup.loaded.is_set():
                 await on_thread(self.setup.load_model)
-            self.run = self._build(task, await self.setup.database.threads.run(self._store, task))
+            self.run = self._build(task, await self.storing(self._store, task))
         return self.run
+
+    async def storing(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function that uses the database, after the checkpoints that are still due."""
+        backlog = self.lease.backlog if self.lease else Backlog()
+        return await self.setup.database.threads.run(backlog.then, function, *args)
 
     def check_owner(self, task: Task | None) -> None:
         if task and task["owner"] != self.principal.key:
@@ -109,18 +117,20 @@ class Caller:
             offer=Offer(setup.toolbox, self.principal, choice, setup.context.max_tools),
             policy=setup.context,
             stable=setup.lineup.caches_prefix,
-            read_pins=partial(setup.database.threads.run, read_pins, setup.database, thread),
+            read_pins=partial(self.storing, read_pins, setup.database, thread),
         )
 
     def _store(self, task: Task) -> TaskStore:
         setup, task_id, thread = self.setup, task["id"], task["thread"]
         self.check_owner(task)
+        journal = Journal(setup.database, task_id, thread, self._redact, setup.listener)
         return TaskStore(
             database=setup.database,
             id=task_id,
             thread=thread,
             meter=Meter(setup.database, task_id, thread, setup.budget),
-            journal=Journal(setup.database, task_id, thread, self._redact, setup.listener),
+            journal=journal,
+            reached=journal.last_step(),
             learn=self._redact.learn,
             lease=self.lease,
             # A larger graph may run several agents on one thread at once.

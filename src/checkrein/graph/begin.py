@@ -20,14 +20,13 @@ from checkrein.tools.verdicts import load
 
 async def begin(state: State, caller: Caller) -> Update:
     earlier, messages = state.get("task"), state["messages"]
-    threads = caller.setup.database.threads
-    await threads.run(caller.check_owner, earlier)
+    await caller.storing(caller.check_owner, earlier)
     request = next((message for message in reversed(messages) if is_request(message)), None)
     if request is None or not request.content or str(request.content).isspace():
         raise UsageError("The task is empty. Send a user message that says what to do.")
     if earlier and earlier["request"] == request.id:
         return await _take_up(state, caller)
-    task = await threads.run(_open, state, request, caller)
+    task = await caller.storing(_open, state, request, caller)
     run, history = await caller.enter(task), caller.history(messages)
     await run.store.run(run.store.journal.start, _started(state, task, request, caller))
     left = [*map(load, state.get("calls") or ())]

@@ -74,6 +74,10 @@ class Journal:
         calls = self._raw("call", step)
         return [ToolMessage(**raw["message"]["data"]) for raw in calls if raw["final"]]
 
+    def last_step(self) -> int:
+        query = "SELECT coalesce(max(step), 0) FROM rein_trace WHERE task = ?"
+        return int(self.database.rows(query, (self.task,))[0][0])
+
     def token_details(self) -> dict[str, int]:
         query = "SELECT data FROM rein_trace WHERE task = ? AND kind = 'model'"
         replies = [json.loads(data) for (data,) in self.database.rows(query, (self.task,))]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from checkrein.concurrency import at_fork
 from checkrein.errors import StorageError, ThreadBusy
+from checkrein.state.backlog import Backlog
 from checkrein.state.database import Database
 
 SECONDS = 10.0  # how long a silent holder keeps its lease
@@ -21,6 +22,7 @@ class Lease:
     ) -> None:
         self.name = name
         self.holder = secrets.token_hex(16)
+        self.backlog = Backlog()  # of the holder, who clears it before letting go
         self._database = database
         self._on_beat = on_beat
         self._released = False

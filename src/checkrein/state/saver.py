@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -25,10 +26,27 @@ class AnyLoopSaver(BaseCheckpointSaver[str]):
     threads: Pool
 
     aget_tuple = _in_thread("get_tuple")
-    aput = _in_thread("put")
-    aput_writes = _in_thread("put_writes")
     adelete_thread = _in_thread("delete_thread")
     aget_delta_channel_history = _in_thread("get_delta_channel_history")
+
+    async def aput(self, config: RunnableConfig, checkpoint: Any, *args: Any) -> RunnableConfig:
+        await self._store(config, partial(self.put, config, checkpoint, *args))
+        address = {name: config["configurable"][name] for name in ("thread_id", "checkpoint_ns")}
+        return {"configurable": address | {"checkpoint_id": checkpoint["id"]}}
+
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
+    ) -> None:
+        await self._store(config, partial(self.put_writes, config, [*writes], task_id, task_path))
+
+    async def _store(self, config: RunnableConfig, job: Callable[[], object]) -> None:
+        """The facade's own checkpoints can wait. Those of a graph that a tool invokes cannot."""
+        settings = config["configurable"]
+        lease = settings.get(LEASE)
+        if lease and (lease.name, "") == (settings["thread_id"], settings["checkpoint_ns"]):
+            lease.backlog.add(job)
+        else:
+            await self.threads.run(job)
 
     def put(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> RunnableConfig:
         """The newest id is a thread's head, so a holder that was overtaken must store no more.

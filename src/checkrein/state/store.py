@@ -27,6 +27,7 @@ class TaskStore:
     learn: Callable[[Any], None]  # shows the journal's redactor values that it must mask later
     lease: Lease | None  # the facade holds one for the whole run, and a bare graph only to write
     lease_name: str
+    reached: int  # the last step that the journal held when this process took the task up
 
     @property
     def deadline(self) -> Deadline:
@@ -34,7 +35,16 @@ class TaskStore:
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function that uses the database."""
+        if self.lease:
+            return await self.database.threads.run(self.lease.backlog.then, function, *args)
         return await self.database.threads.run(function, *args)
+
+    async def soon(self, function: Callable[[], object]) -> None:
+        """Call it before this task next uses the database, and so before its next effect."""
+        if self.lease:
+            self.lease.backlog.add(function)
+        else:
+            await self.run(function)
 
     async def record(self, entry: Entry) -> None:
         await self.run(self.journal.add, entry)
@@ -62,4 +72,4 @@ class TaskStore:
             yield replace(self, lease=lease)
             await lease.confirm()
         finally:
-            await self.run(lease.release)
+            await self.run(lease.backlog.then, lease.release)

@@ -61,8 +61,8 @@ class Executor:
         numbered = enumerate(calls, asked - len(calls) + 1)
         verdicts = [await gates.judge(call, number) for number, call in numbered]
         # The messages are the count, so judging a reply again after a crash spends nothing twice.
-        uncounted = min(asked, self.scope.budget.calls) - store.meter.usage.calls
-        await store.run(store.meter.add, Usage(calls=max(0, uncounted)))
+        count, meter = min(asked, self.scope.budget.calls), store.meter
+        await store.soon(lambda: meter.add(Usage(calls=max(0, count - meter.usage.calls))))
         return verdicts
 
     async def decide(self, verdicts: Sequence[Verdict], given: approval.Decisions) -> list[Verdict]:
@@ -86,7 +86,7 @@ class Executor:
                 holder = replace(self, scope=replace(self.scope, store=held))
                 return await holder.run(verdicts, step, conversation)
         dispatch = Dispatch(self.toolbox, self.writes, self.world, self.scope, step, conversation)
-        recorded = await store.run(store.journal.results, step)
+        recorded = await store.run(store.journal.results, step) if step <= store.reached else []
         finished: list[Finished] = []
         for batch in self._batches(verdicts):
             finished += await _together([self._finish(each, dispatch, recorded) for each in batch])
