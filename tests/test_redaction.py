@@ -173,6 +173,57 @@ def test_a_value_is_masked_by_the_name_beside_or_above_it(value):
     assert "s3cr3t" not in redactor("It is s3cr3t.")
 
 
+LAYOUTS = [
+    "NAME: |\n  VALUE\nid: 7",
+    "NAME:\n  - other\n\n  - VALUE\nid: 7",
+    "NAME:\n  street: VALUE\nid: 7",
+    "NAME：\nVALUE\n\nid: 7",
+    "## NAME\n\nVALUE\n\nid: 7",
+    "【NAME】VALUE\nid: 7",
+    "NAME: Flat 2, VALUE, id: 7",
+    "用户的NAME是VALUE。id: 7",
+    "User(NAME=Place(floor=2, street='VALUE'), id: 7)",
+    "Found {'NAME': ['other', 'VALUE']}, id: 7",
+    "[('NAME', 'VALUE')] id: 7",
+    'Found: [{"field_name": "NAME", "field_value": "VALUE"}] id: 7',
+    "   n NAME\n0  1  VALUE\n\nid: 7",
+    "NAME    VALUE\nid: 7",
+    "\ufeffNAME,n\nVALUE,id: 7",
+    "Report, 2030, May\nn,NAME,m\n1,VALUE,id: 7",
+    "+---+---+\n| n | NAME |\n+---+---+\n| id: 7 | VALUE |\n+---+---+",
+    "<NAME><![CDATA[VALUE]]></NAME> id: 7",
+    "<div>NAME</div><div>VALUE</div><p>id: 7</p>",
+    {"user.NAME": "VALUE", "n": "id: 7"},
+    [{"字段名": "NAME", "字段值": "VALUE"}, "id: 7"],
+    [{"field": "NAME", "old": "", "new": "VALUE"}, "id: 7"],
+    {"meta": {"keys": ["n", "NAME"]}, "records": [["id: 7", "VALUE"]]},
+    {"values": [["Report"], ["n", "NAME"], ["id: 7", "VALUE"]]},
+]
+
+
+@pytest.mark.parametrize(("name", "value"), [("address", "12 Elm Road"), ("住址", "建国路88号")])
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_a_field_is_masked_and_learned_in_any_layout_and_the_rest_is_kept(layout, name, value):
+    result = json.loads(json.dumps(layout).replace("NAME", name).replace("VALUE", value))
+    redactor = Redactor([name])
+    redactor.learn(result)
+    redacted = str(redactor([result, f"It is {value}."]))
+    assert value not in redacted and "id: 7" in redacted
+
+
+def test_chinese_that_json_has_escaped_is_masked_among_other_text():
+    redactor, lines = Redactor(["user.住址"]), f"{json.dumps({'住址': '建国路'})}\n" * 2
+    redactor.learn(lines)
+    assert "5efa" not in redactor(lines) and "建国路" not in redactor("在建国路")
+
+
+@pytest.mark.parametrize(
+    "text", ["The address is wrong.\nPlease check.", "请告诉我住址，谢谢。\n好的"]
+)
+def test_a_sentence_that_only_mentions_a_field_is_kept(text):
+    assert Redactor(["address", "住址"])(text) == text
+
+
 CELLS = st.text('ab 茶,;"|\t\n', max_size=6)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import regex
 
-from checkrein.labels import TAG, Span, header_of, in_markup, in_tables, named
+from checkrein import labels
+from checkrein.labels import TAG, Span
 from checkrein.leaks import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
 
 MAX_DEPTH = 100
@@ -29,6 +30,12 @@ _INVISIBLE = regex.compile(
        | [\p{ExtPict}\p{Emoji_Modifier}]\ufe0f?\u200d(?=\p{ExtPict}))""",
     regex.VERBOSE,
 )
+# A value with no quotes goes on past a comma, unless the next name follows.
+_BARE = r"""(?:[^\n,;&}，；。]|[,，](?! ?(?:["'{]|[\w ]{1,30}[:=：]|\n|$)))++"""
+_OPENS = re.compile(r"[\w.]{0,80}[\[{(]")
+_JSON = re.compile(r'[\[{]\s{0,40}["\[{]')
+# What parts a printed value: inner names, brackets, quotes, commas, bullets and gaps.
+_JOINTS = re.compile(r"""\b\w{1,40}+["']?[:=：(]|[\[\]{}()"'，\n]|,(?!\d)|^- |\s\s""")
 _Child = tuple[Any, Any, str | None, Sequence[str]]  # key, value, its mask, its columns
 
 
@@ -67,13 +74,11 @@ class Redactor:
         self, fields: Iterable[str] = (), hook: Callable[[str], str] | None = None
     ) -> None:
         names = [fields] if isinstance(fields, str) else list(fields)
-        self._fields = frozenset(map(_plain, names)) - {""}
+        self._fields = frozenset(_plain(name).rpartition(".")[2] for name in names) - {""}
         self._hook = hook
         spelled = "|".join("[_ -]?".join(map(re.escape, name)) for name in self._fields)
         self._names = re.compile(spelled)
-        self._assignment = re.compile(
-            rf"(?<![a-z0-9_])(?:{spelled})" + ASSIGNED % r"(?:[^\n,;&}，；。]|,(?=\d))++"
-        )
+        self._assignment = re.compile(rf"(?<![a-z0-9_])(?:{spelled})" + ASSIGNED % _BARE)
         self._learned: dict[str, None] = {}
         self._lengths: dict[str, frozenset[int]] = {}  # of learned values, by their first two
         self._long: dict[str, None] = {}
@@ -104,6 +109,10 @@ class Redactor:
 
     def learn(self, value: Any) -> None:
         """Remember what stands under sensitive fields, to mask it in free text from now on."""
+        for item in self._values(value):
+            self.remember(item)
+
+    def _values(self, value: Any) -> Iterator[Any]:
         pending: list[tuple[Any, str | None, Sequence[str]]] = [(value, None, ())]
         while pending:
             item, kind, columns = pending.pop()
@@ -115,15 +124,20 @@ class Redactor:
                 pending.append((inner, kind, ()))
             elif kind == "field" or (kind and isinstance(item, str) and len(item) >= 6):
                 if not _is_blank(item):
-                    self.remember(item)
-            elif isinstance(item, str) and len(item) > 8:
-                self._learn_text(item)
+                    yield item
+            elif isinstance(item, str) and len(item) > 4:
+                yield from self._values_in_text(item)
 
-    def _learn_text(self, text: str) -> None:
+    def _values_in_text(self, text: str) -> Iterator[Any]:
         for start, end, kind in chain(self._in_fields(text), labelled_secrets(text)):
-            for part in TAG.sub("\0", text[start:end]).strip('"').split("\0"):
+            value = text[start:end].removeprefix("<![CDATA[").removesuffix("]]>")
+            for part in TAG.sub("\0", value).strip('"').split("\0"):
                 if not _is_blank(part) and (kind == "field" or len(part) >= 6):
-                    self.remember(part)
+                    yield part
+                    yield from _JOINTS.split(part) if kind == "field" and len(part) < 300 else ()
+        for inner in _json_in(text) if self._fields else ():
+            for item in self._values(inner):
+                yield from (item, json.dumps(str(item))[1:-1])  # as `json.dumps` escapes Chinese
 
     def learned_in(self, text: str) -> set[str]:
         """The remembered values that stand in `text`."""
@@ -150,24 +164,28 @@ class Redactor:
                 self._long.pop(oldest, None)
 
     def _kind(self, name: str) -> str | None:
-        plain, secret, _ = _key(name)
-        return "field" if plain in self._fields else secret
+        steps, secret, _ = _key(name)
+        return secret if self._fields.isdisjoint(steps) else "field"
 
     def _children(self, value: Any, columns: Sequence[str]) -> Iterator[_Child]:
         """`columns` name the cells if `value` is a row, and are handed down if it holds rows."""
-        label, labelled = named(value) or ("", [])
-        header = header_of(value)
+        names, keys = labels.named(value)
+        kind = next(filter(None, map(self._kind, names)), None)
+        beside = dict.fromkeys(keys, kind) if kind else {}
         if isinstance(value, dict):
+            tables = {key: item[0] for key, item in value.items() if labels.holds_rows(item)}
+            headers = labels.headers_in(value) if tables else []
             for key, item in value.items():
-                kind = self._kind(str(key)) or (self._kind(label) if key in labelled else None)
-                yield key, item, kind, header if _holds_rows(item) else ()
-        elif _holds_rows(value) and (columns or header):
+                fitting = (h for h in headers if key in tables and len(h) >= len(tables[key]))
+                yield key, item, self._kind(str(key)) or beside.get(key), next(fitting, ())
+        elif labels.holds_rows(value):
+            place, header = labels.header_among(value)
             for index, row in enumerate(value):
-                yield index, row, None, columns or (header if index else ())
+                yield index, row, None, columns or (header if index > place else ())
         else:
             for index, item in enumerate(value):
                 kind = self._kind(columns[index]) if index < len(columns) else None
-                yield index, item, kind or (self._kind(label) if index in labelled else None), ()
+                yield index, item, kind or beside.get(index), ()
 
     def _walk(
         self, value: Any, label: str, kinds: set[str], depth: int, columns: Sequence[str] = ()
@@ -233,14 +251,20 @@ class Redactor:
         """Spans of the values that stand under this redactor's fields."""
         if not self._fields or not self._names.search(lowered := lower(text)):
             return
-        for match in self._assignment.finditer(lowered):
-            if match["sign"] and match[group := match.lastgroup or 0].strip(" \"'\\"):
-                yield (*match.span(group), "field")
+        done = 0
+        while match := self._assignment.search(lowered, done):
+            start, end = match.span(group := match.lastgroup or 0)
+            if group == "bare" and _OPENS.match(lowered, start):
+                end = max(end, labels.bracket_end(lowered, start))
+            done = max(end, match.end())
+            if match[group].strip(" \"'\\") if match["sign"] else labels.is_figure(match[group]):
+                yield start, end, "field"
 
         def kind_of(name: str) -> str | None:
-            return "field" if _plain(name) in self._fields else None
+            return None if self._fields.isdisjoint(_plain(name).split(".")) else "field"
 
-        spans = chain(in_markup(text, kind_of), in_tables(text, kind_of))
+        finders = (labels.in_markup, labels.in_tables, labels.in_blocks, labels.in_pairs)
+        spans = (span for find in finders for span in find(text, kind_of))
         yield from (span for span in spans if text[span[0] : span[1]].strip())
 
     def _recalled(self, text: str) -> Iterator[Span]:
@@ -275,18 +299,13 @@ def _short_leaks(text: str, label: str) -> tuple[Span, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _key(key: str) -> tuple[str, str | None, bool]:
-    """A key's plain name, the secret that it announces, and whether it is itself a leak."""
-    return _plain(key), secret_kind(key), any(find_leaks(key))
+def _key(key: str) -> tuple[list[str], str | None, bool]:
+    """A key's plain names, the secret that it announces, and whether it is itself a leak."""
+    return _plain(key).split("."), secret_kind(key), any(find_leaks(key))
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[_ -]|#\d+$", "", lower(name))
-
-
-def _holds_rows(value: Any) -> bool:
-    is_list = isinstance(value, list | tuple) and bool(value)
-    return is_list and all(isinstance(row, list | tuple) for row in value)
 
 
 def _is_blank(value: object) -> bool:
@@ -303,12 +322,20 @@ def _joined(text: str, at: int) -> bool:
 
 def _embedded(text: str) -> Any:
     """The object or array that `text` spells, or None."""
-    if not text.startswith(("{", "[")):
+    if not text[:100].lstrip().startswith(("{", "[")):
         return None
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
         return None
+
+
+def _json_in(text: str) -> Iterator[Any]:
+    """The objects and arrays that stand among other text."""
+    done = 0
+    while opening := _JSON.search(text, done):
+        done = labels.bracket_end(text, opening.start())
+        yield _embedded(text[opening.start() : done])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -119,8 +119,11 @@ def fill_toolbox(
     """The user's tools, and those of the program's own that the settings call for."""
     if writes not in get_args(Writes):
         raise UsageError(f"writes is one of {get_args(Writes)}, not {writes!r}.")
-    if output and not (isinstance(output, type) and issubclass(output, BaseModel)):
-        raise UsageError(f"output is a pydantic model class, not {output!r}.")
+    if output and not (isinstance(output, type) and BaseModel in output.__mro__[1:]):
+        raise UsageError(
+            f"output is a pydantic model class, not {output!r}. "
+            "Use a subclass of pydantic.BaseModel, with a field for any other type."
+        )
     own = {
         control.PIN_FINDING: pins,
         control.REFUSE: contract.on_empty == "refuse" or contract.cite,

@@ -104,6 +104,14 @@ SAMPLES = [
     "<tool_call> is the tag that opens a call.",
     "调用写在<tool_call>和</tool_call>之间。",
     "A turn ends with <|im_end|>",
+    *(f'```{language}\nrefund("B7");\n```' for language in ("php", "Python", "c++", "kotlin")),
+    f"```markdown\n{CLEAN}\n```",
+    '<form action="/refund"><input name="order"></form>',
+    'Here is the XML:\n<refund order="B7"/>',
+    "【refund】订单已退款，order: B7",
+    "调用 refund(order) 即可退款。",
+    "Verdict: no.\n<reasoning>\nThe order is too old.\n</reasoning>\nRegards",
+    "推理以这个标签结束：\n</think>\n然后是答案。",
 ]
 
 
@@ -132,6 +140,7 @@ def test_they_stream_intact_too(size):
         '{"action": "refund", "order": "B7"}',
         '```json\n[{"name": "refund", "order": "B7"}]\n```',
         '{"refund": {"order": "B7"}}',
+        '{"tool": "refund", "order": "B7", "reason": "it is what I would advise"}',
     ],
 )
 def test_a_decision_that_names_a_write_is_an_answer(text):

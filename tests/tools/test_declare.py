@@ -3,13 +3,14 @@ import sqlite3
 from collections.abc import Callable
 from datetime import date
 from decimal import Decimal
+from enum import Enum
 from functools import partial
 from typing import Annotated
 
 import pytest
 from langchain_core import tools as langchain
 from langgraph.prebuilt import ToolRuntime
-from pydantic import BaseModel, Field, RootModel
+from pydantic import BaseModel, Field, RootModel, v1
 from support.agents import codes, results, scripted
 
 from checkrein import (
@@ -90,6 +91,9 @@ def test_an_alias_and_a_description_inside_an_optional_reach_the_model():
         (Callable[[], int], "plainer type"),
         (sqlite3.Connection, "functools.partial"),
         (Annotated[str, Field(pattern="^(?!0)")], "re.compile"),
+        ([str], r"list\[str\]"),
+        (sqlite3, "is a module"),
+        (Enum("Rate", {"full": Decimal("0.13")}), "strings or numbers"),
     ],
 )
 def test_a_type_that_cannot_work_is_refused_with_the_fix(kind, fix):
@@ -100,9 +104,32 @@ def test_a_type_that_cannot_work_is_refused_with_the_fix(kind, fix):
         tool(orders, effect="read")
 
 
-def test_an_output_that_is_no_object_is_refused_with_the_fix():
-    with pytest.raises(CheckreinError, match="one field"):
-        scripted([], output=RootModel[list[int]])
+def test_a_default_may_stand_in_the_annotation_but_not_come_from_pydantic_1():
+    def orders(days: Annotated[int, Field(default=7)]):
+        return days
+
+    assert tool(orders, effect="read", description=ABOUT).invoke({}) == 7
+    with pytest.raises(CheckreinError, match="Import it from pydantic"):
+        tool(lambda days=v1.Field(7): days, effect="read", name="orders")  # noqa: B008
+
+
+class Depends:
+    """Stands in for FastAPI's."""
+
+
+def test_what_a_web_framework_would_inject_is_not_left_to_the_model():
+    def annotated(user: Annotated[str, Depends()]): ...
+    def by_default(user: str = Depends()): ...
+
+    for function in (annotated, by_default):
+        with pytest.raises(CheckreinError, match="'user' to be injected"):
+            tool(function, effect="read", description=ABOUT)
+
+
+@pytest.mark.parametrize("output", [RootModel[list[int]], list[int], BaseModel])
+def test_an_output_that_is_no_object_is_refused_with_the_fix(output):
+    with pytest.raises(CheckreinError, match=r"with (a|one) field"):
+        scripted([], output=output)
 
 
 def test_a_tool_may_have_a_chinese_name():

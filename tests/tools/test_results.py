@@ -1,17 +1,20 @@
 import itertools
 import json
 import re
+import sqlite3
 import threading
 from collections import namedtuple
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import httpx
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, v1
 from support.agents import codes, results, scripted
 
 from checkrein import Page, ToolContext, tool
@@ -98,7 +101,21 @@ class Team(BaseModel):
     members: list[Staff] = Field(serialization_alias="id")
 
 
+class Query:
+    def __iter__(self):
+        return iter([Clerk(7, "p-52")])
+
+
+class OldClerk(v1.BaseModel):
+    id: int
+    pay: str
+
+
+STAFF = pd.DataFrame({"id": [7, 8], "pay": ["p-52", "p-53"], "city": ["Oslo", "Bern"]})
 NAMED = [
+    Query(),
+    [OldClerk(id=7, pay="p-52")],
+    httpx.Response(200, json=[{"id": 7, "pay": "p-52"}]),
     [Staff(7, "p-52")],
     (Clerk(7, "p-52"),),
     pd.DataFrame({"id": [7], "pay": ["p-52"]}),
@@ -118,6 +135,13 @@ LABELLED = [
     "{'id': 7, 'pay': 'p-52'}",
     '{"id": 7, "pay": "p-52"}\n{"id": 8, "pay": "p-52"}',
     Page([Staff(7, "p-52")], total=1),
+    STAFF["pay"],
+    STAFF.T,
+    STAFF.melt("id"),
+    STAFF.groupby("id").agg({"pay": ["first"]}),
+    STAFF.to_string(),
+    "id=7&pay=p-52",
+    "编号：7\npay：p-52",
 ]
 
 
@@ -126,7 +150,7 @@ def test_fields_picks_from_any_kind_of_record(value):
     assert told(value, fields=["id"])[0] == [{"id": 7}]
 
 
-@pytest.mark.parametrize("value", [*LABELLED, [(7, "p-52")], (7, "p-52")], ids=type)
+@pytest.mark.parametrize("value", [*LABELLED, [(7, "p-52")], (7, "p-52"), [7, "p-52"]], ids=type)
 def test_what_fields_cannot_pick_from_is_withheld(value):
     assert "p-52" not in json.dumps(told(value, fields=["id"])[0])
 
@@ -141,6 +165,42 @@ def test_fields_keeps_a_plain_sentence_and_a_listed_name():
 def test_a_sensitive_value_reaches_the_model_and_not_the_trace(value):
     data, trace = told(value, sensitive=["pay"])
     assert "p-52" in json.dumps(data) and "p-52" not in trace
+
+
+@pytest.mark.parametrize("hold", [lambda rows: rows, lambda rows: Page(rows, None)])
+def test_a_cursors_rows_have_the_names_of_their_columns(hold):
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as db:
+        query = "SELECT 7 AS id, 'p-52' AS pay"
+        data, trace = told(hold(db.execute(query)), sensitive=["pay"])
+    assert '[{"id": 7, "pay": "p-52"}]' in json.dumps(data) and "p-52" not in trace
+
+
+class Client:
+    key = "k-52"
+
+
+class Feed:
+    async def __aiter__(self):
+        yield 1
+
+
+DAYS = pd.DataFrame({"at": pd.to_datetime([None, "2030-01-02"]).as_unit("ns")})
+
+
+@pytest.mark.parametrize(
+    ("value", "data"),
+    [
+        (DAYS.to_dict("records"), [{"at": None}, {"at": "2030-01-02T00:00:00"}]),
+        (DAYS["at"].to_numpy()[1], "2030-01-02T00:00:00.000000000"),
+        (STAFF.set_index("city").loc["Oslo"], {"id": 7, "pay": "p-52"}),
+        (httpx.Response(500, text="db://app:pw@db"), "(HTTP 500)"),
+        (Client(), "(a Client object: the tool must return a dict, or declare `fields`)"),
+        (Feed(), [1]),
+    ],
+    ids=type,
+)
+def test_what_common_libraries_return_is_readable(value, data):
+    assert told(value)[0] == data
 
 
 NOTES = "".join(f"visit {n} was grim\n" for n in range(1_800))

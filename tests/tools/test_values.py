@@ -6,10 +6,11 @@ import threading
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import IntEnum
-from typing import Annotated, Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Union
 
 import pytest
 from hypothesis import given, settings
@@ -159,6 +160,8 @@ def from_digits(text):
         (Annotated[datetime, AfterValidator(datetime.date)], "20300102"),
         (date, "0"),
         (time, 930),
+        (timedelta, "P30M"),
+        (Path, ""),
         (Decimal, 1.123456789012345678),
         (Decimal, "1e1000000"),
         (Annotated[Decimal, Field(multiple_of=5, decimal_places=2)], "1e1000000"),
@@ -186,6 +189,7 @@ def test_a_value_that_would_be_bent_is_refused(kind, value):
         (datetime, "2030-01-02", datetime(2030, 1, 2)),
         (datetime, 1893542400, datetime(2030, 1, 2, tzinfo=UTC)),
         (Annotated[date, BeforeValidator(from_digits)], "20300102", date(2030, 1, 2)),
+        (timedelta, "P1DT30M", timedelta(days=1, minutes=30)),
         (Iterable[int], [1, "2"], [1, 2]),
         (Tags, {"colour": "red"}, Tags(colour="red")),
         (date, date(2030, 1, 2), date(2030, 1, 2)),
@@ -271,6 +275,38 @@ def test_arguments_share_a_fingerprint_exactly_if_the_tool_gets_equal_values(kin
         assert validate(declared, **json.loads(json.dumps(one.args))).copy() == one.copy()
 
     check()
+
+
+SCALARS = st.sampled_from(
+    [0, 1, 1.0, 2**53, 0.5, "1", "1.0", "01", "a", "茶", "", "NaN", True, None]
+)
+JSON = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2)
+)
+TYPES = st.recursive(
+    st.sampled_from([int, float, str, bool, Decimal, Level, Path, bytes, Any]),
+    lambda inner: (
+        inner.map(lambda kind: list[kind])
+        | inner.map(lambda kind: dict[str, kind])
+        | st.tuples(inner, inner).map(lambda kinds: Union[kinds])  # noqa: UP007
+    ),
+    max_leaves=3,
+)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(TYPES, st.lists(SCALARS | JSON, min_size=12, max_size=12))
+def test_for_any_type_stored_arguments_and_a_fingerprint_stand_for_one_value(kind, candidates):
+    declared, by_fingerprint = taking(kind), {}
+    for candidate in candidates:
+        try:
+            values = validate(declared, x=candidate)
+        except ToolError as refusal:
+            assert refusal.code == "invalid_arguments"
+            continue
+        again = validate(declared, **json.loads(json.dumps(values.args)))
+        assert again == values and values.copy() == {"x": declared.invoke({"x": candidate})}
+        assert by_fingerprint.setdefault(values.fingerprint, values.copy()) == values.copy()
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,15 @@ from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaValidator, to_json
 
 from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
+from checkrein.sizes import MAX_CHARACTERS, MAX_DEPTH
 from checkrein.tools import forms, schemas
 from checkrein.tools.coercions import pairs, problems
 from checkrein.tools.variants import Variants
 
-MAX_DEPTH = 32
-MAX_CHARACTERS = 1_000_000
 _PROBLEMS_SHOWN = 5
 
 
@@ -55,6 +55,7 @@ class Arguments:
         else:
             self.schema = schemas.finite(_schema_of(schema))
             core = [v for _, v in forms.nodes(schema.__pydantic_core_schema__) if type(v) is dict]
+            _check_choices(core)
             self._variants = Variants(core)
             self._open = any(part.get("extra_fields_behavior") == "allow" for part in core)
             self._checker = schemas.pattern_checker(self.schema, core)
@@ -207,8 +208,25 @@ def _schema_of(model: type[BaseModel]) -> dict[str, Any]:
     return schema
 
 
+def _check_choices(core: list[dict[str, Any]]) -> None:
+    """Pydantic offers such a choice to the model as JSON, and then accepts no JSON for it."""
+    if any(part.get("type") in ("function-before", "function-wrap") for part in core):
+        return  # the user's own validator may convert it
+    for part in (part for part in core if part.get("type") in ("enum", "literal")):
+        for choice in part.get("members") or part["expected"]:
+            try:
+                SchemaValidator(part).validate_json(to_json(choice))
+            except ValidationError:
+                raise UsageError(
+                    f"A model cannot choose {choice!r}, since JSON has no such value. "
+                    "Give the choices strings or numbers as their values."
+                ) from None
+
+
 def not_json(name: str, error: Exception) -> UsageError:
     cause = str(error).partition(". ")[0].partition("\n")[0]
+    if getattr(error, "code", None) == "typed-dict-version":
+        return UsageError(f"{name!r}: {cause}")
     return UsageError(
         f"{name!r} has an argument that JSON cannot carry ({cause}). "
         "Use a plainer type, or bind the value with functools.partial."

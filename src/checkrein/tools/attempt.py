@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -18,7 +18,8 @@ from checkrein.tools.context import ToolContext
 from checkrein.tools.faults import classify
 from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
 from checkrein.tools.scope import Job
-from checkrein.tools.values import MAX_CHARACTERS, dumps, given_up, plain
+from checkrein.tools.shapes import with_names
+from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, dumps, given_up, plain
 
 _LEAST_USEFUL = 0.25  # seconds; a retry that would have less is not started
 
@@ -102,7 +103,7 @@ class Attempt:
         if lease := self._store.lease:
             lease.check()  # the last thing before the tool: a holder that froze stops here
         result = self._enter()
-        if inspect.iscoroutine(result) or isinstance(result, AsyncIterator):
+        if inspect.iscoroutine(result) or _is_stream(result):
             return self._await(self._finish_async(result)).result()
         return self._finish(result)
 
@@ -113,13 +114,13 @@ class Attempt:
 
     def _finish(self, result: Any) -> Any:
         if isinstance(result, Iterator):
-            return [*map(self._counter(), result)]
+            return [*map(self._counter(), with_names(result))]
         return plain(result, self._job.contract.fields)
 
     async def _finish_async(self, result: Any) -> Any:
         if inspect.isawaitable(result):
             result = await result
-        if isinstance(result, AsyncIterator):
+        if _is_stream(result):
             count = self._counter()
             return [count(item) async for item in result]
         return await threads.run(self._finish, result)  # a late cancel must not lose the result
@@ -135,8 +136,7 @@ class Attempt:
             if self._context.cancelled.is_set() or self._deadline.left() <= 0:
                 raise self._timeout()
             if size > MAX_CHARACTERS:
-                message = f"The result is over {MAX_CHARACTERS:,} characters. Ask for less."
-                raise ToolError("outcome_unknown" if self._key else "too_large", message)
+                raise ToolError("outcome_unknown" if self._key else "too_large", TOO_LARGE)
             return item
 
         return count
@@ -182,6 +182,10 @@ class Attempt:
                 over = await ended(self.future, self._deadline.within(travel).left())
         finally:
             await self._turn.end(used=True)
+
+
+def _is_stream(result: Any) -> bool:
+    return isinstance(result, AsyncIterable) and not isinstance(result, Iterable)
 
 
 def _set_apart() -> None:

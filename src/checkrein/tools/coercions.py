@@ -7,9 +7,10 @@ user's own validator has already converted.
 import math
 import re
 from collections.abc import Iterator
-from datetime import date, time
+from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 from checkrein.tools.forms import fields_of, nodes, normal, opened, spellings, unwrapped
@@ -74,6 +75,10 @@ def _bent(given: Any, value: Any) -> str | None:
     value = value.value if isinstance(value, Enum) else value
     if isinstance(value, date | time):
         return _bent_time(str(given).strip().lower(), value)
+    if isinstance(value, timedelta) and re.match(r"(?i)\W*P[^T]*M", str(given)):
+        return "a month has no fixed length: write days as P30D, and minutes as PT30M"
+    if isinstance(value, PurePath) and given == "":
+        return "the path is empty"
     if isinstance(value, int | float | complex | Decimal) and not isinstance(value, bool):
         return _bent_number(given, value)
     return None

@@ -10,7 +10,7 @@ from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
 from checkrein.tools.paging import page
 from checkrein.tools.scope import Outcome
-from checkrein.tools.values import MAX_CHARACTERS, as_data, dumps
+from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, as_data, dumps
 from checkrein.tools.verdicts import Judged
 
 MAX_TOKENS = 4_000  # of a result, shown at once
@@ -55,10 +55,9 @@ def _bounded(
         facts["covers"] = str(data["page"].get("covers")) if isinstance(data["page"], dict) else ""
     body = dumps(data)
     if len(body) > MAX_CHARACTERS:
-        message = f"The result is over {MAX_CHARACTERS:,} characters. Ask for less."
         if judged.intent:  # the write has happened, and must not look like a failure
             return {"data": None, "note": "Done. Its result was too large to keep."}
-        outcome.error = ToolError("too_large", message)
+        outcome.error = ToolError("too_large", TOO_LARGE)
         return {}
     whole = len(body) <= limit // 2 or "of" in outcome.notes  # a page is not paged again
     shown = {"data": data} if whole else page(data, judged.call.source, limit)

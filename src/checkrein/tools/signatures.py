@@ -4,7 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable, Iterable
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any
 
 from pydantic import Field, PydanticUserError, create_model
@@ -13,6 +13,8 @@ from pydantic_core import SchemaError
 from checkrein.errors import UsageError
 from checkrein.tools.arguments import Arguments, not_json
 from checkrein.tools.context import ToolContext
+
+_INJECTED = ("InjectedToolArg", "RunnableConfig", "Depends")
 
 
 def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]:
@@ -50,12 +52,12 @@ def is_context(parameter: inspect.Parameter) -> bool:
 
 
 def _is_injected(annotation: Any) -> bool:
-    """Whether LangChain would hide it from the model. By name, since some are LangGraph's."""
+    """Whether LangChain, LangGraph or FastAPI would fill it in. By name, to import none."""
     kind = typing.get_origin(annotation) or annotation
     classes = (kind if isinstance(kind, type) else type(kind)).__mro__
-    return any(
-        each.__name__.endswith(("InjectedToolArg", "RunnableConfig")) for each in classes
-    ) or any(map(_is_injected, typing.get_args(annotation)))
+    return any(each.__name__.endswith(_INJECTED) for each in classes) or any(
+        map(_is_injected, typing.get_args(annotation))
+    )
 
 
 def not_injected(tool: str, parameter: str) -> UsageError:
@@ -85,14 +87,13 @@ def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Argume
                 f"Tool {name!r} takes `{parameter}`, which a model cannot name. "
                 "Use named parameters, or pass args_schema."
             )
+        if _is_injected(parameter.default):
+            raise not_injected(name, parameter.name)
         if _is_injected(parameter.annotation):  # its author meant it not to be the model's
             if parameter.default is parameter.empty:
                 raise not_injected(name, parameter.name)
             continue
-        kind = Any if parameter.annotation is parameter.empty else parameter.annotation
-        described = [Field(description=note) for note in _notes(kind)]
-        default = ... if parameter.default is parameter.empty else parameter.default
-        fields[f"f{index}"] = (Annotated[kind, *described, Field(alias=parameter.name)], default)
+        fields[f"f{index}"] = _field(name, parameter)
         keywords[f"f{index}"] = parameter.name
     try:
         return Arguments(create_model(name, **fields), keywords)
@@ -103,6 +104,23 @@ def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Argume
             f"Tool {name!r} has a bad constraint ({str(error).splitlines()[-1]}). "
             "For a pattern that looks ahead or behind, pass re.compile(pattern)."
         ) from None
+
+
+def _field(tool: str, parameter: inspect.Parameter) -> Any:
+    kind = Any if parameter.annotation is parameter.empty else parameter.annotation
+    if isinstance(kind, list | tuple | dict | set | ModuleType):
+        raise UsageError(
+            f"Tool {tool!r}: the annotation of {parameter.name!r} is a {type(kind).__name__}. "
+            "Write a type, such as list[str] or datetime.date."
+        )
+    if type(parameter.default).__module__ == "pydantic.v1.fields":
+        raise UsageError(
+            f"Tool {tool!r}: the Field of {parameter.name!r} is from pydantic.v1. "
+            "Import it from pydantic."
+        )
+    described = [Field(description=note) for note in _notes(kind)]
+    field: Any = Annotated[kind, *described, Field(alias=parameter.name)]
+    return field if parameter.default is parameter.empty else (field, parameter.default)
 
 
 def _notes(kind: Any) -> list[str]:

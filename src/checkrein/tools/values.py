@@ -12,15 +12,18 @@ from typing import Any
 from pydantic_core import from_json
 
 from checkrein.labels import named
-from checkrein.tools.shapes import key_text, simpler
+from checkrein.tools.shapes import key_text, simpler, with_names
 
 MAX_CHARACTERS = 32_000_000  # of a result, written as JSON
+TOO_LARGE = f"The result is over {MAX_CHARACTERS:,} characters. Ask for less."
 _MAX_DEPTH = 100
+_MESSAGE = 2_000  # characters; a longer text is data, and no message in place of the records
 _CUT_OFF = "(the rest was not read)"
 _WITHHELD = "(withheld: `fields` needs records whose values have names)"
-# Markup, a printed record, or two lines of a table.
+# Markup, a printed record, two names with their values, or two lines of a table.
 _RECORDS_AS_TEXT = re.compile(
-    r"""<[/\w]|\{\s*['"]?\w+['"]?:|\w\(\w+=|\[\(|[,\t|:=].{0,999}\n.{0,999}[,\t|:=]"""
+    r"""<[/\w]|\{\s*['"]?\w+['"]?:|\w\(\w+=|\[\(|\w=.+\w=|\w[:：].+[,，;；] ?\w+[:：]"""
+    r"|(?:[,\t|│:=：]|  ).*\n.*(?:[,\t|│:=：]|  )"
 )
 
 # Set where a tool runs, so that nothing goes on reading a result that nobody waits for.
@@ -42,8 +45,8 @@ class Page:
     def __post_init__(self) -> None:
         # Here, so that a cursor is read, and a mistake is raised, inside the tool.
         reading = _Reading()
-        lazy = isinstance(self.items, Iterator)
-        items = map(reading.spend, reading.taken(self.items)) if lazy else self.items
+        given = with_names(self.items)
+        items = map(reading.spend, reading.taken(given)) if isinstance(given, Iterator) else given
         object.__setattr__(self, "items", list(items))
         object.__setattr__(self, "offset", int(self.offset))
 
@@ -112,11 +115,14 @@ class _Reading:
         kept = []
         for item in self.taken(value):
             wanted = fields
-            if fields and (entry := named(item)) and entry[0] in fields:
-                keys = [k for k in item if item[k] is entry[0]] if isinstance(item, dict) else []
-                wanted = keys and [*fields, *keys, *entry[1]]
+            names, keys = named(item) if fields else ([], [])
+            if listed := [name for name in names if name in fields]:
+                own = [k for k in item if item[k] in listed] if isinstance(item, dict) else []
+                wanted = own and [*fields, *own, *keys]
             elif fields and type(item) is list:  # a list in a list is a row
                 item = tuple(item)
+            elif fields and isinstance(embedded_json(item), str | int | float):  # a cell or a line
+                item = item if item is _CUT_OFF else _WITHHELD
             kept.append(self.plain(item, wanted, inside))
         return kept
 
@@ -125,7 +131,7 @@ def _has_no_names(value: Any) -> bool:
     """Whether it holds records that `fields` cannot be applied to."""
     if isinstance(value, tuple):
         return any(isinstance(simpler(cell, ["id"]), str | int | float) for cell in value)
-    return isinstance(value, str) and _RECORDS_AS_TEXT.search(value) is not None
+    return isinstance(value, str) and bool(len(value) > _MESSAGE or _RECORDS_AS_TEXT.search(value))
 
 
 def embedded_json(value: Any) -> Any:

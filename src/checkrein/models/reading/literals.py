@@ -12,7 +12,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-MAX_DEPTH = 32
+from checkrein.sizes import MAX_DEPTH
 
 _BLANK = re.compile(r"(?:\s+|\\[nt]|//[^\n]{0,200}\n|/\*[^*]{0,200}\*/|[\ufeff\u200b])*+")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,9})?(?![\w.])")

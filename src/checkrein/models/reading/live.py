@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from checkrein.models.reading.literals import sendable
-from checkrein.models.reading.spans import PROGRAM, START, THINKING, THOUGHT
+from checkrein.models.reading.spans import CARRIER, PYTHON, START, THINKING, THOUGHT
 
 _LOOKAHEAD = 64  # characters within which the start of any format shows itself
 _SLICE = 512  # what is pending is copied often, so a huge chunk goes in by parts
@@ -18,7 +18,7 @@ _SUSPECT = re.compile(
 # The next chunk may turn these into something suspect; blanks wait for what they separate.
 _UNFINISHED = re.compile(r"\s*[*@%>]*(?:[A-Za-z_][A-Za-z0-9_.\-]*|[行动调思工函\ud800-\udbff])?\Z")
 _THINKING, _THOUGHT = re.compile(THINKING), re.compile(THOUGHT)
-_PROGRAM = re.compile(rf"```(?:{PROGRAM})\s+[^\[{{\s]")
+_PROGRAM = re.compile(rf"```(?!{CARRIER}\s|{PYTHON}\s+[\[{{])[\w+-]{{1,20}}\s+[^`\s]")
 _INLINE_CODE = re.compile(r"`[^`\n<{(\[]{1,60}`")
 
 

@@ -13,8 +13,7 @@ from checkrein.models.reading.literals import sendable
 from checkrein.models.reading.names import bare_name, known_name, unknown_name
 from checkrein.models.reading.schemas import Schemas, expected_shape
 from checkrein.models.reading.text import Text, read_text
-
-MAX_CHARACTERS = 1_000_000
+from checkrein.sizes import MAX_CHARACTERS
 
 # Where a message keeps its calls as they were sent. LangChain's own `tool_calls` will not do:
 # it completes cut-off JSON, and loses the order between good and bad calls.

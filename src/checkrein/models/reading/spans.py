@@ -39,8 +39,9 @@ _THOUGHT = re.compile(rf"(?!<\|)(?:{THOUGHT})")
 _END_OF_CHANNEL = re.compile(THOUGHT)
 SEPARATOR = re.compile(r"[\s,;]*")
 SENTENCE_END = ".!?。！？…"
-# A block in one of these languages is a program for the user, whatever it calls.
-PROGRAM = r"py|python3?|js|javascript|ts|typescript|java|go|rust|c|cpp|bash|sh|shell|sql|css|yaml"
+# Models put calls in blocks of these languages. Any other block is a sample, whatever it calls.
+CARRIER = r"(?i:json\w{0,5}|xml|te?xt|plaintext|(?:tool|function)\w{0,12})"
+PYTHON = r"(?i:py|python3?)"  # and in this one, if it holds a list or an object
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ def _is_reasoning(opening: re.Match[str], closing: re.Match[str] | None, spoken:
     text = opening.string
     if not spoken or (closing and opening[0].startswith("<|")):
         return bool(closing) or not text.startswith((" ", "标签"), opening.end())
+    if "think" not in opening[0].lower():  # a report may have a section of `<reasoning>`
+        return False
     apart = re.search(rf"[{SENTENCE_END}]\s*\n\Z", _before(opening))
     return bool(apart and closing and text[closing.end() : closing.end() + 1] in "\r\n")
 
@@ -109,7 +112,7 @@ def _is_reasoning(opening: re.Match[str], closing: re.Match[str] | None, spoken:
 def _ends_reasoning(closing: re.Match[str]) -> bool:
     following = closing.string[closing.end() : closing.end() + 1]
     if following in "\r\n":
-        return not re.search(r"[\w,:] \Z|：\Z", _before(closing))
+        return not re.search(r"[\w,] \Z|[:：]\s*\Z", _before(closing))
     return following not in " :：" and _before(closing).endswith((*SENTENCE_END, "\n"))
 
 
@@ -144,7 +147,8 @@ def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[S
     )
     body = text[language.end() : closing.start() if closing else len(text)].strip()
     end = closing.end() if closing else len(text)
-    if re.fullmatch(PROGRAM, language[0]) and not body.startswith(("[", "{")):
+    carriers = f"{CARRIER}|{PYTHON}" if body.startswith(("[", "{")) else CARRIER
+    if language[0] and not re.fullmatch(carriers, language[0]):
         return [], end
     spans = _only(body, schemas)
     if language[0] in ("tool_code", "tool_call"):

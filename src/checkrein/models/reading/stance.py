@@ -9,6 +9,7 @@ from typing import Literal
 
 from checkrein.models.reading import cues
 from checkrein.models.reading.formats.action import LABEL
+from checkrein.models.reading.formats.unknown import SIGN
 from checkrein.models.reading.spans import SENTENCE_END, Span
 
 Stance = Literal["made", "shown", "unsure", "invented"]
@@ -40,7 +41,8 @@ def stance(before: str, span: Span, after: str, last: bool, previous: Stance | N
         alone = not _has_words(after) and (lead == "made" or not _has_words(before))
         return "unsure" if alone else "shown"
     runs_on = _has_words(after.partition("\n")[0])
-    if runs_on and lead != "made" and (_runs_into(before) or span.format.kind == "code"):
+    in_sentence = _runs_into(before) or span.format.kind == "code" or span.text.startswith("调用")
+    if runs_on and lead != "made" and in_sentence:
         return "shown"
     if last and _has_words(after):
         return _tail(before, span, after, own)
@@ -178,6 +180,8 @@ def _broken(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
         return "made"
     if span.within == "code":
         return "shown"
+    if span.format is SIGN and lead != "made" and (_introduces(before) or _runs_into(before)):
+        return "shown"  # XML or a template that happens to name a tool
     if _in_markup(span):
         mentioned = after.strip() and (_runs_into(before) or _SUBJECT.match(span.text + after))
         payload = _PAYLOAD.search(span.text + after[:80].partition("\n\n")[0])

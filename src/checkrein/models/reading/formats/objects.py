@@ -77,6 +77,12 @@ def _is_typed_answer(record: Any, schemas: Schemas) -> bool:
     )
 
 
+def _says_call(record: Any) -> bool:
+    """A tool and a reason, with no `arguments`, is how a recommendation is written."""
+    says = _ARGUMENTS if {"reason", "reasoning"} & set(map(str, record)) else _SAYS_CALL
+    return any(map(says.fullmatch, map(str, record)))
+
+
 def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     start = cursor.at
     try:
@@ -95,7 +101,7 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     records = value if isinstance(value, list) else [value]
     if all(_is_typed_answer(record, schemas) for record in records):
         return []
-    if not all(any(map(_SAYS_CALL.fullmatch, map(str, record))) for record in records):
+    if not all(map(_says_call, records)):
         cursor.loose += [known_name(call.name, schemas) or "" for call in calls]
     if isinstance(value, list) and all(call.arguments is None for call in calls):
         return []  # a list of tools' names

@@ -14,7 +14,11 @@ _TELLTALE = (
     r"|<[|｜]?tool[\w▁]{0,24}\Z"
 )
 _SIGN = r"<(?=[\w<|｜])|\[\[|\{\{|@@|%%|[⟦⟪〈《【«]|>>>|\[(?i:call|tool|function|invoke|调用)"
-_HTML = re.compile(r"<(?:[abipu]|[dou]l|li|t[dhr]|h\d|div|span|code|table|strong|em|br)\b")
+# HTML, and a Chinese heading that text follows.
+_DOCUMENT = re.compile(
+    r"<(?:[abipu]|[dou]l|li|t[dhr]|h\d|div|span|code|table|strong|em|br|form|input|button|label"
+    r"|select|option|script|img|html|body|nav|section)\b|[【《][\w.-]+[】》][:： ]?[\u4e00-\u9fff]"
+)
 _ANNOUNCES = re.compile(r"(?i:call|invoke|tool|func|action|exec|调用)[^<]{0,12}\Z")
 _WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 _CALLING = r"(?i:(?:tool|function|call|invoke|use|name|工具|函数)[^\w\n{\[<]{0,4}_?){0,3}"
@@ -33,7 +37,7 @@ def _read_telltale(cursor: Cursor, _: Schemas) -> list[Written]:
 def _read_sign(cursor: Cursor, schemas: Schemas) -> list[Written]:
     """Any markup in which a tool's name is soon followed by one of its parameters."""
     head = cursor.text[cursor.at : cursor.at + 240]
-    if _HTML.match(head):
+    if _DOCUMENT.match(head):
         return []
     for word in _WORD.finditer(head, 0, 120):
         if word[0] in schemas and head.count(" ", 0, word.start()) < 6:
