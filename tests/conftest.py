@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+from support.postgres import empty_database
 
 os.environ.update(
     LANGGRAPH_CLI_NO_ANALYTICS="1",
@@ -33,3 +34,17 @@ def private_folders(request, tmp_path_factory, monkeypatch):
 def no_backoff(monkeypatch):
     """Retries wait only as long as a tool asks them to."""
     monkeypatch.setattr("checkrein.tools.attempt.backoff", lambda failures, least: least or 0)
+
+
+@pytest.fixture
+def address():
+    with empty_database() as made:
+        yield made
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.real)])
+def location(request, tmp_path):
+    """Where to store, on each back end in turn."""
+    if request.param == "sqlite":
+        return str(tmp_path / "runs.db")
+    return request.getfixturevalue("address")

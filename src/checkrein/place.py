@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from langchain_core.messages import BaseMessage
 
 from checkrein.digests import digest
-from checkrein.state.schema import UNNAMED
+from checkrein.state.schema import CALL, UNNAMED
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Place:
     # LangGraph's names for the levels above: `node:task id`, or n for a node's n-th subgraph.
     parents: tuple[str, ...] = ()
     branch: str = ""  # which of a fan-out's `Send`s this is
+    checkpoint: str = ""  # the one from which the outermost graph is running
     retry: int = 0  # how often the parent's node has been tried before
     remembers: bool = True  # its state holds the thread's earlier task
 
@@ -23,24 +24,29 @@ class Place:
     def nodes(self) -> list[str]:
         return [parent for parent in self.parents if ":" in parent]
 
+    @property
+    def attempt(self) -> str:
+        """Differs each time that the parent does its work again: retried, or rewound."""
+        calls = [node for node in self.nodes if node.startswith(CALL)]
+        return digest([self.checkpoint, self.retry, calls])
+
+    @property
+    def invocation(self) -> str:
+        """Tells apart those who send equal messages in one attempt. Empty outside a graph."""
+        return "|".join([*self.nodes[:1], *filter(str.isdigit, self.parents[-1:])])
+
     def opening(self, messages: Sequence[BaseMessage], earlier: str | None) -> str:
-        """Equal for two runs that are one task, as after a crash or a rewind."""
+        """Equal for two runs that are one task, as after a crash, a retry or a rewind."""
         path = [node.partition(":")[0] for node in self.nodes]
-        path += [last for last in self.parents[-1:] if last.isdigit()]
-        if len(self.nodes) > 1:  # the branches of outer levels show only in what they send
-            path.append(_words(messages))
-        return "|".join(path) + self.branch + self._name(messages, earlier)
-
-    def turn(self, messages: Sequence[BaseMessage], agent: str) -> str:
-        """Equal for all tries of the parent's node."""
-        return digest([self.nodes, agent, self._name(messages, None)]) if self.nodes else ""
-
-    def _name(self, messages: Sequence[BaseMessage], earlier: str | None) -> str:
-        """A message that came with no id is known by its words, at this point of its thread."""
+        # A call is named by its action. Any other node's id lasts only as its checkpoint does.
+        point = path if path and path[-1].startswith(CALL) else self.nodes
         name = str(messages[-1].id)
         if name.startswith(UNNAMED) and (self.nodes or self.remembers):
-            return UNNAMED + digest([self.nodes, earlier, _words(messages)])
-        return name
+            # A message that came with no id is known by its words, at this point of its thread.
+            name = UNNAMED + digest([point, earlier, _words(messages)])
+        # The branches of levels further in show only in what they send.
+        sent = [_words(messages)] if len(path) > 1 else []
+        return "|".join([*path, *sent]) + self.branch + name
 
 
 def _words(messages: Sequence[BaseMessage]) -> str:

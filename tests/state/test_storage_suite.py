@@ -284,7 +284,7 @@ def test_one_of_many_starts_an_action_and_one_settles_it(databases):
 
 def test_a_holder_that_was_overtaken_stores_no_intent_and_no_stop(databases):
     old = lease.Lease(databases[0], "t")
-    task = open_task(databases[0], "t", "m", "turn")
+    task = open_task(databases[0], "t", "m")
     databases[1].rows("UPDATE rein_leases SET expires = 0")
     new = lease.Lease(databases[1], "t")
     assert not ledger.claim(databases[0], ledger.Action("a", "send", {}), old)
@@ -302,7 +302,7 @@ def test_one_of_many_owns_a_new_thread_and_opens_its_task(databases):
             return check_owner(databases[n], name, Principal(str(n)), claim=True)
 
         assert len(winners(together(6, own))) == 1
-        opened = together(6, lambda n, name=name: open_task(databases[n], name, "m", "turn"))
+        opened = together(6, lambda n, name=name: open_task(databases[n], name, "m"))
         assert len(set(opened)) == 1
 
 
@@ -316,7 +316,7 @@ def test_racing_changes_to_a_gauge_lose_none(databases):
 
 
 def test_racing_workers_together_spend_no_more_than_the_budget(databases):
-    task = open_task(databases[0], "t", "m", "turn")
+    task = open_task(databases[0], "t", "m")
     granted = []
 
     def spend(n):

@@ -58,10 +58,9 @@ def _open(state: State, request: BaseMessage, caller: Caller) -> Task:
     thread = caller.thread_id or (earlier["thread"] if earlier else outermost)
     check_owner(setup.database, thread, caller.principal, claim=True)
     opening = place.opening(messages, earlier["id"] if earlier else None)
-    turn = place.turn(messages, digest(setup.pinned))
     return Task(
         format=FORMAT,
-        id=open_task(setup.database, thread, opening, turn, place.retry),
+        id=open_task(setup.database, thread, opening, place.attempt, place.invocation),
         thread=thread,
         owner=caller.principal.key,
         request=str(request.id),

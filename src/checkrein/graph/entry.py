@@ -15,7 +15,7 @@ from langgraph.runtime import Runtime
 from checkrein.place import Place
 from checkrein.run import Caller
 from checkrein.setup import Setup
-from checkrein.state.principal import Principal
+from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.schema import UNNAMED
 from checkrein.state.tasks import check_owner
 
@@ -41,15 +41,39 @@ def guarded(graph: Graph, setup: Setup) -> Graph:
                 async for chunk in stream:
                     yield chunk
 
+        def bulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
+            _admit_update(self, setup, config)
+            return super().bulk_update_state(config, supersteps)
+
+        async def abulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
+            await setup.database.threads.run(_admit_update, self, setup, config)
+            return await super().abulk_update_state(config, supersteps)
+
     graph.__class__ = Guarded
     return graph
 
 
+def _settings(graph: Graph, config: Any) -> dict[str, Any]:
+    """The `configurable` that LangGraph will go by. It takes a bare `thread_id` for one too."""
+    configs = [graph.config or {}, config or {}]
+    addressed = any(each.get("configurable", {}).get(key) for each in configs for key in _ADDRESS)
+    settings = {} if addressed else ensure_config()["configurable"]
+    for each in configs:
+        bare = {key: value for key, value in each.items() if key in _ADDRESS and value is not None}
+        settings = settings | each.get("configurable", {}) | bare
+    return settings
+
+
+def _admit_update(graph: Graph, setup: Setup, config: Any) -> None:
+    """`update_state` takes no context. If nothing names a principal, the program itself calls."""
+    settings = _settings(graph, config)
+    principal = _principal(setup, settings, None)
+    if principal != ANONYMOUS and (thread := settings.get("thread_id")) is not None:
+        check_owner(setup.database, str(thread), principal, claim=True)
+
+
 def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) -> tuple[Any, Any]:
-    own = (config or {}).get("configurable", {})
-    settings = (graph.config or {}).get("configurable", {}) | own
-    if not any(map(settings.get, _ADDRESS)):  # or else LangGraph inherits nothing from around it
-        settings = ensure_config()["configurable"] | settings
+    own, settings = (config or {}).get("configurable", {}), _settings(graph, config)
     parent = _runtime(settings)
     if CALLER in settings and not parent:
         return given, config
@@ -59,6 +83,7 @@ def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) ->
     path = ensure_config(config)["metadata"].get("langgraph_path", ()) if parent else ()
     place = Place(
         branch="".join(f"[{step}]" for step in path if type(step) is int),
+        checkpoint=settings.get("checkpoint_map", {}).get("", "") if parent else "",
         retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
         remembers=bool(graph.checkpointer),
     )

@@ -20,6 +20,7 @@ from langgraph.channels.delta import DeltaChannel
 from typing_extensions import TypedDict  # pydantic needs this one to give Studio a schema
 
 UNNAMED = "unnamed:"
+CALL = "call#"  # starts the level at which a tool's call stands in a checkpoint's namespace
 
 Update = dict[str, Any]  # what a node changes in the state
 Fate = Literal["keep", "shrink", "drop"]

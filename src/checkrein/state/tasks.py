@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from checkrein.digests import digest
 from checkrein.errors import NotOwner
 from checkrein.state import gauges
 from checkrein.state.budget import Stop, Usage
@@ -76,27 +77,27 @@ def outside_tool(database: Database, thread: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def open_task(database: Database, thread: str, opening: str, turn: str, retry: int = 0) -> str:
+def open_task(
+    database: Database, thread: str, opening: str, attempt: str = "", invocation: str = ""
+) -> str:
     """The id of the task that `opening` names in this thread, which is made if there is none.
 
     A crash can lose the checkpoint that named the task, and its budget and actions must still
-    count. When a larger graph tries a node again, LangGraph gives the node's subgraphs new
-    places. So the n-th opening in such a `retry` stands for the n-th task of the same `turn`.
+    count. A larger graph may send one opening several times in an `attempt` at its work, and
+    LangGraph names each `invocation` anew in the next. So the n-th stands for the n-th task.
     """
-    if retry and (earlier := find_tasks(database, "thread = ? AND turn = ?", thread, turn)):
 
-        def number(openings: Any, _: float) -> tuple[list[str], int]:
-            openings = [*dict.fromkeys([*(openings or ()), opening])]
-            return openings, openings.index(opening)
+    def number(earlier: Any, _: float) -> tuple[list[str], int]:
+        invocations = [*dict.fromkeys([*(earlier or ()), invocation])]
+        return invocations, invocations.index(invocation)
 
-        if (index := gauges.change(database, f"retry:{turn}:{retry}", number, thread)) < len(
-            earlier
-        ):
-            return earlier[index].id
+    gauge = f"sent:{digest([thread, opening, attempt])}"
+    if invocation and (index := gauges.change(database, gauge, number, thread)):
+        opening = f"{index}|{opening}"
     [(task,)] = database.rows(
-        "INSERT INTO rein_tasks (id, thread, opening, turn, updated) VALUES (?, ?, ?, ?, {now}) "
+        "INSERT INTO rein_tasks (id, thread, opening, turn, updated) VALUES (?, ?, ?, '', {now}) "
         "ON CONFLICT (thread, opening) DO UPDATE SET turn = excluded.turn RETURNING id",
-        (secrets.token_hex(16), thread, opening, turn),
+        (secrets.token_hex(16), thread, opening),
     )
     return str(task)
 

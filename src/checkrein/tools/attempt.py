@@ -10,9 +10,11 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 
 from checkrein.concurrency import Started, ended, home_loop, spare_loop, spawn, threads
+from checkrein.digests import digest
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.state.budget import Usage
 from checkrein.state.gauges import check_halt
+from checkrein.state.schema import CALL
 from checkrein.timing import backoff
 from checkrein.tools.context import ToolContext
 from checkrein.tools.faults import classify
@@ -94,7 +96,7 @@ class Attempt:
             raise asyncio.CancelledError
         enclosing.set(self._slot)
         given_up.set(self._context.cancelled)
-        _set_apart()
+        _set_apart(self._key or digest([self._store.id, self._job.call.source]))
         values = self._job.values.copy()
         self.began = True
         return self._job.contract.function(values, self._context)
@@ -188,11 +190,11 @@ def _is_stream(result: Any) -> bool:
     return isinstance(result, AsyncIterable) and not isinstance(result, Iterable)
 
 
-def _set_apart() -> None:
+def _set_apart(call: str) -> None:
     """A graph that the tool invokes gets checkpoints of its own, and never another call's."""
     config = var_child_runnable_config.get() or {}
     if place := (settings := config.get("configurable", {})).get("checkpoint_ns"):
-        own = {**settings, "checkpoint_ns": f"{place}|call:{secrets.token_hex(16)}"}
+        own = {**settings, "checkpoint_ns": f"{place}|{CALL}{call}:{secrets.token_hex(16)}"}
         var_child_runnable_config.set({**config, "configurable": own})
 
 
