@@ -1,5 +1,6 @@
 """From the model's JSON to typed values, and when two sets of them are one request."""
 
+import itertools
 import json
 import re
 import threading
@@ -330,24 +331,6 @@ def test_what_is_shown_can_be_sent_back(kind, value, _):
     assert (again.copy(), again.fingerprint) == (values.copy(), values.fingerprint)
 
 
-@pytest.mark.parametrize(
-    ("kind", "default", "shown"),
-    [
-        (float, float("inf"), "Infinity"),
-        (int, None, None),
-        (SecretStr, SecretStr("the host's"), "**********"),
-        (Login, Login(SecretStr("the host's")), "**********"),
-        (Any, object(), "<object object>"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Default value")
-def test_a_default_is_shown_and_can_be_sent_back(kind, default, shown):
-    declared = taking(kind, default)
-    assert validate(declared).shown == {"x": shown}
-    assert validate(declared, x=shown).copy() == {"x": default}
-    json.dumps(declared.args, allow_nan=False)
-
-
 def test_no_serializer_hides_a_value_from_the_approver():
     class Transfer(BaseModel):
         to: str = Field(exclude=True)
@@ -370,6 +353,8 @@ def test_what_a_default_factory_made_is_stored_and_is_no_part_of_the_request():
     values = validate(declared, x=[{"parcels": [{}]}])
     assert validate(declared, **values.args).copy() == values.copy()
     assert validate(declared, x=[{}]).fingerprint == validate(declared, x=[{}]).fingerprint
+    counted = taking(int, Field(default_factory=itertools.count().__next__))
+    assert validate(counted).args == {"x": 0}
 
 
 def test_each_copy_is_its_own():

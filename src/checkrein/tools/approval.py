@@ -2,23 +2,24 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.state.budget import Stopped
 from checkrein.state.ledger import unsettled_twin
 from checkrein.tools.checks import admit
 from checkrein.tools.contract import Contract
+from checkrein.tools.edits import meant
+from checkrein.tools.forms import as_json
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Awaiting, Ready, Refused, Verdict, findings
 
 
 class Edit(BaseModel):
     name: str | None = None
-    args: dict[str, Any]
+    args: Annotated[dict[str, Any], AfterValidator(as_json)]
 
 
 class Decision(BaseModel):
@@ -142,9 +143,10 @@ async def decide(
 async def _edited(asked: Awaiting, edit: Edit | None, contract: Contract, scope: Scope) -> Awaiting:
     if edit is None or edit.name not in (None, contract.name):
         raise UsageError(f"An edit gives new arguments for {contract.name}, and no other tool.")
-    args, store = edit.model_dump(mode="json")["args"], scope.store
+    store = scope.store
     try:
-        values = await admit(contract, edit.args, scope)
+        args = await meant(edit.args, asked.values or asked.call.args, contract, scope)
+        values = await admit(contract, args, scope)
     except (ToolError, Stopped) as error:
         raise UsageError(f"The edit is refused, so nothing was changed: {error}") from None
     same = (contract.name, values.fingerprint, values.shown)
@@ -154,7 +156,7 @@ async def _edited(asked: Awaiting, edit: Edit | None, contract: Contract, scope:
         asked,
         call=replace(asked.call, args=args),
         fingerprint=values.fingerprint,
-        values=to_jsonable_python(values.args),
-        notes=asked.notes | {"edited_by_a_person": args},
+        values=values.args,
+        notes=asked.notes | {"edited_by_a_person": edit.args},
         intent=replace(asked.intent, shown=values.shown, contract=contract.hash),
     )

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from decimal import DecimalException
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -78,15 +77,11 @@ class Arguments:
 
     def _given(self, args: Mapping[str, Any]) -> dict[str, Any]:
         given: dict[str, Any] = json.loads(_encode(args))
-        # Some defaults are shown but would not pass, and an approver's edit sends them back.
+        # For `name: str = None`, null means the default, though it would not pass.
         for name, field in self.model.model_fields.items() if self.model else ():
-            if field.is_required() or field.default_factory:
-                continue
             key = forms.spellings(name, field)[0]
             rules = self.schema.get("properties", {}).get(key, {})
-            never_null = field.default is None and ("type" in rules or "$ref" in rules)
-            unsendable = never_null or forms.is_endless(field.default) or _is_hosts(field.default)
-            if unsendable and given.get(key, ...) == forms.shown(forms.masked(field.default)):
+            if field.default is given.get(key, ...) is None and rules.keys() & {"type", "$ref"}:
                 del given[key]
         return given
 
@@ -157,9 +152,9 @@ def _pinned(given: dict[str, Any], parsed: BaseModel) -> dict[str, Any]:
     for _, part, value in list(pairs(given, parsed)):
         for name, field in forms.fields_of(value).items() if isinstance(part, dict) else ():
             keys = forms.spellings(name, field)
-            if field.default_factory and part.keys().isdisjoint(keys):
+            if field.default_factory not in (None, *forms.EMPTY) and part.keys().isdisjoint(keys):
                 made = getattr(value, name)
-                if made and not _is_hosts(made):
+                if made is not None and not _is_hosts(made):
                     part[keys[0]] = forms.shown(made)
     return given
 
@@ -178,9 +173,8 @@ def _encode(args: Mapping[str, Any]) -> str:
             break
     else:
         _refuse([f"arguments are nested more than {MAX_DEPTH} deep"])
-    typed = partial(forms.shown, fallback=None)  # as a program may give them
     try:
-        text = json.dumps(args, ensure_ascii=False, allow_nan=False, default=typed)
+        text = json.dumps(args, ensure_ascii=False, allow_nan=False, default=forms.as_json)
     except (ValueError, TypeError):
         raise ToolError("invalid_arguments", "Arguments hold only finite JSON values.") from None
     if len(text) > MAX_CHARACTERS:

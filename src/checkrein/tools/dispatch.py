@@ -84,6 +84,8 @@ class Dispatch:
         if (contract.effect == "write") != bool(verdict.intent):
             raise ToolError("forbidden", f"{call.tool} has changed. Request it again.")
         values = values or await validate(contract, verdict.values or call.args, self.scope)
+        if contract.sensitive:  # an edit or a validator may have made what no message holds
+            self.scope.store.learn(values.shown)
         if self.after_write:
             await check_rule(contract, values, self.scope)
         return Job(call, contract, values, self.scope, outcome)

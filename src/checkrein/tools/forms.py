@@ -14,6 +14,7 @@ from pydantic import AliasChoices, BaseModel, RootModel, Secret, SecretBytes, Se
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+EMPTY = (list, dict, set, tuple)  # default factories that always make the same
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _JSON = {str, int, float, bool, type(None), dict, list}
@@ -125,6 +126,11 @@ def shown(value: Any, fallback: Callable[[Any], str] | None = _printed) -> Any:
         return base64.b64encode(value).decode()
 
 
+def as_json(value: Any) -> Any:
+    """Typed values as a program may give them. Raises `ValueError` for what JSON cannot hold."""
+    return shown(value, fallback=None)
+
+
 def normal(value: Any) -> Any:
     """Without defaults, and with one spelling for each number. Ledgers hold hashes of this form."""
     if isinstance(value, BaseModel):
@@ -164,6 +170,6 @@ def _is_patch(model: BaseModel) -> bool:
 def _is_default(field: Any, value: Any) -> bool:
     if field is None or field.is_required():
         return False
-    if field.default_factory in (list, dict, set, tuple):
+    if field.default_factory in EMPTY:
         return bool(value == field.default_factory())
     return bool(value == field.default)
