@@ -8,8 +8,9 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any, Literal
 
 
@@ -19,15 +20,21 @@ class Fault:
     at: str | None = None  # a boundary, such as "after effect #1"
     after: float | None = None  # or else seconds into the run, timed by the parent
     lag: float = 0.0  # seconds that each checkpoint takes, as on a slow disk
+    wakes: bool = True  # whether a frozen process is continued, or killed
 
 
 class Boundaries:
-    """There is one before and one after each storage write, checkpoint and effect."""
+    """There is one before and one after each storage write, lock, checkpoint and effect."""
 
-    def __init__(self, fault: Fault, path: Path, on_freeze: Callable[[], object] = int) -> None:
+    def __init__(self, storage: str) -> None:
+        self._storage = storage
+        self._idle: Callable[[], Any] = nullcontext  # on SQLite, no transaction is open meanwhile
+        self.arm(Fault())
+
+    def arm(self, fault: Fault, on_freeze: Callable[[], object] = int) -> None:
+        """Count from here."""
         self.passed: list[str] = []
-        self.idle: Any = threading.RLock()  # held while no transaction is open
-        self._fault, self._path, self._on_freeze = fault, path, on_freeze
+        self._fault, self._on_freeze = fault, on_freeze
         self._times = Counter[str]()
         self._counting = threading.Lock()
 
@@ -62,7 +69,9 @@ class Boundaries:
             finally:
                 inside.busy = False
 
-        database.rows, self.idle = watched, database._lock
+        database.rows, self._idle = watched, database.connection
+        self._database = database
+        database.lock = partial(self.around, "lock", database.lock)
         self.watch_saver(database.saver)
 
     def _pass(self, name: str) -> None:
@@ -77,11 +86,7 @@ class Boundaries:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _freeze(self) -> None:
-        # Inside the tool, a write has begun and nothing can call it back: freeze just after it.
-        if self.passed[-1].startswith("before effect"):
-            self._fault = Fault("freeze", self.passed[-1].replace("before", "after"))
-            return
-        with self.idle:  # frozen inside a transaction, it would only lock everyone out
+        with self._idle():  # frozen inside a transaction, it would only lock everyone out
             self._on_freeze()
             signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
 
@@ -90,5 +95,7 @@ class Boundaries:
         resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 
     def _locked(self) -> None:
-        self._blocker = sqlite3.connect(self._path, 30, check_same_thread=False)
+        with self._database.connection() as connection:
+            connection.execute("PRAGMA busy_timeout = 50")
+        self._blocker = sqlite3.connect(self._storage, 30, check_same_thread=False)
         self._blocker.execute("BEGIN IMMEDIATE")

@@ -1,31 +1,42 @@
 """The programs under test. Each `advance` does what its host would do next, from storage alone."""
 
 import sqlite3
-from pathlib import Path
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 
 from benchmarks.crash.faults import Boundaries
-from benchmarks.crash.scenario import REJECTED, TASK, THREAD, Scenario
-from benchmarks.crash.service import Client
-from checkrein import Agent, CheckreinError, Stop, ToolContext, tool
+from benchmarks.crash.scenario import REJECTED, TASK, Job
+from checkrein import Agent, CheckreinError, Stop, ThreadBusy, ToolContext, tool
 from checkrein.testing import ScriptedModel
 
-CONFIG: RunnableConfig = {"configurable": {"thread_id": THREAD}}
 PURPOSE = "Send the customer of an order a notice. Use it once for each order that has shipped."
 
 
-class Host:
-    def __init__(self, scenario: Scenario, path: Path, world: Client, at: Boundaries) -> None:
-        self.scenario, self.world, self.boundaries = scenario, world, at
-        self.model = ScriptedModel(scenario.reply, keep_requests=False)
-        self.asks = scenario.shape == "approval"
-        self.request = {"messages": [{"role": "user", "content": TASK, "id": scenario.message_id}]}
-        self.build(path)
+class StillRunning(Exception):
+    """An operator found no effect, and checkrein would not let them say that there will be none."""
 
-    def build(self, path: Path) -> None:
+
+def _model(job: Job) -> Any:
+    if not job.model_url:
+        return ScriptedModel(job.scenario.reply, keep_requests=False)
+    return ChatOpenAI(model="scripted", base_url=job.model_url, api_key="none")
+
+
+class Host:
+    def __init__(self, job: Job) -> None:
+        self.scenario, self.world, self.thread = job.scenario, job.world, job.thread
+        self.config: RunnableConfig = {"configurable": {"thread_id": job.thread}}
+        self.boundaries, self.model = Boundaries(job.storage), _model(job)
+        self.asks = job.scenario.shape == "approval"
+        named = {} if job.scenario.host.endswith("no-id") else {"id": "request"}
+        self.request = {"messages": [{"role": "user", "content": TASK, **named}]}
+        self.build(job.storage)
+
+    def build(self, storage: str) -> None:
         raise NotImplementedError
 
     def advance(self) -> bool:
@@ -46,7 +57,7 @@ class Host:
 class Facade(Host):
     """`resume`, or `run` if nothing was stored."""
 
-    def build(self, path: Path) -> None:
+    def build(self, storage: str) -> None:
         def send_notice(order: str, text: str, ctx: ToolContext) -> str:
             return self.send(order, ctx.idempotency_key)
 
@@ -57,22 +68,22 @@ class Facade(Host):
         }[self.scenario.kind]
         declared = tool(send_notice, effect="write", description=PURPOSE, **options)
         writes: Any = "ask" if self.asks else "allow"
-        self.agent: Agent[Any] = Agent(self.model, [declared], writes=writes, storage=path)
+        self.agent: Agent[Any] = Agent(self.model, [declared], writes=writes, storage=storage)
         self.boundaries.watch_database(self.agent.storage._database)
 
     def go_on(self) -> Any:
         try:
-            return self.agent.resume(THREAD)
+            return self.agent.resume(self.thread)
         except CheckreinError as error:
             if "There is no thread" not in str(error):
                 raise
-        return self.agent.run(TASK, thread_id=THREAD, request_id="r")
+        return self.agent.run(TASK, thread_id=self.thread, request_id="r")
 
     def advance(self) -> bool:
         result = self.go_on()
         if verdicts := {action.id: self.verdict(action.args) for action in result.pending}:
             result = self.agent.resume(
-                THREAD,
+                self.thread,
                 approve=[action for action in verdicts if verdicts[action] == "approve"],
                 reject=[action for action in verdicts if verdicts[action] == "reject"],
             )
@@ -81,26 +92,33 @@ class Facade(Host):
     def ended(self, stop: str) -> bool:
         if stop == Stop.outcome_unknown:  # an operator looks each action up, and says what is so
             for action in self.agent.storage.unsettled():
-                self.world.ask("note", "operator")
-                found = self.world.ask("find", action.id)
-                self.agent.storage.settle(action.id, done=bool(found), result=found)
+                if action.thread_id == self.thread:
+                    self.settle(action.id)
         elif stop not in (Stop.answered, Stop.awaiting_approval):
             raise RuntimeError(f"The task stopped with {stop}.")
         return stop == Stop.answered
 
+    def settle(self, action: str) -> None:
+        self.world.ask("note", "operator")
+        found = self.world.ask("find", action)
+        try:
+            self.agent.storage.settle(action, done=bool(found), result=found)
+        except ThreadBusy as error:
+            raise StillRunning(error) from None
 
-class Job(Facade):
+
+class RepeatedJob(Facade):
     """A queue that delivers the same request until it is answered."""
 
     def go_on(self) -> Any:
-        return self.agent.run(TASK, thread_id=THREAD, request_id="r")
+        return self.agent.run(TASK, thread_id=self.thread, request_id="r")
 
 
 class NoLedger(Facade):
     """The control. A temporary table hides the ledger, so it is forgotten with each process."""
 
-    def build(self, path: Path) -> None:
-        super().build(path)
+    def build(self, storage: str) -> None:
+        super().build(storage)
         with self.agent.storage._database.connection() as connection:  # type: ignore[attr-defined]
             query = "SELECT sql FROM sqlite_master WHERE name = 'rein_actions'"
             [(table,)] = connection.execute(query)
@@ -110,9 +128,13 @@ class NoLedger(Facade):
 class BareGraph(Facade):
     """`agent.graph.invoke`, with LangGraph's default durability."""
 
+    def build(self, storage: str) -> None:
+        super().build(storage)
+        self.graph: Any = self.agent.graph
+
     def advance(self) -> bool:
-        graph = self.agent.graph
-        state = graph.get_state(CONFIG)
+        graph = self.graph
+        state = graph.get_state(self.config)
         given: Any = None
         if state.interrupts and state.next:
             asked = state.interrupts[0].value["action_requests"]
@@ -120,13 +142,29 @@ class BareGraph(Facade):
             given = Command(resume={"decisions": decisions})
         elif not state.tasks:
             given = {"messages": []} if state.values.get("messages") else self.request
-        return self.ended(graph.invoke(given, CONFIG)["stop"])
+        return self.ended(graph.invoke(given, self.config).get("stop"))
+
+
+class Outer(MessagesState):
+    stop: str
+
+
+class Subgraph(BareGraph):
+    """The agent as the one node of a larger graph."""
+
+    def build(self, storage: str) -> None:
+        super().build(storage)
+        outer = StateGraph(Outer).add_node("agent", self.agent.server_graph)
+        self.graph = outer.add_edge(START, "agent").compile(self.agent.graph.checkpointer)
+
+    def ended(self, stop: str | None) -> bool:
+        return bool(stop) and super().ended(stop)  # a paused node has returned nothing
 
 
 class CreateAgent(Host):
     """LangChain's agent. Its idempotency key is the best that it has: the call's id."""
 
-    def build(self, path: Path) -> None:
+    def build(self, storage: str) -> None:
         from langchain.agents import create_agent
         from langchain.agents.middleware import HumanInTheLoopMiddleware
         from langchain.tools import ToolRuntime
@@ -137,13 +175,13 @@ class CreateAgent(Host):
         def send_notice(order: str, text: str, runtime: ToolRuntime) -> str:
             return self.send(order, str(runtime.tool_call_id))
 
-        saver = SqliteSaver(sqlite3.connect(path, 30, check_same_thread=False))
+        saver = SqliteSaver(sqlite3.connect(storage, 30, check_same_thread=False))
         self.boundaries.watch_saver(saver)
         asking = [HumanInTheLoopMiddleware({"send_notice": True})] if self.asks else []
         self.graph = create_agent(self.model, [send_notice], middleware=asking, checkpointer=saver)
 
     def advance(self) -> bool:
-        state = self.graph.get_state(CONFIG)
+        state = self.graph.get_state(self.config)
         given: Any = None if state.tasks or state.values.get("messages") else self.request
         if state.interrupts:
             asked = state.interrupts[0].value["action_requests"]
@@ -151,13 +189,16 @@ class CreateAgent(Host):
                 resume={"decisions": [{"type": self.verdict(a["args"])} for a in asked]}
             )
         durability: Any = "sync" if self.scenario.host.endswith("sync") else None
-        return "__interrupt__" not in self.graph.invoke(given, CONFIG, durability=durability)
+        return "__interrupt__" not in self.graph.invoke(given, self.config, durability=durability)
 
 
 HOSTS: dict[str, type[Host]] = {
     "facade": Facade,
-    "job": Job,
+    "job": RepeatedJob,
+    "forked": Facade,
     "graph": BareGraph,
+    "graph-no-id": BareGraph,
+    "subgraph-no-id": Subgraph,
     "no-ledger": NoLedger,
     "create_agent": CreateAgent,
     "create_agent-sync": CreateAgent,

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,21 +26,24 @@ def undisturbed(scenario: Scenario, service: Service) -> Ending:
     return finding.endings[0]
 
 
-def _sent_twice(scenario: Scenario) -> Scenario:
-    """Two live processes may both send the request. A bare graph tells that by its id."""
-    return replace(scenario, message_id="request")
-
-
 def at_boundaries(
     scenario: Scenario, service: Service, what: Any = "kill", only: tuple[str, ...] = ("",)
 ) -> list[Trial]:
     """A fault at each boundary, or at those whose names hold one of the words in `only`."""
-    if what == "freeze":
-        scenario = _sent_twice(scenario)
     return [
         Trial(scenario, (Fault(what, name),))
         for name in undisturbed(scenario, service).boundaries
         if any(word in name for word in only)
+    ]
+
+
+def frozen_in_a_write(scenario: Scenario, service: Service) -> list[Trial]:
+    """Frozen inside the tool, on either side of each effect, and then continued or killed."""
+    return [
+        Trial(scenario, (Fault("freeze", name, wakes=wakes),))
+        for name in undisturbed(scenario, service).boundaries
+        if "effect" in name
+        for wakes in (True, False)
     ]
 
 
@@ -59,7 +61,6 @@ def at_random(scenario: Scenario, service: Service, count: int, seed: int) -> li
 def racing(scenario: Scenario, service: Service, count: int, seed: int) -> list[Trial]:
     """One kill before the last effect is recorded, and then three processes resume at once."""
     rng, names = random.Random(f"{seed} {scenario}"), undisturbed(scenario, service).boundaries
-    scenario = _sent_twice(scenario)
     last = max(number for number, name in enumerate(names) if "after effect" in name)
     return [
         Trial(scenario, (Fault(at=at),), racers=3) for at in rng.choices(names[: last + 1], k=count)

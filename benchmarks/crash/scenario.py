@@ -2,17 +2,21 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-Host = Literal["facade", "job", "graph", "no-ledger", "create_agent", "create_agent-sync"]
+from benchmarks.crash.service import Client
+
+Ours = Literal["facade", "job", "forked", "graph", "graph-no-id", "subgraph-no-id"]
+Host = Literal[Ours, "no-ledger", "create_agent", "create_agent-sync"]
 Kind = Literal["plain", "reconcile", "honours_key"]
 Shape = Literal["single", "parallel", "approval"]
 
 TASK = "Tell the customers that their orders have shipped."
-THREAD = "t"
+ECHO = "Repeat: "  # opens a task that the model answers with its own words
+LEASE = 0.3  # seconds, in place of the product's 10, so that a thousand kills take minutes
 REJECTED = "R"  # the order whose notice the person always rejects
 # The orders that the model notifies in each of its steps.
 STEPS: dict[Shape, list[str]] = {"single": ["A"], "parallel": ["ABC", "D"], "approval": ["ABR"]}
@@ -23,7 +27,11 @@ class Scenario:
     host: Host
     kind: Kind
     shape: Shape
-    message_id: str | None = None  # for a bare graph; without one, sending it twice asks twice
+    postgres: str | None = field(default=None, repr=False)  # or else a new SQLite file
+
+    @property
+    def has_ledger(self) -> bool:
+        return not self.host.startswith("create_agent")
 
     @property
     def wanted(self) -> set[str]:
@@ -32,6 +40,8 @@ class Scenario:
     def reply(self, messages: list[BaseMessage]) -> AIMessage:
         """Asks for each notice that it has not seen sent or rejected, in new words each time."""
         time.sleep(0.003)
+        if messages[-1].text.startswith(ECHO):
+            return AIMessage(messages[-1].text.removeprefix(ECHO))
         calls = (call for message in messages for call in getattr(message, "tool_calls", ()))
         order_of = {call["id"]: call["args"]["order"] for call in calls}
         ended = {
@@ -44,6 +54,21 @@ class Scenario:
             if orders := [order for order in step if order not in ended]:
                 return AIMessage("", tool_calls=[_call(order) for order in orders])
         return AIMessage("All told.")
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a process is told about its trial."""
+
+    scenario: Scenario
+    storage: str
+    world: Client
+    lease: float | None = LEASE  # None leaves the product's own
+    model_url: str | None = None  # or else the model is in the process
+
+    @property
+    def thread(self) -> str:
+        return self.world.book
 
 
 def _call(order: str) -> dict[str, Any]:

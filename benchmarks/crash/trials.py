@@ -3,19 +3,24 @@
 import secrets
 import tempfile
 import time
+import traceback
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from benchmarks.crash.child import LEASE, Child, Ending, Job
+from benchmarks.crash.child import Child, Ending, fresh
 from benchmarks.crash.faults import Fault
-from benchmarks.crash.scenario import Scenario
+from benchmarks.crash.hosts import Facade
+from benchmarks.crash.master import Master, over_http
+from benchmarks.crash.scenario import LEASE, Job, Scenario
 from benchmarks.crash.service import Client, Service
-from checkrein import Storage
+from checkrein import Agent, CheckreinError
+from checkrein.evals import replay
 
-FAILURES = ("duplicated", "unrecorded", "stuck", "lost", "unapproved")
+FAILURES = ("duplicated", "unrecorded", "stuck", "lost", "unapproved", "diverged")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Finding:
     trial: Trial
     counts: Counter[str] = field(default_factory=Counter)
     endings: list[Ending] = field(default_factory=list)
+    unrecorded: set[str] = field(default_factory=set)  # keys of effects
+    divergences: list[str] = field(default_factory=list)
 
     @property
     def failures(self) -> dict[str, int]:
@@ -38,36 +45,37 @@ class Finding:
 
     def __str__(self) -> str:
         endings = [f"{e.how} {e.detail[-700:] * (e.how != 'answered')}" for e in self.endings]
-        return "\n  ".join([f"{self.failures} in {self.trial}", *endings])
+        return "\n  ".join([f"{self.failures} in {self.trial}", *endings, *self.divergences])
 
 
 def run_trial(trial: Trial, service: Service) -> Finding:
     finding = Finding(trial)
-    with _job(trial, service) as job:
-        unrecorded: set[str] = set()
+    with _job(trial, service) as job, _children(job, finding) as child:
         for fault in trial.faults:
-            _strike(job, fault, finding)
-            unrecorded |= _unrecorded(job, service, ("started", "unknown", "done"))
+            _strike(child, fault, job, finding)
+            _audit(job, service, finding, ("started", "unknown", "done"))
         if trial.racers > 1:
-            racers = [Child(job) for _ in range(trial.racers)]
+            racers = [child() for _ in range(trial.racers)]
             finding.endings += [racer.end() for racer in [racer.go() for racer in racers]]
         # Also after a race or a thaw: the loser must not have spoilt the thread.
-        finding.endings.append(Child(job).go().end())
-        unrecorded |= _unrecorded(job, service, ("done",))
+        finding.endings.append(last := child().go().end())
+        _audit(job, service, finding, ("done",))
     done = Counter(effect.order for effect in service.effects[job.world.book])
-    notes = service.notes[job.world.book]
+    notes, hows = service.notes[job.world.book], [ending.how for ending in finding.endings]
     asks = trial.scenario.shape == "approval"
     finding.counts.update(
         trials=1,
-        kills=sum(ending.how == "killed" for ending in finding.endings),
+        kills=hows.count("killed"),
         effects=done.total(),
         duplicated=done.total() - len(done),
-        unrecorded=len(unrecorded),
-        stuck=finding.endings[-1].how != "answered" or "stuck" in (e.how for e in finding.endings),
+        unrecorded=len(finding.unrecorded),
+        stuck=last.how != "answered" or "stuck" in hows,
         lost=len(trial.scenario.wanted - done.keys()),
         unapproved=sum(asks and f"approved {order}" not in notes for order in done),
+        diverged=len(finding.divergences),
         operator="operator" in notes,
-        storage_errors=sum(ending.how == "storage" for ending in finding.endings),
+        held="held" in hows,
+        storage_errors=hows.count("storage"),
     )
     return finding
 
@@ -75,8 +83,8 @@ def run_trial(trial: Trial, service: Service) -> Finding:
 def takeover(service: Service, fault: Fault) -> float:
     """Seconds from a holder's death to its successor's answer, under the product's own lease."""
     with _job(Trial(Scenario("facade", "reconcile", "single"), lease=None), service) as job:
-        successor = Child(job)
-        holder = Child(job, fault).go().end()
+        successor = fresh(job)
+        holder = fresh(job).go(fault).end()
         ending = successor.go().end()
     assert (holder.how, ending.how) == ("killed", "answered"), (holder, ending)
     assert ending.busy and len(service.effects[job.world.book]) == 1, ending
@@ -85,29 +93,65 @@ def takeover(service: Service, fault: Fault) -> float:
 
 @contextmanager
 def _job(trial: Trial, service: Service) -> Iterator[Job]:
-    with tempfile.TemporaryDirectory() as folder:
-        world = Client(service.port, secrets.token_hex(8))
-        yield Job(trial.scenario, Path(folder, "runs.db"), world, trial.lease)
+    with ExitStack() as stack:
+        storage = trial.scenario.postgres
+        storage = storage or str(
+            Path(stack.enter_context(tempfile.TemporaryDirectory()), "runs.db")
+        )
+        job = Job(trial.scenario, storage, Client(service.port, secrets.token_hex(8)), trial.lease)
+        yield stack.enter_context(over_http(job)) if trial.scenario.host == "forked" else job
 
 
-def _strike(job: Job, fault: Fault, finding: Finding) -> None:
-    child = Child(job, fault).go()
+@contextmanager
+def _children(job: Job, finding: Finding) -> Iterator[Callable[[], Child]]:
+    if job.scenario.host != "forked":
+        yield partial(fresh, job)
+        return
+    master = Master(job)
+    try:
+        yield master.fork
+    finally:
+        finding.endings.append(master.end())
+
+
+def _strike(child: Callable[[], Child], fault: Fault, job: Job, finding: Finding) -> None:
+    victim = child().go(fault)
+    lapse = job.lease if job.lease and job.scenario.has_ledger else 0
     if fault.after is not None:
-        child.kill_after(fault.after)
-    if fault.what == "freeze" and child.await_freeze():
+        victim.kill_after(fault.after)
+    if fault.what == "freeze" and victim.await_freeze():
         try:
-            finding.endings.append(Child(job).go().end())
+            time.sleep(lapse)
+            finding.endings.append(child().go().end())
         finally:
-            child.thaw()
-    finding.endings.append(child.end())
-    if job.lease and not job.scenario.host.startswith("create_agent"):
-        time.sleep(job.lease)  # so that the next fault falls in the work, not in the wait
+            victim.thaw(fault.wakes)
+    finding.endings.append(victim.end())
+    time.sleep(lapse)  # so that the next fault falls in the work, not in the wait
 
 
-def _unrecorded(job: Job, service: Service, statuses: tuple[str, ...]) -> set[str]:
-    """Keys of effects that the ledger does not hold in one of these states."""
-    if job.scenario.host.startswith("create_agent"):
-        return set()  # it has no ledger
-    with Storage(job.path) as storage:
-        known = {action.id for action in storage.actions() if action.status in statuses}
-    return {effect.key for effect in service.effects[job.world.book]} - known
+def _audit(job: Job, service: Service, finding: Finding, statuses: tuple[str, ...]) -> None:
+    """The ledger must hold each effect in one of these states, and the thread must replay."""
+    if not job.scenario.has_ledger:
+        return
+    with Facade(job).agent as agent:
+        actions = agent.storage.actions(job.thread)
+        known = {action.id for action in actions if action.status in statuses}
+        finding.unrecorded |= {effect.key for effect in service.effects[job.world.book]} - known
+        if not _has_begun(agent, job.thread):
+            assert not actions, actions
+            return
+        finding.counts["replays"] += 1
+        try:
+            replay(agent, job.thread).check()
+        except Exception:
+            finding.divergences.append(traceback.format_exc(-1))
+
+
+def _has_begun(agent: Agent, thread: str) -> bool:
+    """A process that died before its task's first record has left nothing to replay."""
+    try:
+        return any(agent.storage.trace(task.id).records for task in agent.storage.tasks(thread))
+    except CheckreinError as error:
+        if "There is no thread" not in str(error):
+            raise
+        return False

@@ -7,8 +7,17 @@ import pytest
 if sys.platform == "win32":
     pytest.skip("needs fork, SIGKILL and SIGSTOP", allow_module_level=True)
 
+from support.postgres import empty_database
+
 from benchmarks.crash.faults import Fault
-from benchmarks.crash.plans import at_boundaries, at_random, racing, run_all, undisturbed
+from benchmarks.crash.plans import (
+    at_boundaries,
+    at_random,
+    frozen_in_a_write,
+    racing,
+    run_all,
+    undisturbed,
+)
 from benchmarks.crash.scenario import Scenario
 from benchmarks.crash.service import Service
 from benchmarks.crash.trials import Trial, takeover
@@ -21,6 +30,15 @@ THE_WRITE = ("rein_actions", "effect")
 def service():
     with Service() as running:
         yield running
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.real)])
+def postgres(request):
+    if request.param == "sqlite":
+        yield None
+    else:
+        with empty_database() as address:
+            yield address
 
 
 def survived(trials, service):
@@ -42,6 +60,7 @@ def test_a_kill_on_either_side_of_a_write_never_repeats_it(service, host, kind):
     trials = at_boundaries(Scenario(host, kind, "single"), service, only=THE_WRITE)
     findings = survived(trials, service)
     assert total(findings, "kills") == total(findings, "effects") == 6
+    assert total(findings, "replays") == 12  # after each kill, and after each recovery
     # Only between the intent and the outcome, and only a tool that can neither ask nor retry.
     assert total(findings, "operator") == (4 if kind == "plain" else 0)
 
@@ -90,8 +109,25 @@ def test_a_frozen_holder_that_lost_its_lease_starts_no_write_when_it_wakes(servi
         assert woken.busy == 1
 
 
-def test_a_bare_graph_that_wakes_after_its_message_was_answered_knows_it_by_its_id(service):
-    scenario = Scenario("graph", "reconcile", "single")
+@pytest.mark.parametrize("kind", ["plain", "reconcile", "honours_key"])
+def test_a_holder_that_is_frozen_inside_a_write_is_not_taken_for_dead(service, postgres, kind):
+    trials = frozen_in_a_write(Scenario("facade", kind, "single", postgres), service)
+    findings = survived(trials, service)
+    assert (total(findings, "effects"), total(findings, "kills")) == (4, 2)
+    # Before the effect, the successor must wait, unless the service will drop the second request.
+    first = "answered" if kind == "honours_key" else "held"
+    assert [finding.endings[0].how for finding in findings] == [first] * 2 + ["answered"] * 2
+
+
+def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):
+    scenario = Scenario("forked", "reconcile", "single", postgres)
+    trials = at_boundaries(scenario, service, only=("effect",)) + racing(scenario, service, 1, 0)
+    assert total(survived(trials, service), "kills") == 3
+
+
+@pytest.mark.parametrize("host", ["graph", "graph-no-id", "subgraph-no-id"])
+def test_a_bare_graph_that_wakes_after_its_message_was_answered_does_not_write(service, host):
+    scenario = Scenario(host, "reconcile", "single")
     trials = at_boundaries(scenario, service, "freeze", ("before checkpoint #1",))
     assert total(survived(trials[:1], service), "effects") == 1
 
