@@ -28,7 +28,8 @@ SWEPT: dict[str, list[tuple[Any, Any]]] = {
     "forked": [("reconcile", "approval")],
     "graph": [("plain", "single"), ("honours_key", "parallel")],
     "graph-no-id": [("reconcile", "approval")],
-    "subgraph-no-id": [("plain", "approval")],
+    "subgraph": [("plain", "approval")],
+    "subgraph-no-id": [("reconcile", "single")],
     "no-ledger": [("reconcile", "single")],
 }
 Rows = Iterator[tuple[str, list[Trial]]]
@@ -48,6 +49,8 @@ def rows(host: Host, service: Service, seed: int, postgres: str | None) -> Rows:
         return
     swept = [Scenario(host, *pair, postgres) for pair in SWEPT[host]]
     yield "boundaries", [t for s in swept for t in at_boundaries(s, service)]
+    if host == "subgraph-no-id":  # outside the promise: each copy is a request of its own
+        yield "frozen", at_boundaries(swept[0], service, "freeze")
     if host not in OURS:
         return
     each = [Scenario(host, *pair, postgres) for pair in product(get_args(Kind), get_args(Shape))]

@@ -198,6 +198,7 @@ HOSTS: dict[str, type[Host]] = {
     "forked": Facade,
     "graph": BareGraph,
     "graph-no-id": BareGraph,
+    "subgraph": Subgraph,
     "subgraph-no-id": Subgraph,
     "no-ledger": NoLedger,
     "create_agent": CreateAgent,

@@ -9,8 +9,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from benchmarks.crash.service import Client
 
-Ours = Literal["facade", "job", "forked", "graph", "graph-no-id", "subgraph-no-id"]
-Host = Literal[Ours, "no-ledger", "create_agent", "create_agent-sync"]
+Ours = Literal["facade", "job", "forked", "graph", "graph-no-id", "subgraph"]
+Host = Literal[Ours, "subgraph-no-id", "no-ledger", "create_agent", "create_agent-sync"]
 Kind = Literal["plain", "reconcile", "honours_key"]
 Shape = Literal["single", "parallel", "approval"]
 

@@ -125,7 +125,7 @@ def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, post
     assert total(survived(trials, service), "kills") == 3
 
 
-@pytest.mark.parametrize("host", ["graph", "graph-no-id", "subgraph-no-id"])
+@pytest.mark.parametrize("host", ["graph", "graph-no-id", "subgraph"])
 def test_a_bare_graph_that_wakes_after_its_message_was_answered_does_not_write(service, host):
     scenario = Scenario(host, "reconcile", "single")
     trials = at_boundaries(scenario, service, "freeze", ("before checkpoint #1",))

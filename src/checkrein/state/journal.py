@@ -92,7 +92,7 @@ class Journal:
 
         A finished task may be rewound and asked anew, but not to before one of its writes.
         """
-        if not (mark := gauges.read(self.database, self._reply_name(step))):
+        if not (mark := agreed_mark(self.database, self.task, step)):
             return None, None
         [task] = find_tasks(self.database, "id = ?", self.task)
         binds = task.stop in (None, *RESUMABLE) or acted_since(self.database, self.task, step)
@@ -100,12 +100,12 @@ class Journal:
 
     def agree(self, step: int, reply: AIMessage, earlier: str | None) -> AIMessage:
         """Put `reply` in the place of the `earlier` mark. If a rival came first, theirs stands."""
-        mine = _mark(message_to_dict(reply)["data"])
+        mine = reply_mark(message_to_dict(reply)["data"])
 
         def settle(now: Any, _: float) -> tuple[str, str]:
             return (mine, mine) if now == earlier else (now, now)
 
-        first = gauges.change(self.database, self._reply_name(step), settle, self.thread)
+        first = gauges.change(self.database, _reply_name(self.task, step), settle, self.thread)
         if earlier and first == mine:
             self._release_replies(step + 1)
         return reply if first == mine else self._reply(step, first)
@@ -123,21 +123,27 @@ class Journal:
     def _release_replies(self, step: int) -> None:
         query = "DELETE FROM rein_gauges WHERE name = ? RETURNING 1"
         if not acted_since(self.database, self.task, step):
-            while self.database.rows(query, (self._reply_name(step),)):
+            while self.database.rows(query, (_reply_name(self.task, step),)):
                 step += 1
-
-    def _reply_name(self, step: int) -> str:
-        return f"reply:{self.task}:{step}"
 
     def _reply(self, step: int, mark: str) -> AIMessage:
         replies = (raw["message"]["data"] for raw in self._raw("model", step) if "message" in raw)
-        return AIMessage(**next(reply for reply in replies if _mark(reply) == mark))
+        return AIMessage(**next(reply for reply in replies if reply_mark(reply) == mark))
 
     def _raw(self, kind: Kind, step: int) -> list[Json]:
         query = "SELECT raw FROM rein_trace WHERE task = ? AND step = ? AND kind = ? ORDER BY seq"
         return [json.loads(raw) for (raw,) in self.database.rows(query, (self.task, step, kind))]
 
 
-def _mark(reply: Json) -> str:
+def agreed_mark(database: Database, task: str, step: int) -> str | None:
+    mark: str | None = gauges.read(database, _reply_name(task, step))
+    return mark
+
+
+def _reply_name(task: str, step: int) -> str:
+    return f"reply:{task}:{step}"
+
+
+def reply_mark(reply: Json) -> str:
     parts = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
     return digest([reply.get(part) or None for part in parts])

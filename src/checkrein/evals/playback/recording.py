@@ -7,14 +7,16 @@ crash made the agent do again.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from checkrein.errors import Code, UsageError
+from checkrein.evals.playback.branch import standing
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
-from checkrein.state.journal import Record, read_journal
+from checkrein.state.journal import Record, agreed_mark, read_journal
 from checkrein.state.tasks import TaskInfo, find_tasks
 
 # Beside a result, these say where it came from. Today's code writes all other notes anew.
@@ -150,14 +152,13 @@ class _Reader:
             legs=[Leg()],
             answer=info.ending.get("output") or info.ending.get("answer"),
         )
-        for record, raw in records[1:]:
+        agreed = partial(agreed_mark, self.database, info.id)
+        for record, raw in standing(records[1:], info.stop, agreed):
             self._add(task.legs, record, raw)
         return task
 
     def _add(self, legs: list[Leg], record: Record, raw: Any) -> None:
         data, leg = record.data, legs[-1]
-        if record.kind in ("resume", "settle"):
-            return
         if record.kind == "approval" and data["action"] not in self._pending:
             return  # given again after a crash
         if record.kind == "stop" and data["stop"] == leg.stop:
