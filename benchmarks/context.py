@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from benchmarks.speed.work import read_page
 from benchmarks.tau_replay import Endpoint, Recording, schemas_of
 from checkrein import Agent, Budget, tool
-from checkrein.graph import assemble_context, model
+from checkrein.context.window import Window
 
 from support.endpoint import Reply, calls, says  # isort: skip
 
@@ -63,10 +63,12 @@ def metered(reply: Callable[[Json], Reply], sizes: list[int]) -> Callable[[Json]
 
 
 def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
-    def wrapper(*args: Any) -> Any:
-        started = time.thread_time()
-        result = function(*args)
-        times.append(time.thread_time() - started)
+    """The whole process's CPU, since part of the work is on other threads and nothing else runs."""
+
+    async def wrapper(*args: Any) -> Any:
+        started = time.process_time()
+        result = await function(*args)
+        times.append(time.process_time() - started)
         return result
 
     return wrapper
@@ -83,8 +85,8 @@ def long_task(server: Endpoint, rounds: int, window: int = 16_000) -> None:
     budget = Budget(steps=rounds + 1, calls=rounds, attempts=rounds)
     agent = Agent(server.model(), [tool(read_page, effect="read")], window=window, budget=budget)
     with (
-        mock.patch.object(assemble_context, "make_plan", timed(model.make_plan, planning)),
-        mock.patch.object(model, "render", timed(model.render, rendering)),
+        mock.patch.object(Window, "plan", timed(Window.plan, planning)),
+        mock.patch.object(Window, "request", timed(Window.request, rendering)),
     ):
         assert agent.run("Read the report.").answer == "done"
     texts = [prompt(request) for request in server.requests]
