@@ -13,6 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from checkrein.state.lease import Lease
+
+_unwatched = threading.local()
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -21,6 +25,17 @@ class Fault:
     after: float | None = None  # or else seconds into the run, timed by the parent
     lag: float = 0.0  # seconds that each checkpoint takes, as on a slow disk
     wakes: bool = True  # whether a frozen process is continued, or killed
+
+
+def ignore_heartbeats() -> None:
+    """They come at no fixed place, so they would shift the names of the boundaries after them."""
+    beat = Lease.beat
+
+    def unwatched(lease: Lease) -> None:
+        _unwatched.now = True  # for good, since this thread does nothing else
+        beat(lease)
+
+    Lease.beat = unwatched  # type: ignore[method-assign, assignment]
 
 
 class Boundaries:
@@ -56,18 +71,18 @@ class Boundaries:
         saver.put_writes = watched("node's writes", saver.put_writes)
 
     def watch_database(self, database: Any) -> None:
-        rows, inside = database.rows, threading.local()
+        rows = database.rows
 
         def watched(sql: str, *args: Any, **keywords: Any) -> Any:
             renewal = sql.startswith("UPDATE rein_leases")  # these come at no fixed place
-            if sql.startswith("SELECT") or renewal or getattr(inside, "busy", False):
+            if sql.startswith("SELECT") or renewal or getattr(_unwatched, "now", False):
                 return rows(sql, *args, **keywords)
             table = next(word for word in sql.split() if word.startswith("rein_"))
-            inside.busy = True
+            _unwatched.now = True
             try:
                 return self.around(f"{sql.split()[0]} {table}", rows, sql, *args, **keywords)
             finally:
-                inside.busy = False
+                _unwatched.now = False
 
         database.rows, self._idle = watched, database.connection
         self._database = database

@@ -49,6 +49,7 @@ class Scenario:
             for message in messages
             if isinstance(message, ToolMessage)
             and ("sent " in message.text or "rejected" in message.text)
+            and "did not take effect" not in message.text
         }
         for step in STEPS[self.shape]:
             if orders := [order for order in step if order not in ended]:

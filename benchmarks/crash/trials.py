@@ -152,6 +152,6 @@ def _has_begun(agent: Agent, thread: str) -> bool:
     try:
         return any(agent.storage.trace(task.id).records for task in agent.storage.tasks(thread))
     except CheckreinError as error:
-        if "There is no thread" not in str(error):
+        if not str(error).startswith(("There is no thread", "There is no task")):
             raise
         return False

@@ -119,6 +119,12 @@ def test_a_holder_that_is_frozen_inside_a_write_is_not_taken_for_dead(service, p
     assert [finding.endings[0].how for finding in findings] == [first] * 2 + ["answered"] * 2
 
 
+@pytest.mark.parametrize("host", ["facade", "subgraph"])
+def test_a_run_replays_although_a_woken_holder_records_its_calls_late(service, host):
+    scenario, places = Scenario(host, "reconcile", "approval"), ("before", "after")
+    survived([Trial(scenario, (Fault("freeze", f"{at} effect #2"),)) for at in places], service)
+
+
 def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):
     scenario = Scenario("forked", "reconcile", "single", postgres)
     trials = at_boundaries(scenario, service, only=("effect",)) + racing(scenario, service, 1, 0)

@@ -382,3 +382,14 @@ def _act(agent, act, number):
     with suppress(CheckreinError):  # the crash came before the pause was stored
         ids = [action.id for action in agent.storage.tasks("t")[-1].pending][:1]
         agent.resume("t", **{"reject" if act == "no" else "approve": ids})
+
+
+def test_a_rewound_task_replays_along_its_latest_branch():
+    model = ScriptedModel(["First.", call("lookup", key="a"), "Second."])
+    agent = Agent(model, [lookup_tool()], storage=":memory:")
+    thread = {"configurable": {"thread_id": "t"}}
+    agent.graph.invoke({"messages": [HumanMessage("Look.", id="m")]}, thread)
+    [before] = [s for s in agent.graph.get_state_history(thread) if s.next == ("model",)]
+    assert agent.graph.invoke(None, before.config)["answer"] == "Second."
+    report = replay(agent, "t")
+    assert (report.divergence, report.steps) == (None, 2)

@@ -64,24 +64,24 @@ class _Branch:
             return (record.step < newest and not lost) or not self._holds(record)
         calls = self._of_last_step("call")
         if record.kind == "call":
-            same = (raw for old, raw in calls if old.data["source"] == record.data["source"])
-            return record.step < newest or any(raw["final"] for raw in same)
+            ended = {old.data["source"] for old in calls if not old.data["stop"]}
+            return record.step < newest or record.data["source"] in ended
         return record.step < newest or (record.kind == "approval" and bool(calls))
 
     def _holds(self, record: Record) -> bool:
         """Whether the stop took effect, and nothing had removed its cause by then."""
         match stop := record.data["stop"]:
             case Stop.awaiting_approval:
-                decided = {old.data["action"] for old, _ in self._of_last_step("approval")}
+                decided = {old.data["action"] for old in self._of_last_step("approval")}
                 return decided.isdisjoint(action["id"] for action in record.data["pending"])
             case Stop.outcome_unknown:
-                calls = {old.data["source"]: old for old, _ in self._of_last_step("call")}
+                calls = {old.data["source"]: old for old in self._of_last_step("call")}
                 return any(call.data["stop"] == stop for call in calls.values())
         return stop in RESUMABLE or stop == self._stop
 
-    def _of_last_step(self, kind: str) -> list[Entry]:
+    def _of_last_step(self, kind: str) -> list[Record]:
         since = next(reversed(self._replies.values()), 0)
-        return [entry for entry in self.entries[since:] if entry[0].kind == kind]
+        return [record for record, _ in self.entries[since:] if record.kind == kind]
 
 
 def _mark(raw: Any) -> str:
