@@ -1,13 +1,19 @@
 """What lies under a request: signs of life, limits, hanging up, threads, loops and forks."""
 
 import asyncio
+import gzip
+import json
+import random
 import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
+from functools import partial
 
 import httpx2
 import pytest
+from langchain.chat_models import init_chat_model
 from langchain_anthropic import ChatAnthropic
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk, HumanMessage
@@ -80,6 +86,56 @@ def test_a_response_without_end_is_hung_up_on(server, end, monkeypatch):
     assert getattr(error, "kind", None) == {"deadline": "deadline", "size": "failed"}.get(end)
 
 
+@each_of(Responses, DeepSeek, Claude, Gemini, Ollama)
+@pytest.mark.parametrize("status", [200, 500])
+def test_a_compressed_response_counts_at_its_full_size(server, status, monkeypatch):
+    monkeypatch.setattr("checkrein.models.progress.MAX_BYTES", 2**20)
+    server.play(Raw(gzip.compress(b"x" * 2**21), status, {"Content-Encoding": "gzip"}))
+    with pytest.raises(ModelFailure, match="past 1 MB"):
+        run_at_home(asking(server.spec))
+
+
+@each_of(Responses, DeepSeek, Claude, Gemini, Ollama)
+def test_a_compressed_reply_is_read(server):
+    def compressed(request):
+        body = response(server.reply(Step("Small."), request), request).body
+        data = body.encode() if isinstance(body, str) else b"".join(map(event, body))
+        return Raw(gzip.compress(data), headers={"Content-Encoding": "gzip"})
+
+    server.play(compressed)
+    assert "Small." in run_at_home(asking(server.spec)).message.text
+
+
+@each_of(Responses, Claude)
+@pytest.mark.parametrize("status", [200, 500])
+@pytest.mark.parametrize("field", ["http_client", "http_async_client"])
+def test_a_users_own_client_is_hung_up_too_and_left_as_it_was(server, status, field):
+    own = httpx2.Client() if field == "http_client" else httpx2.AsyncClient()
+    model = init_chat_model(server.spec, **{field: own})
+    began, ended = threading.Event(), threading.Event()
+    server.play(lambda _: began.set() or Raw(endless(b" ", 0.02, ended), status))
+    work = Started(asking(model), home_loop())
+    assert began.wait(20)
+    work.cancel()
+    assert ended.wait(20) and not own.event_hooks["response"] and not own.is_closed
+
+
+@each_of(*PROVIDERS)
+def test_closing_an_agents_stream_hangs_up(server):
+    ended = threading.Event()
+
+    def unfinished(request):
+        body = server.unfinished(Step("It is a long story. " * 9), request).body
+        yield body.encode() if isinstance(body, str) else b"".join(map(event, body))
+        yield from endless(b" ", 0.02, ended)
+
+    server.play(lambda request: Raw(unfinished(request)))
+    events = Agent(server.spec).stream("Hello")
+    assert next(events).type == "text"
+    events.close()
+    assert ended.wait(20)
+
+
 GARBAGE = [
     Raw("<html>Welcome</html>"),
     Raw(""),
@@ -97,6 +153,37 @@ def test_whatever_a_server_sends_is_a_named_failure(server):
     for garbage in GARBAGE:
         server.play(garbage)
         assert agent.run("Hello").stop == "model_error"
+
+
+DEEP = json.loads("[" * 300 + "]" * 300)
+ODD = [None, -1, 10**40, float("nan"), True, "", "a\0b", [None], {"type": [7]}, {"\ud800": DEEP}]
+
+
+def places(value):
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(inner, dict | list):
+            yield from places(inner)
+
+
+@each_of(Responses, DeepSeek, Claude, Gemini, Ollama)
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the SDKs warn of what they are sent
+def test_a_reply_with_a_wrong_value_anywhere_leaves_a_thread_that_goes_on(server):
+    chance = random.Random(0)
+
+    def spoilt(request):
+        body = response(server.reply(Step("Well.", [("look", {})]), request), request).body
+        lines = isinstance(body, str)
+        events = json.loads(f"[{','.join(body.splitlines())}]" if lines else json.dumps(body))
+        holder, key = chance.choice(list(places(events)))
+        holder[key] = chance.choice(ODD)
+        return Raw("\n".join(map(json.dumps, events)) if lines else events)
+
+    agent = Agent(server.spec, [tool(lambda: 1, effect="read", name="look", description="Look.")])
+    for _ in range(20):
+        server.play(spoilt, "Fine.")
+        thread = agent.run("Hello").thread_id
+        assert agent.run("And now?", thread_id=thread).answer == "Fine."
 
 
 @each_of(Responses, Claude, Gemini, Ollama)
@@ -142,26 +229,37 @@ def test_a_model_that_its_owner_uses_on_another_loop_is_left_to_them(server, kin
 
 FORKING = """
 import os, sys
+import httpx2
+from langchain.chat_models import init_chat_model
 from checkrein import Agent
-agent = Agent(sys.argv[1], model_timeout=10)
-agent.run("Before.")
+models = [*sys.argv[1:], "text:" + sys.argv[1]]
+for spec in sys.argv[1:3]:
+    models.append(init_chat_model(spec, http_client=httpx2.Client()))
+    models.append(init_chat_model(spec, http_async_client=httpx2.AsyncClient()))
+agents = [Agent(model, model_timeout=10) for model in models]
+def answered(task):
+    return all(agent.run(task).answer == "Done." for agent in agents)
+assert answered("In the parent.")
 if (child := os.fork()) == 0:
-    os._exit(agent.run("In the child.").answer != "Done.")
-sys.exit(os.waitpid(child, 0)[1] != 0 or agent.run("After.").answer != "Done.")
+    os._exit(not answered("In the child."))
+assert os.waitpid(child, 0)[1] == 0 and answered("In the parent.")
 """
 
 
-@each_of(DeepSeek, Claude, Gemini, Ollama)
-def test_a_forked_worker_opens_its_own_connection_and_the_parent_keeps_one(server):
-    ports = []
-    server.play(
-        lambda request: (
-            ports.append(threading.current_thread()) or server.reply(Step("Done."), request)
-        )
-    )
-    subprocess.run([sys.executable, "-c", FORKING, server.spec], check=True, timeout=100)
-    before, child, after = ports  # the server has a thread for each connection
-    assert child is not before and after is before
+def test_a_forked_worker_never_uses_a_connection_of_its_parent(start):
+    senders = defaultdict(list)  # the server has a thread for each connection
+
+    def noted(server, request):
+        senders[threading.current_thread()].append("In the child." in str(request))
+        return server.reply(Step("Done."), request)
+
+    servers = [start(kind) for kind in (DeepSeek, Claude, Gemini, Ollama)]
+    for server in servers:
+        server.play(partial(noted, server))
+    specs = [server.spec for server in servers]
+    subprocess.run([sys.executable, "-c", FORKING, *specs], check=True, timeout=200)
+    assert sum(map(len, senders.values())) == 3 * 9
+    assert all(len(set(each)) == 1 for each in senders.values())
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -113,6 +113,17 @@ def test_reasoning_that_the_provider_no_longer_takes_does_not_end_the_thread(sta
     assert len(server.refusals) == 1
 
 
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [(Claude, "messages.1.content.0"), (Responses, "input[2].id"), (Gemini, "contents[1].parts")],
+)
+def test_a_turn_that_is_refused_for_any_reason_is_sent_plain(start, desk, kind, place):
+    server = start(kind)
+    server.play(calling(OSLO), server.error(400, f"{place}: not valid"), "Sun.")
+    assert Agent(server.spec, desk.tools).run("Weather?").answer == "Sun."
+    assert [server.returned(request)[0] for request in server.requests] == [False, True, False]
+
+
 def test_a_thinking_budget_gives_way_to_a_smaller_cap(start):
     server = start(Claude)
     model = ChatAnthropic(

@@ -127,7 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
         raw = response(endpoint._next(request, self.headers, self.path), request)
         endpoint._closed.wait(raw.delay)
         if isinstance(raw.body, Generator):
-            return self._dribble(raw.body)
+            return self._dribble(raw)
         kind, data = _encoded(raw.body)
         headers = {"Content-Type": kind, "Content-Length": len(data) + raw.drop, **raw.headers}
         self.close_connection = raw.drop
@@ -140,12 +140,14 @@ class _Handler(BaseHTTPRequestHandler):
         except OSError:
             self.close_connection = True
 
-    def _dribble(self, blocks):
+    def _dribble(self, raw):
         self.close_connection = True
-        self.send_response(200)
+        self.send_response(raw.status)
         self.send_header("Content-Type", "text/event-stream")
+        for name, value in raw.headers.items():
+            self.send_header(name, value)
         self.end_headers()
-        with closing(blocks), suppress(OSError):
+        with closing(raw.body) as blocks, suppress(OSError):
             for block in blocks:
                 self.wfile.write(block)
 

@@ -198,7 +198,7 @@ class Responses(Provider):
         items = request["input"]
         for at, item in enumerate(items):
             kinds = ("message", "reasoning", "function_call", "function_call_output")
-            demand(item["type"] in (*kinds, "web_search_call"), f"Unknown item {item['type']}")
+            demand(item["type"] in (*kinds, "web_search_call"), f"input[{at}]: unknown item")
             demand(not item.keys() & {"index"}, "Unknown parameter: index")
             if item["type"] == "reasoning":
                 demand(item.get("encrypted_content") in self.marks, "Item with id 'rs_' not found")
@@ -207,11 +207,11 @@ class Responses(Provider):
                 results = [each for each in items[at:] if "output" in each]
                 demand(item["call_id"] in [each["call_id"] for each in results], "No tool output")
                 demand(
-                    "id" not in item or "rs" + item["id"][2:-2] in str(items[:at]),
+                    "id" not in item or "rs" + str(item["id"])[2:-2] in str(items[:at]),
                     "No 'reasoning' item",
                 )
             if item.get("role") == "assistant":
-                demand(all(part["text"] for part in item["content"]), "A message is empty")
+                demand(all(part["text"] for part in item["content"]), f"input[{at}] is empty")
         for tool in request.get("tools", ()):
             for schema in schemas_in(tool["parameters"]) if tool.get("strict") else ():
                 demand("default" not in schema, "Invalid schema: default is not permitted")
@@ -291,13 +291,14 @@ class Claude(Provider):
         choice = request.get("tool_choice", {}).get("type")
         demand(choice not in ("any", "tool"), "tool_choice: forcing is not supported")
         for at, message in enumerate(request["messages"]):
-            demand(message["content"], "A message is empty")
+            place = f"messages.{at}.content"
+            demand(message["content"], f"{place} is empty")
             for block in message["content"] if isinstance(message["content"], list) else ():
                 kinds = ("text", "thinking", "tool_use", "tool_result", "server_tool_use")
-                demand(block["type"] in (*kinds, "web_search_tool_result"), "Unknown block")
+                demand(block["type"] in (*kinds, "web_search_tool_result"), f"{place}: unknown")
                 demand(not block.keys() & {"index", "phase", "extras"}, "Extra inputs")
                 if block["type"] == "thinking":
-                    sealed = block["signature"].endswith(self.seal(request, at))
+                    sealed = str(block.get("signature")).endswith(self.seal(request, at))
                     demand(sealed, "Invalid `signature`: bound to a different conversation")
                 if block["type"] == "tool_use":
                     demand(block["name"].isascii(), "Invalid name in an earlier call")

@@ -1,54 +1,93 @@
-"""The HTTP clients of the hosted models. The async one is used only on the home loop."""
+"""The HTTP clients of the hosted models. The async ones are used only on the home loop."""
 
 import functools
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing
+from copy import copy
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import httpx
 import httpx2
 
+from checkrein.concurrency import run_at_home
 from checkrein.models.progress import Progress, current
 
+_last_process: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # that used a user's own client
 
-class _Heard(httpx.AsyncByteStream, httpx2.AsyncByteStream):
-    """Clients hide the pings and comments by which a server shows that it is alive."""
 
-    def __init__(self, stream: Any, progress: Progress) -> None:
-        self._stream, self._progress = stream, progress
+class _Heard(
+    httpx.SyncByteStream, httpx.AsyncByteStream, httpx2.SyncByteStream, httpx2.AsyncByteStream
+):
+    """A response's body, unpacked. SDKs hide its pings, and would read it however long it is."""
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for block in self._stream:
+    def __init__(self, response: Any, progress: Progress) -> None:
+        self._packed = type(response)(200, headers=response.headers, stream=response.stream)
+        self._progress = progress
+
+    def __iter__(self) -> Iterator[bytes]:
+        for block in self._packed.iter_bytes():
             self._progress.hear(len(block))
             yield block
 
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async with aclosing(self._packed.aiter_bytes()) as blocks:
+            async for block in blocks:
+                self._progress.hear(len(block))
+                yield block
+
+    def close(self) -> None:
+        self._packed.close()
+
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._packed.aclose()
 
 
-async def _follow(response: Any) -> None:
+def _follow(response: Any) -> None:
     if progress := current.get(None):
         progress.began = response.is_success
+        response.stream = _Heard(response, progress)
+        response.headers.pop("content-encoding", None)
+
+
+async def _afollow(response: Any) -> None:
+    _follow(response)
+    if progress := current.get(None):
         progress.closing.push_async_callback(response.aclose)
-        response.stream = _Heard(response.stream, progress)
 
 
 def followed() -> dict[str, Any]:
     """The argument that makes an async client of httpx or httpx2 report to the current attempt."""
-    return {"event_hooks": {"response": [_follow]}}
+    return {"event_hooks": {"response": [_afollow]}}
 
 
-def shared_client(blocking: bool = False) -> Any:
-    """One for each process: after a fork, a shared socket would give a worker another's reply."""
-    return _client(os.getpid(), blocking)
+def http_client(own: Any, blocking: bool, proxy: str | None = None) -> Any:
+    """A copy of the user's `own` client, or else a shared one, that reports to the current attempt.
+
+    It holds no connection of another process: a shared socket would give a worker another's reply.
+    """
+    process = os.getpid()
+    if own and _last_process.get(own, process) != process:
+        # Closing a copy empties the pool that both use, and leaves the original open.
+        if blocking:
+            copy(own).close()
+        else:
+            run_at_home(copy(own).aclose())
+    if own:
+        _last_process[own] = process
+    client = copy(own or _shared(process, blocking, proxy))
+    hooks = [_follow if blocking else _afollow, *client.event_hooks["response"]]
+    client.event_hooks = client.event_hooks | {"response": hooks}
+    return client
 
 
 @functools.cache  # which also keeps a child from closing what its parent still uses
-def _client(process: int, blocking: bool) -> httpx2.Client | httpx2.AsyncClient:
-    settings: dict[str, Any] = {
-        "limits": httpx2.Limits(max_connections=None, max_keepalive_connections=100),
-        "cookies": CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # it serves every key
-        "follow_redirects": True,
-    }
-    return httpx2.Client(**settings) if blocking else httpx2.AsyncClient(**settings, **followed())
+def _shared(process: int, blocking: bool, proxy: str | None) -> httpx2.Client | httpx2.AsyncClient:
+    return (httpx2.Client if blocking else httpx2.AsyncClient)(
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # it serves every key
+        follow_redirects=True,
+        proxy=proxy,
+    )

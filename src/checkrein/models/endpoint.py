@@ -64,7 +64,6 @@ class Wire(BaseChatOpenAI):
     def _texts(self, request: dict[str, Any], completion: Completion) -> Iterator[str]:
         with closing(self.root_client.post(**request)) as response:
             for block in response.iter_bytes():
-                current.get().hear(unpacked=len(block))
                 yield from filter(None, completion.feed(block))
                 if completion.done:
                     return
@@ -75,7 +74,6 @@ class Wire(BaseChatOpenAI):
             blocks = response.aiter_bytes()
             while not completion.done:
                 block = await anext(blocks, None)
-                current.get().hear(unpacked=len(block or b""))
                 size = response.num_bytes_downloaded if block is None else len(block)
                 for text in filter(None, await worked(size, completion.feed, block)):
                     yield text

@@ -74,7 +74,7 @@ _QUIRKS: dict[Quirk, str] = {
     r"|missing\W+reasoning_content",
     "signed calls": r"missing a thought_signature",
     "no turns": r"signature|`thinking`|encrypted|'reasoning' item|item\W+(?:with id\W+)?rs_"
-    r"|tool_use\W+(?:ids?|block|with)",
+    r"|tool_use\W+(?:ids?|block|with)|messages\.\d+\.content|(?:input|contents)\[\d",
 }
 _PERMANENT = re.compile(
     r"invalid[_ ]?(?:request|api|param|prompt|arg)|authenticat|permission|data_?inspection", re.I

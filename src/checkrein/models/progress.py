@@ -43,11 +43,11 @@ class Progress:
     def silence(self) -> float:
         return time.monotonic() - self._heard
 
-    def hear(self, received: int = 0, unpacked: int = 0) -> None:
+    def hear(self, received: int = 0, parsed: int = 0) -> None:
         """Called by whoever reads the response. It raises to make them stop."""
         self._heard = time.monotonic()
         self._received += received
-        self._size += unpacked
+        self._size += parsed
         if self._left:
             raise CheckreinError("Nobody waits for the response")
         if max(self._received, self._size) > MAX_BYTES:
@@ -81,7 +81,7 @@ class Progress:
         """Gives the chunk's text, unless that is commentary and so no part of an answer."""
         blocks = blocks_of(chunk)
         self._commentary |= {b.get("index") for b in blocks if b.get("phase") == "commentary"}
-        self.hear(unpacked=_CHUNK + len(str(chunk.content)))
+        self.hear(parsed=_CHUNK + len(str(chunk.content)))
         return "" if any(b.get("index") in self._commentary for b in blocks) else chunk.text
 
     def _passed_on(self, text: str) -> str:

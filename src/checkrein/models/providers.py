@@ -100,7 +100,7 @@ class OpenAI(Hosted):
         return super().quirks() | {quirk for quirk, holds in known.items() if holds}
 
     def connected(self) -> BaseChatModel:
-        from checkrein.models.connections import shared_client
+        from checkrein.models.connections import http_client
         from checkrein.models.endpoint import with_wire
 
         model, prefix = self.model, "" if self.blocking else "async_"
@@ -108,7 +108,7 @@ class OpenAI(Hosted):
         root = getattr(model, f"root_{prefix}client").with_options(
             max_retries=0,
             timeout=self.timeout + 1 if self.blocking else None,  # it ends a thread that was left
-            http_client=own or shared_client(self.blocking),
+            http_client=http_client(own, self.blocking),
         )
         _ = with_wire(model), root.responses  # their first use is too slow for the loop
         clients = {f"root_{prefix}client": root, f"{prefix}client": root.chat.completions}
@@ -162,15 +162,17 @@ class Anthropic(Hosted):
         self.binds_thinking = not self._thinking_budget
 
     def connected(self) -> BaseChatModel:
-        from checkrein.models.connections import shared_client
+        from checkrein.models.connections import http_client
 
         model = self.model
-        changes = {"max_retries": 0, "stream_chunk_timeout": None, "stream_usage": True}
+        changes: dict[str, Any] = {"max_retries": 0, "stream_chunk_timeout": None, "stream_usage": True}
         for name in ("client", "async_client"):
             if own := getattr(model, name):
                 changes[name] = own.with_options(max_retries=0)
-        if not (self.blocking or model.async_client or model.anthropic_proxy):
-            changes["http_async_client"] = model.http_async_client or shared_client()
+        field = "http_client" if self.blocking else "http_async_client"
+        changes[field] = http_client(getattr(model, field), self.blocking, model.anthropic_proxy)
+        if self.blocking:
+            changes["default_request_timeout"] = self.timeout + 1  # it ends a thread that was left
         copy = _copy(model, **changes)
         for name in list(vars(copy)):  # the clients that the user's model has already opened
             if isinstance(getattr(type(copy), name, None), cached_property):
