@@ -4,10 +4,12 @@ import asyncio
 import json
 
 import pytest
+from genai_prices import Usage, calc_price
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_openai import ChatOpenAI
 from langgraph.graph import MessagesState, StateGraph
 from support.desk import Desk
 from support.endpoint import Endpoint, Raw, calls, chunk, error, event, says
@@ -19,7 +21,7 @@ from checkrein.concurrency import at_home, run_at_home
 from checkrein.models.envelope import Completion
 from checkrein.models.lineup import Lineup
 from checkrein.models.reading import read_reply, stored_message
-from checkrein.models.request import Request
+from checkrein.models.request import Answered, Request
 from checkrein.timing import Deadline
 
 
@@ -204,6 +206,23 @@ def test_a_long_and_mostly_cached_prompt_is_priced(name, prices, dollars):
     with Endpoint(says("Hi.", usage=usage)) as server:
         cost = Agent(server.model(name), prices=prices).run("Hello").usage.cost
     assert cost == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize(
+    ("name", "url", "seller"),
+    [
+        ("openai/gpt-oss-120b", "https://api.groq.com/openai/v1", "groq"),
+        ("openai/gpt-oss-120b", "https://openrouter.ai/api/v1", "openrouter"),
+        ("deepseek-flash", "https://gateway.example/v1", "deepseek"),
+        ("models/gemini-3.5-flash", "https://gateway.example/v1", "google"),
+    ],
+)
+def test_the_price_is_that_of_whoever_serves_the_model_or_else_its_makers(name, url, seller):
+    lineup = Lineup([ChatOpenAI(model=name, base_url=url, api_key="k")], timeout=1, prices={})
+    counts = {"input_tokens": 9000, "output_tokens": 100}
+    reply = AIMessage("Hi.", usage_metadata=counts | {"total_tokens": 9100})
+    listed = calc_price(Usage(**counts), name.removeprefix("models/"), provider_id=seller)
+    assert lineup.used(Answered(reply, name), 0).cost == pytest.approx(float(listed.total_price))
 
 
 @pytest.mark.parametrize("count", [10**30, -5, "many", 10**6])

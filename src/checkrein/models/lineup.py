@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage
 from checkrein.errors import UsageError
 from checkrein.models.client import Client
 from checkrein.models.names import default_window, describe_model
-from checkrein.models.prices import Bill, ListPrice, Price, find_price
+from checkrein.models.prices import Bill, ListPrice, Price
 from checkrein.models.request import Answered, Listener, ModelFailure, Request
 from checkrein.state.budget import Usage
 from checkrein.timing import Deadline, backoff
@@ -35,10 +35,9 @@ class Lineup:
         if isinstance(provider_tools, dict) or not all(isinstance(t, dict) for t in provider_tools):
             raise UsageError('provider_tools is a list of dicts, like [{"type": "web_search"}].')
         self._clients = [Client(spec, timeout) for spec in specs]
-        self.models = [client.model for client in self._clients]
-        self.described = [describe_model(model) for model in self.models]
-        self.window = min(map(default_window, self.models))
-        self._prices = prices
+        self.described = [describe_model(client.model) for client in self._clients]
+        self.window = min(default_window(client.model) for client in self._clients)
+        self._given_prices = prices
         first = self._clients[0].provider
         for client in self._clients:
             same = (type(client.provider), client.provider.server) == (type(first), first.server)
@@ -47,18 +46,27 @@ class Lineup:
 
     def load(self) -> None:
         """Do what is slow and blocks. The embedded model may take minutes to fetch."""
-        if load := getattr(self.models[0], "load", None):
+        if load := getattr(self._clients[0].model, "load", None):
             load()
         self._clients[0].connect()
-        self._known_prices()
+        _ = self._prices
+
+    @cached_property
+    def _prices(self) -> dict[str, Price | ListPrice]:
+        """Those that are known, by model name. Of two models with one name, the first counts."""
+        known: dict[str, Price | ListPrice] = {}
+        for client in self._clients:
+            if price := self._given_prices.get(client.name) or client.provider.price(client.name):
+                known.setdefault(client.name, price)
+        return known
 
     @cached_property
     def caches_prefix(self) -> bool:
         """Whether a change to the start of a request costs money or reasoning."""
-        prices = (find_price(each, self._prices) for each in self.described)
+        paid = {name for name, price in self._prices.items() if price.of(1, 0)}
         return any(
-            client.native and (client.provider.binds_thinking or bool(price and price.of(1, 0)))
-            for client, price in zip(self._clients, prices, strict=True)
+            client.native and (client.provider.binds_thinking or client.name in paid)
+            for client in self._clients
         )
 
     async def ask(
@@ -97,12 +105,11 @@ class Lineup:
     @property
     def priced(self) -> bool:
         """Whether the first model's price is known."""
-        return find_price(self.described[0], self._prices) is not None
+        return self._clients[0].name in self._prices
 
     def require_prices(self) -> None:
-        for described in self.described:
-            if find_price(described, self._prices) is None:
-                name = described["name"]
+        for client in self._clients:
+            if (name := client.name) not in self._prices:
                 raise UsageError(
                     f"The budget caps cost, but the price of {name!r} is not known. Pass "
                     f"prices={{{name!r}: Price(input=..., output=...)}}, "
@@ -111,21 +118,21 @@ class Lineup:
 
     def most_cost(self, prompt_tokens: int, reply_tokens: int) -> float:
         """The cost of such a request on the dearest model."""
-        return max((p.of(prompt_tokens, reply_tokens) for p in self._known_prices()), default=0.0)
+        return max((p.of(prompt_tokens, reply_tokens) for p in self._prices.values()), default=0.0)
 
     def affordable(self, prompt_tokens: int, dollars: float) -> float:
         """The reply tokens that `dollars` buy, after a prompt that is already paid for."""
         rates = [
             (price.of(prompt_tokens, 1000) - price.of(prompt_tokens, 0)) / 1000
-            for price in self._known_prices()
+            for price in self._prices.values()
         ]
         return min((dollars / rate for rate in rates if rate), default=math.inf)
 
     def used(self, answered: Answered, estimated_prompt: int) -> Usage:
         """What the provider reports; an estimate where it reports nothing."""
         bill = Bill.of(answered.message, estimated_prompt)
-        named = (each for each in self.described if each["name"] == answered.model)
-        price = find_price(next(named, self.described[0]), self._prices)
+        names = [client.name for client in self._clients]  # a replayed reply may be another's
+        price = self._prices.get(answered.model if answered.model in names else names[0])
         return Usage(
             steps=1,
             input_tokens=bill.input_tokens,
@@ -134,6 +141,3 @@ class Lineup:
             cached_tokens=bill.cache_read_tokens,
             reasoning_tokens=bill.output_reasoning_tokens,
         )
-
-    def _known_prices(self) -> list[Price | ListPrice]:
-        return [price for each in self.described if (price := find_price(each, self._prices))]

@@ -1,6 +1,7 @@
 """What a model's tokens cost."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -67,6 +68,8 @@ class ListPrice:
     """The rates in genai-prices, which vary with caching and with the length of the prompt."""
 
     name: str
+    address: str | None = None
+    provider: str | None = None
 
     def of(self, input_tokens: int, output_tokens: int) -> float:
         """At most: the whole prompt may be written to the cache."""
@@ -76,24 +79,17 @@ class ListPrice:
         import genai_prices  # slow to import, and its table is bundled: nothing is fetched
 
         usage = genai_prices.Usage(**{name: count for name, count in vars(bill).items() if count})
-        return float(genai_prices.calc_price(usage, self.name).total_price)
-
-
-def find_price(model: Mapping[str, object], given: Mapping[str, Price]) -> Price | ListPrice | None:
-    """The user's price for the model so described, or else its list price."""
-    name = str(model.get("name"))
-    if name in given:
-        return given[name]
-    provider = str(model.get("provider"))
-    if "local" in provider or ("ollama" in provider and "cloud" not in name):
-        return Price(0, 0)
-    return None if provider == "scripted" else _listed(name)
+        seller: dict[str, Any] = {"provider_id": self.provider, "provider_api_url": self.address}
+        return float(genai_prices.calc_price(usage, self.name, **seller).total_price)
 
 
 @lru_cache(maxsize=64)
-def _listed(name: str) -> ListPrice | None:
-    try:
-        ListPrice(name).of(1, 1)
-    except LookupError:
-        return None
-    return ListPrice(name)
+def list_price(name: str, address: str | None, provider: str | None) -> ListPrice | None:
+    """That of whoever serves the model, and failing that, of whoever made it."""
+    name = name.removeprefix("models/")  # as Gemini's are also written
+    served = [ListPrice(name, address=address)] if address else []
+    for price in (*served, ListPrice(name, provider=provider), ListPrice(name)):
+        with suppress(LookupError):
+            price.of(1, 1)
+            return price
+    return None

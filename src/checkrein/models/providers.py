@@ -11,6 +11,7 @@ from langchain_core.language_models import BaseChatModel
 from checkrein.models import dialects
 from checkrein.models.dialects import Dialect, as_tool, conservative
 from checkrein.models.faults import Quirk, Quirks
+from checkrein.models.prices import ListPrice, Price, list_price
 from checkrein.models.turns import Origin
 
 Functions = Sequence[dict[str, Any]]
@@ -26,7 +27,8 @@ class Provider:
     hosted = False  # it calls a server: names must suit one, and a stream shows that it is alive
     says_why_it_ended = False
     binds_thinking = False
-    server = ""  # which one, where many providers share a format
+    url: str | None = None  # where many providers share a format
+    server = ""  # its host and port
     cap = "max_tokens"  # the field that limits a reply
     none: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
     key, address = "which is wrong or missing", "the server's address"  # for advice after an error
@@ -45,6 +47,13 @@ class Provider:
     def quirks(self) -> set[Quirk]:
         """Those that are known before the server has refused anything."""
         return {"only streams"} if getattr(self.model, "streaming", None) is True else set()
+
+    def price(self, name: str) -> Price | ListPrice | None:
+        """This may block."""
+        if "local" in self.name or ("ollama" in self.name and "cloud" not in name):
+            return Price(0, 0)
+        seller = next(iter(_packages(self.model)), "").removeprefix("langchain_")
+        return None if self.name == "scripted" else list_price(name, self.url, seller or None)
 
     def connected(self) -> BaseChatModel:
         """The model for this process, with its own retries off. This may block."""
@@ -83,8 +92,8 @@ class OpenAI(Hosted):
         super().__init__(model, timeout)
         self._name = model.model_name or ""
         url = model.root_async_client.base_url
-        self.server = f"{url.host}:{url.port or ''}"
-        self._official = url.host.endswith(("openai.com", "azure.com"))
+        self.url, self.server = str(url), f"{url.host}:{url.port or ''}"
+        self._official = url.host.endswith(("openai.com", "azure.com")) or "azure" in self.name
         self.blocking |= bool(model.root_client and model.root_client.base_url != url)
         if (key := next(iter(model.lc_secrets.values()), Provider.key)) != "OPENAI_API_KEY":
             self.key, self.address = key, Provider.address
@@ -165,7 +174,11 @@ class Anthropic(Hosted):
         from checkrein.models.connections import http_client
 
         model = self.model
-        changes: dict[str, Any] = {"max_retries": 0, "stream_chunk_timeout": None, "stream_usage": True}
+        changes: dict[str, Any] = {
+            "max_retries": 0,
+            "stream_chunk_timeout": None,
+            "stream_usage": True,
+        }
         for name in ("client", "async_client"):
             if own := getattr(model, name):
                 changes[name] = own.with_options(max_retries=0)
@@ -267,10 +280,15 @@ _BY_PACKAGE = {
 
 
 def provider_of(model: BaseChatModel) -> type[Provider]:
-    mro = type(model).__mro__
-    packages = {kind.__module__.partition(".")[0] for kind in mro if from_langchain(kind)}
-    known = (provider for package, provider in _BY_PACKAGE.items() if package in packages)
-    return next(known, Hosted if packages - {"langchain_core"} else Provider)
+    packages = _packages(model)
+    known = (_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE)
+    return next(known, Hosted if packages else Provider)
+
+
+def _packages(model: BaseChatModel) -> list[str]:
+    """The integrations that its class comes from, the nearest first."""
+    modules = (kind.__module__ for kind in type(model).__mro__ if from_langchain(kind))
+    return [name.partition(".")[0] for name in modules if not name.startswith("langchain_core")]
 
 
 def type_name(model: BaseChatModel) -> str:
