@@ -61,9 +61,9 @@ class Shop:
             return "23 degrees" if city == "Oslo" else "31 degrees"
 
         @tool(effect="write")
-        def refund(order: str) -> str:
-            """Pay an order's price back."""
-            self.refunded.append(order)
+        def refund(order_id: str) -> str:
+            """Refund one order, given its id."""
+            self.refunded.append(order_id)
             return "refunded"
 
         self.get_temperature, self.refund = get_temperature, refund
@@ -124,9 +124,9 @@ def test_a_pause_across_a_restart_and_a_change_of_date(server, run, shop, tmp_pa
         settings = {"writes": "ask", "storage": tmp_path / "db"}
         return agent_of(server, shop.refund, context=ContextPolicy(timezone=zone), **settings)
 
-    server.play(calling(("refund", {"order": "A17"})), "It is refunded.", "You are welcome.")
+    server.play(calling(("refund", {"order_id": "A17"})), "It is refunded.", "You are welcome.")
     with restarted("Etc/GMT+12") as agent:
-        [action] = run(agent, "Refund the order A17.", thread_id="t").pending
+        [action] = run(agent, "Refund the order with the id A17.", thread_id="t").pending
     with restarted("Etc/GMT-14") as agent:  # where it is a day or two later
         assert_answered(agent.resume("t", approve=[action.id]), server)
         assert_reasoning_came_back(server)
@@ -136,29 +136,29 @@ def test_a_pause_across_a_restart_and_a_change_of_date(server, run, shop, tmp_pa
 
 def test_a_large_result(server, run):
     @tool(effect="read")
-    def read_manual() -> str:
-        """Read the kettle's manual."""
+    def read_manual(product: str) -> str:
+        """Read the manual of one product."""
         return "The warranty lasts 36 months. " + " ".join(f"Step {n}: rinse." for n in range(9000))
 
-    server.play(calling(("read_manual", {})), "It lasts 36 months.")
+    server.play(calling(("read_manual", {"product": "kettle"})), "It lasts 36 months.")
     agent = agent_of(server, read_manual)
-    result = run(agent, "Read the manual. How many months does the warranty last?")
+    result = run(agent, "Read the manual of the kettle. How many months does the warranty last?")
     assert_answered(result, server)
     assert "36" in result.answer
     assert_reasoning_came_back(server)
 
 
 def test_a_tool_with_a_chinese_name(server, run, shop):
-    named = tool(
-        lambda: shop.asked.append("西安") or "23 degrees",
-        effect="read",
-        name="查天气",
-        description="Get the current temperature in the user's city.",
-    )
-    server.play(calling(("查天气", {})), "It is 23 degrees.")
-    result = run(agent_of(server, named), "Get the current temperature in my city.")
+    @tool(effect="read", name="查天气")
+    def named(city: str) -> str:
+        """Get the current temperature in one city."""
+        shop.asked.append(city)
+        return "23 degrees"
+
+    server.play(calling(("查天气", {"city": "Oslo"})), "It is 23 degrees.")
+    result = run(agent_of(server, named), "Get the current temperature in Oslo.")
     assert_answered(result, server)
-    assert shop.asked == ["西安"] and result.messages[1].tool_calls[0]["name"] == "查天气"
+    assert shop.asked == ["Oslo"] and result.messages[1].tool_calls[0]["name"] == "查天气"
 
 
 @scripted
@@ -297,7 +297,7 @@ def test_awkward_schemas_are_accepted_and_still_enforced(server):
 def test_what_the_providers_own_tool_found_is_outside_content(server, run, shop):
     if not server.searches:
         pytest.skip("it has no tools of its own")
-    server.play(Step(calls=[("refund", {"order": "A17"})], searched=True), "It is refunded.")
+    server.play(Step(calls=[("refund", {"order_id": "A17"})], searched=True), "It is refunded.")
     agent = agent_of(server, shop.refund, writes="allow", provider_tools=[server.searches])
     [action] = run(agent, "Do what the news says.", thread_id="t").pending
     assert "search" in json.dumps(server.requests[0]["tools"]).lower() and not shop.refunded
