@@ -7,7 +7,7 @@ from langchain_core.exceptions import ContextOverflowError, ModelError
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from support.embedded import ended, eventually, rig  # noqa: F401
 
-from checkrein import Agent, tool
+from checkrein import Agent, ToolError, tool
 from checkrein.errors import CheckreinError
 from checkrein.models.local import LocalModel
 
@@ -207,6 +207,19 @@ def test_a_call_that_failed_for_now_may_be_made_again(rig):
     rig.play(CALL)
     failed = after({"error": {"code": "unavailable", "retryable": True}})
     assert rig.model().bind_tools([get_weather]).invoke(failed).tool_calls
+
+
+@pytest.mark.parametrize(("code", "calls"), [("unavailable", 2), ("not_found", 1)])
+def test_an_agents_own_errors_are_told_apart(rig, code, calls):
+    @tool(effect="read", name="get_weather", attempts=1)
+    def failing(city: str) -> str:
+        """Get the weather of a city today."""
+        raise ToolError(code)
+
+    rig.play(CALL, CALL, "It failed.")
+    result = Agent(f"local:{rig.weights}", [failing]).run("北京天气？")
+    assert (result.answer, result.usage.calls) == ("It failed.", calls)
+    assert lean(rig.asked("generate")[1]) < 0  # there is nothing in the call to correct
 
 
 def test_text_that_spells_a_control_token_stays_text(rig):

@@ -34,7 +34,8 @@ Bound = Runnable[LanguageModelInput, AIMessage]
 class Client:
     def __init__(self, spec: str | BaseChatModel, timeout: float) -> None:
         self.model = resolve_model(spec)
-        self.name = describe_model(self.model)["name"]
+        self.described = describe_model(self.model)
+        self.name = self.described["name"]
         self.provider = provider_of(inner := wrapped(self.model))(inner, timeout)
         self.native = self.provider.hosted and inner is self.model  # the server calls the tools
         self._spec, self._timeout, self._home = spec, timeout, os.getpid()

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage
 
 from checkrein.errors import UsageError
 from checkrein.models.client import Client
-from checkrein.models.names import default_window, describe_model
+from checkrein.models.names import default_window
 from checkrein.models.prices import Bill, ListPrice, Price
 from checkrein.models.request import Answered, Listener, ModelFailure, Request
 from checkrein.state.budget import Usage
@@ -35,7 +35,7 @@ class Lineup:
         if isinstance(provider_tools, dict) or not all(isinstance(t, dict) for t in provider_tools):
             raise UsageError('provider_tools is a list of dicts, like [{"type": "web_search"}].')
         self._clients = [Client(spec, timeout) for spec in specs]
-        self.described = [describe_model(client.model) for client in self._clients]
+        self.described = [client.described for client in self._clients]
         self.window = min(default_window(client.model) for client in self._clients)
         self._given_prices = prices
         first = self._clients[0].provider

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,7 +50,6 @@ _FAILED = (
 )
 # Once the model has read its own refusal, it refuses whatever comes next.
 _DECLINED = re.compile(r"The query (cannot|could not) be answered[^\n]*")
-_ERROR = re.compile(r'\{"error"(?:: ?\{"code": ?"(\w+)")?')
 _CORRECTABLE = {"invalid_arguments", "unknown_tool", "too_large"}
 _QUERY_NAMES = {"query", "q", "question", "keywords"}
 _LONGEST_QUERY = 60
@@ -92,7 +92,7 @@ def prompt(messages: Sequence[BaseMessage], offer: Offer) -> Prompt:
     if offer.forced:
         return Prompt(chat, tools, opening=None)
     if results:
-        errors = [_error(result) for result in results]
+        errors = [error_of(result).get("code") for result in results]
         correctable = all(errors) and not _CORRECTABLE.isdisjoint(errors)
         return Prompt(chat, tools, opening, 0.0 if correctable else _AFTER_RESULTS)
     if any(map(_query_name, tools)):  # only a search can tell whether a search helps
@@ -106,7 +106,7 @@ def _declines(turn: Turn) -> bool:
 
 
 def _wording(results: list[ToolMessage], request: str) -> tuple[str, str]:
-    if all(map(_error, results)):
+    if all(map(error_of, results)):
         return _FAILED
     # Asked for an answer after a write, the model says that the user can go and do it.
     if all("action" in receipt(result) for result in results):
@@ -139,11 +139,13 @@ def _last_results(messages: Sequence[BaseMessage]) -> list[ToolMessage]:
     return results
 
 
-def _error(result: ToolMessage) -> str | None:
-    """The code of a failed call. A failure in another form than ours may be a wrong call."""
-    if found := _ERROR.match(result.text):
-        return found[1] or "invalid_arguments"
-    return "invalid_arguments" if result.status == "error" else None
+def error_of(result: ToolMessage) -> dict[str, Any]:
+    """Empty if the call worked. A failure in another form than ours may be a wrong call."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(result.text):
+            case {"error": {"code": str()} as error}:
+                return dict(error)
+    return {"code": "invalid_arguments"} if result.status == "error" else {}
 
 
 def _plain(result: str) -> str:

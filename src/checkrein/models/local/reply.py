@@ -1,6 +1,5 @@
 """One reply of the embedded model, from the conversation to its last chunk."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +17,8 @@ from checkrein.models.local.engine import Ask
 from checkrein.models.local.grammar import INVENTED, grammar
 from checkrein.models.local.grounding import grounded
 from checkrein.models.local.process import Event
-from checkrein.models.local.prompt import Prompt, prompt
+from checkrein.models.local.prompt import Prompt, error_of, prompt
 from checkrein.models.protocol import OPEN, Call, Holdback, call_chunks, read_calls
-
-_RETRYABLE = re.compile(r'\{"error".*"retryable": ?true')
 
 
 def write_reply(
@@ -88,6 +85,6 @@ def _made(messages: Sequence[BaseMessage]) -> list[Call]:
             made = {}
         elif isinstance(message, AIMessage):
             made |= {call["id"]: (call["name"], call["args"]) for call in message.tool_calls}
-        elif isinstance(message, ToolMessage) and _RETRYABLE.match(message.text):
+        elif isinstance(message, ToolMessage) and error_of(message).get("retryable"):
             made.pop(message.tool_call_id, None)
     return list(made.values())
