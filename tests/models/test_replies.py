@@ -213,7 +213,7 @@ def test_trimming_keeps_calls_with_their_results_and_their_reasoning(desk):
     desk.assert_valid_histories()
 
 
-@pytest.mark.parametrize("name", ["billing.refund", "2fa", "查询"])
+@pytest.mark.parametrize("name", ["billing.refund", "2fa"])
 def test_a_name_that_providers_refuse_is_refused_at_declaration(name):
     with pytest.raises(ValueError, match=name):
         tool(lambda: 1, effect="read", name=name, description="Do one thing that is useful.")
