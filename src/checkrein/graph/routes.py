@@ -47,8 +47,8 @@ def after_approval(state: Progress) -> str:
 
 
 def after_tools(state: Progress) -> str:
-    if state["stop"] == Stop.answered:  # a typed answer is a call of `final_answer`
-        return "answered"
+    if state["stop"] == Stop.answered:  # by a call of `final_answer`
+        return "typed_answer"
     if state["stop"] == Stop.repeated_call:  # one hash of tool and arguments came too often
         return "repeated_call"
     return "stopped" if state["stop"] else "results"

@@ -59,8 +59,8 @@ def build_graph(setup: Setup) -> Graph:
         "execute_tools",
         routes.after_tools,
         results="assemble_context",
-        answered="finish",
-        repeated_call="finish",
+        repeated_call="finish",  # a drawing labels the edge with the alphabet's first of these
+        typed_answer="finish",
         stopped="finish",
     )
     graph.add_edge("finish", END)

@@ -11,7 +11,8 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -19,6 +20,7 @@ from psycopg import Connection
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
+from checkrein.concurrency import at_fork
 from checkrein.errors import StorageError, UsageError
 
 SIZE = 8  # connections at most; each is held for one statement, never across a model or a tool
@@ -88,13 +90,14 @@ class Connections:
     def close(self) -> None:
         self._closed = True
         for pool in [*self._pools.values()]:
-            _close_all(pool.idle, pool.pid)
+            _close_all(pool.idle)
 
     def _connect(self) -> Connection[Any]:
         """Nothing has been sent yet, so this alone is safe to try again."""
         while True:
             try:
                 connection = psycopg.connect(autocommit=True, **self._settings)
+                _made.add(connection)
                 connection.execute(_SESSION)
             except psycopg.OperationalError:
                 self._down_since = min(self._down_since, time.monotonic())
@@ -108,10 +111,9 @@ class Connections:
 
 class _Pool:
     def __init__(self, size: int) -> None:
-        self.pid = os.getpid()
         self.places = threading.Semaphore(size)
         self.idle: list[Connection[Any]] = []
-        weakref.finalize(self, _close_all, self.idle, self.pid)
+        weakref.finalize(self, _close_all, self.idle)
 
     def take(self) -> Connection[Any] | None:
         while True:
@@ -135,14 +137,23 @@ class _Pool:
 
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-_inherited: list[Connection[Any]] = []
+_made: weakref.WeakSet[Connection[Any]] = weakref.WeakSet()
 
 
-def _close_all(idle: list[Connection[Any]], owner: int) -> None:
+def _disown() -> None:
+    """A child must not end its parent's sessions, nor keep their locks alive after the parent."""
+    with Path(os.devnull).open("r+b") as nothing:
+        for connection in _made:
+            with suppress(psycopg.Error):  # it is closed
+                os.dup2(nothing.fileno(), connection.fileno(), inheritable=False)
+    _made.clear()
+
+
+at_fork(after_in_child=_disown)
+
+
+def _close_all(idle: list[Connection[Any]]) -> None:
     connections, idle[:] = [*idle], []
-    if owner != os.getpid():
-        _inherited.extend(connections)  # closing one after a fork would end the parent's session
-        return
     for connection in connections:
         connection.close()
 

@@ -3,8 +3,17 @@
 import asyncio
 import inspect
 import secrets
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+)
 from concurrent.futures import Future
+from contextlib import aclosing, closing, nullcontext
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
@@ -116,7 +125,8 @@ class Attempt:
 
     def _finish(self, result: Any) -> Any:
         if isinstance(result, Iterator):
-            return [*map(self._counter(), with_names(result))]
+            with closing(result) if isinstance(result, Generator) else nullcontext():
+                return [*map(self._counter(), with_names(result))]
         return plain(result, self._job.contract.fields)
 
     async def _finish_async(self, result: Any) -> Any:
@@ -124,7 +134,8 @@ class Attempt:
             result = await result
         if _is_stream(result):
             count = self._counter()
-            return [count(item) async for item in result]
+            async with aclosing(result) if isinstance(result, AsyncGenerator) else nullcontext():
+                return [count(item) async for item in result]
         return await threads.run(self._finish, result)  # a late cancel must not lose the result
 
     def _counter(self) -> Callable[[Any], Any]:
