@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from checkrein.storage import Storage
     from checkrein.tools.context import ToolContext
     from checkrein.tools.declare import tool
+    from checkrein.tools.later import Later
     from checkrein.tools.limits import Limit, Service
     from checkrein.tools.values import Page
 
@@ -24,6 +25,7 @@ __all__ = [
     "Budget",
     "CheckreinError",
     "ContextPolicy",
+    "Later",
     "Limit",
     "NotOwner",
     "Page",
@@ -55,6 +57,7 @@ _HOMES = {
     "storage": "Storage",
     "tools.context": "ToolContext",
     "tools.declare": "tool",
+    "tools.later": "Later",
     "tools.limits": "Limit Service",
     "tools.values": "Page",
 }

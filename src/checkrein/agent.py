@@ -1,35 +1,54 @@
 """The facade."""
 
+import asyncio
 import os
-import secrets
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Generic, Self, TypedDict, Unpack
+from typing import Any, Generic, Self, Unpack
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool
 
-from checkrein.concurrency import run_at_home
+from checkrein.attach import follow
+from checkrein.concurrency import at_home, run_at_home
 from checkrein.context.evidence import pin
 from checkrein.context.policy import ContextPolicy, TaskContract
-from checkrein.digests import digest
 from checkrein.driver import Driver
 from checkrein.errors import ToolError, UsageError
 from checkrein.events import EventOf, OutputT
+from checkrein.holders import cancel
 from checkrein.models.lineup import Lineup
 from checkrein.models.prices import Price
+from checkrein.opening import call_request
+from checkrein.options import (
+    CallOptions,
+    ResumeOptions,
+    RunOptions,
+    Task,
+    arguments_of,
+    caller_of,
+    check_keywords,
+    history_of,
+    message_id,
+    request_of,
+)
+from checkrein.restart import DepsFor, recover
 from checkrein.result import Result
 from checkrein.run import Caller
-from checkrein.setup import Setup, ToolChoice, fill_toolbox
+from checkrein.setup import Instructions, Setup, ToolChoice, fill_toolbox
 from checkrein.state.budget import Budget
+from checkrein.state.ledger import Action
 from checkrein.state.principal import ANONYMOUS, Principal
+from checkrein.state.records import Brief
 from checkrein.storage import Storage
-from checkrein.streaming import Work, astreamed, awaited, streamed
+from checkrein.streaming import Work, astreamed, awaited, launched, streamed
 from checkrein.tools.approval import decisions_from
 from checkrein.tools.declare import Target
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
 from checkrein.tools.settings import PERIOD, Kind, check_settings, instance_of
+from checkrein.transcript import conversation
 
 _KINDS = {
     "model_timeout": PERIOD,
@@ -42,21 +61,6 @@ _KINDS = {
 }
 
 
-class RunOptions(TypedDict, total=False):
-    thread_id: str | None
-    principal: Principal | None
-    tool_choice: ToolChoice | None
-    request_id: str | None  # a request that is delivered again continues its first task
-
-
-class ResumeOptions(TypedDict, total=False):
-    approve: Iterable[str]
-    reject: Mapping[str, str] | Iterable[str]  # a reason by action id, or just ids
-    edit: Mapping[str, Mapping[str, Any]]  # new arguments by action id
-    approver: str | None
-    principal: Principal | None
-
-
 class Agent(Generic[OutputT]):
     """A model, its tools and their limits. One agent serves any number of threads at once."""
 
@@ -65,7 +69,7 @@ class Agent(Generic[OutputT]):
         model: str | BaseChatModel,
         tools: Iterable[Target] = (),
         *,
-        instructions: str = "",
+        instructions: Instructions = "",
         output: type[OutputT] | None = None,
         budget: Budget | None = None,
         window: int | None = None,
@@ -82,11 +86,13 @@ class Agent(Generic[OutputT]):
         contract: TaskContract | None = None,
         redact: Callable[[str], str] | None = None,
         provider_tools: Sequence[dict[str, Any]] = (),
+        name: str = "",
+        on_pending: Callable[[Action], object] | None = None,
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool) or isinstance(fallback_models, str):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
         tools = list(tools or ())
-        self._given = {name: value for name, value in locals().items() if name != "self"}
+        self._given = {key: value for key, value in locals().items() if key != "self"}
         context, contract, prices = (
             context or ContextPolicy(),
             contract or TaskContract(),
@@ -102,6 +108,7 @@ class Agent(Generic[OutputT]):
         self._setup = Setup(
             lineup=lineup,
             toolbox=fill_toolbox(tools, writes, output, context.pins, contract),
+            name=name,
             instructions=instructions,
             budget=budget or Budget(),
             window=lineup.window if window is None else window,
@@ -113,6 +120,7 @@ class Agent(Generic[OutputT]):
             context=context,
             contract=contract,
             redact=redact,
+            on_pending=on_pending,
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file
             asker=lineup,
         )
@@ -131,36 +139,98 @@ class Agent(Generic[OutputT]):
         """A new agent with some of this one's arguments changed."""
         return Agent(**self._given | changes)
 
-    def run(self, task: str, **options: Unpack[RunOptions]) -> Result[OutputT]:
+    def run(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
         """Run one task to its stop."""
-        return run_at_home(self._start(task, **options)[1]())
+        return run_at_home(self._start(task, options)[1]())
 
-    async def arun(self, task: str, **options: Unpack[RunOptions]) -> Result[OutputT]:
-        return await awaited(*self._start(task, **options))
+    async def arun(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
+        return await awaited(*self._start(task, options))
 
-    def stream(self, task: str, **options: Unpack[RunOptions]) -> Iterator[EventOf[OutputT]]:
+    def stream(self, task: Task, **options: Unpack[RunOptions]) -> Iterator[EventOf[OutputT]]:
         """Run one task and yield its events. Closing the iterator cancels the run."""
-        return streamed(*self._start(task, **options))
+        return streamed(*self._start(task, options))
 
-    def astream(self, task: str, **options: Unpack[RunOptions]) -> AsyncIterator[EventOf[OutputT]]:
-        return astreamed(*self._start(task, **options))
+    def astream(self, task: Task, **options: Unpack[RunOptions]) -> AsyncIterator[EventOf[OutputT]]:
+        return astreamed(*self._start(task, options))
 
     def resume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
         """Go on after a pause, a crash, a halt or a settled action."""
-        return run_at_home(self._resume(thread_id, **options)[1]())
+        return run_at_home(self._resume(thread_id, options)[1]())
 
     async def aresume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
-        return await awaited(*self._resume(thread_id, **options))
+        return await awaited(*self._resume(thread_id, options))
 
     def stream_resume(
         self, thread_id: str, **options: Unpack[ResumeOptions]
     ) -> Iterator[EventOf[OutputT]]:
-        return streamed(*self._resume(thread_id, **options))
+        return streamed(*self._resume(thread_id, options))
 
     def astream_resume(
         self, thread_id: str, **options: Unpack[ResumeOptions]
     ) -> AsyncIterator[EventOf[OutputT]]:
-        return astreamed(*self._resume(thread_id, **options))
+        return astreamed(*self._resume(thread_id, options))
+
+    def call(
+        self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
+    ) -> Result[Any]:
+        """Make one call through the gates, the ledger and approval, with no model."""
+        return run_at_home(self._call(tool, args, options)[1]())
+
+    async def acall(
+        self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
+    ) -> Result[Any]:
+        return await awaited(*self._call(tool, args, options))
+
+    def start(self, task: Task, **options: Unpack[RunOptions]) -> str:
+        """Run a task in the background. Gives its thread's id once the task is stored."""
+        return run_at_home(launched(*self._start(task, options)))
+
+    async def astart(self, task: Task, **options: Unpack[RunOptions]) -> str:
+        caller, work = self._start(task, options)
+        return await awaited(caller, partial(launched, caller, work))
+
+    def attach(
+        self, thread_id: str, *, principal: Principal | None = None
+    ) -> Iterator[EventOf[OutputT]]:
+        """The events of the thread's newest task, from its start. Leaving does nothing to it."""
+        caller = self._caller(thread_id, principal)
+        return streamed(caller, partial(follow, self._driver, caller))
+
+    def aattach(
+        self, thread_id: str, *, principal: Principal | None = None
+    ) -> AsyncIterator[EventOf[OutputT]]:
+        caller = self._caller(thread_id, principal)
+        return astreamed(caller, partial(follow, self._driver, caller))
+
+    def cancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
+        """Stop the thread's run, in whichever process it is. A started write still finishes."""
+        run_at_home(cancel(self._caller(thread_id, principal)))
+
+    async def acancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
+        await at_home(cancel(self._caller(thread_id, principal)))
+
+    def recover(
+        self, *, deps: Any = None, deps_for: DepsFor | None = None
+    ) -> list[Result[OutputT]]:
+        """Resume each task whose process died, under its own principal."""
+        return run_at_home(recover(self._driver, deps_for or (lambda _: deps), None))
+
+    async def arecover(
+        self, *, deps: Any = None, deps_for: DepsFor | None = None
+    ) -> list[Result[OutputT]]:
+        loop = asyncio.get_running_loop()
+        return await at_home(recover(self._driver, deps_for or (lambda _: deps), loop))
+
+    def history(self, thread_id: str, *, principal: Principal | None = None) -> list[BaseMessage]:
+        """What the user and the agent have said to each other. It checks the thread's owner."""
+        caller = self._caller(thread_id, principal)
+        messages = self._driver.snapshot(caller).values["messages"]
+        return conversation(messages, self._setup.database, str(caller.thread_id))
+
+    async def ahistory(
+        self, thread_id: str, *, principal: Principal | None = None
+    ) -> list[BaseMessage]:
+        return await self._setup.database.threads.run(self.history, thread_id, principal=principal)
 
     def pin(
         self,
@@ -191,45 +261,30 @@ class Agent(Generic[OutputT]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(
-        self,
-        task: str,
-        thread_id: str | None = None,
-        principal: Principal | None = None,
-        tool_choice: ToolChoice | None = None,
-        request_id: str | None = None,
-    ) -> tuple[Caller, Work]:
-        if not isinstance(task, str) or not task.strip():
-            raise UsageError(
-                "The task is empty or is no text. Say in words what the agent should do."
-            )
-        if request_id is not None and not (
-            isinstance(request_id, str) and 0 < len(request_id) <= 256 and request_id.isprintable()
-        ):
-            raise UsageError("A request id is a string of 1 to 256 printable characters.")
-        caller = self._caller(secrets.token_hex(8) if thread_id is None else thread_id, principal)
-        if request_id and thread_id is None:
-            caller.thread_id = digest([caller.principal.key, request_id])[:24]
-        caller.choice = tool_choice
-        text = task.encode(errors="replace").decode()
-        return caller, partial(self._driver.start, caller, text, request_id)
+    def _start(self, task: Task, options: RunOptions) -> tuple[Caller, Work]:
+        check_keywords(options, RunOptions)
+        caller = caller_of(self._setup, options.get("thread_id"), options)
+        request, history = request_of(task, options), history_of(options)
+        return caller, partial(self._driver.start, caller, request, history, first=bool(history))
 
-    def _resume(
-        self,
-        thread_id: str,
-        approve: Iterable[str] = (),
-        reject: Mapping[str, str] | Iterable[str] = (),
-        edit: Mapping[str, Mapping[str, Any]] | None = None,
-        approver: str | None = None,
-        principal: Principal | None = None,
+    def _call(
+        self, tool: str, args: Mapping[str, Any] | None, options: CallOptions
     ) -> tuple[Caller, Work]:
-        caller = self._caller(thread_id, principal)
-        given = decisions_from(approve, reject, edit or {}, approver)
-        return caller, partial(self._driver.resume, caller, given)
+        check_keywords(options, CallOptions)
+        caller = caller_of(self._setup, options.get("thread_id"), options)
+        caller.choice, caller.brief = "auto", Brief(budget=caller.budget)
+        request = call_request(tool, arguments_of(tool, args), message_id(options))
+        return caller, partial(self._driver.start, caller, request)
+
+    def _resume(self, thread_id: str, options: ResumeOptions) -> tuple[Caller, Work]:
+        check_keywords(options, ResumeOptions)
+        caller, results = caller_of(self._setup, str(thread_id), options), options.get("results")
+        given = decisions_from(*map(options.get, ("approve", "reject", "edit", "approver")))
+        if results is None:
+            return caller, partial(self._driver.resume, caller, given)
+        if given or not isinstance(results, Mapping) or not results:
+            raise UsageError("results is a dict of results by id. Send decisions in another call.")
+        return caller, partial(self._driver.deliver, caller, {str(k): results[k] for k in results})
 
     def _caller(self, thread_id: str, principal: Principal | None) -> Caller:
-        if not isinstance(principal, Principal | None):
-            raise UsageError(f"principal is a checkrein.Principal, not {principal!r}.")
-        if not 0 < len(thread_id := str(thread_id)) <= 256 or not thread_id.isprintable():
-            raise UsageError("A thread id is 1 to 256 printable characters.")
-        return Caller(self._setup, principal or self._setup.principal, thread_id)
+        return caller_of(self._setup, str(thread_id), {"principal": principal})

@@ -1,32 +1,37 @@
-"""Drives the graph for the facade: holds the thread, starts or resumes a task, gives its result."""
+"""Drives the graph for the facade: starts or resumes a task, and gives its result."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import Future
-from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any, cast
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command, StateSnapshot
 
-from checkrein.concurrency import WIND_DOWN, ended
 from checkrein.errors import StorageError, ThreadBusy, UsageError
+from checkrein.graph.approve import restore_pause
 from checkrein.graph.entry import CALLER
 from checkrein.graph.wiring import build_graph
+from checkrein.holders import check_thread, holding, no_thread
+from checkrein.opening import news_request, note_shown
 from checkrein.result import Result, load_result
 from checkrein.run import Caller
 from checkrein.setup import Setup
 from checkrein.state.budget import RESUMABLE, Stop
-from checkrein.state.history import History, is_request
-from checkrein.state.lease import Lease
-from checkrein.state.records import Resumed
+from checkrein.state.history import History, is_request, is_said_by_user
+from checkrein.state.records import Ending, Resumed
 from checkrein.state.saver import LEASE
-from checkrein.state.tasks import check_owner, find_tasks, set_stop
-from checkrein.tools.approval import Decisions, pending
+from checkrein.state.schema import State
+from checkrein.state.tasks import LATEST, find_tasks
+from checkrein.state.waits import Wait, find_waits
+from checkrein.tools.approval import Decisions, check_in_time
 from checkrein.tools.verdicts import load_verdict
+from checkrein.tools.waits import deliver
+
+REQUEST = "request:"  # starts the id of a message that came with a `request_id`
 
 
 class Driver:
@@ -36,65 +41,115 @@ class Driver:
         self.setup, self._database = setup, setup.database
         self.server_graph = build_graph(setup)
         self.graph = self.server_graph.copy({"checkpointer": setup.database.saver})
-        self._holders: dict[str, tuple[asyncio.Task[Any] | None, Future[None]]] = {}  # by thread
 
     async def start(
-        self, caller: Caller, text: str, request_id: str | None, history: Sequence[BaseMessage] = ()
+        self,
+        caller: Caller,
+        request: BaseMessage,
+        history: Sequence[BaseMessage] = (),
+        *,
+        first: bool = False,
     ) -> Result[Any]:
-        message_id = f"request:{request_id}" if request_id else secrets.token_hex(12)
-        message, alone = HumanMessage(text, id=message_id), History()
-        alone.extend([message])
-        caller.window(self.setup.checked_choice(caller.choice), "").check_fits(alone)
-        async with self._holding(caller, claim=True):
-            if request_id and (result := await self._redelivered(caller, message)):
+        """With `first`, the thread must be new."""
+        brief, alone = await caller.prepare(), History()
+        if is_said_by_user(request):
+            alone.extend([request])
+            caller.window(self.setup.checked_choice(caller.choice), brief, "").check_fits(alone)
+        async with holding(caller, claim=True):
+            named = str(request.id).startswith(REQUEST)
+            found = await self.graph.aget_state(_config(caller)) if named or first else None
+            if found and (result := await self._redelivered(caller, found, request)):
                 return result
-            return await self._drive(caller, {"messages": [*history, message]})
+            if found and found.values and first:
+                raise UsageError(
+                    f"history is for a new thread, and thread {caller.thread_id!r} has its own "
+                    "messages. Leave it out, or use a new thread id."
+                )
+            return await self._drive(caller, {"messages": [*history, request]})
 
     async def resume(self, caller: Caller, decisions: Decisions | None) -> Result[Any]:
-        async with self._holding(caller, claim=False):
-            found = await self._database.threads.run(self.snapshot, caller)
+        async with holding(caller, claim=False):
+            found = await caller.storing(self.snapshot, caller)
+            if decisions:
+                named = [each.action_id for each in decisions.decisions]
+                waits = await self._waits(caller, "approval", named)
+                waits = [wait for wait in waits if wait.status == "open" and wait.verdict]
+                paused = found.values.get("stop") == Stop.awaiting_approval
+                if any(not paused or not _is_current(wait, found) for wait in waits):
+                    run = await caller.enter(found.values["task"])
+                    verdicts = [load_verdict(wait.verdict) for wait in waits if wait.verdict]
+                    await run.executor.decide(verdicts, decisions)  # before anything is stored
+                    found = await self._take_up(caller, found, waits)
             return await self._go_on(caller, found, decisions)
 
+    async def deliver(self, caller: Caller, results: Mapping[str, Any]) -> Result[Any]:
+        async with holding(caller, claim=False):
+            found = await caller.storing(self.snapshot, caller)
+            waits = await self._waits(caller, "result", [*results])
+            if strange := results.keys() - {w.id for w in waits if w.status != "withdrawn"}:
+                raise UsageError(
+                    f"No call of thread {caller.thread_id!r} waits for a result under the id "
+                    f"{min(strange)[:64]!r}, so nothing was changed."
+                )
+            if not (fresh := [wait for wait in waits if wait.status == "open"]):
+                return await self._delivered_before(caller, found, waits[0])
+            if not all(_is_current(wait, found) for wait in fresh):
+                found = await self._take_up(caller, found, fresh)
+            await (await caller.enter(found.values["task"])).store.reopen()  # or a crash loses it
+            for wait in fresh:
+                contract = self.setup.toolbox.contracts.get(wait.tool)
+                fields = contract.fields if contract else ()
+                await caller.storing(deliver, self._database, wait, results[wait.id], fields)
+            return await self._go_on(caller, found, None)
+
+    async def recover(self, caller: Caller, task: str) -> Result[Any] | None:
+        """None if another worker has been quicker, or a new message has come."""
+        async with holding(caller, claim=False):
+            still = (f"id = ? AND stop IS NULL AND {LATEST}", task)
+            if not await caller.storing(find_tasks, self._database, *still):
+                return None
+            return await self._go_on(caller, await caller.storing(self.snapshot, caller), None)
+
     def snapshot(self, caller: Caller) -> StateSnapshot:
-        check_owner(self._database, str(caller.thread_id), caller.principal, claim=False)
+        check_thread(caller)
         found = self.graph.get_state(_config(caller))
         if not found.values and not found.tasks:
-            raise _no_thread(caller)
+            raise no_thread(caller)
         return found
 
-    @asynccontextmanager
-    async def _holding(self, caller: Caller, *, claim: bool) -> AsyncIterator[None]:
-        database, thread = self._database, str(caller.thread_id)
-        var_child_runnable_config.set(None)  # called from a tool or a node, it is still no subgraph
+    async def _waits(self, caller: Caller, kind: str, named: Sequence[str]) -> list[Wait]:
+        where = ("w.thread = ? AND w.kind = ?", caller.thread_id, kind)
+        waits = [
+            w for w in await caller.storing(find_waits, self._database, *where) if w.id in named
+        ]
+        for wait in waits:
+            check_in_time(wait)
+        return waits
 
-        def take() -> Lease:
-            if not check_owner(database, thread, caller.principal, claim=claim):
-                raise _no_thread(caller)
-            return Lease(database, thread, caller.count_time)
+    async def _take_up(
+        self, caller: Caller, found: StateSnapshot, waits: Sequence[Wait]
+    ) -> StateSnapshot:
+        """The thread has moved on since these calls began to wait, so a new task holds them."""
+        journal = (await caller.enter(found.values["task"])).store.journal
+        caller.brief = await caller.storing(replace(journal, task=waits[0].task_id).brief)
+        caller.choice, tickets = "auto", dict.fromkeys(wait.ticket for wait in waits)
+        await self._drive(caller, {"messages": [news_request([*tickets])]})
+        return await self.graph.aget_state(_config(caller))
 
-        def give_back(lease: Lease, failed: bool) -> None:
-            with suppress(StorageError, ThreadBusy):
-                if failed:
-                    lease.backlog.then(caller.count_time)
-            lease.release()
+    async def _delivered_before(
+        self, caller: Caller, found: StateSnapshot, wait: Wait
+    ) -> Result[Any]:
+        [task] = await caller.storing(find_tasks, self._database, "id = ?", wait.task_id)
+        if task.stop:
+            return await self.result(task.id, found.values["messages"])
+        if _is_current(wait, found):
+            return await self._go_on(caller, found, None)
+        raise UsageError(f"The result {wait.id} was delivered before, so nothing was changed.")
 
-        holder, gone = self._holders.get(thread, (None, None))
-        if holder and gone and holder.cancelling():
-            await ended(gone, WIND_DOWN)
-        caller.lease, failed = await database.threads.run(take), True
-        self._holders[thread] = mine = (asyncio.current_task(), Future[None]())
-        try:
-            yield
-            failed = False
-        finally:
-            await database.threads.run(give_back, caller.lease, failed)
-            if self._holders.get(thread) is mine:
-                del self._holders[thread]
-            mine[1].set_result(None)
-
-    async def _redelivered(self, caller: Caller, message: BaseMessage) -> Result[Any] | None:
+    async def _redelivered(
+        self, caller: Caller, found: StateSnapshot, message: BaseMessage
+    ) -> Result[Any] | None:
         """The task that this request has started before, finished if it was not."""
-        database, found = self._database, await self.graph.aget_state(_config(caller))
         messages = found.values.get("messages", [])
         if (first := next((m for m in messages if m.id == message.id), None)) is None:
             return None
@@ -103,52 +158,64 @@ class Driver:
         if message.id == next(m.id for m in reversed(messages) if is_request(m)):
             return await self._go_on(caller, found, None)
         opened = ("thread = ? AND opening = ?", caller.thread_id, first.id)
-        for task in await database.threads.run(find_tasks, database, *opened):
+        for task in await caller.storing(find_tasks, self._database, *opened):
             if task.stop and task.stop not in RESUMABLE:
-                return await self._result(task.id, messages)
+                return await self.result(task.id, messages)
         raise UsageError("This request was left unfinished, and its thread has since moved on.")
 
     async def _go_on(
         self, caller: Caller, found: StateSnapshot, given: Decisions | None
     ) -> Result[Any]:
-        values = found.values
-        task, stop = values.get("task", {}), values.get("stop")
-        # A task that `begin` has not yet opened leaves the previous one's values in the state.
-        opened = task and not any(next_.name in ("__start__", "begin") for next_ in found.tasks)
+        state, stop = cast(State, found.values), found.values.get("stop")
         # A node whose result was stored, but not its checkpoint, still lists its old interrupt.
         paused = any(node.interrupts and node.name in found.next for node in found.tasks)
-        if given and not (opened and stop == Stop.awaiting_approval):
+        if given and not (_is_opened(found) and stop == Stop.awaiting_approval):
             raise UsageError(
                 f"Thread {caller.thread_id!r} awaits no decision, so nothing was changed."
             )
-        if opened and not given and paused:
-            await self._database.threads.run(self._restore_pause, values, caller.lease)
-            return await self._result(task["id"], values["messages"])
-        if opened and not found.tasks and stop not in RESUMABLE:
-            return await self._result(task["id"], values["messages"])
-        if opened:
-            run = await caller.enter(task)
-            if given:  # refuses a bad decision before anything is stored
-                await run.executor.decide([*map(load_verdict, values["calls"])], given)
-            pinned = self.setup.pinned
-            await run.store.record(Resumed(task["step"], thread=task["thread"], pinned=pinned))
-            if not stop:
-                await run.store.reopen()
-        if not given:
+        if not _is_opened(found):
+            return await self._drive(caller, None if found.tasks else {"messages": []})
+        if not found.tasks and stop not in RESUMABLE:
+            return await self.result(state["task"]["id"], state["messages"])
+        task, run = state["task"], await caller.enter(state["task"])
+        verdicts = [*map(load_verdict, state["calls"])] if given or paused else []
+        if given:  # refuses a bad decision before anything is stored
+            await run.executor.decide(verdicts, given)
+        elif paused and verdicts == await run.executor.expire(verdicts):
+            await restore_pause(state, run)
+            return await self.result(task["id"], state["messages"])
+        await run.store.record(
+            Resumed(task["step"], thread=task["thread"], pinned=self.setup.pinned)
+        )
+        if not stop:
+            await run.store.reopen()
+        caller.note_opened()
+        if not given and not paused:
             return await self._drive(caller, None if found.tasks else {"messages": []})
         if not paused:
             await self._drive(caller, None)  # the process died on its way to the pause
-        return await self._drive(caller, Command(resume=given.model_dump(mode="json")))
-
-    def _restore_pause(self, values: dict[str, Any], lease: Lease | None) -> None:
-        """A crash may have lost the checkpoint of a decision that the tasks table already shows."""
-        [task] = find_tasks(self._database, "id = ?", values["task"]["id"])
-        actions = pending([*map(load_verdict, values["calls"])])
-        if task.ending.get("pending") != actions:
-            ending = {**task.ending, "detail": values["detail"], "pending": actions}
-            set_stop(self._database, task.id, Stop.awaiting_approval, lease, **ending)
+        answer = given.model_dump(mode="json") if given else {"decisions": []}
+        return await self._drive(caller, Command(resume=answer))
 
     async def _drive(self, caller: Caller, given: Any) -> Result[Any]:
+        caller.driving = asyncio.create_task(self._run_graph(caller, given))
+        if caller.stopping:
+            caller.stop()
+        try:
+            values = await caller.driving
+        except asyncio.CancelledError:
+            this = asyncio.current_task()
+            if caller.stopping and this and not this.cancelling():
+                values = await self._cut_off(caller)
+            else:
+                with suppress(StorageError, ThreadBusy):
+                    if caller.feed and caller.run:
+                        await self._cut_off(caller)
+                raise
+        return await self.result(values["task"]["id"], values["messages"])
+
+    async def _run_graph(self, caller: Caller, given: Any) -> dict[str, Any]:
+        var_child_runnable_config.set(None)  # called from a tool or a node, it is still no subgraph
         config, values = _config(caller), {}
         stream: Any = self.graph.astream(
             given, config, stream_mode="values", output_keys=["messages", "task"], durability="sync"
@@ -156,20 +223,37 @@ class Driver:
         async with aclosing(stream):
             async for latest in stream:
                 values = latest
-        await caller.storing(lambda: None)
-        if not values.get("task"):
-            values = (await self.graph.aget_state(config)).values
-        return await self._result(values["task"]["id"], values["messages"])
+        await caller.storing(lambda: None)  # the last checkpoints
+        return values if values.get("task") else (await self.graph.aget_state(config)).values
 
-    async def _result(self, task: str, messages: list[BaseMessage]) -> Result[Any]:
+    async def _cut_off(self, caller: Caller) -> dict[str, Any]:
+        """Keep what the user has read, and the stop if one was asked for."""
+        assert caller.run
+        store, values = caller.run.store, (await caller.storing(self.snapshot, caller)).values
+        task = values["task"] if values.get("task", {}).get("id") == store.id else None
+        if task and caller.feed and (text := caller.feed.shown(task["step"] + 1)):
+            await store.run(note_shown, self._database, task, text)
+        [stored] = await store.run(find_tasks, self._database, "id = ?", store.id)
+        if caller.stopping and not stored.stop:
+            ending = Ending("The run was cancelled.")
+            await store.stop(task["step"] if task else 0, Stop.cancelled, ending)
+        return {"task": {"id": store.id}, "messages": values["messages"]}
+
+    async def result(self, task: str, messages: list[Any]) -> Result[Any]:
         typed = self.setup.toolbox.final_answer
         parse = typed.arguments.instance if typed else None
         return await self._database.threads.run(load_result, self._database, task, messages, parse)
 
 
+def _is_opened(found: StateSnapshot) -> bool:
+    """A task that `begin` has not yet opened leaves the previous one's values in the state."""
+    return "task" in found.values and not any(t.name in ("__start__", "begin") for t in found.tasks)
+
+
+def _is_current(wait: Wait, found: StateSnapshot) -> bool:
+    return _is_opened(found) and wait.task_id == found.values["task"]["id"]
+
+
 def _config(caller: Caller) -> RunnableConfig:
-    return {"configurable": {"thread_id": caller.thread_id, CALLER: caller, LEASE: caller.lease}}
-
-
-def _no_thread(caller: Caller) -> UsageError:
-    return UsageError(f"There is no thread {caller.thread_id!r} in this storage. Check its id.")
+    own = {"thread_id": caller.thread_id, CALLER: caller, LEASE: caller.lease}
+    return {**caller.config, "configurable": caller.config.get("configurable", {}) | own}

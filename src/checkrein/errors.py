@@ -16,8 +16,10 @@ Code = Literal[
     "budget_exhausted",
     "outcome_unknown",
     "internal",
+    "pending",
 ]
 RETRYABLE: frozenset[str] = frozenset({"rate_limited", "timeout", "unavailable"})
+IN_DOUBT: frozenset[str] = frozenset({"timeout", "outcome_unknown", "internal"})  # of a write
 
 
 class CheckreinError(Exception):

@@ -1,6 +1,6 @@
 """What `stream` and `astream` yield while a task runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal
 
 from typing_extensions import TypeVar
@@ -15,11 +15,15 @@ OutputT = TypeVar("OutputT", default=Any)
 
 @dataclass(frozen=True)
 class TextEvent:
-    """A piece of the model's prose. It is provisional: only the result holds the answer."""
+    """A piece of the model's prose. It is provisional: only the result holds the answer.
+
+    With `retract`, `text` is empty, and all the text of this step so far is taken back.
+    """
 
     type: ClassVar[Literal["text"]] = "text"
     step: int
     text: str
+    retract: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ class Place:
         return [parent for parent in self.parents if ":" in parent]
 
     @property
+    def path(self) -> list[str]:
+        """With `branch`, it is equal for all of a thread's tasks at this place."""
+        return [node.partition(":")[0] for node in self.nodes]
+
+    @property
     def attempt(self) -> str:
         """Differs each time that the parent does its work again: retried, or rewound."""
         calls = [node for node in self.nodes if node.startswith(CALL)]
@@ -37,7 +42,7 @@ class Place:
 
     def opening(self, messages: Sequence[BaseMessage], earlier: str | None) -> str:
         """Equal for two runs that are one task, as after a crash, a retry or a rewind."""
-        path = [node.partition(":")[0] for node in self.nodes]
+        path = self.path
         # A call is named by its action. Any other node's id lasts only as its checkpoint does.
         point = path if path and path[-1].startswith(CALL) else self.nodes
         name = str(messages[-1].id)

@@ -13,6 +13,7 @@ from checkrein.state.history import receipt
 from checkrein.state.ledger import Action, find_actions
 from checkrein.state.results import whole_result
 from checkrein.state.tasks import find_tasks
+from checkrein.state.waits import Wait
 from checkrein.trace.records import Trace, load_trace
 
 
@@ -40,6 +41,7 @@ class Result(Generic[OutputT]):
     unverified: bool  # the answer was given although a read had failed
     sources: Sequence[Source]
     pending: Sequence[Action]  # writes that await a decision
+    waiting: Sequence[Wait] = ()  # calls whose result is to come later
     actions: Sequence[Action]  # writes that were started or shadowed, and any still unsettled
     usage: Usage
     thread_id: str
@@ -67,7 +69,7 @@ def load_result(
     for message in messages if cited else ():
         if isinstance(message, ToolMessage) and (source := receipt(message).get("source")) in cited:
             cited[source] = Source(str(source), message.name or "", message, database)
-    output = ending.get("output")
+    output, output_type = ending.get("output"), None if ending.get("direct") else output_type
     mine = "task = ? OR (thread = ? AND status IN ('started', 'unknown'))"
     return Result(
         stop=task.stop,
@@ -78,6 +80,7 @@ def load_result(
         unverified=ending.get("unverified", False),
         sources=[source for source in cited.values() if source],
         pending=task.pending,
+        waiting=task.waiting,
         actions=find_actions(database, mine, task.id, task.thread_id),
         usage=task.usage,
         thread_id=task.thread_id,

@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
+
+from langchain_core.runnables import RunnableConfig
 
 from checkrein.concurrency import on_thread
 from checkrein.context import prompt
@@ -14,12 +18,14 @@ from checkrein.context.evidence import read_pins
 from checkrein.context.offer import Offer
 from checkrein.context.policy import TaskContract
 from checkrein.context.window import Window
-from checkrein.errors import NotOwner
+from checkrein.errors import NotOwner, UsageError
 from checkrein.events import Event
+from checkrein.feed import Feed
+from checkrein.interrupts import answering
 from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
 from checkrein.place import Place
-from checkrein.setup import Setup, ToolChoice
+from checkrein.setup import Instructions, Setup, ToolChoice
 from checkrein.state.backlog import Backlog
 from checkrein.state.budget import Budget
 from checkrein.state.database import check_format
@@ -28,9 +34,12 @@ from checkrein.state.journal import Journal
 from checkrein.state.lease import Lease
 from checkrein.state.meter import Meter
 from checkrein.state.principal import Principal
+from checkrein.state.records import Brief
 from checkrein.state.schema import Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
+from checkrein.timing import Deadline
+from checkrein.tools.checks import awaited_hook
 from checkrein.tools.executor import Executor
 from checkrein.tools.scope import Scope
 
@@ -49,8 +58,12 @@ class Run:
     budget: Budget
     terms: TaskContract
     history: Callable[[list[Any]], History]
-    approver: str | None
-    emit: Callable[[Event], None] | None
+    approver: Principal | None
+    feed: Feed | None
+
+    def emit(self, event: Event) -> None:
+        if self.feed:
+            self.feed.put(event)
 
 
 @dataclass(eq=False)
@@ -61,23 +74,62 @@ class Caller:
     principal: Principal
     thread_id: str | None
     choice: ToolChoice | None = None
+    deps: Any = None
+    instructions: Instructions = ""  # for a task that it opens, as is the budget
+    budget: Budget | None = None
+    config: RunnableConfig = field(default_factory=RunnableConfig)
     place: Place = field(default_factory=Place)
-    approver: str | None = None  # set when a server has authenticated the caller
-    emit: Callable[[Event], None] | None = None
+    approver: Principal | None = None  # set when the host or a server has authenticated one
+    feed: Feed | None = None
     loop: asyncio.AbstractEventLoop | None = None
     lease: Lease | None = None
+    brief: Brief | None = None  # of the task that it opens, once that is known
 
     def __post_init__(self) -> None:
         self._redact, self._history = self.setup.redactor(), History(sent_texts)
         self.run: Run | None = None
+        self.opened: Future[None] = Future()  # its task is stored, and so can be recovered
+        self.driving: asyncio.Task[Any] | None = None
+        self.stopping = False
+        self.began = False  # it has opened a task, and so its feed holds all of that task's events
+
+    def note_opened(self) -> None:
+        if not self.opened.done():
+            self.opened.set_result(None)
+            if self.stopping:
+                self.stop()
+
+    def stop(self) -> None:
+        """End the run as `cancelled`, as soon as it has a task to end."""
+        self.stopping = True
+        if self.driving and self.opened.done() and not self.driving.cancelling():
+            self.driving.cancel()
+
+    async def prepare(self) -> Brief:
+        """Instructions that are a function are asked for once, when a task opens."""
+        if self.brief is None:
+            agents = "" if self.setup.standing else await self._said(self.setup.instructions)
+            texts = (agents, await self._said(self.instructions))
+            self.brief = Brief("\n\n".join(filter(None, texts)), self.budget)
+        return self.brief
+
+    async def _said(self, instructions: Instructions) -> str:
+        if isinstance(instructions, str):
+            return instructions
+        deadline = Deadline(time.monotonic() + (self.budget or self.setup.budget).seconds)
+        asked = partial(instructions, self.principal, self.deps)
+        future = await awaited_hook(asked, deadline, self.loop)
+        if future and isinstance(text := future.result(), str):
+            return text
+        raise UsageError("The instructions function must return a string, within the deadline.")
 
     async def enter(self, task: Task) -> Run:
         """Start the task's clock, and build its parts."""
         if not self.run or self.run.store.id != task["id"]:
             check_format(task["format"], f"Thread {task['thread']!r}")
-            if not self.setup.loaded.is_set():
+            if not self.setup.loaded.is_set() and not task.get("direct"):
                 await on_thread(self.setup.load_model)
-            self.run = self._build(task, await self.storing(self._store, task))
+            self.run = self._build(task, *await self.storing(self._store, task))
         return self.run
 
     async def storing(self, function: Callable[..., T], *args: Any) -> T:
@@ -108,37 +160,46 @@ class Caller:
                 self._redact.learn(dict.fromkeys(path.split("/"), json.loads(message.text)["data"]))
         return self._history
 
-    def window(self, choice: str | list[str], thread: str, today: str | None = None) -> Window:
+    def window(
+        self, choice: str | list[str], brief: Brief, thread: str, today: str | None = None
+    ) -> Window:
         setup, day = self.setup, today or prompt.today(self.setup.context.timezone)
         typed = setup.toolbox.final_answer is not None
         return Window(
             size=setup.window,
-            system=prompt.system_text(setup.instructions, setup.contract, typed, day),
+            system=prompt.system_text(self.instructed(brief), setup.contract, typed, day),
             offer=Offer(setup.toolbox, self.principal, choice, setup.context.max_tools),
             policy=setup.context,
             stable=setup.lineup.caches_prefix,
             read_pins=partial(self.storing, read_pins, setup.database, thread),
         )
 
-    def _store(self, task: Task) -> TaskStore:
+    def instructed(self, brief: Brief) -> str:
+        return "\n\n".join(filter(None, (self.setup.standing, brief.instructions)))
+
+    def _store(self, task: Task) -> tuple[TaskStore, Brief]:
         setup, task_id, thread = self.setup, task["id"], task["thread"]
         self.check_owner(task)
         journal = Journal(setup.database, task_id, thread, self._redact, setup.listener)
-        return TaskStore(
+        brief = (task.get("briefed") and (journal.brief() or self.brief)) or Brief()
+        store = TaskStore(
             database=setup.database,
             id=task_id,
             thread=thread,
-            meter=Meter(setup.database, task_id, thread, setup.budget),
+            meter=Meter(setup.database, task_id, thread, brief.budget or setup.budget),
             journal=journal,
             reached=journal.last_step(),
             learn=self._redact.learn,
             lease=self.lease,
             # A larger graph may run several agents on one thread at once.
             lease_name=f"{thread}/{task_id}" if self.place.parents else thread,
+            place="|".join(self.place.path) + self.place.branch,
         )
+        return store, brief
 
-    def _build(self, task: Task, store: TaskStore) -> Run:
+    def _build(self, task: Task, store: TaskStore, brief: Brief) -> Run:
         setup, toolbox = self.setup, self.setup.toolbox
+        budget, emit = brief.budget or setup.budget, self.feed.put if self.feed else None
         limits = {
             f"task:{store.id}": setup.task_limit,
             f"principal:{self.principal.key}": setup.principal_limit,
@@ -146,9 +207,13 @@ class Caller:
         scope = Scope(
             store=store,
             principal=self.principal,
-            budget=setup.budget,
+            budget=budget,
             limits=limits,
             loop=self.loop,
+            deps=self.deps,
+            approver=self.approver,
+            on_pending=setup.on_pending,
+            answering=answering,
         )
         model = Model(
             asker=setup.asker,
@@ -156,19 +221,19 @@ class Caller:
             schemas=setup.schemas,
             writes=toolbox.writing,
             may_write=setup.writes != "off",
-            budget=setup.budget,
+            budget=budget,
             store=store,
-            emit=self.emit,
+            emit=emit,
         )
         return Run(
             store=store,
-            window=self.window(task["choice"], store.thread, task.get("today")),
+            window=self.window(task["choice"], brief, store.thread, task.get("today")),
             model=model,
-            executor=Executor(toolbox, setup.writes, setup.world, scope, self.emit),
+            executor=Executor(toolbox, setup.writes, setup.world, scope, emit),
             answers=Answers(toolbox.final_answer, setup.contract.cite, scope),
-            budget=setup.budget,
+            budget=budget,
             terms=setup.contract,
             history=self.history,
             approver=self.approver,
-            emit=self.emit,
+            feed=self.feed,
         )

@@ -1,7 +1,7 @@
 """An agent's settings, checked once and shared by all of its runs."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, get_args
@@ -17,6 +17,7 @@ from checkrein.redaction import Redactor
 from checkrein.state.budget import Budget
 from checkrein.state.database import Database
 from checkrein.state.journal import Listener
+from checkrein.state.ledger import Action
 from checkrein.state.principal import Principal
 from checkrein.tools import control
 from checkrein.tools.declare import Target
@@ -28,8 +29,12 @@ from checkrein.tools.world import RealWorld, World
 from checkrein.trace.records import announce
 
 ToolChoice = str | Sequence[str]
+Instructions = str | Callable[[Principal, Any], str | Awaitable[str]]
+INSTRUCTIONS = TEXT | function_of("principal", "deps")
 _KINDS = {
-    "instructions": TEXT,
+    "name": TEXT,
+    "instructions": INSTRUCTIONS,
+    "on_pending": function_of("action") | NONE,
     "budget": instance_of(Budget),
     "window": COUNT,
     "principal": instance_of(Principal),
@@ -43,7 +48,8 @@ _KINDS = {
 class Setup:
     lineup: Lineup
     toolbox: Toolbox
-    instructions: str
+    name: str
+    instructions: Instructions
     budget: Budget
     window: int
     writes: Writes
@@ -54,6 +60,7 @@ class Setup:
     context: ContextPolicy
     contract: TaskContract
     redact: Callable[[str], str] | None
+    on_pending: Callable[[Action], object] | None
 
     # The ways out of the program. Replay and evaluation make a copy with others in their place.
     open_database: Callable[[], Database]
@@ -77,6 +84,11 @@ class Setup:
     @cached_property
     def schemas(self) -> dict[str, Any]:
         return {name: each.arguments.schema for name, each in self.toolbox.contracts.items()}
+
+    @property
+    def standing(self) -> str:
+        """The instructions that are the same for every task."""
+        return self.instructions if isinstance(self.instructions, str) else ""
 
     def redactor(self) -> Redactor:
         return Redactor(self.toolbox.sensitive, self.redact)
@@ -104,7 +116,7 @@ class Setup:
         """What a trace must name for a later run to be compared with it."""
         return {
             "model": self.lineup.described[0],
-            "prompt": digest([self.instructions, vars(self.contract)])[:12],
+            "prompt": digest([self.standing, vars(self.contract)])[:12],
             "tools": {name: each.hash for name, each in self.toolbox.contracts.items()},
             "budget": vars(self.budget),
             "window": self.window,

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from types import EllipsisType
 from typing import Any, Self
 
 from checkrein.errors import ThreadBusy, UsageError
@@ -12,10 +13,21 @@ from checkrein.state.database import open_database
 from checkrein.state.journal import Journal
 from checkrein.state.lease import SECONDS, Lease
 from checkrein.state.ledger import UNSETTLED, Action
+from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.records import Settled
-from checkrein.state.tasks import TaskInfo, find_tasks
+from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
+from checkrein.state.upgrade import adopt_old_tasks
+from checkrein.state.waits import OPEN, Wait, find_waits
+from checkrein.tools.settings import COUNT, NONE, TEXT, check_settings, instance_of
 from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
+
+_PARTS = {  # of a thread, by table, in the order in which they are deleted
+    **dict.fromkeys(("trace", "results"), "task IN (SELECT id FROM rein_tasks WHERE thread = ?)"),
+    **dict.fromkeys(("actions", "waits", "attachments", "gauges"), "thread = ?"),
+    "threads": "id = ?",
+    "tasks": "thread = ?",
+}
 
 
 class Storage:
@@ -23,17 +35,56 @@ class Storage:
 
     def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
         self._database = open_database(location, create=create)
+        adopt_old_tasks(self._database)
 
-    def threads(self) -> list[TaskInfo]:
-        """The latest task of each thread, oldest first."""
-        return find_tasks(
-            self._database, "seq IN (SELECT max(seq) FROM rein_tasks GROUP BY thread)"
-        )
+    def threads(
+        self,
+        *,
+        principal: Principal | None = None,
+        tenant: str | None = None,
+        stop: Stop | str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+        newest_first: bool = False,
+    ) -> list[TaskInfo]:
+        """The latest task of each thread, oldest first. For the next page, `after` is the `id`
+        of the last task of this one."""
+        kinds = {"principal": instance_of(Principal) | NONE, "limit": COUNT | NONE}
+        check_settings("threads()", locals(), **kinds, after=TEXT | NONE)
+        if stop is not None and stop not in [*Stop]:
+            raise UsageError(f"stop is one of {', '.join(Stop)}, not {stop!r}.")
+        if after and not find_tasks(self._database, "id = ?", after):
+            raise UsageError(f"There is no task {after!r} in this storage. Start from page one.")
+        sign, direction = ("<", "DESC") if newest_first else (">", "ASC")
+        filters = {
+            "owner = ?": principal and principal.key,
+            "tenant = ?": None if tenant is None else tenant_key(tenant),
+            "stop = ?": stop and str(stop),
+            f"seq {sign} (SELECT seq FROM rein_tasks WHERE id = ?)": after,
+        }
+        given = {sql: value for sql, value in filters.items() if value}
+        order = f"ORDER BY seq {direction}" + (f" LIMIT {limit}" if limit else "")
+        where = " AND ".join([*given, LATEST])
+        return find_tasks(self._database, where, *given.values(), order=order)
 
     def tasks(self, thread_id: str) -> list[TaskInfo]:
-        if found := find_tasks(self._database, "thread = ?", thread_id):
+        if found := find_tasks(self._database, "thread = ? AND parent IS NULL", thread_id):
             return found
         raise UsageError(f"There is no thread {thread_id!r} in this storage.")
+
+    def pending(self, *, tenant: str | EllipsisType | None = ...) -> list[Action]:
+        """Writes that await a decision, oldest first. `tenant=None` is those with no tenant."""
+        return [wait.action for wait in self._open("approval", tenant)]
+
+    def waiting(self, *, tenant: str | EllipsisType | None = ...) -> list[Wait]:
+        """Calls whose result is to come later, oldest first."""
+        return self._open("result", tenant)
+
+    def _open(self, kind: str, tenant: object) -> list[Wait]:
+        where = f"w.kind = ? AND {OPEN}"
+        if tenant is ...:
+            return find_waits(self._database, where, kind)
+        return find_waits(self._database, f"{where} AND w.tenant = ?", kind, tenant_key(tenant))
 
     def trace(self, task_id: str) -> Trace:
         if trace := load_trace(self._database, task_id):
@@ -46,10 +97,11 @@ class Storage:
         return ledger.find_actions(self._database, "thread = ?", thread_id)
 
     def unsettled(self) -> list[Action]:
-        """Writes whose outcome is unknown. Those that a live run is carrying out are left out."""
+        """Writes whose outcome is unknown. Those that are being carried out are left out."""
         live = (
             "SELECT 1 FROM rein_leases WHERE expires >= {now} "
-            "AND name IN (thread, thread || '/' || task)"
+            "AND name IN (thread, thread || '/' || task, 'action:' || id) UNION ALL "
+            f"SELECT 1 FROM rein_waits AS w WHERE w.id = rein_actions.id AND {OPEN}"
         )
         where = f"status = 'unknown' OR (status = 'started' AND NOT EXISTS ({live}))"
         return ledger.find_actions(self._database, where)
@@ -103,7 +155,7 @@ class Storage:
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
-        """Erase threads that have been idle so long, but none that awaits a person."""
+        """Erase threads that have been idle so long, but none in which a call still waits."""
         idle = self._database.rows(
             "SELECT thread, max(updated) FROM rein_tasks GROUP BY thread "
             "HAVING max(updated) <= {now} - ?",
@@ -126,17 +178,15 @@ class Storage:
         try:
             if ledger.find_actions(database, f"thread = ? AND {UNSETTLED}", thread):
                 return False
-            for last in find_tasks(database, "thread = ?", thread)[-1:] if idle_since else ():
-                if last.stop == Stop.awaiting_approval or last.updated > (idle_since or 0):
-                    return False
+            if idle_since and (
+                find_tasks(database, "thread = ? AND updated > ?", thread, idle_since)
+                or find_waits(database, f"w.thread = ? AND {OPEN}", thread)
+            ):
+                return False
             # Checkpoints go first, so that an interrupted deletion never leaves a thread that
             # could be resumed without its ledger; its tasks go last, so that it is still found.
             database.saver.delete_thread(thread)
-            of_thread = "task IN (SELECT id FROM rein_tasks WHERE thread = ?)"
-            for table, where in (
-                *(("trace", of_thread), ("results", of_thread), ("actions", "thread = ?")),
-                *(("gauges", "thread = ?"), ("threads", "id = ?"), ("tasks", "thread = ?")),
-            ):
+            for table, where in _PARTS.items():
                 database.rows(f"DELETE FROM rein_{table} WHERE {where}", (thread,))
             return True
         finally:

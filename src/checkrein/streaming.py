@@ -1,31 +1,36 @@
 """A run as its caller sees it: from a thread or an event loop, as a result or as events."""
 
 import asyncio
-import queue
+import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from concurrent.futures import wait
-from typing import Any
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 from checkrein.concurrency import WIND_DOWN, Started, at_home, ended, home_loop, start_at_home
 from checkrein.events import Event, StopEvent
+from checkrein.feed import Feed
 from checkrein.result import Result
 from checkrein.run import Caller
 
+T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, Result[Any]]]
 
+log = logging.getLogger("checkrein")
 
-async def awaited(caller: Caller, work: Work) -> Result[Any]:
+
+async def awaited(caller: Caller, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     caller.loop = asyncio.get_running_loop()
     return await at_home(work())
 
 
 def streamed(caller: Caller, work: Work) -> Iterator[Event]:
-    events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-    caller.emit = events.put
-    running = start_at_home(work())
-    running.future.add_done_callback(lambda _: events.put(None))
+    feed = caller.feed = Feed(paced=True)
+    running, read = start_at_home(work()), 0
+    running.future.add_done_callback(feed.close)
     try:
-        yield from iter(events.get, None)
+        while feed.beyond(read).result() or read < len(feed.events):
+            yield feed.events[read]
+            read += 1
         yield StopEvent(running.future.result())
     finally:
         running.cancel()
@@ -33,20 +38,33 @@ def streamed(caller: Caller, work: Work) -> Iterator[Event]:
 
 
 async def astreamed(caller: Caller, work: Work) -> AsyncIterator[Event]:
-    events: asyncio.Queue[Event | None] = asyncio.Queue()
-    loop = caller.loop = asyncio.get_running_loop()
-
-    def emit(event: Event | None) -> None:
-        if not loop.is_closed():
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-    caller.emit = emit
-    running = Started(work(), home_loop())
-    running.future.add_done_callback(lambda _: emit(None))
+    caller.loop = asyncio.get_running_loop()
+    feed = caller.feed = Feed(paced=True)
+    running, read = Started(work(), home_loop()), 0
+    running.future.add_done_callback(feed.close)
     try:
-        while event := await events.get():
-            yield event
+        while await ended(feed.beyond(read)) and read < len(feed.events):
+            yield feed.events[read]
+            read += 1
         yield StopEvent(running.future.result())
     finally:
         running.cancel()
         await ended(running.future, WIND_DOWN)
+
+
+async def launched(caller: Caller, work: Work) -> str:
+    """The thread's id, once its task is stored. The run goes on with nobody waiting for it."""
+    feed = caller.feed = Feed()
+    running = Started(work(), home_loop())
+
+    def finish(done: Future[Any]) -> None:
+        feed.close()
+        if caller.opened.done() and (error := done.exception()):
+            log.error("The run of thread %r failed: %r", caller.thread_id, error)
+        caller.note_opened()
+
+    running.future.add_done_callback(finish)
+    await ended(caller.opened)
+    if running.future.done():
+        running.future.result()
+    return str(caller.thread_id)

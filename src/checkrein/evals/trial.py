@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import ToolMessage, messages_from_dict
+from langchain_core.messages import HumanMessage, ToolMessage, messages_from_dict
 
 from checkrein.concurrency import run_at_home
-from checkrein.driver import Driver
+from checkrein.driver import REQUEST, Driver
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
 from checkrein.evals.faults import FaultyWorld
@@ -123,13 +123,16 @@ async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any
     caller, result = partial(Caller, driver.setup, trial.principal, trial.thread), None
     while result is None:
         try:
-            result = await driver.start(caller(), task, turn)
+            result = await driver.start(caller(), HumanMessage(task, id=REQUEST + turn))
         except ThreadBusy:  # by an evaluation that was killed, whose hold soon runs out
             await asyncio.sleep(_BUSY_WAIT)
     while result.stop == Stop.awaiting_approval and trial.case.approval != "wait":
         decisions = [{"type": trial.case.approval, "action_id": each.id} for each in result.pending]
         given = read_decisions({"decisions": decisions, "approver": _APPROVER})
-        result = await driver.resume(caller(), given)
+        # The case's decision stands for whoever may give it.
+        roles = {r for each in driver.setup.toolbox.contracts.values() for r in each.approvers}
+        approver = Principal(_APPROVER, trial.principal.tenant, roles)
+        result = await driver.resume(caller(approver=approver), given)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from langchain_core.messages import HumanMessage
 
+from checkrein.events import TextEvent
 from checkrein.run import Run
 from checkrein.state.budget import Budget, Stop, Stopped
 from checkrein.state.history import FEEDBACK
@@ -11,6 +12,7 @@ from checkrein.state.schema import Task, Update
 
 async def correct(task: Task, feedback: str, run: Run) -> Update:
     """Counts the correction in `task`, which the caller stores."""
+    run.emit(TextEvent(task["step"], "", retract=True))
     await run.store.record(Corrected(task["step"], feedback))
     if stopped := count_correction(task, feedback, run.budget):
         return {"stop": stopped.stop.value, "detail": stopped.detail}

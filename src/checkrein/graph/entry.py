@@ -108,14 +108,15 @@ def find_caller(
     settings = (config or {})["configurable"]
     if isinstance(caller := settings.get(CALLER), Caller):
         return caller
-    runtime, thread, user = _runtime(settings), settings.get("thread_id"), _user(settings)
+    runtime, thread = _runtime(settings), settings.get("thread_id")
     parents = settings.get("checkpoint_ns", "").split("|")[:-1]
     return Caller(
         setup,
         _principal(setup, settings, runtime and runtime.context),
         thread_id=None if thread is None else str(thread),
         place=replace(settings.get(_PLACE, Place()), parents=tuple(parents)),
-        approver=user and user.identity,
+        deps=_from_context(runtime and runtime.context, "deps"),
+        approver=_approver(setup, settings, runtime and runtime.context),
         loop=loop,
     )
 
@@ -130,9 +131,20 @@ def _user(settings: dict[str, Any]) -> Any:
 
 
 def _principal(setup: Setup, settings: dict[str, Any], context: Any) -> Principal:
-    """Only real objects count: a server's client can send any JSON, but no object."""
     if user := _user(settings):
         return Principal(user.identity, getattr(user, "tenant", None), user.permissions or ())
-    named = context.get("principal") if isinstance(context, dict) else None
-    candidates = (context, named, getattr(context, "principal", None))
+    candidates = (context, _from_context(context, "principal"))
     return next((found for found in candidates if isinstance(found, Principal)), setup.principal)
+
+
+def _approver(setup: Setup, settings: dict[str, Any], context: Any) -> Principal | None:
+    named = _from_context(context, "approver")
+    if isinstance(named, Principal):
+        return named
+    return _principal(setup, settings, None) if _user(settings) else None
+
+
+def _from_context(context: Any, name: str) -> Any:
+    """Only real objects count: a server's client can send any JSON, but no object."""
+    found = context.get(name) if isinstance(context, dict) else getattr(context, name, None)
+    return None if type(found) in (dict, list, str, int, float, bool) else found

@@ -1,10 +1,14 @@
 """Runs the calls of one reply, and gives each exactly one result."""
 
 import json
+from typing import Any
+
+from langchain_core.messages import ToolMessage
 
 from checkrein.context.controls import Controls, result_limit
 from checkrein.run import Run
 from checkrein.state.budget import Stop
+from checkrein.state.results import whole_result
 from checkrein.state.schema import State, Update
 from checkrein.tools.verdicts import load_verdict
 
@@ -25,6 +29,19 @@ async def execute_tools(state: State, run: Run) -> Update:
     if stopped := stops[0] if stops else controls.found_nothing(update["messages"]):
         update |= {"stop": stopped.stop.value, "detail": stopped.detail or None}
     if update.get("stop") == Stop.answered:
-        output = calls[0]["args"]
-        update |= {"output": output, "answer": json.dumps(output, ensure_ascii=False)}
+        update |= _answer(calls[0]["args"])
+    elif state["task"].get("direct") and not update.get("stop"):
+        update |= await _direct_ending(finished[0].message, run)
     return update
+
+
+async def _direct_ending(result: ToolMessage, run: Run) -> Update:
+    """With no model to word an answer, the call's result is the task's."""
+    if error := json.loads(result.text).get("error"):
+        return {"stop": Stop.refused.value, "detail": f"{error['code']}: {error['message']}"}
+    return _answer(await run.store.run(whole_result, run.store.database, result))
+
+
+def _answer(output: Any) -> Update:
+    answer = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+    return {"stop": Stop.answered.value, "output": output, "answer": answer}

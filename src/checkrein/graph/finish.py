@@ -28,6 +28,7 @@ async def finish(state: State, run: Run) -> Update:
         sources=[source for source in cited(answer) if source in history.sources],
         # The program cannot tell an honest "could not get it" from a guess, so it marks both.
         unverified=stop == Stop.answered and bool(history.task.failing),
+        direct=task.get("direct", False),
     )
     await run.store.stop(task["step"], stop, ending)
     return {"messages": closed} if closed else {}

@@ -17,6 +17,8 @@ _MARGIN = 1.1  # what comes next may be denser than what has been measured
 async def model(state: State, run: Run) -> Update:
     task, history = state["task"].copy(), run.history(state["messages"])
     update: Update = {"task": task}
+    if run.feed:
+        await run.feed.keep_pace(run.store.deadline)
     reply = await run.model.agreed(
         task["step"] + 1, lambda: _ask(state, task, history, run, update)
     )
@@ -35,8 +37,7 @@ async def model(state: State, run: Run) -> Update:
     own = (reply.raw.id or "").startswith("lc_run-")
     message.id = reply.raw.id if own else f"{task['id'][:12]}:{task['step']}:reply"
     for call in calls:
-        if run.emit:
-            run.emit(CallEvent(task["step"], call.id, call.tool, call.args))
+        run.emit(CallEvent(task["step"], call.id, call.tool, call.args))
     return update | {"messages": [message], "calls": [*map(dump, calls)]}
 
 

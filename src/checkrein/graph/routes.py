@@ -17,11 +17,13 @@ class Progress(TypedDict):
 def after_begin(state: Progress) -> str:
     if state["stop"]:
         return "already_ended"
-    return "held_calls" if state["calls"] else "request"
+    return "held_calls" if state["calls"] and state["task"]["step"] else "request"
 
 
 def after_assembly(state: Progress) -> str:
-    return "stopped" if state["stop"] else "planned"
+    if state["stop"]:
+        return "stopped"
+    return "given_calls" if state["calls"] else "planned"
 
 
 def after_model(state: Progress) -> str:

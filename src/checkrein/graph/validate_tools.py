@@ -33,6 +33,8 @@ async def _judge_calls(
     if is_judged(calls[0]):  # before the task stopped, and now it is taken up again
         return [*map(load_verdict, calls)]
     offered = plan["tools"] if plan["choice"] in ("auto", "required") else [plan["choice"]]
+    if task.get("direct"):
+        offered = run.executor.toolbox.permitted(run.executor.scope.principal)
     verdicts = await run.executor.judge([*map(load_call, calls)], task["step"], offered, history)
     first, *others = verdicts = await run.answers.check_calls(verdicts, history)
     if isinstance(first, Refused) and all(map(run.answers.is_unusable, verdicts)):

@@ -36,7 +36,13 @@ def build_graph(setup: Setup) -> Graph:
         held_calls="validate_tools",
         already_ended=END,
     )
-    branch("assemble_context", routes.after_assembly, planned="model", stopped="finish")
+    branch(
+        "assemble_context",
+        routes.after_assembly,
+        planned="model",
+        given_calls="validate_tools",
+        stopped="finish",
+    )
     branch(
         "model",
         routes.after_model,

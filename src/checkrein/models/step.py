@@ -70,11 +70,21 @@ class Model:
         request, reserved = await store.run(self._reserve, request, task["scale"])
         emit = None if request.internal else self.emit
         on_text = (lambda text: emit(TextEvent(step, text))) if emit else None
+
+        def retract() -> None:
+            if emit:
+                emit(TextEvent(step, "", retract=True))
+
+        def on_retry(cause: str) -> None:
+            retries.append(cause)
+            retract()
+
         started = time.monotonic()
         asked: dict[str, Any] = {"step": step, "purpose": purpose, "plan": plan, "retries": retries}
         try:
-            answered = await self.asker.ask(request, store.deadline, on_text, retries.append)
+            answered = await self.asker.ask(request, store.deadline, on_text, on_retry)
         except ModelFailure as failure:
+            retract()
             asked["seconds"] = time.monotonic() - started
             raise await store.run(self._failed, failure, reserved, asked) from None
         asked["seconds"] = time.monotonic() - started

@@ -25,10 +25,13 @@ class Stop(StrEnum):
     handoff = "handoff"
     refused = "refused"
     halted = "halted"
+    awaiting_result = "awaiting_result"
+    cancelled = "cancelled"
 
 
+WAITING = frozenset({Stop.awaiting_approval, Stop.awaiting_result})
 # The cause of these lies outside the task, so the same task goes on once it is gone.
-RESUMABLE = frozenset({Stop.awaiting_approval, Stop.outcome_unknown, Stop.halted, Stop.model_error})
+RESUMABLE = WAITING | {Stop.outcome_unknown, Stop.halted, Stop.model_error, Stop.cancelled}
 
 
 class Stopped(Exception):

@@ -14,10 +14,10 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from checkrein.concurrency import Pool
 from checkrein.errors import StorageError, UsageError, missing_extra
 
-FORMAT = 1
+FORMAT = 2
 THREADS = 8  # statements of one process that run at once
 
-TABLES = (
+_FORMAT_1 = (
     "CREATE TABLE IF NOT EXISTS rein_format (version INTEGER PRIMARY KEY)",
     """CREATE TABLE IF NOT EXISTS rein_threads (
         id TEXT PRIMARY KEY, owner TEXT NOT NULL, outside TEXT)""",
@@ -47,8 +47,38 @@ TABLES = (
         PRIMARY KEY (task, source))""",
     """CREATE TABLE IF NOT EXISTS rein_gauges (
         name TEXT PRIMARY KEY, thread TEXT, value TEXT NOT NULL, version BIGINT NOT NULL)""",
-    f"INSERT INTO rein_format VALUES ({FORMAT}) ON CONFLICT DO NOTHING",
+    "INSERT INTO rein_format VALUES (1) ON CONFLICT DO NOTHING",
 )
+_FORMAT_2 = (
+    *(
+        f"ALTER TABLE rein_tasks ADD COLUMN {column} TEXT"
+        for column in ("owner", "tenant", "roles", "agent", "parent")
+    ),
+    *(
+        f"CREATE INDEX rein_tasks_{key.replace(', ', '_')} ON rein_tasks ({key}, seq)"
+        for key in ("thread", "owner", "tenant", "stop", "owner, stop", "tenant, stop")
+    ),
+    """CREATE TABLE rein_waits (
+        seq {serial}, id TEXT NOT NULL, kind TEXT NOT NULL, thread TEXT NOT NULL,
+        task TEXT NOT NULL, tenant TEXT NOT NULL, place TEXT NOT NULL, ticket TEXT NOT NULL,
+        fingerprint TEXT NOT NULL, lasting BIGINT NOT NULL, status TEXT NOT NULL,
+        asked TEXT NOT NULL, verdict TEXT, outcome TEXT,
+        created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, UNIQUE (id, kind))""",
+    "CREATE INDEX rein_waits_thread ON rein_waits (thread)",
+    "CREATE INDEX rein_waits_inbox ON rein_waits (status, tenant)",
+    """CREATE TABLE rein_attachments (
+        thread TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (thread, id))""",
+    "CREATE INDEX rein_gauges_thread ON rein_gauges (thread)",
+    "INSERT INTO rein_format VALUES (2)",
+)
+
+
+def upgrades(version: int, serial: str) -> list[str]:
+    """From a format, or from 0 for none, to today's. They are run in one transaction."""
+    return [each.replace("{serial}", serial) for step in _FORMATS[version:] for each in step]
+
+
+_FORMATS = (_FORMAT_1, _FORMAT_2)
 
 
 class Database(Protocol):

@@ -13,6 +13,8 @@ from checkrein.state.schema import call_ids
 from checkrein.tokens import estimate_tokens
 
 FEEDBACK = "feedback:"  # starts the id of a user-role message that the program wrote
+GIVEN = "checkrein"  # in a request's `additional_kwargs`: calls that its task opens with
+STOPPED_HERE = "\n\n(The user stopped this reply here.)"
 _OVERHEAD = 6  # tokens of a chat template around one message or call
 
 Kind = Literal["system", "user", "answer", "results", "errors", "feedback", "orphan"]
@@ -27,6 +29,7 @@ class Receipt(TypedDict, total=False):
     error: str
     action: str  # the write that this result confirms
     unknown: str  # the write whose outcome this result does not know
+    waiting: str  # the ticket of the call, while this stands in for its result
     reused: bool  # that write had been done before
     read: bool
     empty: bool
@@ -43,8 +46,12 @@ def receipt(message: BaseMessage) -> Receipt:
 
 
 def is_request(message: BaseMessage) -> bool:
-    """Whether the user wrote this message."""
+    """Whether this message opens a task."""
     return message.type == "human" and not (message.id or "").startswith(FEEDBACK)
+
+
+def is_said_by_user(message: BaseMessage) -> bool:
+    return is_request(message) and GIVEN not in message.additional_kwargs
 
 
 @dataclass
@@ -94,6 +101,7 @@ class History:
         self.foreign: dict[str, None] = {}  # tools whose results a host sent, with no receipt
         self.known_tools: dict[str, None] = {}  # tools that were used or found, oldest first
         self.unknown: dict[str, ToolMessage] = {}  # results of unknown writes, by call id
+        self.waiting: dict[str, ToolMessage] = {}  # stand-ins for later results, by call id
         self.paged = False
 
     @property
@@ -151,10 +159,12 @@ class History:
         entry.messages.append(message)
         entry.tokens += self.size(message)
         # An unknown write is no error to forget: the model must go on knowing that it may be done.
-        if message.status != "error" or "unknown" in facts:
+        if message.status != "error" or "unknown" in facts or "waiting" in facts:
             entry.kind = "results"
         if "unknown" in facts:
             self.unknown[message.tool_call_id] = message
+        if "waiting" in facts:
+            self.waiting[message.tool_call_id] = message
         if "source" in facts:
             self.calls = max(self.calls, int(facts["source"][1:]))  # a host may have trimmed some
             if message.status != "error":

@@ -18,7 +18,7 @@ from checkrein.state import gauges
 from checkrein.state.budget import RESUMABLE
 from checkrein.state.database import Database
 from checkrein.state.ledger import acted_since
-from checkrein.state.records import Decided, Entry, Json, Kind, Started
+from checkrein.state.records import Brief, Decided, Entry, Json, Kind, Started
 from checkrein.state.tasks import find_tasks
 
 
@@ -68,6 +68,9 @@ class Journal:
         """A task is opened again after a crash, which may have come before or after this."""
         if not self._raw("start", 0):
             self.add(entry)
+
+    def brief(self) -> Brief | None:
+        return next((Brief.load(r["brief"]) for r in self._raw("start", 0) if "brief" in r), None)
 
     def results(self, step: int) -> list[ToolMessage]:
         """The results of the step's calls that stand, however often the step is run."""

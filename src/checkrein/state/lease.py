@@ -114,6 +114,6 @@ _keeper = _Keeper()
 at_fork(after_in_child=_keeper.reset)
 
 
-def is_held(database: Database, name: str) -> bool:
-    query = "SELECT 1 FROM rein_leases WHERE name = ? AND expires >= {now}"
-    return bool(database.rows(query, (name,)))
+def holder_of(database: Database, name: str) -> str | None:
+    query = "SELECT holder FROM rein_leases WHERE name = ? AND expires >= {now}"
+    return next((holder for (holder,) in database.rows(query, (name,))), None)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from checkrein.state.database import Database
-from checkrein.state.lease import Lease, is_held
+from checkrein.state.lease import Lease, holder_of
+from checkrein.state.principal import Principal
 
 Status = Literal["pending", "started", "done", "not_done", "unknown", "shadowed"]
 UNSETTLED = "status IN ('started', 'unknown')"
@@ -30,6 +31,10 @@ class Action:
     settled_by: str | None = None
     claims: int = field(default=0, repr=False)  # how often it was started
     reason: str | None = None  # why it needs approval, while it is pending
+    # While it is pending: who asked for it, and two times in seconds since the epoch.
+    principal: Principal | None = field(default=None, repr=False, compare=False)
+    created: float | None = field(default=None, repr=False, compare=False)
+    expires: float | None = field(default=None, repr=False, compare=False)
 
     @property
     def unsettled(self) -> bool:
@@ -134,4 +139,4 @@ def lock_attempt(database: Database, action: Action) -> Callable[[], object]:
 def is_running(database: Database, action: Action) -> bool:
     """Whether some attempt may yet carry the action out."""
     locks = (f"{action.id}-{claim}" for claim in range(1, action.claims + 1))
-    return is_held(database, running_name(action.id)) or any(map(database.is_locked, locks))
+    return bool(holder_of(database, running_name(action.id))) or any(map(database.is_locked, locks))

@@ -21,7 +21,7 @@ from psycopg import Connection
 from checkrein.concurrency import Pool
 from checkrein.errors import StorageError
 from checkrein.state.connections import Connections
-from checkrein.state.database import FORMAT, TABLES, THREADS, check_format
+from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
 from checkrein.state.saver import AnyLoopSaver
 
 _NOW = "date_part('epoch', clock_timestamp())"
@@ -83,8 +83,9 @@ class PostgresDatabase:
             # holder's CREATE INDEX CONCURRENTLY.
             if _value(connection, f"SELECT pg_try_advisory_lock({_SET_UP_LOCK})"):
                 stock_saver(connection).setup()
-                for statement in TABLES:
-                    connection.execute(statement.replace("{serial}", _SERIAL))
+                with connection.transaction():
+                    for statement in upgrades(_version(connection), _SERIAL):
+                        connection.execute(statement)
                 connection.execute(f"SELECT pg_advisory_unlock({_SET_UP_LOCK})")
             elif time.monotonic() > give_up:
                 raise StorageError(f"{self.name} is still being set up by another process.")
@@ -93,14 +94,17 @@ class PostgresDatabase:
 
     def _is_ready(self, connection: Connection[Any], create: bool) -> bool:
         """Only reads, so that a role that may not create tables can use those that exist."""
-        version = 0
-        if _value(connection, "SELECT to_regclass('rein_format')"):
-            version = _value(connection, "SELECT max(version) FROM rein_format") or 0
-        check_format(version, self.name)
+        check_format(version := _version(connection), self.name)
         if not version and not create:
             raise StorageError(f"{self.name} holds no checkrein data. Check the address.")
         migrated = "SELECT max(v) + 1 FROM checkpoint_migrations"
         return version == FORMAT and _value(connection, migrated) >= len(PostgresSaver.MIGRATIONS)
+
+
+def _version(connection: Connection[Any]) -> int:
+    if not _value(connection, "SELECT to_regclass('rein_format')"):
+        return 0
+    return _value(connection, "SELECT max(version) FROM rein_format") or 0
 
 
 def _value(connection: Connection[Any], sql: str) -> Any:

@@ -27,6 +27,20 @@ class Principal:
         """What owns a thread. Roles are left out, since they change while a thread lives."""
         return json.dumps([self.tenant, self.id], ensure_ascii=False, default=str)
 
+    @property
+    def columns(self) -> tuple[str, str, str]:
+        """As a task's row holds it: owner, tenant and roles."""
+        return self.key, tenant_key(self.tenant), json.dumps(sorted(self.roles), default=str)
+
+    @classmethod
+    def of(cls, key: str, roles: Collection[str] = ()) -> "Principal":
+        tenant, name = json.loads(key)
+        return cls(name, tenant, roles)
+
+
+def tenant_key(tenant: object) -> str:
+    return json.dumps(tenant, ensure_ascii=False, default=str)
+
 
 def as_names(names: Collection[str]) -> frozenset[str]:
     """A lone string is one name, not a set of letters."""

@@ -18,8 +18,8 @@ from langchain_core.messages import (
 )
 
 from checkrein.redaction import Redactor
-from checkrein.state.budget import Stop, Usage
-from checkrein.state.history import receipt
+from checkrein.state.budget import Budget, Stop, Usage
+from checkrein.state.history import GIVEN, receipt
 from checkrein.state.principal import Principal
 from checkrein.state.schema import Plan
 
@@ -44,6 +44,21 @@ def _said(redact: Redactor, **said: Any) -> Json:
     return {name: redact(value) for name, value in said.items() if value is not None}
 
 
+@dataclass(frozen=True)
+class Brief:
+    """What was set for one task alone, and stays with it."""
+
+    instructions: str = ""
+    budget: Budget | None = None
+
+    def dump(self) -> Json:
+        return {"instructions": self.instructions, "budget": self.budget and vars(self.budget)}
+
+    @classmethod
+    def load(cls, stored: Json) -> "Brief":
+        return cls(stored["instructions"], stored["budget"] and Budget(**stored["budget"]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Started(Entry):
     kind = "start"
@@ -55,9 +70,13 @@ class Started(Entry):
     choice: str | list[str]
     pinned: Json
     instructions: str
+    brief: Brief
+    expired: Sequence[str]  # the sources of earlier calls whose wait had run out by now
+    taken_up: Sequence[str]  # the sources of earlier calls with which it goes on
 
     def data(self, redact: Redactor) -> Json:
         facts = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
+        facts |= {"budget": vars(self.brief.budget)} if self.brief.budget else {}
         return facts | _said(
             redact,
             thread_id=self.thread,
@@ -67,8 +86,15 @@ class Started(Entry):
         )
 
     def raw(self) -> Json:
-        given = messages_to_dict(self.given)
-        return {"request": self.request.content, "principal": self._principal(), "history": given}
+        return {
+            "request": self.request.content,
+            "principal": self._principal(),
+            "history": messages_to_dict(self.given),
+            "brief": self.brief.dump(),
+            "expired": self.expired,
+            "taken_up": self.taken_up,
+            "call": self.request.additional_kwargs.get(GIVEN, {}).get("call"),
+        }
 
     def _principal(self) -> Json:
         return {**vars(self.principal), "roles": sorted(self.principal.roles)}
@@ -151,11 +177,13 @@ class Decided(Entry):
     kind = "approval"
     decision: Json
     approver: str | None
+    authenticated: Principal | None
 
     def data(self, redact: Redactor) -> Json:
         given, edit = self.decision, self.decision["edited_action"]
         facts = {"action": given["action_id"], "decision": given["type"]}
-        who = {"approver": self.approver} if self.approver else {}
+        who: Json = {"approver": self.approver} if self.approver else {}
+        who |= {"roles": sorted(self.authenticated.roles)} if self.authenticated else {}
         return facts | who | _said(redact, reason=given["message"], args=edit and edit["args"])
 
     def raw(self) -> Json:
@@ -173,6 +201,7 @@ class Called(Entry):
     action: str | None
     seconds: float
     attempts: int
+    later: str | None
     stop: Stop | None
     usage: Usage
 
@@ -190,6 +219,7 @@ class Called(Entry):
             "error": facts.get("error"),
             "stop": self.stop and self.stop.value,
             "usage": vars(self.usage),
+            **({"later": self.later} if self.later else {}),
         } | _said(
             redact,
             tool=result.name,
@@ -236,6 +266,7 @@ class Ending:
     sources: Sequence[str] = ()
     unverified: bool = False
     pending: Sequence[Json] = ()
+    direct: bool = False  # the output is a tool's result, and not of the agent's type
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,8 @@ class Task(TypedDict):
     scale: float  # reported tokens per estimated token
     today: NotRequired[str]  # fixed when the task opens, since a provider's cache is bound to it
     unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
+    briefed: NotRequired[bool]  # the journal holds instructions or a budget of its own
+    direct: NotRequired[bool]  # it is one given call, and no model is asked
     room: NotRequired[int]  # what is left of the window after a provider's overflow
 
 
@@ -121,6 +123,7 @@ class StoredCall(TypedDict):
     tool: str
     args: dict[str, Any]
     source: str
+    ticket: NotRequired[str]
     repairs: NotRequired[list[str]]
     gates: NotRequired[dict[str, str]]  # each gate's verdict; absent until the call is judged
     error: NotRequired[list[str]]  # code and message, when a gate refused it

@@ -17,7 +17,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from checkrein.concurrency import Pool, at_fork
 from checkrein.errors import StorageError
-from checkrein.state.database import FORMAT, TABLES, THREADS, check_format
+from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
 from checkrein.state.saver import AnyLoopSaver
 
 BUSY_SECONDS = 8.0
@@ -49,7 +49,7 @@ class SqliteDatabase:
             _open.add(self)
         try:
             with self.connection() as connection:
-                self._set_up(connection, create)
+                connection = self._set_up(connection, create)
         except BaseException:
             self.close()
             raise
@@ -142,26 +142,28 @@ class SqliteDatabase:
                     f"{self._name} cannot be created: {error.strerror}. "
                     "Check that its folder exists and is writable."
                 ) from None
-        elif create and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        elif create and not _is_writable(path):
             raise StorageError(f"{self._name} is read-only. Make it writable, or use another file.")
 
-    def _set_up(self, connection: sqlite3.Connection, create: bool) -> None:
-        run = connection.execute
-        version = 0
-        if run("SELECT 1 FROM sqlite_master WHERE name = 'rein_format'").fetchall():
-            version = run("SELECT max(version) FROM rein_format").fetchall()[0][0] or 0
-        check_format(version, self._name)
+    def _set_up(self, connection: sqlite3.Connection, create: bool) -> sqlite3.Connection:
+        check_format(version := _version(connection), self._name)
         if version == FORMAT:
-            return
-        if not create:
+            return connection
+        if not version and not create:
             raise StorageError(f"{self._name} holds no checkrein data. Check the path.")
+        if self._path and not _is_writable(self._path):  # it is read through an upgraded copy
+            self._path, self._contents, close = None, connection, self._close
+            connection = self._connect()
+            close()
         give_up = time.monotonic() + BUSY_SECONDS
         while True:
             try:
                 SqliteSaver(connection).setup()
-                for statement in TABLES:
-                    run(statement.replace("{serial}", "INTEGER PRIMARY KEY"))
-                return
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    for statement in upgrades(_version(connection), "INTEGER PRIMARY KEY"):
+                        connection.execute(statement)
+                return connection
             except sqlite3.OperationalError as error:
                 # Switching to WAL ignores the busy timeout when processes race on a new file.
                 if "locked" not in str(error) or time.monotonic() > give_up:
@@ -172,6 +174,16 @@ class SqliteDatabase:
         family = "_".join(str(getattr(error, "sqlite_errorname", "")).split("_")[:2])
         message = f"{self._name} cannot be used: {error}. {_ADVICE.get(family, '')}"
         return StorageError(message.strip())
+
+
+def _is_writable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o222) and os.access(path, os.W_OK)
+
+
+def _version(connection: sqlite3.Connection) -> int:
+    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'rein_format'").fetchall():
+        return 0
+    return connection.execute("SELECT max(version) FROM rein_format").fetchall()[0][0] or 0
 
 
 def _unlock(file: BaseFileLock) -> None:

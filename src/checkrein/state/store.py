@@ -11,7 +11,7 @@ from checkrein.state.journal import Journal
 from checkrein.state.lease import Lease
 from checkrein.state.meter import Meter
 from checkrein.state.records import Ended, Ending, Entry
-from checkrein.state.tasks import set_stop
+from checkrein.state.tasks import find_tasks, set_stop
 from checkrein.timing import Deadline
 
 T = TypeVar("T")
@@ -27,6 +27,7 @@ class TaskStore:
     learn: Callable[[Any], None]  # shows the journal's redactor values that it must mask later
     lease: Lease | None  # the facade holds one for the whole run, and a bare graph only to write
     lease_name: str
+    place: str  # where its agent stands in a larger graph
     reached: int  # the last step that the journal held when this process took the task up
 
     @property
@@ -55,6 +56,17 @@ class TaskStore:
             tokens = self.journal.token_details()
             self.journal.add(Ended(step, stop, ending, replace(self.meter.usage, **tokens)))
             set_stop(self.database, self.id, stop, self.lease, **vars(ending), tokens=tokens)
+
+        await self.run(store)
+
+    async def restore(self, stop: Stop, ending: Ending) -> None:
+        """A stop that the journal already holds."""
+
+        def store() -> None:
+            [task] = find_tasks(self.database, "id = ?", self.id)
+            if (task.stop, task.ending.get("pending")) != (stop, ending.pending):
+                tokens = self.journal.token_details()
+                set_stop(self.database, self.id, stop, self.lease, **vars(ending), tokens=tokens)
 
         await self.run(store)
 

@@ -2,19 +2,26 @@
 
 import json
 import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.digests import digest
 from checkrein.errors import NotOwner
 from checkrein.state import gauges
-from checkrein.state.budget import Stop, Usage
+from checkrein.state.budget import RESUMABLE, Stop, Usage
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.ledger import Action
-from checkrein.state.principal import Principal
+from checkrein.state.principal import ANONYMOUS, Principal
+from checkrein.state.waits import OPEN, Wait, find_waits
 
 SPENT = ("steps", "calls", "attempts", "seconds", "input_tokens", "output_tokens", "cost")
+
+
+# Of a row of `rein_tasks`: it is no sub-agent's, and its thread has no newer one.
+LATEST = """parent IS NULL AND NOT EXISTS (SELECT 1 FROM rein_tasks AS later WHERE
+    later.thread = rein_tasks.thread AND later.seq > rein_tasks.seq AND later.parent IS NULL)"""
 
 
 @dataclass(frozen=True)
@@ -27,26 +34,41 @@ class TaskInfo:
     ending: dict[str, Any]
     updated: float
     usage: Usage
+    principal: Principal = ANONYMOUS
+    _waits: Sequence[Wait] = field(default=(), repr=False)
 
     @property
     def pending(self) -> list[Action]:
-        actions = self.ending.get("pending", ())
-        return [Action(**a, thread_id=self.thread_id, task_id=self.id) for a in actions]
+        return [wait.action for wait in self._waits if wait.kind == "approval"]
+
+    @property
+    def waiting(self) -> list[Wait]:
+        return [wait for wait in self._waits if wait.kind == "result"]
 
 
-def find_tasks(database: Database, where: str, *values: Any) -> list[TaskInfo]:
-    """Oldest first. `where` is our own SQL, never a caller's text."""
+def find_tasks(
+    database: Database, where: str, *values: Any, order: str = "ORDER BY seq"
+) -> list[TaskInfo]:
+    """Oldest first. `where` and `order` are our own SQL, never a caller's text."""
     rows = database.rows(
-        f"SELECT id, thread, stop, ending, updated, {', '.join(SPENT)} FROM rein_tasks "
-        f"WHERE {where} ORDER BY seq",
+        f"SELECT id, thread, stop, ending, updated, owner, roles, {', '.join(SPENT)} "
+        f"FROM rein_tasks WHERE {where} {order}",
         values,
     )
     tasks = []
-    for task, thread, stop, stored, updated, *spent in rows:
+    for task, thread, stop, stored, updated, owner, roles, *spent in rows:
         ending = json.loads(stored or "{}")
         usage = Usage(*spent, **ending.get("tokens", {}))
-        tasks.append(TaskInfo(task, thread, stop and Stop(stop), ending, updated, usage))
+        who = Principal.of(owner, json.loads(roles)) if owner else ANONYMOUS
+        waits = open_waits(database, thread, task) if stop in RESUMABLE else ()
+        tasks.append(
+            TaskInfo(task, thread, stop and Stop(stop), ending, updated, usage, who, waits)
+        )
     return tasks
+
+
+def open_waits(database: Database, thread: str, task: str) -> list[Wait]:
+    return find_waits(database, f"w.thread = ? AND w.task = ? AND {OPEN}", thread, task)
 
 
 def check_owner(database: Database, thread: str, principal: Principal, *, claim: bool) -> bool:
@@ -77,27 +99,41 @@ def outside_tool(database: Database, thread: str) -> str | None:
     return rows[0][0] if rows else None
 
 
-def open_task(
-    database: Database, thread: str, opening: str, attempt: str = "", invocation: str = ""
-) -> str:
-    """The id of the task that `opening` names in this thread, which is made if there is none.
+@dataclass(frozen=True, kw_only=True)
+class Opening:
+    """What a task is known by, and whose it is."""
+
+    thread: str
+    name: str
+    principal: Principal
+    attempt: str = ""
+    invocation: str = ""
+    agent: str | None = None  # the name of the agent that may recover it
+    parent: str | None = None  # the task that delegated it
+
+
+def open_task(database: Database, opening: Opening) -> str:
+    """The id of the task that `opening` names in its thread, which is made if there is none.
 
     A crash can lose the checkpoint that named the task, and its budget and actions must still
     count. A larger graph may send one opening several times in an `attempt` at its work, and
     LangGraph names each `invocation` anew in the next. So the n-th stands for the n-th task.
     """
+    thread, name, invocation = opening.thread, opening.name, opening.invocation
 
     def number(earlier: Any, _: float) -> tuple[list[str], int]:
         invocations = [*dict.fromkeys([*(earlier or ()), invocation])]
         return invocations, invocations.index(invocation)
 
-    gauge = f"sent:{digest([thread, opening, attempt])}"
+    gauge = f"sent:{digest([thread, name, opening.attempt])}"
     if invocation and (index := gauges.change(database, gauge, number, thread)):
-        opening = f"{index}|{opening}"
+        name = f"{index}|{name}"
+    whose = (*opening.principal.columns, opening.agent, opening.parent)
     [(task,)] = database.rows(
-        "INSERT INTO rein_tasks (id, thread, opening, turn, updated) VALUES (?, ?, ?, '', {now}) "
+        "INSERT INTO rein_tasks (id, thread, opening, turn, owner, tenant, roles, agent, parent, "
+        "updated) VALUES (?, ?, ?, '', ?, ?, ?, ?, ?, {now}) "
         "ON CONFLICT (thread, opening) DO UPDATE SET turn = excluded.turn RETURNING id",
-        (secrets.token_hex(16), thread, opening),
+        (secrets.token_hex(16), thread, name, *whose),
     )
     return str(task)
 

@@ -1,6 +1,6 @@
 """What a pause asks of a person, and what their decisions do to the calls."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from checkrein.errors import ToolError, UsageError
 from checkrein.state.budget import Stopped
 from checkrein.state.ledger import unsettled_twin
+from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.waits import Wait
 from checkrein.tools.checks import admit
 from checkrein.tools.contract import Contract
 from checkrein.tools.edits import meant
@@ -106,11 +108,16 @@ def decisions_from(approve: Any, reject: Any, edit: Any, approver: Any) -> Decis
             for a, new in by_id(edit)
         ),
     ]
-    return read_decisions({"decisions": decisions, "approver": approver}) if decisions else None
+    name = approver.id if isinstance(approver, Principal) else approver
+    return read_decisions({"decisions": decisions, "approver": name}) if decisions else None
 
 
 async def decide(
-    verdicts: Sequence[Verdict], given: Decisions, contracts: Mapping[str, Contract], scope: Scope
+    verdicts: Sequence[Verdict],
+    given: Decisions,
+    contracts: Mapping[str, Contract],
+    waits: Mapping[str, Wait],
+    scope: Scope,
 ) -> list[Verdict]:
     """The verdicts after these decisions. One bad decision refuses them all. Nothing is stored."""
     waiting = {each.intent.action: each for each in verdicts if isinstance(each, Awaiting)}
@@ -122,7 +129,12 @@ async def decide(
                 f"Action {decision.action_id[:64]!r} is not awaiting a decision, or is decided "
                 f"twice, so nothing was changed. Pending: {ids}."
             )
-        if decision.type != "reject" and asked.call.tool not in contracts:
+        contract, wait = contracts.get(asked.call.tool), waits.get(decision.action_id)
+        if wait:
+            check_in_time(wait)
+        roles = (contract and contract.approvers) or (wait.approvers if wait else ())
+        check_approver(decision.action_id, roles, scope.principal, scope.approver)
+        if decision.type != "reject" and not contract:
             raise UsageError(
                 f"This agent has no tool {asked.call.tool}, so nothing was changed. "
                 "Resume with the agent that paused, or reject the action."
@@ -138,6 +150,35 @@ async def decide(
         rejected = decision.type == "reject"
         decided[asked.call.id] = Refused(**found, error=why) if rejected else Ready(**found)
     return [decided.get(each.call.id, each) for each in verdicts]
+
+
+def check_in_time(wait: Wait) -> None:
+    if wait.status == "expired":
+        raise UsageError(
+            f"The wait of {wait.tool} ({wait.id}) has expired, so nothing was changed. "
+            "Resume the thread with nothing more, or send it a message, and the model is told."
+        )
+
+
+def check_approver(
+    action: str, roles: Collection[str], requester: Principal, approver: Principal | None
+) -> None:
+    if not roles:
+        return
+    if approver is None:
+        problem = "Pass approver=Principal(...)"
+    elif approver.key == requester.key:
+        problem = "The requester cannot decide it"
+    elif tenant_key(approver.tenant) != tenant_key(requester.tenant):
+        problem = "The approver is of another tenant"
+    elif not any(role in roles for role in approver.roles):
+        problem = "The approver has no such role"
+    else:
+        return
+    raise UsageError(
+        f"Action {action} needs a second person with the role {' or '.join(sorted(roles))}, "
+        f"so nothing was changed. {problem}."
+    )
 
 
 async def _edited(asked: Awaiting, edit: Edit | None, contract: Contract, scope: Scope) -> Awaiting:

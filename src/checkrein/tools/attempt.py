@@ -19,14 +19,13 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 
 from checkrein.concurrency import Started, ended, home_loop, spare_loop, spawn, threads
-from checkrein.digests import digest
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.state.budget import Usage
 from checkrein.state.gauges import check_halt
 from checkrein.state.schema import CALL
 from checkrein.timing import backoff
-from checkrein.tools.context import ToolContext
 from checkrein.tools.faults import classify
+from checkrein.tools.later import Later, interruption
 from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
 from checkrein.tools.scope import Job
 from checkrein.tools.shapes import with_names
@@ -44,6 +43,7 @@ class Attempt:
         limits = {**job.scope.limits, **({f"service:{service.name}": service} if service else {})}
         self._slot, self._turn = Slot(limits), Turn(self._store, limits)
         self._coroutine: Started[Any] | None = None
+        self._settings: dict[str, Any] = {}  # LangChain's, where they differ from the run's
         self.began = False  # whether the tool's function was entered
 
     async def start(
@@ -63,6 +63,8 @@ class Attempt:
             commit()
 
         try:
+            if answers := self._job.outcome.answers:
+                self._settings = await threads.run(self._job.scope.answering, answers)
             await self._slot.take(store.deadline, contract.timeout)
             if contract.service:
                 await store.run(pass_breaker, store.database, contract.service, contract.timeout)
@@ -82,13 +84,11 @@ class Attempt:
         job.outcome.attempts += 1
         self._deadline = store.deadline.within(job.contract.timeout)
         self._slot.due = self._deadline.at
-        self._context = ToolContext(
-            principal=job.scope.principal,
-            thread_id=store.thread,
-            task_id=store.id,
+        self._context = job.scope.context(
+            self._deadline,
             attempt=job.outcome.attempts,
             idempotency_key=self._key,
-            deadline=self._deadline.at,
+            wait_id=job.ticket,
         )
         if task and task.cancelling():  # since the commit began
             self._context.cancelled.set()
@@ -105,7 +105,7 @@ class Attempt:
             raise asyncio.CancelledError
         enclosing.set(self._slot)
         given_up.set(self._context.cancelled)
-        _set_apart(self._key or digest([self._store.id, self._job.call.source]))
+        _set_apart(self._job.ticket, self._settings)
         values = self._job.values.copy()
         self.began = True
         return self._job.contract.function(values, self._context)
@@ -124,6 +124,8 @@ class Attempt:
         return await self._finish_async(self._enter())
 
     def _finish(self, result: Any) -> Any:
+        if isinstance(result, Later):
+            return result
         if isinstance(result, Iterator):
             with closing(result) if isinstance(result, Generator) else nullcontext():
                 return [*map(self._counter(), with_names(result))]
@@ -164,10 +166,13 @@ class Attempt:
             await self._stamp_turn()
             in_time = await ended(self.future, self._deadline.left())
         finally:
-            if not in_time:
-                self._context.cancelled.set()
-                if self._coroutine:
-                    self._coroutine.cancel()
+            if not in_time and self._key and self.began and self.has_time:
+                # The run was cancelled. A write that is cut off would leave its outcome unknown.
+                home_loop().call_later(self._deadline.left(), self._give_up)
+            elif not in_time:
+                self._give_up()
+        if in_time and (question := self.interrupted):
+            return question
         error = await self._failure() if in_time else self._timeout()
         if service := self._job.contract.service:
             healthy = not (error and error.code in ("timeout", "unavailable"))
@@ -177,6 +182,20 @@ class Attempt:
         if error:
             raise error
         return self.future.result()
+
+    @property
+    def has_time(self) -> bool:
+        return self._deadline.left() > 0
+
+    @property
+    def interrupted(self) -> Later | None:
+        return interruption(raised) if (raised := self.future.exception()) else None
+
+    def _give_up(self) -> None:
+        if not self.future.done():
+            self._context.cancelled.set()
+            if self._coroutine:
+                self._coroutine.cancel()
 
     async def _failure(self) -> ToolError | None:
         if (raised := self.future.exception()) is None:
@@ -201,10 +220,10 @@ def _is_stream(result: Any) -> bool:
     return isinstance(result, AsyncIterable) and not isinstance(result, Iterable)
 
 
-def _set_apart(call: str) -> None:
+def _set_apart(call: str, changes: dict[str, Any]) -> None:
     """A graph that the tool invokes gets checkpoints of its own, and never another call's."""
     config = var_child_runnable_config.get() or {}
-    if place := (settings := config.get("configurable", {})).get("checkpoint_ns"):
+    if place := (settings := config.get("configurable", {}) | changes).get("checkpoint_ns"):
         own = {**settings, "checkpoint_ns": f"{place}|{CALL}{call}:{secrets.token_hex(16)}"}
         var_child_runnable_config.set({**config, "configurable": own})
 

@@ -2,7 +2,10 @@
 
 import inspect
 import math
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from checkrein.concurrency import Started, ended, spare_loop, spawn
@@ -12,30 +15,54 @@ from checkrein.timing import Deadline
 from checkrein.tools.arguments import Values
 from checkrein.tools.contract import Contract, Judge
 from checkrein.tools.scope import Scope
+from checkrein.tools.settings import takes
 
 _GRACE = 0.25  # seconds past the deadline, so that a reply which came just in time is still judged
+
+
+async def awaited_hook(
+    hook: Callable[[], Any], deadline: Deadline, loop: AbstractEventLoop | None
+) -> Future[Any] | None:
+    """Run a sync or async callback. None if it has not ended by the deadline."""
+    if not await ended(future := spawn(hook), deadline.left()):
+        return None
+    if future.exception() or not inspect.iscoroutine(future.result()):
+        return future
+    work = Started(future.result(), loop or spare_loop())
+    try:
+        return work.future if await ended(work.future, deadline.left()) else None
+    finally:
+        work.cancel()
 
 
 async def call_hook(
     hook: Callable[..., Any], *args: Any, scope: Scope, timeout: float, grace: float = _GRACE
 ) -> Any:
-    """Run a sync or async callback. Raises what it raised, or `Stopped` if the task's time ends."""
+    """Raises what it raised, or `Stopped` if the task's time ends."""
     last = Deadline(scope.store.deadline.at + grace)
-    deadline, future = last.within(timeout), spawn(hook, *args)
-    in_time = await ended(future, deadline.left())
-    if in_time and not future.exception() and inspect.iscoroutine(future.result()):
-        work = Started(future.result(), scope.loop or spare_loop())
-        try:
-            future, in_time = work.future, await ended(work.future, deadline.left())
-        finally:
-            work.cancel()
-    if not in_time and deadline == last:
+    deadline = last.within(timeout)
+    future = await awaited_hook(partial(hook, *args), deadline, scope.loop)
+    if future is None and deadline == last:
         raise exhausted(scope.budget, "seconds")
-    if not in_time:
+    if future is None:
         raise TimeoutError(f"It gave no answer within {timeout:g} s")
     if (raised := future.exception()) and not isinstance(raised, Exception):
         raise RuntimeError("It exited") from raised
     return future.result()
+
+
+async def ask_hook(
+    hook: Callable[..., Any], *args: Any, scope: Scope, timeout: float, grace: float = _GRACE
+) -> Any:
+    """One of a tool's hooks. If it needs one more argument, that is a `ToolContext`."""
+
+    def call() -> Any:
+        given = [each.copy() if isinstance(each, Values) else each for each in args]
+        if not takes(hook, len(given)):
+            given.append(scope.context(scope.store.deadline.within(timeout)))
+        return hook(*given)
+
+    return await call_hook(call, scope=scope, timeout=timeout, grace=grace)
 
 
 async def validate(contract: Contract, args: dict[str, Any], scope: Scope) -> Values:
@@ -54,9 +81,7 @@ async def check_rule(contract: Contract, values: Values, scope: Scope) -> None:
     if (rule := contract.rule) is None:
         return
     try:
-        problem = await call_hook(
-            lambda: rule(values.copy()), scope=scope, timeout=contract.timeout
-        )
+        problem = await ask_hook(rule, values, scope=scope, timeout=contract.timeout)
     except (ToolError, Stopped):
         raise
     except Exception as error:
@@ -88,8 +113,8 @@ async def holds(
     if isinstance(judge, bool):
         return judge
     try:
-        verdict = await call_hook(
-            lambda: judge(scope.principal, values.copy()), scope=scope, timeout=contract.timeout
+        verdict = await ask_hook(
+            judge, scope.principal, values, scope=scope, timeout=contract.timeout
         )
         if verdict and isinstance(verdict, str):  # a rule refuses that way, so it is no yes
             raise TypeError(f"It returned {verdict!r}. Return True or False.")

@@ -19,12 +19,16 @@ from checkrein.tools.settings import (
     PERIOD,
     SECONDS,
     check_settings,
-    function_of,
+    hook_of,
     instance_of,
 )
 
 Effect = Literal["read", "write"]
-Judge = Callable[[Principal, dict[str, Any]], bool]
+Args = dict[str, Any]
+Judge = Callable[[Principal, Args], Any] | Callable[[Principal, Args, ToolContext], Any]
+Rule = Callable[[Args], Any] | Callable[[Args, ToolContext], Any]
+Reconcile = Callable[[str], Any] | Callable[[str, ToolContext], Any]
+Version = Callable[[], object] | Callable[[ToolContext], object]
 
 
 class Options(TypedDict, total=False):
@@ -32,7 +36,7 @@ class Options(TypedDict, total=False):
 
     version: str
     roles: Collection[str]
-    rule: Callable[[dict[str, Any]], str | None]
+    rule: Rule
     authorize: Judge
     timeout: float
     attempts: int
@@ -43,11 +47,13 @@ class Options(TypedDict, total=False):
     outside: bool
     fresh_for: float
     stale_for: float
-    data_version: Callable[[], object] | None
+    data_version: Version | None
     fallback: Any
     approval: bool | Judge
     vouch: bool | Judge
-    reconcile: Callable[[str], Any]
+    approvers: Collection[str]
+    expires_in: float | None
+    reconcile: Reconcile
     honours_key: bool
     repeatable: bool
     independent: bool
@@ -55,22 +61,27 @@ class Options(TypedDict, total=False):
 
 _ONLY_FOR = {
     "read": ("fresh_for", "stale_for", "data_version", "fallback"),
-    "write": ("approval", "vouch", "reconcile", "honours_key", "repeatable", "independent"),
+    "write": (
+        *("approval", "approvers", "expires_in", "vouch"),
+        *("reconcile", "honours_key", "repeatable", "independent"),
+    ),
 }
-_JUDGE = function_of("principal", "args")
+_NAME_LISTS = ("roles", "fields", "sensitive", "approvers")
+_JUDGE = hook_of("principal", "args")
 _KINDS = {
-    **dict.fromkeys(("roles", "fields", "sensitive"), NAMES),
+    **dict.fromkeys(_NAME_LISTS, NAMES),
     **dict.fromkeys(("outside", "honours_key", "repeatable", "independent"), FLAG),
     **dict.fromkeys(("fresh_for", "stale_for"), SECONDS),
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
-    "rule": function_of("args") | NONE,
+    "rule": hook_of("args") | NONE,
     "authorize": _JUDGE | NONE,
     "timeout": PERIOD,
+    "expires_in": PERIOD | NONE,
     "attempts": COUNT,
     "repeats": COUNT | NONE,
     "service": instance_of(Service) | NONE,
-    "data_version": function_of() | NONE,
-    "reconcile": function_of("key") | NONE,
+    "data_version": hook_of() | NONE,
+    "reconcile": hook_of("key") | NONE,
 }
 
 
@@ -86,7 +97,7 @@ class Contract:
 
     version: str = "1"
     roles: Collection[str] = frozenset()
-    rule: Callable[[dict[str, Any]], str | None] | None = None
+    rule: Rule | None = None
     authorize: Judge | None = None
     timeout: float = 30.0
     attempts: int = 3
@@ -98,20 +109,24 @@ class Contract:
 
     fresh_for: float = 0
     stale_for: float = 0
-    data_version: Callable[[], object] | None = None
+    data_version: Version | None = None
     fallback: "Contract | None" = None
 
     approval: bool | Judge = False
     vouch: bool | Judge = False
-    reconcile: Callable[[str], Any] | None = None
+    approvers: Collection[str] = frozenset()
+    expires_in: float | None = None
+    reconcile: Reconcile | None = None
     honours_key: bool = False
     repeatable: bool = False
     independent: bool = False
 
     def __post_init__(self) -> None:
         check_settings(f"Tool {self.name!r}", vars(self), **_KINDS)
-        for name in ("roles", "fields", "sensitive"):
+        for name in _NAME_LISTS:
             object.__setattr__(self, name, as_names(getattr(self, name)))
+        if self.approvers and self.approval is False:
+            object.__setattr__(self, "approval", True)
         if problem := self._problem():
             raise UsageError(f"Tool {self.name!r}: {problem}.")
 

@@ -4,17 +4,21 @@ Time has passed since the verdict: a pause, a deployment, or an earlier write of
 So what the verdict rested on is looked at again here.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from checkrein.digests import digest
-from checkrein.errors import Code, ToolError
+from checkrein.errors import IN_DOUBT, Code, ToolError
 from checkrein.state import ledger
-from checkrein.state.budget import Stop, Stopped
+from checkrein.state.budget import WAITING, Stop, Stopped
 from checkrein.state.ledger import Action, Status
+from checkrein.state.waits import Wait
+from checkrein.tools import waits
 from checkrein.tools.arguments import Values
 from checkrein.tools.checks import authorise, check_rule, holds, validate
 from checkrein.tools.gates import Writes
+from checkrein.tools.later import Later
 from checkrein.tools.scope import Job, Outcome, Scope
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.verdicts import Intent, Refused, Verdict
@@ -25,6 +29,7 @@ _CODES: dict[Stop, Code] = {
     Stop.outcome_unknown: "outcome_unknown",
     Stop.halted: "unavailable",
     Stop.deadline: "timeout",
+    **dict.fromkeys(WAITING, "pending"),
 }
 
 
@@ -50,20 +55,28 @@ class Dispatch:
     scope: Scope
     step: int
     conversation: Conversation
+    waited: Mapping[str, Wait]  # by ticket
     after_write: bool = False  # an earlier call of this reply was a write
     held_by: Stopped | None = None  # an earlier call of this reply must be resumed first
 
     async def perform(self, verdict: Verdict, values: Values | None) -> Outcome:
         """`values` are the ones that the gates saw, if that was in this process."""
-        outcome = Outcome()
+        outcome, ticket = Outcome(), verdict.ticket(self.scope.store.id)
         try:
-            if verdict.intent:
+            if (wait := self.waited.get(ticket)) and self._hear(wait, verdict, outcome):
+                pass
+            elif verdict.intent:
                 outcome.data = await self._write(verdict, verdict.intent, values, outcome)
             else:
                 outcome = await self._read(await self._job(verdict, values, outcome))
+            if isinstance(later := outcome.data, Later):
+                outcome.later = later.kind
+                raise await waits.await_result(verdict, later, outcome.answers, self.scope)
         except ToolError as error:
             outcome.error = error
         except Stopped as stopped:
+            if stopped.stop in WAITING:
+                outcome = Outcome(waiting=ticket, attempts=outcome.attempts, later=outcome.later)
             outcome.stopped = stopped
             outcome.error = ToolError(_CODES.get(stopped.stop, "budget_exhausted"), stopped.detail)
         if isinstance(verdict, Refused) and verdict.stop:
@@ -71,6 +84,26 @@ class Dispatch:
         if outcome.served_by and not verdict.intent and not outcome.stopped:
             self.conversation.advise(verdict.call.tool, outcome)
         return outcome
+
+    def _hear(self, wait: Wait, verdict: Verdict, outcome: Outcome) -> bool:
+        """Whether the wait has given the call its result, so that the tool is not asked."""
+        if wait.kind != "result" or (verdict.intent and verdict.intent.repeat):
+            return False
+        if wait.status == "open":
+            raise waits.still_waiting(wait)
+        in_doubt = wait.outcome is None or wait.outcome.get("error", [""])[0] in IN_DOUBT
+        if wait.outcome is None:
+            outcome.notes["expired"] = True
+        if verdict.intent and wait.answers is None and in_doubt:
+            return False  # it was started, and the ledger says what may happen now
+        if wait.outcome is None:
+            raise waits.loss(wait)
+        outcome.served_by = self.toolbox.contracts.get(verdict.call.tool)
+        if wait.answers is None:
+            outcome.data = waits.delivered(wait)
+        else:
+            outcome.answers = [*wait.answers, waits.delivered(wait)]
+        return wait.answers is None
 
     async def _job(self, verdict: Verdict, values: Values | None, outcome: Outcome) -> Job:
         call = verdict.call
@@ -88,7 +121,7 @@ class Dispatch:
             self.scope.store.learn(values.shown)
         if self.after_write:
             await check_rule(contract, values, self.scope)
-        return Job(call, contract, values, self.scope, outcome)
+        return Job(call, contract, values, self.scope, outcome, verdict.ticket(self.scope.store.id))
 
     async def _read(self, job: Job) -> Outcome:
         if job.contract.name in self.toolbox.control:

@@ -18,7 +18,8 @@ from checkrein.state.history import History, receipt
 from checkrein.state.records import Called, Decided
 from checkrein.state.schema import Task
 from checkrein.state.tasks import note_outside
-from checkrein.tools import approval
+from checkrein.state.waits import close_wait
+from checkrein.tools import approval, waits
 from checkrein.tools.arguments import Values
 from checkrein.tools.dispatch import Conversation, Dispatch
 from checkrein.tools.gates import Gates, Situation, Writes
@@ -68,13 +69,25 @@ class Executor:
     async def decide(self, verdicts: Sequence[Verdict], given: approval.Decisions) -> list[Verdict]:
         """Raises `UsageError` for a bad decision. It stores nothing."""
         self._values.clear()
-        return await approval.decide(verdicts, given, self.toolbox.contracts, self.scope)
+        waited = await self.scope.store.run(waits.waits_by_ticket, self.scope.store)
+        return await approval.decide(verdicts, given, self.toolbox.contracts, waited, self.scope)
+
+    async def await_decisions(self, verdicts: Sequence[Verdict]) -> None:
+        """Put those that await a decision into the inbox."""
+        await waits.await_decisions(verdicts, self.toolbox.contracts, self.scope)
+
+    async def expire(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        store = self.scope.store
+        return waits.lapsed(verdicts, await store.run(waits.waits_by_ticket, store))
 
     async def record(self, given: approval.Decisions, step: int) -> None:
         store = self.scope.store
         for decision in given.decisions:
-            entry = Decided(step, decision.model_dump(mode="json"), given.approver)
+            entry = Decided(
+                step, decision.model_dump(mode="json"), given.approver, self.scope.approver
+            )
             await store.run(store.journal.decide, entry)
+            await store.run(close_wait, store.database, decision.action_id, "approval")
 
     async def run(
         self, verdicts: Sequence[Verdict], step: int, conversation: Conversation
@@ -85,8 +98,12 @@ class Executor:
             async with store.held() as held:
                 holder = replace(self, scope=replace(self.scope, store=held))
                 return await holder.run(verdicts, step, conversation)
-        dispatch = Dispatch(self.toolbox, self.writes, self.world, self.scope, step, conversation)
-        recorded = await store.run(store.journal.results, step) if step <= store.reached else []
+        again = step <= store.reached
+        recorded = await store.run(store.journal.results, step) if again else []
+        waited = await store.run(waits.waits_by_ticket, store) if again else {}
+        dispatch = Dispatch(
+            self.toolbox, self.writes, self.world, self.scope, step, conversation, waited
+        )
         finished: list[Finished] = []
         for batch in self._batches(verdicts):
             finished += await _together([self._finish(each, dispatch, recorded) for each in batch])
@@ -116,7 +133,7 @@ class Executor:
         outcome = await dispatch.perform(verdict, self._values.pop(call.id, None))
         seconds = time.monotonic() - started
         message = await self.scope.store.run(self._store, verdict, outcome, dispatch, seconds)
-        if self.emit:
+        if self.emit and not outcome.waiting:
             error = receipt(message).get("error")
             self.emit(ResultEvent(dispatch.step, call.id, call.tool, message.text, error))
         return Finished(message, outcome.stopped)
@@ -140,6 +157,7 @@ class Executor:
             action=verdict.intent.action if verdict.intent else None,
             seconds=seconds,
             attempts=outcome.attempts,
+            later=outcome.later,
             stop=outcome.stopped.stop if outcome.stopped else None,
             usage=store.meter.usage,
         )

@@ -12,11 +12,13 @@ from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped, exhausted
 from checkrein.state.history import Progress
 from checkrein.state.tasks import outside_tool
+from checkrein.state.waits import Wait
 from checkrein.tools.arguments import Values, fingerprint
 from checkrein.tools.checks import authorise, check_rule, holds, validate
 from checkrein.tools.contract import Contract
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Awaiting, Call, Intent, Ready, Refused, Verdict, findings
+from checkrein.tools.waits import still_waiting, waiting_twin
 
 Writes = Literal["off", "shadow", "ask", "allow"]
 
@@ -106,13 +108,20 @@ class Gates:
         hint = {"hint": "You have asked this before. Asking again ends the task."}
         return None, hint if times == limit > 1 else {}
 
-    async def _plan(self, ready: Ready, contract: Contract, values: Values) -> Ready | Awaiting:
+    async def _plan(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """Name the action that a write stands for, and say whether a person must approve it."""
         store, key = self.scope.store, values.fingerprint
         # Never from the call id, which providers reuse and a replayed reply may change.
         own = digest([store.id, self.situation.step, ready.call.source, key])
         first = None if contract.repeatable else self._planned.written.get(key)
-        action, reason = await store.run(self._begun, own, contract.name, values), None
+        action, reason = await store.run(self._begun, own, contract, values), None
+        if isinstance(action, Wait):
+            waiting = ToolError(
+                "pending", f"The same was asked before. {still_waiting(action).detail}"
+            )
+            return Refused(
+                **findings(ready, gates=ready.gates | {"approve": "pending"}), error=waiting
+            )
         if not action:
             reason = await self._why_ask(contract, values)
             action = own if reason else first or own
@@ -132,11 +141,14 @@ class Gates:
         gates = ready.gates | {"approve": "ask"}
         return Awaiting(**findings(ready, intent=intent, gates=gates), reason=reason)
 
-    def _begun(self, own: str, tool: str, values: Values) -> str | None:
-        """An action that needs no more thought: this one, begun before, or its twin in doubt."""
-        store = self.scope.store
+    def _begun(self, own: str, contract: Contract, values: Values) -> str | Wait | None:
+        """An action that needs no more thought: this one, or its twin that waits or is in doubt."""
+        store, tool = self.scope.store, contract.name
         if self.writes == "shadow" or ledger.get_action(store.database, own):
             return own
+        wait = waiting_twin(store, values.fingerprint, own)
+        if wait and not (contract.repeatable and wait.kind == "approval"):
+            return wait
         twin = ledger.unsettled_twin(
             store.database, store.thread, tool, values.fingerprint, values.args, values.shown
         )

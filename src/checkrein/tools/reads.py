@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from checkrein.concurrency import ended, on_thread
@@ -13,7 +13,8 @@ from checkrein.errors import RETRYABLE, ToolError
 from checkrein.state.gauges import check_halt
 from checkrein.state.ledger import data_epoch
 from checkrein.tools.attempt import Attempt, pause_for_retry
-from checkrein.tools.checks import admit, call_hook
+from checkrein.tools.checks import admit, ask_hook
+from checkrein.tools.later import Later
 from checkrein.tools.paging import size
 from checkrein.tools.scope import Job
 
@@ -63,12 +64,14 @@ class Reads:
             if not await ended(flight, job.scope.store.deadline.left()):
                 raise ToolError("timeout", "The task's time ran out.")
             # A leader that its own budget or caller stopped says nothing about this call.
-            if flight.exception() is None or isinstance(flight.exception(), ToolError):
+            if isinstance(error := flight.exception(), ToolError):
+                raise error
+            if not error and not isinstance(flight.result(), Later):
                 return flight.result()
         self._flying[route], started = Future(), time.monotonic()
         try:
             data = await _ask(job)
-            if job.contract.fresh_for or job.contract.stale_for:
+            if (job.contract.fresh_for or job.contract.stale_for) and not isinstance(data, Later):
                 self._keep(key, started, await on_thread(size, data, CACHE_TOKENS // 20), data)
         except BaseException as error:
             self._flying.pop(route).set_exception(error)
@@ -97,12 +100,25 @@ async def _key(job: Job) -> Any:
     version: object = None
     if hook := contract.data_version:
         try:
-            version = repr(await call_hook(hook, scope=scope, timeout=contract.timeout))
+            version = repr(await ask_hook(hook, scope=scope, timeout=contract.timeout))
         except Exception as error:
             await scope.report(f"The data_version of {contract.name}", error)
             version = object()  # equal to nothing, so nothing is reused
-    epoch = await store.run(data_epoch, store.database)
-    return (job.values.fingerprint, scope.principal, contract.version, version, epoch)
+    epoch, deps = await store.run(data_epoch, store.database), _Same(scope.deps)
+    return (job.values.fingerprint, scope.principal, deps, contract.version, version, epoch)
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """Equal only for one and the same object, which it keeps alive so that its id stays its own."""
+
+    held: object
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.held is self.held
+
+    def __hash__(self) -> int:
+        return id(self.held)
 
 
 async def _ask(job: Job) -> Any:

@@ -10,10 +10,12 @@ from checkrein.state.history import History, receipt
 from checkrein.state.ledger import Action, get_action, was_followed
 from checkrein.state.schema import Task
 from checkrein.state.store import TaskStore
+from checkrein.state.waits import Wait
 from checkrein.tools.results import shape
 from checkrein.tools.scope import Outcome
 from checkrein.tools.toolbox import Toolbox
-from checkrein.tools.verdicts import Awaiting, Call, Intent, Judged, Refused, Verdict
+from checkrein.tools.verdicts import Awaiting, Call, Intent, Judged, Refused, Verdict, load_verdict
+from checkrein.tools.waits import delivered, loss, still_waiting, waits_by_ticket
 from checkrein.tools.writes import unknown
 
 _TOKENS = 500  # of a late result, shown at once
@@ -38,14 +40,18 @@ def late_results(
     """`calls` are those of the newest reply, and `why` is told to each that never got its turn."""
 
     def result(judged: Judged, error: ToolError) -> ToolMessage:
+        wait = waits.get(judged.ticket(task["id"] if task else ""))
         outcome = Outcome(error=judged.error if isinstance(judged, Refused) else error)
+        if wait and not isinstance(judged, Refused):
+            outcome = _of_wait(wait, toolbox) or outcome
         action = get_action(store.database, judged.intent.action) if judged.intent else None
-        if action and action.unsettled:
+        if action and action.unsettled and not outcome.waiting:
             outcome.error = ToolError("outcome_unknown", unknown(action).detail)
         elif action and action.status == "done" and not _is_stale(judged, action, store):
             outcome = Outcome(action.result, served_by=toolbox.contracts.get(judged.call.tool))
         return shape(judged, outcome, _TOKENS, store)
 
+    waits = waits_by_ticket(store) if calls or history.waiting else {}
     known = {each.call.id: each for each in map(_as_judged, calls)}
     recorded = replace(store.journal, task=task["id"]).results(task["step"]) if task else []
     waited = any(isinstance(each, Awaiting | Call) for each in calls)
@@ -62,7 +68,34 @@ def late_results(
         )
         if "unknown" not in receipt(settled):
             closed.append(settled.model_copy(update={"id": old.id}))
+    for old in history.waiting.values():
+        wait = waits.get(receipt(old)["waiting"])
+        if wait and wait.verdict and _is_news(wait, old):
+            first = load_verdict(wait.verdict)
+            source = receipt(old)["source"]
+            call = replace(first.call, id=old.tool_call_id, source=source, ticket=wait.ticket)
+            told = result(replace(first, call=call), loss(wait))
+            closed.append(told.model_copy(update={"id": old.id}))
     return closed
+
+
+def _is_news(wait: Wait, stand_in: ToolMessage) -> bool:
+    """A wait that a later task has taken up and closed has its outcome there."""
+    unheard = wait.outcome is not None and wait.task_id == receipt(stand_in)["task"]
+    return wait.status in ("expired", "withdrawn") or unheard
+
+
+def _of_wait(wait: Wait, toolbox: Toolbox) -> Outcome | None:
+    if wait.status == "open":
+        return Outcome(error=ToolError("pending", still_waiting(wait).detail), waiting=wait.ticket)
+    if wait.status != "closed":
+        return Outcome(error=loss(wait))
+    if wait.outcome is None or wait.answers is not None:
+        return None
+    try:
+        return Outcome(delivered(wait), served_by=toolbox.contracts.get(wait.tool))
+    except ToolError as error:
+        return Outcome(error=error)
 
 
 def _is_stale(judged: Judged, action: Action, store: TaskStore) -> bool:

@@ -33,7 +33,7 @@ def shape(judged: Judged, outcome: Outcome, limit: int, store: TaskStore) -> Too
             facts["read"], facts["empty"] = True, outcome.empty
         elif not error and "shadow" not in outcome.notes:
             facts["action"], facts["reused"] = intent.action, "already_done" in outcome.notes
-    notes = judged.notes | outcome.notes
+    notes, facts["waiting"] = judged.notes | outcome.notes, outcome.waiting
     facts["found"], facts["path"] = outcome.found, outcome.path
     if facts.get("outside") and not error:
         notes["outside"] = True

@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.errors import ToolError
 from checkrein.state.budget import Budget, Stopped
+from checkrein.state.ledger import Action
 from checkrein.state.principal import Principal
 from checkrein.state.store import TaskStore
+from checkrein.timing import Deadline
 from checkrein.tools.arguments import Values
+from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
 from checkrein.tools.limits import Limit
 from checkrein.tools.values import is_empty
@@ -27,6 +30,15 @@ class Scope:
     budget: Budget
     limits: Mapping[str, Limit]
     loop: asyncio.AbstractEventLoop | None = None  # the caller's, on which async tools run
+    deps: Any = None
+    approver: Principal | None = None  # who decides, if the host has authenticated them
+    on_pending: Callable[[Action], object] | None = None
+    # LangChain's settings under which a tool's `interrupt()` gets these answers.
+    answering: Callable[[Sequence[Any]], dict[str, Any]]
+
+    def context(self, deadline: Deadline, **more: Any) -> ToolContext:
+        ids: Any = {"thread_id": self.store.thread, "task_id": self.store.id} | more
+        return ToolContext(principal=self.principal, deps=self.deps, deadline=deadline.at, **ids)
 
     async def report(self, what: str, error: BaseException) -> None:
         """Log the real exception. As text, because `exc_info` would reach handlers unredacted."""
@@ -49,6 +61,9 @@ class Outcome:
     stopped: Stopped | None = None  # set when this call ends the task
     found: list[str] = field(default_factory=list)  # tools that it puts on offer
     served_by: Contract | None = None  # set when a tool was asked
+    waiting: str = ""  # the call's ticket, when its result is not there yet
+    later: str | None = None  # the kind of `Later` that the tool returned
+    answers: list[Any] = field(default_factory=list)  # to the tool's interrupts so far
     path: str = ""  # set when the data is a part of an earlier result
 
     @property
@@ -65,3 +80,4 @@ class Job:
     values: Values
     scope: Scope
     outcome: Outcome
+    ticket: str

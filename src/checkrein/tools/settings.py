@@ -34,17 +34,25 @@ def instance_of(kind: type) -> Kind:
     return Kind(f"a {kind.__name__}", lambda value: isinstance(value, kind))
 
 
-def function_of(*parameters: str) -> Kind:
-    def fits(value: Any) -> bool:
-        try:
-            inspect.signature(value).bind(*parameters)
-        except TypeError:
-            return False
-        except ValueError:  # a built-in that does not tell
-            pass
-        return True
+def takes(function: Any, count: int) -> bool:
+    """Whether it can be called with so many arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in that does not tell
+        pass
+    return True
 
-    return Kind(f"a function of ({', '.join(parameters)})", fits)
+
+def function_of(*parameters: str) -> Kind:
+    return Kind(f"a function of ({', '.join(parameters)})", lambda v: takes(v, len(parameters)))
+
+
+def hook_of(*parameters: str) -> Kind:
+    """It may take a `ToolContext` as well."""
+    plain = function_of(*parameters)
+    return Kind(plain.wanted, lambda v: plain.fits(v) or takes(v, len(parameters) + 1))
 
 
 def _is_number(value: Any) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from checkrein.digests import digest
 from checkrein.errors import Code, ToolError
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.schema import StoredCall
@@ -19,6 +20,7 @@ class Call:
     source: str
     repairs: Sequence[str] = ()
     problem: str | None = None
+    ticket: str | None = None  # set when it goes on with a call of an earlier task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,12 @@ class Judged:
     values: dict[str, Any] | None = None  # the arguments, if validation made defaults for them
     notes: dict[str, Any] = field(default_factory=dict)  # shown to the model beside the result
     intent: Intent | None = None
+
+    def ticket(self, task: str) -> str:
+        """What the call is known by while it waits, also once its task is over."""
+        if self.intent:
+            return self.intent.action
+        return self.call.ticket or digest([task, self.call.source, self.fingerprint])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +80,7 @@ def findings(judged: Judged, **changes: Any) -> dict[str, Any]:
 
 def dump(each: Call | Verdict) -> StoredCall:
     call = each if isinstance(each, Call) else each.call
-    more: dict[str, Any] = {"repairs": [*call.repairs]}
+    more: dict[str, Any] = {"repairs": [*call.repairs], "ticket": call.ticket}
     if isinstance(each, Judged):
         more |= findings(each, call=None, intent=None) | (vars(each.intent) if each.intent else {})
     match each:
@@ -95,7 +103,7 @@ def load(stored: StoredCall) -> Call | Verdict:
 def load_call(stored: StoredCall) -> Call:
     problem = stored["error"][1] if "error" in stored and not is_judged(stored) else None
     named = (stored["id"], stored["tool"], stored["args"], stored["source"])
-    return Call(*named, stored.get("repairs", ()), problem)
+    return Call(*named, stored.get("repairs", ()), problem, stored.get("ticket"))
 
 
 def is_judged(stored: StoredCall) -> bool:

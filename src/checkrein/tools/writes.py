@@ -5,6 +5,7 @@ let it start again, always under the same key: the tool itself says that nothing
 its `reconcile` or an operator says so, or its service honours the key.
 """
 
+import asyncio
 import logging
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
@@ -12,19 +13,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from checkrein.concurrency import on_thread, spawn
-from checkrein.errors import StorageError, ThreadBusy, ToolError
+from checkrein.concurrency import WIND_DOWN, ended, on_thread, spawn
+from checkrein.errors import IN_DOUBT, StorageError, ThreadBusy, ToolError
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.lease import Lease
 from checkrein.state.ledger import Action, Status
 from checkrein.tools.attempt import Attempt, pause_for_retry
-from checkrein.tools.checks import authorise, call_hook
+from checkrein.tools.checks import ask_hook, authorise
+from checkrein.tools.later import Later
 from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
 
-_IN_DOUBT = ("timeout", "outcome_unknown", "internal")
 _GRACE = 0.1  # seconds for a tool to heed its cancel signal
+_LAST_WAIT = WIND_DOWN - 1  # seconds for which a cancelled run stays to see its write end
 
 log = logging.getLogger("checkrein.tools")
 
@@ -54,7 +56,9 @@ class Write:
             try:
                 if error and not await self._may_retry(error):
                     raise error
-                error = await self._attempt(action)
+                if isinstance(ending := await self._attempt(action), Later):
+                    return ending
+                error = ending
             except _Overtaken:
                 continue
             except (ToolError, Stopped):
@@ -63,7 +67,7 @@ class Write:
                 raise
 
     async def _may_retry(self, error: ToolError) -> bool:
-        if error.code in _IN_DOUBT:  # it is safe by now, and a lost response is worth a retry
+        if error.code in IN_DOUBT:  # it is safe by now, and a lost response is worth a retry
             error = ToolError("unavailable", retry_after=error.retry_after)
         return await pause_for_retry(self._job, error, self._job.outcome.attempts)
 
@@ -79,7 +83,7 @@ class Write:
         running = await store.run(ledger.is_running, self._database, action)
         grace = max(0.0, 1.0 - store.deadline.left())  # worth a second, even if the time is up
         try:
-            found = await call_hook(
+            found = await ask_hook(
                 contract.reconcile, action.id, scope=scope, timeout=contract.timeout, grace=grace
             )
         except Exception as error:
@@ -92,7 +96,7 @@ class Write:
             await store.run(self._conclude, action, "done", result, "reconcile")
         return await store.run(self._current)
 
-    async def _attempt(self, before: Action) -> ToolError | None:
+    async def _attempt(self, before: Action) -> ToolError | Later | None:
         """Claim the action, run its tool once, and store what became of it."""
         job, attempt, running = self._job, Attempt(self._job, before.id), ExitStack()
 
@@ -105,12 +109,15 @@ class Write:
 
         await attempt.start(partial(authorise, job.contract, job.values, job.scope), commit)
         try:
-            await attempt.wait()
+            result = await attempt.wait()
         except ToolError as error:
             return error
+        except asyncio.CancelledError:
+            await ended(attempt.future, _LAST_WAIT)
+            raise
         finally:
             await self._store.run(self._settle, attempt, before, running)
-        return None
+        return result if isinstance(result, Later) else None
 
     def _settle(self, attempt: Attempt, before: Action, running: ExitStack) -> None:
         if wait([attempt.future], _GRACE).done:
@@ -129,17 +136,19 @@ class Write:
         try:
             with suppress(ThreadBusy):
                 running.callback(Lease(self._database, ledger.running_name(before.id)).release)
-            self._conclude(_claimed(before), "unknown")
+            if not attempt.has_time:
+                self._conclude(_claimed(before), "unknown")
         finally:
             attempt.future.add_done_callback(lambda _: spawn(record_late))
 
     def _record(self, attempt: Attempt, before: Action) -> None:
         if (error := attempt.future.exception()) is None:
-            self._conclude(_claimed(before), "done", attempt.future.result())
+            if not isinstance(result := attempt.future.result(), Later):  # or it is still going on
+                self._conclude(_claimed(before), "done", result)
             return
-        refused = isinstance(error, ToolError) and error.code not in _IN_DOUBT
+        refused = isinstance(error, ToolError) and error.code not in IN_DOUBT
         # A refusal speaks for this attempt alone, not for an earlier one that is in doubt.
-        certain = (refused or not attempt.began) and not before.unsettled
+        certain = (refused or attempt.interrupted or not attempt.began) and not before.unsettled
         self._conclude(_claimed(before), "not_done" if certain else "unknown")
 
     def _conclude(

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from checkrein.redaction import printable
-from checkrein.state.database import FORMAT, Database
+from checkrein.state.database import Database
 from checkrein.state.journal import Listener, read_journal
 from checkrein.state.journal import Record as Record
 from checkrein.state.records import Kind
 from checkrein.trace.export import json_text
 
 PASSED = frozenset({"pass", "approve", "edit"})  # the verdicts by which a gate lets a call through
+_LINE_FORMAT = 1
 
 log = logging.getLogger("checkrein.trace")
 observers: list[Listener] = []
@@ -36,7 +37,7 @@ class Trace:
         return [record for record in self.records if record.kind == kind]
 
     def to_jsonl(self) -> str:
-        lines = ({"format": FORMAT, **vars(record)} for record in self.records)
+        lines = ({"format": _LINE_FORMAT, **vars(record)} for record in self.records)
         return "".join(json_text(line) + "\n" for line in lines)
 
     def to_text(self, *, full: bool = False) -> str:

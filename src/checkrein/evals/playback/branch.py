@@ -30,7 +30,7 @@ class _Branch:
         self._replies: dict[int, int] = {}  # by step, the reply's place in `entries`
 
     def add(self, record: Record, raw: Any) -> None:
-        if record.kind in ("resume", "settle"):
+        if record.kind in ("resume", "settle") or record.data.get("stop") == Stop.cancelled:
             return
         asked = record.kind == "model" and record.data["purpose"] == "step"
         if asked and record.step in self._replies:

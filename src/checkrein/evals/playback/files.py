@@ -27,6 +27,10 @@ _NUMBERED = re.compile(r"\[redacted:(email|phone)_([a-j]{1,8})\]")
 _LETTERS, _DIGITS = "abcdefghij", "0123456789"  # a mask holds no digits
 # Parts of a message that give it its shape, and in which nobody speaks.
 _FRAME = ("type", "id", "tool_call_id", "status", "artifact", "usage_metadata")
+_SAID = (
+    *("request", "instructions", "answer", "id", "tenant"),
+    *("tool", "args", "data", "result", "message"),
+)
 _Place = tuple[Any, Any]  # a container, and a key in it
 
 
@@ -46,13 +50,12 @@ def to_text(recording: Recording, redact: Redactor | None) -> str:
 
 def _said(task: dict[str, Any]) -> Iterator[_Place]:
     """Wherever a user, a model or a tool has spoken. All the rest is the program's own."""
-    parts = [task, task.get("principal", {}), *task.get("open_writes", ())]
+    parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
     for leg in task["legs"]:
         parts += [*leg.get("decisions", ()), *leg.get("calls", ())]
         yield from _in_message([turn.get("message") for turn in leg.get("turns", ())])
     yield from _in_message(task.get("history", []))
-    names = ("request", "answer", "id", "tenant", "tool", "args", "data", "result", "message")
-    yield from ((part, name) for part in parts for name in names if name in part)
+    yield from ((part, name) for part in parts for name in _SAID if name in part)
 
 
 def _in_message(part: Any) -> Iterator[_Place]:

@@ -1,28 +1,36 @@
 """Runs today's graph on a scratch storage, with a recording in place of the model and the tools."""
 
+import secrets
 import threading
 from collections import deque
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage, messages_from_dict
+from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
 from checkrein.concurrency import run_at_home
 from checkrein.driver import Driver
 from checkrein.errors import ToolError
 from checkrein.evals.playback.recording import Call, Leg, Task
 from checkrein.models.request import Answered, ModelFailure
+from checkrein.opening import call_request, news_request
 from checkrein.run import Caller
 from checkrein.setup import Setup
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped, Usage, exhausted
 from checkrein.state.ledger import Action, Status
 from checkrein.state.principal import Principal
+from checkrein.state.records import Brief
+from checkrein.state.tasks import TaskInfo
+from checkrein.state.waits import find_waits
 from checkrein.storage import Storage
 from checkrein.tools.approval import read_decisions
+from checkrein.tools.later import Interrupted, Later
 from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
+from checkrein.tools.verdicts import Judged, load
 from checkrein.tools.writes import unknown
 from checkrein.trace.records import PASSED
 
@@ -48,13 +56,14 @@ class Player:
     """
 
     def __init__(self, today: Setup, scratch: Storage) -> None:
-        self._budget, self._storage, self.database = today.budget, scratch, scratch._database
+        self._usual_budget, self._storage, self.database = today.budget, scratch, scratch._database
         setup = replace(
             today,
             budget=replace(today.budget, seconds=1e9),
             open_database=lambda: self.database,
             asker=self,
             world=self,
+            on_pending=None,
             listener=lambda _: None,  # these records must not pass for real work in logs and spans
             loaded=threading.Event(),
         )
@@ -63,19 +72,50 @@ class Player:
 
     def play(self, task: Task, leg: Leg) -> None:
         """Raises `UsageError` if today's code refuses the request or a person's decision."""
-        self._pinned, self._leg, self._turns = task.pinned, leg, deque(leg.turns)
+        self._leg, self._turns = leg, deque(leg.turns)
         self._calls = {call.source: call for call in leg.calls}
+        self._budget = task.budget or self._usual_budget
+        self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
         principal = Principal(**vars(task.principal))
         caller = self._caller = Caller(self._driver.setup, principal, THREAD, task.choice)
         self._storage.unhalt()
         self._halt_if_due()
         with suppress(_PastTheEnd):
-            if leg is task.legs[0]:
-                self._settle(task)
-                history = messages_from_dict(task.history)
-                run_at_home(self._driver.start(caller, task.request, None, history))
-            else:
-                run_at_home(self._driver.resume(caller, self._decisions(leg)))
+            run_at_home(self._open(task, caller) if leg is task.legs[0] else self._go_on(caller))
+
+    def _open(self, task: Task, caller: Caller) -> Coroutine[Any, Any, object]:
+        waits = find_waits(self.database, "w.thread = ?", THREAD)
+        tickets = {wait.verdict["source"]: wait.ticket for wait in waits if wait.verdict}
+        for source in tickets.keys() & task.expired:
+            self._expire(tickets[source])
+        self._settle(task)
+        caller.brief = Brief(task.instructions, task.budget and replace(task.budget, seconds=1e9))
+        request = HumanMessage(task.request, id=secrets.token_hex(12))
+        if task.call:
+            request = call_request(task.call["tool"], task.call["args"], str(request.id))
+        elif task.taken_up:
+            request = news_request([tickets[each] for each in task.taken_up if each in tickets])
+        return self._driver.start(caller, request, messages_from_dict(task.history))
+
+    def _go_on(self, caller: Caller) -> Coroutine[Any, Any, object]:
+        """Waits end as their calls in this leg show that they did."""
+        task, results = self._storage.tasks(THREAD)[-1], {}
+        decisions, waiting = self._decisions(task, caller), {w.ticket: w for w in task.waiting}
+        held = map(load, self._driver.snapshot(caller).values.get("calls", ()))
+        for verdict in (each for each in held if isinstance(each, Judged)):
+            ticket, call = verdict.ticket(task.id), self._calls.get(verdict.call.source)
+            if call and (call.notes.get("expired") or call.gates["approve"] == "expired"):
+                self._expire(ticket)
+            elif call and ticket in waiting and (call.error != "pending" or call.later):
+                failed = call.error and waiting[ticket].answers is None
+                error = ToolError(call.error or "internal", call.message)
+                results[waiting[ticket].id] = error if failed else call.data
+        if results:
+            return self._driver.deliver(caller, results)
+        return self._driver.resume(caller, decisions)
+
+    def _expire(self, ticket: str) -> None:
+        self.database.rows("UPDATE rein_waits SET expires = 0 WHERE ticket = ?", (ticket,))
 
     async def ask(self, *_: Any) -> Answered:
         return await self.database.threads.run(self._reply)
@@ -86,8 +126,10 @@ class Player:
     async def write(self, job: Job, action: Action) -> Any:
         return await self.database.threads.run(self._write, job, action)
 
-    def _decisions(self, leg: Leg) -> Any:
-        pending = self._storage.tasks(THREAD)[-1].pending
+    def _decisions(self, task: TaskInfo, caller: Caller) -> Any:
+        leg, pending, who = self._leg, task.pending, caller.principal
+        roles = [role for decision in leg.decisions for role in decision.roles]
+        caller.approver = Principal(f"not {who.id}", who.tenant, roles)
         decisions = [
             {
                 "type": decision.type,
@@ -148,6 +190,10 @@ class Player:
             outcome.attempts += 1
         if call.attempts > allowed or ("fallback" in call.notes and not contract.fallback):
             raise ToolError("unavailable", "It had not yet succeeded by its last allowed attempt.")
+        if call.later:
+            return (Interrupted if call.later == "interrupt" else Later)(
+                question=call.later != "result"
+            )
         if call.stop in (Stop.halted, Stop.outcome_unknown):
             raise Stopped(call.stop, call.message)
         if call.stop:
@@ -174,7 +220,10 @@ class Player:
             in_doubt = isinstance(ended, Stopped) and ended.stop == Stop.outcome_unknown
             ledger.conclude(self.database, claimed, "unknown" if in_doubt else "not_done")
             raise (unknown(action) if in_doubt else ended) from None
-        ledger.conclude(self.database, claimed, "done", result)
+        if isinstance(result, Interrupted):
+            ledger.conclude(self.database, claimed, "not_done")
+        elif not isinstance(result, Later):
+            ledger.conclude(self.database, claimed, "done", result)
         return result
 
     def _end_as_recorded(self, stop: Stop | None) -> None:
@@ -186,7 +235,7 @@ class Player:
 
     def _compared(self, limit: str) -> float:
         """Below 0 if today's limit is tighter than the recorded one, and above if it is wider."""
-        then = self._pinned.get("budget", {}).get(limit)
+        then = self._recorded_budget.get(limit)
         return self._budget.limit(limit) - then if isinstance(then, int | float) else -1
 
 

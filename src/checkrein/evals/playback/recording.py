@@ -14,17 +14,17 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from checkrein.errors import Code, UsageError
 from checkrein.evals.playback.branch import standing
-from checkrein.state.budget import Stop
+from checkrein.state.budget import Budget, Stop
 from checkrein.state.database import Database
 from checkrein.state.journal import Record, agreed_mark, read_journal
 from checkrein.state.tasks import TaskInfo, find_tasks
 
 # Beside a result, these say where it came from. Today's code writes all other notes anew.
-_NOTES = ("cached_seconds", "stale_seconds", "fallback", "already_done", "shadow")
+_NOTES = ("cached_seconds", "stale_seconds", "fallback", "already_done", "shadow", "expired")
 
 
 class _Part(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="constants")
 
 
 class Turn(_Part):
@@ -53,6 +53,7 @@ class Call(_Part):
     notes: dict[str, Any] = {}
     error: Code | None = None
     message: str = ""
+    later: Literal["result", "question", "interrupt"] | None = None
     stop: Stop | None = None
 
 
@@ -61,6 +62,7 @@ class Decision(_Part):
     type: Literal["approve", "reject", "edit"]
     message: str | None = None
     args: dict[str, Any] | None = None
+    roles: list[str] = []  # the approver's
 
 
 class Leg(_Part):
@@ -95,6 +97,11 @@ class Task(_Part):
     choice: str | list[str] | None = None  # None when it was the agent's own
     pinned: dict[str, Any]
     history: list[dict[str, Any]] = []  # messages that a host sent before the request
+    instructions: str = ""  # its own, as is the budget
+    budget: Budget | None = None
+    call: dict[str, Any] | None = None  # its tool and args, if it is one call with no model
+    taken_up: list[str] = []  # the sources of earlier calls with which it goes on
+    expired: list[str] = []  # and of those whose wait had run out
     open_writes: list[OpenWrite] = []
     legs: list[Leg] = Field(min_length=1)
     answer: Any = None
@@ -148,6 +155,8 @@ class _Reader:
             choice=None if choice == pinned.get("tool_choice") else choice,
             pinned=pinned,
             history=raw.get("history", []),
+            **raw.get("brief", {}),
+            **{name: raw[name] for name in ("call", "taken_up", "expired") if name in raw},
             open_writes=self._open_writes(info.id, start.at),
             legs=[Leg()],
             answer=info.ending.get("output") or info.ending.get("answer"),
@@ -175,7 +184,11 @@ class _Reader:
         elif record.kind == "approval":
             edit, position = raw["edited_action"] or {}, self._pending.index(data["action"])
             new = Decision(
-                position=position, type=raw["type"], message=raw["message"], args=edit.get("args")
+                position=position,
+                type=raw["type"],
+                message=raw["message"],
+                args=edit.get("args"),
+                roles=data.get("roles", []),
             )
             leg.decisions = [*(old for old in leg.decisions if old.position != position), new]
         elif record.kind == "stop":
@@ -211,6 +224,7 @@ class _Reader:
             notes={name: shown[name] for name in _NOTES if name in shown},
             error=data["error"],
             message=shown.get("error", {}).get("message", ""),
+            later=data.get("later"),
             stop=data["stop"],
         )
 

@@ -1,0 +1,51 @@
+"""Resuming every task whose process died."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from checkrein.concurrency import on_thread
+from checkrein.driver import Driver
+from checkrein.errors import ThreadBusy
+from checkrein.holders import POLL, local_holder
+from checkrein.result import Result
+from checkrein.run import Caller
+from checkrein.state import lease
+from checkrein.state.principal import Principal
+from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
+
+DepsFor = Callable[[Principal], Any]
+AT_ONCE = 16  # tasks that one worker recovers at a time
+
+log = logging.getLogger("checkrein")
+
+
+async def recover(
+    driver: Driver, deps_for: DepsFor, loop: asyncio.AbstractEventLoop | None
+) -> list[Result[Any]]:
+    """The results of the tasks that this worker got. Another may be taking the rest."""
+    database, places = driver.setup.database, asyncio.Semaphore(AT_ONCE)
+    # By then, the lease of any process that is dead now has lapsed.
+    give_up = time.monotonic() + lease.SECONDS + 2 * POLL
+
+    async def one(task: TaskInfo) -> Result[Any] | None:
+        try:
+            deps = await on_thread(deps_for, task.principal)
+            caller = Caller(driver.setup, task.principal, task.thread_id, deps=deps, loop=loop)
+            while not local_holder(caller):
+                try:
+                    async with places:
+                        return await driver.recover(caller, task.id)
+                except ThreadBusy:
+                    if caller.lease or time.monotonic() > give_up:
+                        break
+                    await asyncio.sleep(lease.SECONDS / 20)
+        except Exception:
+            log.exception("Thread %r could not be recovered; the others go on.", task.thread_id)
+        return None
+
+    interrupted = (f"stop IS NULL AND agent = ? AND {LATEST}", driver.setup.name)
+    tasks = await database.threads.run(find_tasks, database, *interrupted)
+    return [result for result in await asyncio.gather(*map(one, tasks)) if result]

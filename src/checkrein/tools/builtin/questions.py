@@ -1,0 +1,10 @@
+"""Lets the model ask the user something in the middle of a task."""
+
+from checkrein.tools.declare import tool
+from checkrein.tools.later import Later
+
+
+@tool(effect="read")
+def ask_user(question: str) -> Later:
+    """Ask the user for something that only they know, and wait for their answer."""
+    return Later(question, question=True)
