@@ -68,7 +68,7 @@ def test_a_chat_streams_shows_its_context_and_goes_on(server):
     assert sum(part.event == "messages" for part in parts) > 10
     state = client.threads.get_state(thread)["values"]
     assert state["stop"] == "answered" and "30 days" in state["answer"]
-    assert state["context"]["tools"] == ["search_documents", "calculator"]
+    assert state["context"]["tools"] == ["search_documents", "calculator", "read_result"]
     assert len(client.runs.wait(thread, "documents", input=ask("Again?"))["messages"]) == 8
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -39,7 +40,7 @@ from checkrein.state.schema import Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
 from checkrein.timing import Deadline
-from checkrein.tools.checks import awaited_hook
+from checkrein.tools.checks import awaited_hook, call_hook
 from checkrein.tools.executor import Executor
 from checkrein.tools.scope import Scope
 
@@ -225,9 +226,11 @@ class Caller:
             store=store,
             emit=emit,
         )
+        window = self.window(task["choice"], brief, store.thread, task.get("today"))
+        window.work = partial(call_hook, scope=scope, timeout=math.inf)
         return Run(
             store=store,
-            window=self.window(task["choice"], brief, store.thread, task.get("today")),
+            window=window,
             model=model,
             executor=Executor(toolbox, setup.writes, setup.world, scope, emit),
             answers=Answers(toolbox.final_answer, setup.contract.cite, scope),

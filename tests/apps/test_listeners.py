@@ -21,7 +21,7 @@ class Gated(ScriptedModel):
             if chunk.text == " BREAK":
                 raise ConnectionResetError
             if chunk.text == " WAIT":
-                self.gate.wait(30)
+                assert self.gate.wait(30)
             else:
                 yield chunk
 
@@ -64,11 +64,11 @@ def test_the_history_leaves_out_a_last_reply_that_was_refused():
 
 
 def test_a_started_run_outlives_its_listeners_and_each_hears_it_from_the_start(gate, location):
-    script = [call("lookup", key="a"), "One two WAIT three."]
+    script = [call("lookup", key="a"), "One two, WAIT three."]
     agent = Agent(Gated(script, gate=gate), [lookup_tool()], storage=location)
     thread = agent.start("Count.")
     first = agent.attach(thread)
-    assert read_until(first, "two") == "One two"
+    assert read_until(first, "two") == "One two,"
     first.close()
     here, elsewhere = agent.attach(thread), agent.replace().attach(thread)
     assert [next(here).type, next(elsewhere).type] == ["call", "call"]
@@ -76,8 +76,8 @@ def test_a_started_run_outlives_its_listeners_and_each_hears_it_from_the_start(g
         next(agent.attach(thread, principal=Principal("eve")))
     gate.set()
     for *events, last in ([*here], [*elsewhere]):
-        assert (events[0].type, shown(events)) == ("result", "One two three.")
-        assert last.result.answer == "One two three."
+        assert (events[0].type, shown(events)) == ("result", "One two, three.")
+        assert last.result.answer == "One two, three."
 
 
 def test_starting_raises_misuse_at_once():
@@ -91,7 +91,7 @@ def test_starting_raises_misuse_at_once():
 def test_after_stop_the_next_message_is_accepted_and_the_model_sees_what_was_read(
     gate, location, how
 ):
-    model = Gated(["Lisbon Porto WAIT Faro", "On the Douro."], gate=gate)
+    model = Gated(["Lisbon, Porto, WAIT Faro", "On the Douro."], gate=gate)
     agent = Agent(model, storage=location)
     events = agent.stream("Name towns.", thread_id="t")
     read_until(events, "Porto")
@@ -102,14 +102,14 @@ def test_after_stop_the_next_message_is_accepted_and_the_model_sees_what_was_rea
         assert [*events][-1].result.stop == "cancelled"
         assert agent.recover() == []
     assert agent.run("Where is the second?", thread_id="t").answer == "On the Douro."
-    assert model.requests[-1]["messages"][2].text.startswith("Lisbon Porto\n")
+    assert model.requests[-1]["messages"][2].text.startswith("Lisbon, Porto,\n")
     said = [message.text for message in agent.history("t")]
-    assert said == ["Name towns.", "Lisbon Porto", "Where is the second?", "On the Douro."]
+    assert said == ["Name towns.", "Lisbon, Porto,", "Where is the second?", "On the Douro."]
     replay(agent, "t").check()
 
 
 def test_a_cancelled_task_can_be_resumed(gate):
-    agent = Agent(Gated(["One WAIT two.", "One two."], gate=gate))
+    agent = Agent(Gated(["One, WAIT two.", "One two."], gate=gate))
     read_until(agent.attach(thread := agent.start("Count.")), "One")
     with pytest.raises(NotOwner):
         agent.cancel(thread, principal=Principal("eve"))

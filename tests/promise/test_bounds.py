@@ -110,7 +110,6 @@ def test_a_reconcile_that_hangs_leaves_the_write_in_doubt(hang):
     assert agent.run("Send it.").stop == Stop.outcome_unknown and hang.was_left_behind()
 
 
-@pytest.mark.xfail(reason="it is waited for, as docs/budgets.md says", strict=True)
 def test_a_selection_policy_that_hangs_counts_against_the_deadline():
     hang = Hang(seconds=2)
     policy = ContextPolicy(select=lambda items, _: hang() and ["keep"] * len(items))

@@ -147,7 +147,6 @@ def test_a_check_sees_the_writes_before_its_call(check, code):
     assert bank.balance == 30
 
 
-@pytest.mark.xfail(reason="a refusal is final, as docs/writes.md says", strict=True)
 @pytest.mark.parametrize("check", ["rule", "authorize"])
 def test_a_call_that_an_earlier_write_makes_possible_runs(check):
     def covered(args):
@@ -155,6 +154,10 @@ def test_a_call_that_an_earlier_write_makes_possible_runs(check):
 
     bank = Bank(**{check: covered if check == "rule" else lambda _, args: covered(args)})
     assert data(bank.agent([book(100), book(-60)]).run("Pay in, then withdraw.")) == [100, 40]
+    refused = bank.agent([book(1), book(-500)]).run("Withdraw too much.")
+    gate = {"rule": "rules", "authorize": "authorise"}[check]
+    assert refused.trace.of("call")[1].data["gates"][gate] in ("invalid_arguments", "forbidden")
+    assert (bank.balance, len(refused.actions)) == (41, 1)
 
 
 def test_independent_writes_run_at_the_same_time_and_others_still_keep_their_place():

@@ -30,10 +30,14 @@ from checkrein.state import gauges, lease, ledger
 from checkrein.state.budget import Stopped, Usage
 from checkrein.state.database import open_database
 from checkrein.state.meter import Meter
-from checkrein.state.tasks import check_owner, open_task, set_stop
+from checkrein.state.tasks import Opening, check_owner, open_task, set_stop
 from checkrein.testing import call
 
 AWKWARD = "空\0 \uffff0 ? %s %(x)s {now} ' \" \\ \\u0000 😀"
+
+
+def opening(thread):
+    return Opening(thread=thread, name="m", principal=Principal("ann"))
 
 
 def together(count, function):
@@ -284,14 +288,14 @@ def test_one_of_many_starts_an_action_and_one_settles_it(databases):
 
 def test_a_holder_that_was_overtaken_stores_no_intent_and_no_stop(databases):
     old = lease.Lease(databases[0], "t")
-    task = open_task(databases[0], "t", "m")
+    task = open_task(databases[0], opening("t"))
     databases[1].rows("UPDATE rein_leases SET expires = 0")
     new = lease.Lease(databases[1], "t")
     assert not ledger.claim(databases[0], ledger.Action("a", "send", {}), old)
     with pytest.raises(ThreadBusy):
         set_stop(databases[0], task, None, old)
     old.release()
-    assert lease.is_held(databases[0], "t")
+    assert lease.holder_of(databases[0], "t")
     new.release()
 
 
@@ -302,7 +306,7 @@ def test_one_of_many_owns_a_new_thread_and_opens_its_task(databases):
             return check_owner(databases[n], name, Principal(str(n)), claim=True)
 
         assert len(winners(together(6, own))) == 1
-        opened = together(6, lambda n, name=name: open_task(databases[n], name, "m"))
+        opened = together(6, lambda n, name=name: open_task(databases[n], opening(name)))
         assert len(set(opened)) == 1
 
 
@@ -316,7 +320,7 @@ def test_racing_changes_to_a_gauge_lose_none(databases):
 
 
 def test_racing_workers_together_spend_no_more_than_the_budget(databases):
-    task = open_task(databases[0], "t", "m")
+    task = open_task(databases[0], opening("t"))
     granted = []
 
     def spend(n):

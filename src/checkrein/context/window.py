@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from checkrein.concurrency import on_thread
 from checkrein.context import eviction, prompt
@@ -29,6 +30,7 @@ class Window:
     policy: ContextPolicy
     stable: bool  # the provider caches or signs the prefix, so no tool may join late
     read_pins: Callable[[], Awaitable[prompt.Pins]]
+    work: Callable[..., Awaitable[Any]] = on_thread  # runs the selection policy
     _pins: prompt.Pins | None = None  # as they were when the last plan was made
 
     @property
@@ -53,7 +55,7 @@ class Window:
         spans, always = earlier["spans"] if earlier else [], self.stable or history.paged
         size, select = eviction.size(spans, history), self.policy.select
         if size > aim - fixed - (reserve if spans or always else 0) or select is not oldest_first:
-            spans = await on_thread(eviction.evict, spans, history, aim - fixed - reserve, select)
+            spans = await self.work(eviction.evict, spans, history, aim - fixed - reserve, select)
             size = eviction.size(spans, history)
         if tools and (spans or always):
             tools.append(READ_RESULT.name)

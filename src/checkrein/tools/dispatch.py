@@ -17,7 +17,7 @@ from checkrein.state.waits import Wait
 from checkrein.tools import waits
 from checkrein.tools.arguments import Values
 from checkrein.tools.checks import authorise, check_rule, holds, validate
-from checkrein.tools.gates import Writes
+from checkrein.tools.gates import LATER, Writes, check_in_turn
 from checkrein.tools.later import Later
 from checkrein.tools.scope import Job, Outcome, Scope
 from checkrein.tools.toolbox import Toolbox
@@ -119,7 +119,9 @@ class Dispatch:
         values = values or await validate(contract, verdict.values or call.args, self.scope)
         if contract.sensitive:  # an edit or a validator may have made what no message holds
             self.scope.store.learn(values.shown)
-        if self.after_write:
+        if LATER in verdict.gates.values():
+            await check_in_turn(contract, values, self.scope, verdict.gates)
+        elif self.after_write:
             await check_rule(contract, values, self.scope)
         return Job(call, contract, values, self.scope, outcome, verdict.ticket(self.scope.store.id))
 

@@ -21,6 +21,7 @@ from checkrein.tools.verdicts import Awaiting, Call, Intent, Ready, Refused, Ver
 from checkrein.tools.waits import still_waiting, waiting_twin
 
 Writes = Literal["off", "shadow", "ask", "allow"]
+LATER = "later"  # what a gate says that is passed again once the writes before the call have run
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class Gates:
         before = self.situation.progress
         # What the task's progress will be if the calls so far succeed.
         self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
+        self._after_write = False
 
     async def judge(self, call: Call, number: int) -> Verdict:
         """`number` counts the task's calls from 1."""
-        scope, gates, key = self.scope, dict[str, str](), None
+        scope, gates, key, doubt = self.scope, dict[str, str](), None, None
         try:
             with _gate("parse", gates):
                 if call.problem:
@@ -62,10 +64,7 @@ class Gates:
                 values = await validate(contract, call.args, scope)
                 key = values.fingerprint
             if number <= scope.budget.calls:  # nobody is asked about a call that cannot run
-                with _gate("rules", gates):
-                    await check_rule(contract, values, scope)
-                with _gate("authorise", gates):
-                    await authorise(contract, values, scope)
+                doubt = await self._check(contract, values, gates)
         except ToolError as error:
             stop, _ = self._count(call.tool, key, number)  # a refused request counts too
             refusal = ToolError("budget_exhausted", stop.detail) if stop else error
@@ -79,7 +78,27 @@ class Gates:
         self.values[call.id] = values
         made = None if values.args == call.args else values.args
         ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
-        return await self._plan(ready, contract, values) if contract.effect == "write" else ready
+        verdict = await self._plan(ready, contract, values) if contract.effect == "write" else ready
+        if doubt and isinstance(verdict, Awaiting):  # nobody is asked about what is refused now
+            when = "This was checked before the earlier writes of this reply ran."
+            gates = {name: doubt.code if said == LATER else said for name, said in gates.items()}
+            refusal = ToolError(doubt.code, f"{doubt.message} {when}")
+            return Refused(call=call, gates=gates, fingerprint=key, error=refusal)
+        self._after_write |= verdict.intent is not None
+        return verdict
+
+    async def _check(
+        self, contract: Contract, values: Values, gates: dict[str, str]
+    ) -> ToolError | None:
+        """A refusal that an earlier write of this reply may yet lift is only given back."""
+        try:
+            await check_in_turn(contract, values, self.scope, gates)
+        except ToolError as error:
+            if not self._after_write or error.code == "internal":
+                raise
+            gates |= {name: LATER for name in ("rules", "authorise") if gates.get(name) != "pass"}
+            return error
+        return None
 
     def _offered(self, name: str) -> Contract:
         offered = self.situation.offered
@@ -171,6 +190,15 @@ class Gates:
         if reasons and (hidden := hidden_in(values.shown)):
             reasons.append(f"The arguments hold invisible characters: {' '.join(hidden[:10])}.")
         return " ".join(reasons) or None
+
+
+async def check_in_turn(
+    contract: Contract, values: Values, scope: Scope, gates: dict[str, str]
+) -> None:
+    with _gate("rules", gates):
+        await check_rule(contract, values, scope)
+    with _gate("authorise", gates):
+        await authorise(contract, values, scope)
 
 
 @contextmanager

@@ -113,7 +113,8 @@ def is_judged(stored: StoredCall) -> bool:
 def load_verdict(stored: StoredCall) -> Verdict:
     found: dict[str, Any] = {
         "call": load_call(stored),
-        **{name: stored.get(name) for name in ("gates", "fingerprint", "values")},
+        "gates": dict(stored["gates"]),
+        **{name: stored.get(name) for name in ("fingerprint", "values")},
         "notes": stored.get("notes", {}),
     }
     if "action" in stored:
