@@ -224,8 +224,8 @@ class Agent(Generic[OutputT]):
     def history(self, thread_id: str, *, principal: Principal | None = None) -> list[BaseMessage]:
         """What the user and the agent have said to each other. It checks the thread's owner."""
         caller = self._caller(thread_id, principal)
-        messages = self._driver.snapshot(caller).values["messages"]
-        return conversation(messages, self._setup.database, str(caller.thread_id))
+        state: Any = self._driver.snapshot(caller).values
+        return conversation(state, self._setup.database, str(caller.thread_id))
 
     async def ahistory(
         self, thread_id: str, *, principal: Principal | None = None

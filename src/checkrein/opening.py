@@ -122,14 +122,19 @@ def note_shown(database: Database, task: Task, text: str) -> None:
     gauges.change(database, _shown(task), lambda *_: (text, None), task["thread"])
 
 
+def stopped_reply(state: State, database: Database) -> AIMessage | None:
+    if not (task := state.get("task")) or state["stop"]:
+        return None
+    text = gauges.read(database, _shown(task))
+    return AIMessage(text + STOPPED_HERE, id=f"{task['id'][:12]}:stopped") if text else None
+
+
 async def with_stopped_reply(state: State, request: BaseMessage, run: Run) -> list[BaseMessage]:
     """The change to the messages that puts such a reply before the new request."""
-    if not (earlier := state.get("task")) or state["stop"]:
+    if not state.get("task") or state["stop"]:
         return []
-    if not (text := await run.store.run(gauges.read, run.store.database, _shown(earlier))):
-        return []
-    reply = AIMessage(text + STOPPED_HERE, id=f"{earlier['id'][:12]}:stopped")
-    return [RemoveMessage(str(request.id)), reply, request]
+    reply = await run.store.run(stopped_reply, state, run.store.database)
+    return [RemoveMessage(str(request.id)), reply, request] if reply else []
 
 
 def _shown(task: Task) -> str:

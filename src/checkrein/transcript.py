@@ -1,38 +1,70 @@
 """A thread as a person should see it: as messages, or as the events that made them."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
 from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
+from checkrein.opening import stopped_reply
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.history import STOPPED_HERE, is_request, is_said_by_user, receipt
+from checkrein.state.schema import State
+from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.control import FINAL_ANSWER
 
 
-def conversation(
-    messages: Sequence[BaseMessage], database: Database, thread: str
-) -> list[BaseMessage]:
+def conversation(state: State, database: Database, thread: str) -> list[BaseMessage]:
     """What the user and the model said to each other, without the replies that were refused."""
-    query = "SELECT opening FROM rein_tasks WHERE thread = ? AND stop = ?"
-    failed = [name for (name,) in database.rows(query, (thread, Stop.invalid_reply.value))]
-    return [*_visible(messages, failed)]
-
-
-def _visible(messages: Sequence[BaseMessage], failed: Collection[str]) -> Iterator[BaseMessage]:
-    request = None
+    query = "SELECT opening, id, stop FROM rein_tasks WHERE thread = ?"
+    tasks = {opening: rest for opening, *rest in database.rows(query, (thread,))}
+    questions = _questions(database, thread)
+    messages, said = [*state["messages"]], list[BaseMessage]()
+    if reply := stopped_reply(state, database):  # it joins the messages with the next request
+        newest = messages[-1]
+        has_come = is_request(newest) and newest.id != state["task"]["request"]
+        messages.insert(-1 if has_come else len(messages), reply)
+    task = stop = None
     for message, after in pairwise([*messages, None]):
-        if message and is_request(message):
-            request = message.id
-            if is_said_by_user(message):
-                yield HumanMessage(message.content, id=message.id)
-        elif isinstance(message, AIMessage) and not _was_sent_back(after):
-            refused = request in failed and not message.tool_calls
-            if not refused and (text := _said(message, after)):
-                yield AIMessage(text, id=message.id)
+        assert message
+        if is_request(message):
+            task, stop = tasks.get(message.id, (None, None))
+        for each in _visible(message, after, stop == Stop.invalid_reply, questions):
+            each.response_metadata["task_id"] = task
+            said.append(each)
+    return said
+
+
+def _questions(database: Database, thread: str) -> dict[str, Wait]:
+    """By call id. What a tool passes to `interrupt()` may not be meant for the user."""
+    waits = find_waits(database, "w.thread = ? AND w.kind = 'result' AND w.lasting = 0", thread)
+    return {
+        wait.verdict["id"]: wait
+        for wait in waits
+        if wait.verdict and wait.answers is None and isinstance(wait.note, str)
+    }
+
+
+def _visible(
+    message: BaseMessage, after: BaseMessage | None, failed: bool, questions: Mapping[str, Wait]
+) -> Iterator[BaseMessage]:
+    if is_said_by_user(message):
+        yield HumanMessage(message.content, id=message.id)
+    if not isinstance(message, AIMessage) or _was_sent_back(after):
+        return
+    if (message.tool_calls or not failed) and (text := _said(message, after)):
+        yield AIMessage(text, id=message.id)
+    for call in message.tool_calls:
+        if wait := questions.get(str(call["id"])):
+            yield AIMessage(wait.note, id=f"{wait.id}:question")
+            if wait.outcome and "data" in wait.outcome:
+                yield HumanMessage(_as_text(wait.outcome["data"]), id=f"{wait.id}:answer")
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _was_sent_back(after: BaseMessage | None) -> bool:
@@ -41,7 +73,7 @@ def _was_sent_back(after: BaseMessage | None) -> bool:
 
 def _said(reply: AIMessage, after: BaseMessage | None) -> str:
     if isinstance(after, ToolMessage) and (after.name, after.status) == (FINAL_ANSWER, "success"):
-        return json.dumps(reply.tool_calls[0]["args"], ensure_ascii=False)
+        return _as_text(reply.tool_calls[0]["args"])
     return reply.text.removesuffix(STOPPED_HERE)
 
 

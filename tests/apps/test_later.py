@@ -57,6 +57,18 @@ def test_a_question_pauses_the_task_and_holds_the_calls_after_a_write(office):
     replay(agent, "t").check()
 
 
+def test_the_history_shows_questions_and_their_answers_each_under_its_task(office):
+    agent = office.agent(*(call("ask_user", question=q) for q in ("哪个月？", "Year?")), EXPORT)
+    [wait] = agent.run("Export.", thread_id="t").waiting
+    assert [message.text for message in agent.history("t")] == ["Export.", "哪个月？"]
+    first = agent.resume("t", results={wait.id: "三月"}).task_id
+    second = agent.run("2030.", thread_id="t").task_id
+    assert [(m.type, m.text, m.response_metadata["task_id"]) for m in agent.history("t")] == [
+        *[("human", "Export.", first), ("ai", "哪个月？", first), ("human", "三月", first)],
+        *[("ai", "Year?", first), ("human", "2030.", second)],
+    ]
+
+
 def test_the_next_message_takes_the_place_of_an_answer(office):
     [wait] = office.agent(call("ask_user", question="When?")).run("Go.", thread_id="t").waiting
     agent = office.agent("Fine.")

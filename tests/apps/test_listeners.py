@@ -101,6 +101,7 @@ def test_after_stop_the_next_message_is_accepted_and_the_model_sees_what_was_rea
         (agent if how == "cancel" else agent.replace()).cancel("t")
         assert [*events][-1].result.stop == "cancelled"
         assert agent.recover() == []
+    assert [message.text for message in agent.history("t")] == ["Name towns.", "Lisbon, Porto,"]
     assert agent.run("Where is the second?", thread_id="t").answer == "On the Douro."
     assert model.requests[-1]["messages"][2].text.startswith("Lisbon, Porto,\n")
     said = [message.text for message in agent.history("t")]
