@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from checkrein.models.prices import Price
     from checkrein.result import Result
     from checkrein.state.budget import Budget, Stop, Usage
+    from checkrein.state.caps import SpendCap
     from checkrein.state.ledger import Action
     from checkrein.state.principal import Principal
     from checkrein.storage import Storage
@@ -33,6 +34,7 @@ __all__ = [
     "Principal",
     "Result",
     "Service",
+    "SpendCap",
     "Stop",
     "Storage",
     "StorageError",
@@ -52,6 +54,7 @@ _HOMES = {
     "models.prices": "Price",
     "result": "Result",
     "state.budget": "Budget Stop Usage",
+    "state.caps": "SpendCap",
     "state.ledger": "Action",
     "state.principal": "Principal",
     "storage": "Storage",

@@ -18,6 +18,7 @@ from checkrein.driver import Driver
 from checkrein.errors import ToolError, UsageError
 from checkrein.events import EventOf, OutputT
 from checkrein.holders import cancel
+from checkrein.models.allowance import Caps
 from checkrein.models.lineup import Lineup
 from checkrein.models.prices import Price
 from checkrein.opening import call_request
@@ -38,6 +39,7 @@ from checkrein.result import Result
 from checkrein.run import Caller
 from checkrein.setup import Instructions, Setup, ToolChoice, fill_toolbox
 from checkrein.state.budget import Budget
+from checkrein.state.caps import Spending
 from checkrein.state.ledger import Action
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.records import Brief
@@ -88,6 +90,7 @@ class Agent(Generic[OutputT]):
         provider_tools: Sequence[dict[str, Any]] = (),
         name: str = "",
         on_pending: Callable[[Action], object] | None = None,
+        caps: Caps = (),
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool) or isinstance(fallback_models, str):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
@@ -111,6 +114,7 @@ class Agent(Generic[OutputT]):
             name=name,
             instructions=instructions,
             budget=budget or Budget(),
+            caps=caps or (),
             window=lineup.window if window is None else window,
             writes=writes,
             tool_choice=tool_choice,
@@ -231,6 +235,16 @@ class Agent(Generic[OutputT]):
         self, thread_id: str, *, principal: Principal | None = None
     ) -> list[BaseMessage]:
         return await self._setup.database.threads.run(self.history, thread_id, principal=principal)
+
+    def spending(self, principal: Principal | None = None) -> list[Spending]:
+        """For each of the principal's caps: what is spent, what is left, and when it resets."""
+        return run_at_home(
+            caller_of(self._setup, None, {"principal": principal}).allowance().spending()
+        )
+
+    async def aspending(self, principal: Principal | None = None) -> list[Spending]:
+        caller = caller_of(self._setup, None, {"principal": principal})
+        return await awaited(caller, caller.allowance().spending)
 
     def pin(
         self,

@@ -23,6 +23,7 @@ from checkrein.errors import NotOwner, UsageError
 from checkrein.events import Event
 from checkrein.feed import Feed
 from checkrein.interrupts import answering
+from checkrein.models.allowance import Allowance
 from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
 from checkrein.place import Place
@@ -124,6 +125,17 @@ class Caller:
             return text
         raise UsageError("The instructions function must return a string, within the deadline.")
 
+    def allowance(self) -> Allowance:
+        setup, zone = self.setup, self.setup.context.timezone
+        return Allowance(self._caps, self.principal, setup.lineup, setup.database, zone)
+
+    async def _caps(self, deadline: Deadline) -> object:
+        if not callable(caps := self.setup.caps):
+            return caps
+        if future := await awaited_hook(partial(caps, self.principal), deadline, self.loop):
+            return future.result()
+        raise UsageError("The caps function did not return within the deadline.")
+
     async def enter(self, task: Task) -> Run:
         """Start the task's clock, and build its parts."""
         if not self.run or self.run.store.id != task["id"]:
@@ -223,6 +235,7 @@ class Caller:
             writes=toolbox.writing,
             may_write=setup.writes != "off",
             budget=budget,
+            allowance=self.allowance(),
             store=store,
             emit=emit,
         )

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from checkrein.context.policy import ContextPolicy, TaskContract
 from checkrein.digests import digest
 from checkrein.errors import UsageError
+from checkrein.models.allowance import Caps, checked_caps
 from checkrein.models.lineup import Lineup
 from checkrein.models.request import Asker
 from checkrein.redaction import Redactor
@@ -51,6 +52,7 @@ class Setup:
     name: str
     instructions: Instructions
     budget: Budget
+    caps: Caps
     window: int
     writes: Writes
     tool_choice: ToolChoice
@@ -76,6 +78,10 @@ class Setup:
         self._check_names("prefer", self.contract.prefer)
         if self.budget.cost is not None:
             self.lineup.require_prices()
+        if callable(self.caps):
+            check_settings("Agent", vars(self), caps=function_of("principal"))
+        else:
+            checked_caps(self.caps, self.lineup)
 
     @cached_property
     def database(self) -> Database:

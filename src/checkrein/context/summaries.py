@@ -9,7 +9,7 @@ from checkrein.context.selection import live
 from checkrein.context.window import Window
 from checkrein.models.request import Request
 from checkrein.models.step import Model
-from checkrein.state.budget import Stopped
+from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History, receipt
 from checkrein.state.schema import Plan, Task
 from checkrein.tokens import estimate_tokens
@@ -51,7 +51,9 @@ async def summarise_evicted(
     )
     try:
         summary = (await model.ask(request, task, "context")).reading.text
-    except Stopped:
+    except Stopped as stopped:
+        if stopped.stop == Stop.spend_cap:  # the summary is made when the task goes on
+            raise
         return None
     summary = re.sub(r"\[(S\d+)\]", lambda m: m[0] if m[1] in history.sources else "", summary)
     while estimate_tokens(as_data(summary)) > limit and summary:

@@ -105,7 +105,7 @@ def run_trial(
 ) -> Trial:
     """On a thread that an interrupted trial has left, its tasks go on and no write is repeated."""
     world = FaultyWorld(case.faults, real_writes, thread)
-    driver = Driver(replace(setup, world=world, open_database=lambda: storage._database))
+    driver = Driver(replace(setup, world=world, caps=(), open_database=lambda: storage._database))
     trial = Trial(case, driver.setup, thread)
     for turn, task in enumerate([*case.before, case.task]):
         try:

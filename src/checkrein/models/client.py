@@ -26,7 +26,7 @@ from checkrein.models.request import Listener, ModelFailure, Request
 from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
 from checkrein.timing import Deadline
 
-_USUAL_REPLY_LIMIT = 8000  # providers refuse a limit above their own
+USUAL_REPLY_LIMIT = 8000  # providers refuse a limit above their own
 
 Bound = Runnable[LanguageModelInput, AIMessage]
 
@@ -196,8 +196,14 @@ class Client:
         model, cap, wanted = self.provider.model, self.provider.cap, request.max_tokens
         if wanted is None or cap not in type(model).model_fields:
             return None
-        own = max(getattr(model, cap) or 0, 0) or self.provider.profile.get("max_output_tokens")
-        return None if own and wanted >= own else max(1, min(wanted, own or _USUAL_REPLY_LIMIT))
+        own = self.reply_limit
+        return None if own and wanted >= own else max(1, min(wanted, own or USUAL_REPLY_LIMIT))
+
+    @property
+    def reply_limit(self) -> int | None:
+        """The model's own, if that is known."""
+        given = getattr(self.provider.model, self.provider.cap, None)
+        return max(given or 0, 0) or self.provider.profile.get("max_output_tokens")
 
     def _secrets(self) -> list[str]:
         values = vars(self.provider.model).values()

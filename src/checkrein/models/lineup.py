@@ -10,7 +10,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 
 from checkrein.errors import UsageError
-from checkrein.models.client import Client
+from checkrein.models.client import USUAL_REPLY_LIMIT, Client
 from checkrein.models.names import default_window
 from checkrein.models.prices import Bill, ListPrice, Price
 from checkrein.models.request import Answered, Listener, ModelFailure, Request
@@ -107,11 +107,16 @@ class Lineup:
         """Whether the first model's price is known."""
         return self._clients[0].name in self._prices
 
-    def require_prices(self) -> None:
+    @property
+    def longest_reply(self) -> int:
+        """In tokens, of a request that sets any limit at all."""
+        return max(client.reply_limit or USUAL_REPLY_LIMIT for client in self._clients)
+
+    def require_prices(self, by: str = "The budget") -> None:
         for client in self._clients:
             if (name := client.name) not in self._prices:
                 raise UsageError(
-                    f"The budget caps cost, but the price of {name!r} is not known. Pass "
+                    f"{by} caps cost, but the price of {name!r} is not known. Pass "
                     f"prices={{{name!r}: Price(input=..., output=...)}}, "
                     "in dollars per million tokens."
                 )

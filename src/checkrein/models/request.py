@@ -10,6 +10,8 @@ from checkrein.timing import Deadline
 
 Listener = Callable[[str], None]
 
+LEAST_REPLY = 16  # tokens; with less left to spend, asking is pointless
+
 
 @dataclass(frozen=True)
 class Request:

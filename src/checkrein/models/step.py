@@ -9,10 +9,11 @@ from typing import Any
 from langchain_core.messages import AIMessage
 
 from checkrein.events import Event, TextEvent
+from checkrein.models.allowance import Allowance, Hold
 from checkrein.models.lineup import Lineup
 from checkrein.models.reading import Reading, read_reply
 from checkrein.models.reading.schemas import Schemas
-from checkrein.models.request import Answered, Asker, ModelFailure, Request
+from checkrein.models.request import LEAST_REPLY, Answered, Asker, ModelFailure, Request
 from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
 from checkrein.state.gauges import check_halt
 from checkrein.state.records import Failed, Purpose, Replied
@@ -20,7 +21,6 @@ from checkrein.state.schema import Plan, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import note_outside
 
-_LEAST_REPLY = 16  # tokens; with less left in the budget, asking is pointless
 _SPARE_CALLS = 100  # past the budget's, each of which is told so; the rest of a reply is dropped
 
 
@@ -44,6 +44,7 @@ class Model:
     writes: Collection[str]  # the tools that write
     may_write: bool
     budget: Budget
+    allowance: Allowance
     store: TaskStore
     emit: Callable[[Event], None] | None
 
@@ -66,10 +67,19 @@ class Model:
     async def ask(
         self, request: Request, task: Task, purpose: Purpose = "step", plan: Plan | None = None
     ) -> Reply:
-        store, step, retries = self.store, task["step"] + 1, list[str]()
-        request, reserved = await store.run(self._reserve, request, task["scale"])
-        emit = None if request.internal else self.emit
-        on_text = (lambda text: emit(TextEvent(step, text))) if emit else None
+        prompt = int(request.estimated_tokens * task["scale"])
+        async with self.allowance.held(request, prompt, self.store, self.budget) as hold:
+            return await self._ask(hold, task["step"] + 1, purpose, plan)
+
+    async def _ask(self, hold: Hold, step: int, purpose: Purpose, plan: Plan | None) -> Reply:
+        store, retries = self.store, list[str]()
+        request, reserved = await store.run(self._reserve, hold.request, hold.prompt)
+        emit, hold.sent = None if request.internal else self.emit, True
+
+        def on_text(text: str) -> None:
+            hold.shown.append(text)
+            if emit:
+                emit(TextEvent(step, text))
 
         def retract() -> None:
             if emit:
@@ -82,25 +92,26 @@ class Model:
         started = time.monotonic()
         asked: dict[str, Any] = {"step": step, "purpose": purpose, "plan": plan, "retries": retries}
         try:
-            answered = await self.asker.ask(request, store.deadline, on_text, on_retry)
+            answered = await self.asker.ask(request, store.deadline, emit and on_text, on_retry)
         except ModelFailure as failure:
             retract()
+            hold.sent = failure.kind == "deadline"
             asked["seconds"] = time.monotonic() - started
             raise await store.run(self._failed, failure, reserved, asked) from None
         asked["seconds"] = time.monotonic() - started
-        return await store.run(self._replied, answered, reserved, asked)
+        return await store.run(self._replied, answered, hold, reserved, asked)
 
-    def _reserve(self, request: Request, scale: float) -> tuple[Request, Usage]:
+    def _reserve(self, request: Request, prompt: int) -> tuple[Request, Usage]:
         """Spend the step and the prompt, and cap the reply at what the budget still allows."""
         budget, meter = self.budget, self.store.meter
         check_halt(self.store.database)
-        prompt, capped = int(request.estimated_tokens * scale), budget.cost is not None
-        cost = self.prices.most_cost(prompt, _LEAST_REPLY) if capped else 0.0
-        reserved = Usage(steps=1, input_tokens=prompt, output_tokens=_LEAST_REPLY, cost=cost)
+        capped = budget.cost is not None
+        cost = self.prices.most_cost(prompt, LEAST_REPLY) if capped else 0.0
+        reserved = Usage(steps=1, input_tokens=prompt, output_tokens=LEAST_REPLY, cost=cost)
         meter.reserve(reserved)
         dollars = budget.limit("cost") - meter.usage.cost
         affordable = self.prices.affordable(prompt, dollars) if capped else math.inf
-        left = min(budget.limit("tokens") - meter.usage.tokens, affordable) + _LEAST_REPLY
+        left = min(budget.limit("tokens") - meter.usage.tokens, affordable) + LEAST_REPLY
         if left < (request.max_tokens or math.inf):
             request = replace(request, max_tokens=int(left))
         return request, reserved
@@ -114,9 +125,11 @@ class Model:
         kind = Overflow if overflow else Stopped  # only an overflow is asked again in its step
         return kind(Stop.model_error, journal.redact(failure.message))
 
-    def _replied(self, answered: Answered, reserved: Usage, asked: dict[str, Any]) -> Reply:
+    def _replied(
+        self, answered: Answered, hold: Hold, reserved: Usage, asked: dict[str, Any]
+    ) -> Reply:
         store, reply = self.store, self._read(answered.message)
-        used = self.prices.used(answered, reserved.input_tokens)
+        used = hold.used = self.prices.used(answered, reserved.input_tokens)
         store.meter.add(_minus(used, reserved))
         for tool in reply.reading.outside[:1]:
             note_outside(store.database, store.thread, tool)

@@ -27,11 +27,18 @@ class Stop(StrEnum):
     halted = "halted"
     awaiting_result = "awaiting_result"
     cancelled = "cancelled"
+    spend_cap = "spend_cap"
 
 
 WAITING = frozenset({Stop.awaiting_approval, Stop.awaiting_result})
 # The cause of these lies outside the task, so the same task goes on once it is gone.
-RESUMABLE = WAITING | {Stop.outcome_unknown, Stop.halted, Stop.model_error, Stop.cancelled}
+RESUMABLE = WAITING | {
+    Stop.outcome_unknown,
+    Stop.halted,
+    Stop.model_error,
+    Stop.cancelled,
+    Stop.spend_cap,
+}
 
 
 class Stopped(Exception):

@@ -20,6 +20,7 @@ from checkrein.run import Caller
 from checkrein.setup import Setup
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped, Usage, exhausted
+from checkrein.state.caps import SpendCap
 from checkrein.state.ledger import Action, Status
 from checkrein.state.principal import Principal
 from checkrein.state.records import Brief
@@ -61,6 +62,7 @@ class Player:
             today,
             budget=replace(today.budget, seconds=1e9),
             open_database=lambda: self.database,
+            caps=self._caps,
             asker=self,
             world=self,
             on_pending=None,
@@ -154,6 +156,10 @@ class Player:
             status: Status = same[-1].status if same else "not_done"
             result = same[-1].result if same else None
             ledger.conclude(self.database, action, status, result)
+
+    async def _caps(self, _: Principal) -> list[SpendCap]:
+        """Other tasks spent the cap, so it is reached where the recording says that it was."""
+        return [SpendCap(tokens=0)] if self._leg.stop == Stop.spend_cap and not self._turns else []
 
     def _halt_if_due(self) -> None:
         if self._leg.stop == Stop.halted and not self._turns:

@@ -1,0 +1,157 @@
+"""Keeps each request to the model within its principal's spend caps."""
+
+import asyncio
+import logging
+import math
+import random
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from zoneinfo import ZoneInfo
+
+from checkrein.errors import CheckreinError, UsageError
+from checkrein.models.client import USUAL_REPLY_LIMIT
+from checkrein.models.lineup import Lineup
+from checkrein.models.request import LEAST_REPLY, Request
+from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
+from checkrein.state.caps import HOLD, SpendCap, Spending, Tally, reached
+from checkrein.state.database import Database
+from checkrein.state.lease import Lease
+from checkrein.state.principal import Principal
+from checkrein.state.store import TaskStore
+from checkrein.timing import Deadline
+from checkrein.tokens import estimate_tokens
+
+Caps = (
+    Sequence[SpendCap] | Callable[[Principal], Sequence[SpendCap] | Awaitable[Sequence[SpendCap]]]
+)
+
+_SHARE = 0.1  # of what is left, that a long reply may hold; the rest is for requests beside it
+_POLL = 0.1
+
+log = logging.getLogger("checkrein")
+
+
+def checked_caps(caps: object, prices: Lineup) -> Sequence[SpendCap]:
+    if not isinstance(caps, list | tuple) or not all(isinstance(c, SpendCap) for c in caps):
+        raise UsageError(
+            f"caps is a list of SpendCap, or a function of the principal that gives one, "
+            f"not {caps!r}."
+        )
+    if any(cap.unit == "cost" for cap in caps):
+        prices.require_prices("A SpendCap")
+    return caps
+
+
+@dataclass
+class Hold:
+    """One request's claim on the caps. Whoever sends the request notes here what came of it."""
+
+    request: Request
+    prompt: int  # its tokens, by our estimate
+    sent: bool = False  # and so the provider may charge for it, even with no reply
+    shown: list[str] = field(default_factory=list)
+    used: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Allowance:
+    caps: Callable[[Deadline], Awaitable[object]]
+    principal: Principal
+    prices: Lineup
+    database: Database
+    timezone: str | None
+
+    async def spending(self) -> list[Spending]:
+        tallies = await self._tallies(Deadline.after(Budget().seconds))
+        return [await self.database.threads.run(tally.read) for tally in tallies]
+
+    @asynccontextmanager
+    async def held(
+        self, request: Request, prompt: int, store: TaskStore, budget: Budget
+    ) -> AsyncIterator[Hold]:
+        """Holds the prompt and the longest reply that the request then allows."""
+        hold = Hold(request, prompt)
+        if not (tallies := await self._binding(store)):
+            yield hold
+            return
+        lease = await store.run(Lease, self.database, HOLD + secrets.token_hex(8))
+        try:
+            while not await store.run(self._take, tallies, hold, lease.name):
+                if store.deadline.left() <= 0:
+                    raise exhausted(budget, "seconds")
+                await asyncio.sleep(_POLL * random.uniform(0.5, 1.5))
+            yield hold
+        finally:
+            await self.database.threads.run(self._end, tallies, hold, lease)
+
+    async def _tallies(self, deadline: Deadline) -> list[Tally]:
+        zone = ZoneInfo(self.timezone) if self.timezone else None
+        caps = checked_caps(await self.caps(deadline), self.prices)
+        return [Tally(self.database, cap, self.principal, zone) for cap in caps]
+
+    async def _binding(self, store: TaskStore) -> list[Tally]:
+        """Of several caps on one tally, the lowest. Unknown caps allow nothing."""
+        try:
+            tallies = await self._tallies(store.deadline)
+        except Exception as error:
+            log.exception("The caps of thread %r could not be found.", store.thread)
+            why = (
+                error if isinstance(error, CheckreinError) else f"It raised {type(error).__name__}."
+            )
+            raise Stopped(Stop.spend_cap, f"The caps function failed. {why}") from None
+        return [*{t.name: t for t in sorted(tallies, key=lambda t: -t.cap.limit)}.values()]
+
+    def _take(self, tallies: Sequence[Tally], hold: Hold, name: str) -> bool:
+        """Under every cap or under none, so that two requests cannot wait for each other."""
+        longest = min(hold.request.max_tokens or math.inf, self.prices.longest_reply)
+        for tally in tallies:
+            if not (longest := self._take_one(tally, hold.prompt, longest, name)):
+                self._settle(tallies, name, Usage())
+                self._stop_if_spent(tallies, hold.prompt)
+                return False
+        hold.request = replace(hold.request, max_tokens=int(longest))
+        return True
+
+    def _take_one(self, tally: Tally, prompt: int, longest: float, name: str) -> int:
+        """The reply's tokens, or 0. It is cut short only if no other hold could make room."""
+        usual = min(longest, USUAL_REPLY_LIMIT)
+
+        def wanted(left: float, alone: bool) -> tuple[float | None, int]:
+            fits = self._fits(tally.cap, prompt, left)
+            reply = int(min(longest, fits, max(usual, _SHARE * fits)))
+            if reply < usual and not (alone and reply >= LEAST_REPLY):
+                return None, 0
+            return self._amount(tally.cap, prompt, reply), reply
+
+        return tally.hold(name, wanted)
+
+    def _stop_if_spent(self, tallies: Sequence[Tally], prompt: int) -> None:
+        found = [tally.read() for tally in tallies]
+        if spent := [s for s in found if self._fits(s.cap, prompt, s.left) < LEAST_REPLY]:
+            raise reached(max(spent, key=lambda each: each.resets))
+
+    def _fits(self, cap: SpendCap, prompt: int, left: float) -> float:
+        """The tokens of a reply for which `left` is enough."""
+        if (left := left - self._amount(cap, prompt, 0)) < 0:
+            return 0
+        return left if cap.unit == "tokens" else self.prices.affordable(prompt, left)
+
+    def _amount(self, cap: SpendCap, prompt: int, reply: int) -> float:
+        return prompt + reply if cap.unit == "tokens" else self.prices.most_cost(prompt, reply)
+
+    def _end(self, tallies: Sequence[Tally], hold: Hold, lease: Lease) -> None:
+        used = hold.used or Usage()
+        if hold.sent and not hold.used:
+            shown = estimate_tokens("".join(hold.shown))
+            cost = self.prices.most_cost(hold.prompt, shown)
+            used = Usage(input_tokens=hold.prompt, output_tokens=shown, cost=cost)
+        try:
+            self._settle(tallies, lease.name, used)
+        finally:
+            lease.release()
+
+    def _settle(self, tallies: Sequence[Tally], name: str, used: Usage) -> None:
+        for tally in tallies:
+            tally.settle(name, getattr(used, tally.cap.unit))
