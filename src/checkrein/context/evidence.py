@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from checkrein.context.courtesy import needs_no_source
 from checkrein.errors import ToolError
 from checkrein.state import gauges
 from checkrein.state.database import Database
@@ -43,6 +44,8 @@ def check_citations(answer: Any, history: History, database: Database) -> str | 
     known = ", ".join(list(history.sources)[-10:]) or "none yet, so use a tool first"
     if invented := [source for source in ids if source not in history.sources]:
         return f"There is no source {invented[0]}. Cite only results that you got: {known}."
+    if not ids and needs_no_source(" ".join(text for _, text in _strings(answer)), history):
+        return None
     if not ids:
         return f"Cite the source of your answer, like [S1]. Your sources: {known}."
     texts = {source: _text_of(source, history, database) for source in ids}

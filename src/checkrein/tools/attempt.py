@@ -19,7 +19,7 @@ from typing import Any
 from langchain_core.runnables.config import var_child_runnable_config
 
 from checkrein.concurrency import Started, ended, home_loop, spare_loop, spawn, threads
-from checkrein.errors import RETRYABLE, ToolError
+from checkrein.errors import IN_DOUBT, RETRYABLE, ToolError
 from checkrein.state.budget import Usage
 from checkrein.state.gauges import check_halt
 from checkrein.state.schema import CALL
@@ -27,6 +27,7 @@ from checkrein.timing import backoff
 from checkrein.tools.faults import classify
 from checkrein.tools.later import Later, interruption
 from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
+from checkrein.tools.refusals import is_refusal, refusal
 from checkrein.tools.scope import Job
 from checkrein.tools.shapes import with_names
 from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, dumps, given_up, plain
@@ -191,6 +192,13 @@ class Attempt:
     def interrupted(self) -> Later | None:
         return interruption(raised) if (raised := self.future.exception()) else None
 
+    @property
+    def refused(self) -> bool:
+        """Whether the way in which it ended states that nothing was changed."""
+        if isinstance(raised := self.future.exception(), ToolError):
+            return raised.code not in IN_DOUBT
+        return bool(raised and self._job.contract.trust_refusals and is_refusal(raised))
+
     def _give_up(self) -> None:
         if not self.future.done():
             self._context.cancelled.set()
@@ -204,6 +212,11 @@ class Attempt:
             raise raised
         if not isinstance(raised, ToolError):
             await self._job.scope.report(f"Tool {self._job.contract.name}", raised)
+            if self.refused:
+                redact = self._store.journal.redact
+                told = spawn(refusal, raised, self._job.call.args, redact)
+                if await ended(told, self._deadline.left()):
+                    return told.result()
         return classify(raised)
 
     async def _stamp_turn(self) -> None:

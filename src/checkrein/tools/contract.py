@@ -55,6 +55,7 @@ class Options(TypedDict, total=False):
     expires_in: float | None
     reconcile: Reconcile
     honours_key: bool
+    trust_refusals: bool
     repeatable: bool
     independent: bool
 
@@ -63,14 +64,16 @@ _ONLY_FOR = {
     "read": ("fresh_for", "stale_for", "data_version", "fallback"),
     "write": (
         *("approval", "approvers", "expires_in", "vouch"),
-        *("reconcile", "honours_key", "repeatable", "independent"),
+        *("reconcile", "honours_key", "trust_refusals", "repeatable", "independent"),
     ),
 }
 _NAME_LISTS = ("roles", "fields", "sensitive", "approvers")
 _JUDGE = hook_of("principal", "args")
 _KINDS = {
     **dict.fromkeys(_NAME_LISTS, NAMES),
-    **dict.fromkeys(("outside", "honours_key", "repeatable", "independent"), FLAG),
+    **dict.fromkeys(
+        ("outside", "honours_key", "trust_refusals", "repeatable", "independent"), FLAG
+    ),
     **dict.fromkeys(("fresh_for", "stale_for"), SECONDS),
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
     "rule": hook_of("args") | NONE,
@@ -118,6 +121,7 @@ class Contract:
     expires_in: float | None = None
     reconcile: Reconcile | None = None
     honours_key: bool = False
+    trust_refusals: bool = False
     repeatable: bool = False
     independent: bool = False
 

@@ -142,13 +142,14 @@ class Write:
             attempt.future.add_done_callback(lambda _: spawn(record_late))
 
     def _record(self, attempt: Attempt, before: Action) -> None:
-        if (error := attempt.future.exception()) is None:
+        if attempt.future.exception() is None:
             if not isinstance(result := attempt.future.result(), Later):  # or it is still going on
                 self._conclude(_claimed(before), "done", result)
             return
-        refused = isinstance(error, ToolError) and error.code not in IN_DOUBT
         # A refusal speaks for this attempt alone, not for an earlier one that is in doubt.
-        certain = (refused or attempt.interrupted or not attempt.began) and not before.unsettled
+        certain = (
+            attempt.refused or attempt.interrupted or not attempt.began
+        ) and not before.unsettled
         self._conclude(_claimed(before), "not_done" if certain else "unknown")
 
     def _conclude(
