@@ -125,6 +125,11 @@ def test_a_run_replays_although_a_woken_holder_records_its_calls_late(service, h
     survived([Trial(scenario, (Fault("freeze", f"{at} effect #2"),)) for at in places], service)
 
 
+def test_a_run_replays_although_a_woken_rival_pauses_it_after_its_answer(service):
+    fault = Fault("freeze", "before INSERT rein_trace #2")
+    survived([Trial(Scenario("subgraph", "reconcile", "approval"), (fault,))], service)
+
+
 def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):
     scenario = Scenario("forked", "reconcile", "single", postgres)
     trials = at_boundaries(scenario, service, only=("effect",)) + racing(scenario, service, 1, 0)

@@ -62,7 +62,7 @@ class _Branch:
             # A crash can lose the newest reply before it has reached the thread.
             lost = record.step == newest - 1 and self._replies[newest] == len(self.entries) - 1
             return (record.step < newest and not lost) or not self._holds(record)
-        calls = self._of_last_step("call")
+        calls = self._beside(record, "call")
         if record.kind == "call":
             ended = {old.data["source"] for old in calls if not old.data["stop"]}
             return record.step < newest or record.data["source"] in ended
@@ -72,16 +72,17 @@ class _Branch:
         """Whether the stop took effect, and nothing had removed its cause by then."""
         match stop := record.data["stop"]:
             case Stop.awaiting_approval:
-                decided = {old.data["action"] for old in self._of_last_step("approval")}
+                decided = {old.data["action"] for old in self._beside(record, "approval")}
                 return decided.isdisjoint(action["id"] for action in record.data["pending"])
             case Stop.outcome_unknown:
-                calls = {old.data["source"]: old for old in self._of_last_step("call")}
+                calls = {old.data["source"]: old for old in self._beside(record, "call")}
                 return any(call.data["stop"] == stop for call in calls.values())
         return stop in RESUMABLE or stop == self._stop
 
-    def _of_last_step(self, kind: str) -> list[Record]:
-        since = next(reversed(self._replies.values()), 0)
-        return [record for record, _ in self.entries[since:] if record.kind == kind]
+    def _beside(self, record: Record, kind: str) -> list[Record]:
+        """The records of this kind in its step."""
+        since = self.entries[self._replies.get(record.step, 0) :]
+        return [old for old, _ in since if (old.kind, old.step) == (kind, record.step)]
 
 
 def _mark(raw: Any) -> str:
