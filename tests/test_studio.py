@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from langgraph_sdk import get_sync_client
@@ -7,6 +8,7 @@ from support.endpoint import Endpoint, calls
 from support.processes import langgraph_dev
 
 ROOT = Path(__file__).parent.parent
+CLICK = {"resume": {"decisions": [{"type": "approve"}]}}
 SENDER = '''
 from pathlib import Path
 from checkrein import Agent, tool
@@ -18,16 +20,20 @@ def send(text: str) -> str:
         print(text, file=sent)
     return "sent"
 
-graph = Agent("openai:any", [send], writes="ask", storage="ledger.db").server_graph
+agent = Agent("openai:any", [send], writes="ask", storage="ledger.db")
+graph, chat = agent.server_graph, agent.replace(chat_ui=True).server_graph
 '''
 
 
 def reply(request):
     last = request["messages"][-1]
+    if last["role"] == "tool" and request["messages"][-3]["content"] == "twice":
+        return calls(("send", {"text": "once more"}))
     if last["role"] == "tool":
-        return f"It says this. {json.loads(last['content'])['data']}".translate(
-            dict.fromkeys(b"{}[]")
-        )
+        said = json.loads(last["content"]).get("data")
+        return f"It says this. {said}".translate(dict.fromkeys(b"{}[]"))
+    if str(last["content"]).startswith("Hello"):
+        return f"{last['content']} {uuid4()}"
     if request["tools"][0]["function"]["name"] == "send":
         return calls(("send", {"text": last["content"]}))
     return calls(("search_documents", {"query": "kettle return"}))
@@ -35,16 +41,22 @@ def reply(request):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """The project's own langgraph.json, and one graph more."""
+    """The project's own langgraph.json, and two graphs more."""
     folder = tmp_path_factory.mktemp("studio")
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "sender.py").write_text(SENDER)
     config = json.loads((ROOT / "langgraph.json").read_text())
-    config["graphs"]["sender"] = "./sender.py:graph"
+    config["graphs"] |= {"sender": "./sender.py:graph", "chat": "./sender.py:chat"}
     (folder / "langgraph.json").write_text(json.dumps(config))
     homes = {name: str(folder / name) for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME")}
     with Endpoint(reply) as model, langgraph_dev(folder, model.env() | homes) as url:
         yield get_sync_client(url=url, api_key=None), folder
+
+
+@pytest.fixture
+def sent(server):
+    (file := server[1] / "sent.txt").write_text("")
+    return lambda: file.read_text().splitlines()
 
 
 def ask(text):
@@ -72,16 +84,85 @@ def test_a_chat_streams_shows_its_context_and_goes_on(server):
     assert len(client.runs.wait(thread, "documents", input=ask("Again?"))["messages"]) == 8
 
 
-def test_approval_goes_through_the_server_and_survives_bad_decisions(server):
-    client, folder = server
+def test_approval_goes_through_the_server_and_survives_bad_decisions(server, sent):
+    client, _ = server
     thread = client.threads.create()["thread_id"]
     paused = client.runs.wait(thread, "sender", input=ask("你好"))
     [request] = paused["__interrupt__"][0]["value"]["action_requests"]
     assert (request["name"], request["args"]) == ("send", {"text": "你好"})
-    for bad in ("yes", {"decisions": [{"type": "approve", "action_id": "other"}]}):
+    for bad in ("yes", CLICK["resume"], {"decisions": [{"type": "approve", "action_id": "other"}]}):
         assert client.runs.wait(thread, "sender", command={"resume": bad})["__interrupt__"]
-    assert not (folder / "sent.txt").exists()
+    assert not sent()
     good = {"decisions": [{"type": "approve", "action_id": request["id"]}], "approver": "ann"}
     assert client.runs.wait(thread, "sender", command={"resume": good})["stop"] == "answered"
     client.runs.wait(thread, "sender", command={"resume": good})
-    assert (folder / "sent.txt").read_text() == "你好\n"
+    assert sent() == ["你好"]
+
+
+class Page:
+    """Sends what Agent Chat UI sends: each run goes on from the checkpoint that the page shows."""
+
+    def __init__(self, server, graph):
+        self.client, self.graph = server[0], graph
+        self.thread, self.history = self.client.threads.create()["thread_id"], []
+
+    @property
+    def messages(self):
+        return self.history[0]["values"]["messages"]
+
+    @property
+    def head(self):
+        return self.history[0]["checkpoint"] if self.history else None
+
+    def before(self, message):
+        holding = [s for s in self.history if message in s["values"].get("messages", ())]
+        return holding[-1]["parent_checkpoint"]
+
+    def submit(self, given, checkpoint=None, command=None):
+        parts = self.client.runs.stream(
+            self.thread,
+            self.graph,
+            input=given,
+            command=command,
+            checkpoint=checkpoint or self.head,
+            stream_mode=["values", "messages-tuple", "custom"],
+        )
+        assert not [part.data for part in parts if part.event == "error"]
+        self.history = self.client.threads.get_history(self.thread, limit=10)
+
+
+@pytest.mark.parametrize("graph", ["sender", "chat"])
+def test_regenerate_and_edit_start_a_branch_that_goes_on(server, graph):
+    page = Page(server, graph)
+    page.submit(ask("Hello"))
+    first = page.messages[1]
+    page.submit(None, page.before(first))
+    assert len(page.messages) == 2 and page.messages[1]["content"] != first["content"]
+    page.submit(ask("Hello, Ann"))
+    page.submit(ask("Hello, Bo"), page.before(page.messages[2]))
+    said = [message["content"][:9] for message in page.messages]
+    assert len(said) == 4 and said[2:] == ["Hello, Bo"] * 2
+
+
+def test_a_doubled_click_does_not_approve_the_next_pause(server, sent):
+    page = Page(server, "chat")
+    page.submit(ask("twice"))
+    shown = page.head
+    page.submit({}, shown, CLICK)
+    page.submit({}, shown, CLICK)
+    assert sent() == ["twice"] and page.history[0]["next"] == ["approve"]
+    page.client.runs.wait(page.thread, "chat", command=CLICK)  # it names no checkpoint
+    assert sent() == ["twice"]
+    page.history = page.client.threads.get_history(page.thread)
+    page.submit({}, command=CLICK)
+    assert sent() == ["twice", "once more"] and page.history[0]["values"]["stop"] == "answered"
+
+
+def test_mark_as_resolved_rejects_and_a_late_click_does_not_undo_that(server, sent):
+    page = Page(server, "chat")
+    page.submit(ask("你好"))
+    shown = page.head
+    for command in ({"goto": "__end__"}, CLICK):
+        page.submit({}, shown, command)
+        assert not sent() and not page.history[0]["next"]
+        assert "A person rejected this" in page.messages[2]["content"]

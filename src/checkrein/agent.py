@@ -91,6 +91,7 @@ class Agent(Generic[OutputT]):
         name: str = "",
         on_pending: Callable[[Action], object] | None = None,
         caps: Caps = (),
+        chat_ui: bool = False,
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool) or isinstance(fallback_models, str):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
@@ -125,6 +126,7 @@ class Agent(Generic[OutputT]):
             contract=contract,
             redact=redact,
             on_pending=on_pending,
+            chat_ui=chat_ui,
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file
             asker=lineup,
         )

@@ -19,6 +19,7 @@ class Place:
     checkpoint: str = ""  # the one from which the outermost graph is running
     retry: int = 0  # how often the parent's node has been tried before
     remembers: bool = True  # its state holds the thread's earlier task
+    addressed: bool = False  # the caller has named the checkpoint of this graph to go on from
 
     @property
     def nodes(self) -> list[str]:

@@ -62,6 +62,8 @@ class Run:
     history: Callable[[list[Any]], History]
     approver: Principal | None
     feed: Feed | None
+    place: Place
+    chat_ui: bool  # its caller is a stock chat client
 
     def emit(self, event: Event) -> None:
         if self.feed:
@@ -252,4 +254,6 @@ class Caller:
             history=self.history,
             approver=self.approver,
             feed=self.feed,
+            place=self.place,
+            chat_ui=setup.chat_ui and not self.lease,
         )

@@ -24,7 +24,15 @@ from checkrein.tools import control
 from checkrein.tools.declare import Target
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
-from checkrein.tools.settings import COUNT, NONE, TEXT, check_settings, function_of, instance_of
+from checkrein.tools.settings import (
+    COUNT,
+    FLAG,
+    NONE,
+    TEXT,
+    check_settings,
+    function_of,
+    instance_of,
+)
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.world import RealWorld, World
 from checkrein.trace.records import announce
@@ -36,6 +44,7 @@ _KINDS = {
     "name": TEXT,
     "instructions": INSTRUCTIONS,
     "on_pending": function_of("action") | NONE,
+    "chat_ui": FLAG,
     "budget": instance_of(Budget),
     "window": COUNT,
     "principal": instance_of(Principal),
@@ -63,6 +72,7 @@ class Setup:
     contract: TaskContract
     redact: Callable[[str], str] | None
     on_pending: Callable[[Action], object] | None
+    chat_ui: bool
 
     # The ways out of the program. Replay and evaluation make a copy with others in their place.
     open_database: Callable[[], Database]

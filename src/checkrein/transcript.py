@@ -10,7 +10,13 @@ from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
 from checkrein.opening import stopped_reply
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
-from checkrein.state.history import STOPPED_HERE, is_request, is_said_by_user, receipt
+from checkrein.state.history import (
+    STOPPED_HERE,
+    is_request,
+    is_said_by_user,
+    receipt,
+    without_notices,
+)
 from checkrein.state.schema import State
 from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.control import FINAL_ANSWER
@@ -21,7 +27,7 @@ def conversation(state: State, database: Database, thread: str) -> list[BaseMess
     query = "SELECT opening, id, stop FROM rein_tasks WHERE thread = ?"
     tasks = {opening: rest for opening, *rest in database.rows(query, (thread,))}
     questions = _questions(database, thread)
-    messages, said = [*state["messages"]], list[BaseMessage]()
+    messages, said = without_notices(state["messages"]), list[BaseMessage]()
     if reply := stopped_reply(state, database):  # it joins the messages with the next request
         newest = messages[-1]
         has_come = is_request(newest) and newest.id != state["task"]["request"]
@@ -38,13 +44,9 @@ def conversation(state: State, database: Database, thread: str) -> list[BaseMess
 
 
 def _questions(database: Database, thread: str) -> dict[str, Wait]:
-    """By call id. What a tool passes to `interrupt()` may not be meant for the user."""
-    waits = find_waits(database, "w.thread = ? AND w.kind = 'result' AND w.lasting = 0", thread)
-    return {
-        wait.verdict["id"]: wait
-        for wait in waits
-        if wait.verdict and wait.answers is None and isinstance(wait.note, str)
-    }
+    """By call id."""
+    waits = find_waits(database, "w.thread = ? AND w.kind = 'result'", thread)
+    return {wait.verdict["id"]: wait for wait in waits if wait.verdict and wait.is_question}
 
 
 def _visible(
@@ -81,7 +83,7 @@ def task_events(messages: Sequence[BaseMessage]) -> Iterator[Event]:
     """Of the newest task. Each reply's text comes as one piece."""
     first = max((i for i, message in enumerate(messages) if is_request(message)), default=0)
     step = 0
-    for before, message in pairwise(messages[first:]):
+    for before, message in pairwise(without_notices(messages[first:])):
         if isinstance(message, AIMessage):
             step += not (message.id or "").endswith(":given")
             if message.text:

@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
+from checkrein import chat
 from checkrein.concurrency import at_home, run_at_home
 from checkrein.graph.entry import find_caller
 from checkrein.run import Caller, Run
@@ -27,15 +28,19 @@ class Node(Runnable[State, Update]):
         return await at_home(self._step(input, caller))
 
     async def _step(self, state: State, caller: Caller) -> Update:
+        if made_up := chat.made_up_results(state):
+            state = {**state, "messages": [m for m in state["messages"] if m not in made_up]}
         try:
             update = await self._work(state, caller)
         except Stopped as stopped:
             update = {"stop": stopped.stop.value, "detail": stopped.detail}
+        if caller.run and caller.run.chat_ui:
+            update = await chat.presented(update, state, caller.run)
         if caller.lease:
             await caller.lease.confirm()  # a holder that has lost the thread must not write to it
         else:
             await self._setup.database.threads.run(caller.count_time)
-        return update
+        return chat.removing(made_up, update)
 
 
 def in_task(

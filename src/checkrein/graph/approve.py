@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from langgraph.types import interrupt
 
+from checkrein import chat
 from checkrein.errors import UsageError
 from checkrein.run import Run
 from checkrein.state.budget import Stop
@@ -17,9 +18,12 @@ _SCHEMA = Decisions.model_json_schema()
 
 async def approve(state: State, run: Run) -> Update:
     task, asked = state["task"], [*map(load_verdict, state["calls"])]
-    answer = interrupt(question(asked, state["detail"]), response_schema=_SCHEMA)
+    pause = question(asked, state["detail"])
+    answer = interrupt(pause, response_schema=_SCHEMA)
     verdicts = await run.executor.expire(asked)
     try:
+        if run.chat_ui:
+            answer = await chat.named(answer, pause["action_requests"], run)
         given = read_decisions(answer)
         given.approver = run.approver.id if run.approver else given.approver
         verdicts = await run.executor.decide(verdicts, given)

@@ -12,6 +12,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.runtime import Runtime
 
+from checkrein import chat
 from checkrein.place import Place
 from checkrein.run import Caller
 from checkrein.setup import Setup
@@ -86,7 +87,9 @@ def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) ->
         checkpoint=settings.get("checkpoint_map", {}).get("", "") if parent else "",
         retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
         remembers=bool(graph.checkpointer),
+        addressed=not parent and bool(settings.get("checkpoint_id")),
     )
+    given = chat.as_resume(given) if setup.chat_ui else given
     if parent or "run_id" not in settings:  # a server names its input after the run
         given = _named(given)
     return given, {**(config or {}), "configurable": own | {_PLACE: place, CALLER: None}}

@@ -1,5 +1,6 @@
 """Ends the run: every call has its result, and the stop is stored and recorded."""
 
+from checkrein import chat
 from checkrein.context.evidence import cited
 from checkrein.context.summaries import summarise_task
 from checkrein.run import Run
@@ -31,4 +32,6 @@ async def finish(state: State, run: Run) -> Update:
         direct=task.get("direct", False),
     )
     await run.store.stop(task["step"], stop, ending)
+    if summary and run.chat_ui:
+        return {"messages": [chat.summary_notice(task, summary)]}
     return {"messages": closed} if closed else {}

@@ -13,6 +13,8 @@ from checkrein.state.schema import call_ids
 from checkrein.tokens import estimate_tokens
 
 FEEDBACK = "feedback:"  # starts the id of a user-role message that the program wrote
+NOTICE = "notice:"  # starts the id of a message for a chat's user, which the model never gets
+HIDDEN = "do-not-render-"  # chat clients leave out a message whose id starts with this
 GIVEN = "checkrein"  # in a request's `additional_kwargs`: calls that its task opens with
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
 _OVERHEAD = 6  # tokens of a chat template around one message or call
@@ -47,7 +49,13 @@ def receipt(message: BaseMessage) -> Receipt:
 
 def is_request(message: BaseMessage) -> bool:
     """Whether this message opens a task."""
-    return message.type == "human" and not (message.id or "").startswith(FEEDBACK)
+    return message.type == "human" and not (message.id or "").startswith(
+        (FEEDBACK, HIDDEN + FEEDBACK)
+    )
+
+
+def without_notices(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    return [message for message in messages if not (message.id or "").startswith(NOTICE)]
 
 
 def is_said_by_user(message: BaseMessage) -> bool:
@@ -110,7 +118,7 @@ class History:
 
     def extend(self, messages: Sequence[BaseMessage]) -> None:
         self.messages += messages
-        for message in messages:
+        for message in without_notices(messages):
             if isinstance(message, ToolMessage):
                 calls = self.entries[-1].open_calls if self.entries else {}
                 asked = calls.pop(message.tool_call_id, None)

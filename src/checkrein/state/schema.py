@@ -32,7 +32,8 @@ def merge_messages(state: list[BaseMessage], writes: Sequence[Any]) -> list[Base
     Stored threads are rebuilt by replaying their writes through this function, so its
     behaviour is part of the storage format.
     """
-    merged = list(state)
+    # LangGraph's server reads the snapshot that starts a branch as plain dicts.
+    merged = convert_to_messages(state) if state and isinstance(state[0], dict) else list(state)
     new = convert_to_messages(
         [item for write in writes for item in (write if isinstance(write, list) else [write])]
     )

@@ -43,6 +43,12 @@ class Wait:
     outcome: dict[str, Any] | None = field(default=None, repr=False)  # "data", or "error"
 
     @property
+    def is_question(self) -> bool:
+        """Its note is for the user. What a tool passes to `interrupt()` may not be."""
+        asks = self.kind == "result" and not self.lasting and self.answers is None
+        return asks and isinstance(self.note, str)
+
+    @property
     def action(self) -> Action:
         return Action(
             self.id,
