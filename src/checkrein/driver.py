@@ -11,6 +11,8 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command, StateSnapshot
 
+from checkrein.attachments import Bodies
+from checkrein.concurrency import on_thread
 from checkrein.errors import StorageError, ThreadBusy, UsageError
 from checkrein.graph.approve import restore_pause
 from checkrein.graph.entry import CALLER
@@ -20,6 +22,7 @@ from checkrein.opening import news_request, note_shown
 from checkrein.result import Result, load_result
 from checkrein.run import Caller
 from checkrein.setup import Setup
+from checkrein.state.attachments import keep_bodies
 from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.state.history import History, is_request, is_said_by_user
 from checkrein.state.records import Ending, Resumed
@@ -30,6 +33,7 @@ from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.approval import Decisions, check_in_time
 from checkrein.tools.verdicts import load_verdict
 from checkrein.tools.waits import deliver
+from checkrein.uploads import admit
 
 REQUEST = "request:"  # starts the id of a message that came with a `request_id`
 
@@ -51,7 +55,10 @@ class Driver:
         first: bool = False,
     ) -> Result[Any]:
         """With `first`, the thread must be new."""
-        brief, alone = await caller.prepare(), History()
+        brief, alone, files = await caller.prepare(), History(), Bodies()
+        if any(isinstance(each.content, list) for each in (*history, request)):
+            stored, files = await on_thread(admit, [*history, request], self.setup.lineup)
+            history, request = stored[:-1], stored[-1]
         if is_said_by_user(request):
             alone.extend([request])
             caller.window(self.setup.checked_choice(caller.choice), brief, "").check_fits(alone)
@@ -65,6 +72,8 @@ class Driver:
                     f"history is for a new thread, and thread {caller.thread_id!r} has its own "
                     "messages. Leave it out, or use a new thread id."
                 )
+            if files:
+                await caller.storing(keep_bodies, self._database, str(caller.thread_id), files)
             return await self._drive(caller, {"messages": [*history, request]})
 
     async def resume(self, caller: Caller, decisions: Decisions | None) -> Result[Any]:

@@ -7,13 +7,15 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolCall
 
+from checkrein.attachments import detached
 from checkrein.context.prompt import today
 from checkrein.digests import digest
 from checkrein.events import CallEvent
 from checkrein.run import Caller, Run
 from checkrein.state import gauges, tasks
+from checkrein.state.attachments import keep_bodies
 from checkrein.state.database import FORMAT, Database
-from checkrein.state.history import GIVEN, STOPPED_HERE, History
+from checkrein.state.history import ATTACHMENT, GIVEN, STOPPED_HERE, History
 from checkrein.state.records import Brief, Started
 from checkrein.state.schema import State, Task
 from checkrein.state.store import TaskStore
@@ -81,14 +83,18 @@ def record_start(
     """A user's message withdraws what only waited for that user."""
     if not (given := _given(request, store)):
         withdraw_waits(store.database, store.thread, store.place, store.id)
+    history = caller.history(state["messages"])
+    keep_bodies(store.database, store.thread, history.inline)
+    if ATTACHMENT in history.outside:
+        tasks.note_outside(store.database, store.thread, ATTACHMENT)
     waits, brief = waits_by_ticket(store), caller.brief or Brief()
     sources = {ticket: wait.verdict["source"] for ticket, wait in waits.items() if wait.verdict}
     started = Started(
         0,
         thread=task["thread"],
-        request=request,
+        request=history.request,
         earlier=len(state["messages"]) - 1,
-        given=() if state.get("task") else state["messages"][:-1],
+        given=() if state.get("task") else [detached(m, {}) for m in state["messages"][:-1]],
         principal=caller.principal,
         choice=task["choice"],
         pinned=caller.setup.pinned,

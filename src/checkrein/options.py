@@ -8,6 +8,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messag
 from langchain_core.runnables import RunnableConfig
 from pydantic_core import to_jsonable_python
 
+from checkrein.attachments import is_media
 from checkrein.digests import digest
 from checkrein.driver import REQUEST
 from checkrein.errors import UsageError
@@ -106,9 +107,26 @@ def message_id(options: Mapping[str, Any]) -> str:
 
 
 def request_of(task: Task, options: Mapping[str, Any]) -> HumanMessage:
-    if not isinstance(task, str) or not task.strip():
-        raise UsageError("The task is empty or is no text. Say in words what the agent should do.")
-    return HumanMessage(task.encode(errors="replace").decode(), id=message_id(options))
+    """Its attachments are still inline. The driver checks and stores them."""
+    parts = [*map(_part, task if isinstance(task, list | tuple) else [task])]
+    parts = [part for part in parts if isinstance(part, dict) or part.strip()]
+    if not parts:
+        raise UsageError("The task is empty. Say in words what the agent should do.")
+    blocks: Any = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
+    words = [part for part in parts if isinstance(part, str)]
+    return HumanMessage("\n".join(words) if words == parts else blocks, id=message_id(options))
+
+
+def _part(given: Any) -> str | dict[str, Any]:
+    if is_media(given):
+        return dict(given)
+    text = given.get("text") if isinstance(given, dict) and given.get("type") == "text" else given
+    if not isinstance(text, str):
+        raise UsageError(
+            'The task is no text, and no list of content blocks such as {"type": "text", "text": '
+            '"..."} and {"type": "image", "base64": "...", "mime_type": "image/png"}.'
+        )
+    return text.encode(errors="replace").decode()
 
 
 def history_of(options: Mapping[str, Any]) -> list[BaseMessage]:

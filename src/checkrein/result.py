@@ -7,6 +7,7 @@ from typing import Any, Generic
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from checkrein.events import OutputT
+from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import Stop, Usage
 from checkrein.state.database import Database
 from checkrein.state.history import receipt
@@ -25,10 +26,13 @@ class Source:
     tool: str
     _message: ToolMessage = field(repr=False)
     _database: Database = field(repr=False, compare=False)
+    _thread: str = field(default="", repr=False)
 
     def read(self) -> Any:
         """The whole stored record, also when the model saw only a page of it."""
-        return whole_result(self._database, self._message)
+        return with_bodies(
+            self._database, self._thread, whole_result(self._database, self._message)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +72,12 @@ def load_result(
     cited = dict.fromkeys(ending.get("sources", ()))
     for message in messages if cited else ():
         if isinstance(message, ToolMessage) and (source := receipt(message).get("source")) in cited:
-            cited[source] = Source(str(source), message.name or "", message, database)
+            cited[source] = Source(
+                str(source), message.name or "", message, database, task.thread_id
+            )
     output, output_type = ending.get("output"), None if ending.get("direct") else output_type
+    if ending.get("direct"):
+        output = with_bodies(database, task.thread_id, output)
     mine = "task = ? OR (thread = ? AND status IN ('started', 'unknown'))"
     return Result(
         stop=task.stop,

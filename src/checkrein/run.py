@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from langchain_core.runnables import RunnableConfig
 
 from checkrein.concurrency import on_thread
-from checkrein.context import prompt
+from checkrein.context import attachments, prompt
 from checkrein.context.answers import Answers
 from checkrein.context.evidence import read_pins
 from checkrein.context.offer import Offer
@@ -187,6 +187,7 @@ class Caller:
             policy=setup.context,
             stable=setup.lineup.caches_prefix,
             read_pins=partial(self.storing, read_pins, setup.database, thread),
+            fetch_attachments=partial(self.storing, attachments.fetch, setup.database, thread),
         )
 
     def instructed(self, brief: Brief) -> str:

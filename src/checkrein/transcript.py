@@ -3,11 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
+from checkrein.attachments import references
 from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
 from checkrein.opening import stopped_reply
+from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.history import (
@@ -39,6 +42,7 @@ def conversation(state: State, database: Database, thread: str) -> list[BaseMess
             task, stop = tasks.get(message.id, (None, None))
         for each in _visible(message, after, stop == Stop.invalid_reply, questions):
             each.response_metadata["task_id"] = task
+            each.content = with_bodies(database, thread, each.content)
             said.append(each)
     return said
 
@@ -62,7 +66,14 @@ def _visible(
         if wait := questions.get(str(call["id"])):
             yield AIMessage(wait.note, id=f"{wait.id}:question")
             if wait.outcome and "data" in wait.outcome:
-                yield HumanMessage(_as_text(wait.outcome["data"]), id=f"{wait.id}:answer")
+                yield HumanMessage(_as_content(wait.outcome["data"]), id=f"{wait.id}:answer")
+
+
+def _as_content(answer: Any) -> Any:
+    if not references(answer):
+        return _as_text(answer)
+    parts = answer if isinstance(answer, list) else [answer]
+    return [p if isinstance(p, dict) and "type" in p else _as_text(p) for p in parts]
 
 
 def _as_text(value: object) -> str:

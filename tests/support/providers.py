@@ -295,6 +295,7 @@ class Claude(Provider):
             demand(message["content"], f"{place} is empty")
             for block in message["content"] if isinstance(message["content"], list) else ():
                 kinds = ("text", "thinking", "tool_use", "tool_result", "server_tool_use")
+                kinds += ("image", "document")
                 demand(block["type"] in (*kinds, "web_search_tool_result"), f"{place}: unknown")
                 demand(not block.keys() & {"index", "phase", "extras"}, "Extra inputs")
                 if block["type"] == "thinking":

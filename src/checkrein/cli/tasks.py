@@ -1,7 +1,10 @@
 """Commands that run an agent."""
 
+import base64
 import json
+import mimetypes
 import secrets
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,6 +18,9 @@ if TYPE_CHECKING:
     from checkrein.result import Result
 
 ThreadFlag = Annotated[str | None, typer.Option("--thread", help="Start or continue this thread.")]
+AttachFlag = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Send an image, a PDF or a text file too.")
+]
 _CHAT_HELP = "/resume goes on with a stopped task, and /exit leaves."
 
 
@@ -24,13 +30,15 @@ def run(
     flags: flag.TaskFlags,
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to do, in words.")],
     thread: ThreadFlag = None,
+    attach: AttachFlag = None,
     as_json: flag.AsJson = False,
 ) -> None:
     """Run one task, and show each step as it happens."""
     if not task.strip():
         raise UsageError("The task is empty. Say in words what the agent should do.")
+    files = [*map(_attachment, attach or ())]
     with output_diverted(as_json):
-        result = _watcher(context, flags, thread).run(task)
+        result = _watcher(context, flags, thread).run([task, *files])
     _exit_with(result, as_json)
 
 
@@ -89,6 +97,23 @@ def _watcher(context: typer.Context, flags: flag.TaskFlags, thread: str | None) 
     from checkrein.cli.watcher import Watcher
 
     return Watcher(context, flags, thread or secrets.token_hex(6))
+
+
+def _attachment(path: Path) -> dict[str, Any]:
+    from checkrein.attachments import MAX_BYTES
+
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"Cannot take {path}: it is over {MAX_BYTES // 10**6} MB.")
+    # A name can only say that it is text. Any other type is told by the bytes.
+    named = mimetypes.guess_type(path.name)[0] or ""
+    mime = named if named.startswith("text/") else ""
+    encoded = base64.b64encode(data).decode()
+    return {"type": "file", "base64": encoded, "mime_type": mime, "filename": path.name}
 
 
 def _edit(item: str) -> tuple[str, Any]:

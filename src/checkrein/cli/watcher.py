@@ -14,6 +14,7 @@ from checkrein.cli.console import note, prompt, say
 from checkrein.cli.options import TaskFlags, local_user
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent, Event, ResultEvent, StopEvent, TextEvent
+from checkrein.options import Task
 from checkrein.redaction import Redactor
 from checkrein.result import Result
 from checkrein.state.ledger import Action
@@ -33,7 +34,7 @@ class Watcher:
         self._redact = Redactor(agent._setup.toolbox.sensitive, agent._setup.redact)
         self._streamed = ""
 
-    def run(self, task: str) -> Result[Any]:
+    def run(self, task: Task) -> Result[Any]:
         return self._follow(
             self._agent.stream(task, thread_id=self.thread, principal=self._principal)
         )

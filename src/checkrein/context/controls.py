@@ -31,7 +31,7 @@ _ENDINGS = {
 def result_limit(plan: Plan, history: History, calls: int) -> int:
     """All results of one reply must fit the next request together, beside the reply itself."""
     spare = plan["spare"] - history.size(history.entries[-1].messages[0])
-    return max(120, min(MAX_TOKENS, int(spare * 0.7 / calls) - 40))
+    return max(120, int(spare * 0.7 / calls) - 40)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Controls:
             raise ToolError("not_found", f"This thread has no result {source[:20]}.")
         whole = whole_result(self.store.database, message)
         self.store.learn(whole)
-        shown = page(whole, source, self.limit, path, offset)
+        shown = page(whole, source, min(self.limit, MAX_TOKENS), path, offset)
         outside = {"outside": True} if receipt(message).get("outside") else {}
         return Outcome(shown.pop("data"), notes={"of": source, **outside, **shown}, path=path)
 

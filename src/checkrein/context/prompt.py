@@ -75,8 +75,9 @@ def _stub(message: ToolMessage) -> ToolMessage:
     source = facts["source"]
     stub = {"source": source, "covers": facts.get("covers") or _extent(message.text)}
     content = as_data({**stub, "left_out": {"read_result": {"source": source}}})
-    shorter = len(content) < len(message.text)
-    return message.model_copy(update={"content": content}) if shorter else message
+    if len(content) >= len(message.text) and "attachments" not in facts:
+        return message
+    return message.model_copy(update={"content": content, "artifact": facts | {"attachments": []}})
 
 
 def _extent(content: str) -> str:

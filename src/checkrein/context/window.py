@@ -4,6 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
+from checkrein.attachments import Bodies
 from checkrein.concurrency import on_thread
 from checkrein.context import eviction, prompt
 from checkrein.context.offer import Offer
@@ -30,6 +33,7 @@ class Window:
     policy: ContextPolicy
     stable: bool  # the provider caches or signs the prefix, so no tool may join late
     read_pins: Callable[[], Awaitable[prompt.Pins]]
+    fetch_attachments: Callable[[list[BaseMessage]], Awaitable[tuple[list[BaseMessage], Bodies]]]
     work: Callable[..., Awaitable[Any]] = on_thread  # runs the selection policy
     _pins: prompt.Pins | None = None  # as they were when the last plan was made
 
@@ -80,8 +84,11 @@ class Window:
         pins = await self.read_pins() if self._pins is None else self._pins
         contracts = self.offer.toolbox.contracts
         tools = [contracts[name].spec for name in plan["tools"] if name in contracts]
-        messages = prompt.render(plan, history, self.system, pins)
-        return Request(messages, tools, plan["choice"], estimated_tokens=plan["tokens"])
+        messages, files = prompt.render(plan, history, self.system, pins), Bodies()
+        if history.has_attachments:
+            messages, files = await self.fetch_attachments(messages)
+        tokens = plan["tokens"]
+        return Request(messages, tools, plan["choice"], estimated_tokens=tokens, attachments=files)
 
     def check_fits(self, history: History) -> None:
         """Refuse a task that could never be sent, before anything is stored."""

@@ -27,6 +27,11 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
     *earlier, trace = traces
     if not trace.of("stop"):
         raise UsageError("That task is unfinished. Resume its thread first.")
+    if any("attachments" in each.of("start")[0].data for each in traces):
+        raise UsageError(
+            "A case cannot hold a task's attachments. Keep this run with: "
+            "checkrein replay THREAD --save FILE"
+        )
     start, end = trace.of("start")[0].data, trace.of("stop")[-1].data
     decided = [r.data["decision"] for t in (*earlier, trace) for r in t.of("approval")][-1:]
     calls = _calls(trace)

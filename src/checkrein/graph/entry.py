@@ -19,6 +19,7 @@ from checkrein.setup import Setup
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.schema import UNNAMED
 from checkrein.state.tasks import check_owner
+from checkrein.uploads import check_input
 
 CALLER = "__checkrein_caller"  # the key under which the facade passes its `Caller`
 _PLACE = "__checkrein_place"
@@ -81,6 +82,7 @@ def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) ->
     if (thread := settings.get("thread_id")) is not None:
         context = parent.context if parent and context is None else context
         check_owner(setup.database, str(thread), _principal(setup, settings, context), claim=True)
+    check_input(given, setup.lineup)
     path = ensure_config(config)["metadata"].get("langgraph_path", ()) if parent else ()
     place = Place(
         branch="".join(f"[{step}]" for step in path if type(step) is int),

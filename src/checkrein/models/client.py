@@ -3,7 +3,7 @@
 import asyncio
 import os
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 
 from checkrein.concurrency import Started, ended, on_thread
 from checkrein.errors import CheckreinError
+from checkrein.models.attachments import forms, of_task, unreadable
 from checkrein.models.dialects import alias, as_tool, conservative
 from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
 from checkrein.models.names import describe_model, resolve_model, wrapped
@@ -38,6 +39,7 @@ class Client:
         self.name = self.described["name"]
         self.provider = provider_of(inner := wrapped(self.model))(inner, timeout)
         self.native = self.provider.hosted and inner is self.model  # the server calls the tools
+        self.reads = self.provider.reads() if inner is self.model else []
         self._spec, self._timeout, self._home = spec, timeout, os.getpid()
         self._quirks: Quirks = frozenset(self.provider.quirks())
         self._connected: dict[int, BaseChatModel] = {}  # by process
@@ -53,6 +55,24 @@ class Client:
         return self._connected[process]
 
     async def attempt(
+        self, request: Request, deadline: Deadline, on_text: Listener | None
+    ) -> AIMessage | Fault:
+        """An attachment that is refused must not stand in the way of every later request."""
+        if why := unreadable(self.name, self.reads, own := of_task(request)):
+            return Fault("lasting", why)
+        if lost := [each for each in own if each.id not in request.attachments]:
+            return Fault("lasting", f"This thread does not hold {lost[0]}. Send its data.")
+        for form in forms(request, self.reads):
+            outcome = await self._suited(form, deadline, on_text)
+            if not (isinstance(outcome, Fault) and outcome.of_content):
+                return outcome
+            fault = outcome
+        if any(each.kind != "text" for each in own):
+            advice = " If it cannot read an attachment, send the task again without that."
+            return replace(fault, message=fault.message + advice)
+        return fault
+
+    async def _suited(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
         """A refused request is changed to suit and sent again. What works is remembered."""
@@ -214,7 +234,8 @@ class Client:
         """Warn once of a server that drops the start of a long prompt and says nothing."""
         read = reply.usage_metadata["input_tokens"] if reply.usage_metadata else 0
         sent = request.estimated_tokens
-        if not self._warned and 0 < read < sent / 2 and sent - read > 1000:
+        known = not request.attachments  # whose tokens are a rough guess
+        if known and not self._warned and 0 < read < sent / 2 and sent - read > 1000:
             self._warned = True
             warnings.warn(
                 f"{self.name} read {read} prompt tokens of about {sent} sent, so the server may "

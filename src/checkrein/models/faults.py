@@ -79,6 +79,7 @@ _QUIRKS: dict[Quirk, str] = {
 _PERMANENT = re.compile(
     r"invalid[_ ]?(?:request|api|param|prompt|arg)|authenticat|permission|data_?inspection", re.I
 )
+_MEDIA = re.compile(r"image|vision|multi-?modal|pdf|audio|图片|图像", re.I)
 _SECRET = re.compile(r"\bsk-[\w*.-]{6,}|(?<=Bearer )\S+|(?<=://)[^/\s@]+@|(?<=key=)[^&\s]+")
 _ADVICE = {
     401: "Check the API key, {key}.",
@@ -101,6 +102,7 @@ class Fault:
     message: str
     wait: float | None = None  # the least that the provider asks for
     quirks: tuple[Quirk, ...] = ()  # which may explain it
+    of_content: bool = False  # an attachment may explain it
 
 
 def diagnose(
@@ -124,7 +126,8 @@ def diagnose(
         return Fault("lasting", f"The account is out of credit ({cause}). Top it up.")
     too_long = status == 413 or (status != 429 and _OVERFLOW.search(evidence))
     if too_long or isinstance(error, ContextOverflowError):
-        return Fault("overflow", f"The request is too long ({cause}). Set a smaller window=.")
+        message = f"The request is too long ({cause}). Set a smaller window=."
+        return Fault("overflow", message, of_content=status == 413)
     if _unreachable(error):
         return Fault("passing", f"{cause}. Check that the server is running and can be reached.")
     if status:
@@ -134,9 +137,12 @@ def diagnose(
     else:
         passing = isinstance(error, ModelError) and error.is_retryable
     if passing:
-        return Fault("passing", f"{cause}.", _wait(error, evidence))
+        of_content = status == 500 and bool(_MEDIA.search(evidence))  # as local servers refuse
+        return Fault("passing", f"{cause}.", _wait(error, evidence), of_content=of_content)
     advice = _advice(status, evidence).format_map(settings)
-    return Fault("lasting", f"{cause}. {advice}".strip(), quirks=_quirks(status, evidence))
+    of_content = status in (None, 400, 415, 422) or bool(_MEDIA.search(evidence))
+    message = f"{cause}. {advice}".strip()
+    return Fault("lasting", message, quirks=_quirks(status, evidence), of_content=of_content)
 
 
 def _quirks(status: int | None, evidence: str) -> tuple[Quirk, ...]:

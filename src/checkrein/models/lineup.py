@@ -9,7 +9,9 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 
+from checkrein.attachments import Attachment
 from checkrein.errors import UsageError
+from checkrein.models.attachments import unreadable
 from checkrein.models.client import USUAL_REPLY_LIMIT, Client
 from checkrein.models.names import default_window
 from checkrein.models.prices import Bill, ListPrice, Price
@@ -111,6 +113,10 @@ class Lineup:
     def longest_reply(self) -> int:
         """In tokens, of a request that sets any limit at all."""
         return max(client.reply_limit or USUAL_REPLY_LIMIT for client in self._clients)
+
+    def check_reads(self, files: Sequence[Attachment]) -> None:
+        if why := unreadable(self._clients[0].name, self._clients[0].reads, files):
+            raise UsageError(why)
 
     def require_prices(self, by: str = "The budget") -> None:
         for client in self._clients:

@@ -30,6 +30,7 @@ class Provider:
     url: str | None = None  # where many providers share a format
     server = ""  # its host and port
     cap = "max_tokens"  # the field that limits a reply
+    media: tuple[str, ...] = ("image", "pdf", "audio", "video", "link")  # that it can be sent
     none: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
     key, address = "which is wrong or missing", "the server's address"  # for advice after an error
 
@@ -43,6 +44,10 @@ class Provider:
         self.blocking = bool(written & _SYNC and not written & _ASYNC)
         self.blocking |= getattr(model, "http_client", None) is not None
         self.may_stream = self.hosted and not written & _UNSTREAMED
+
+    def reads(self) -> list[str]:
+        """The kinds of attachment. One of which its profile says nothing is worth a try."""
+        return [kind for kind in self.media if self.profile.get(f"{kind}_inputs") is not False]
 
     def quirks(self) -> set[Quirk]:
         """Those that are known before the server has refused anything."""
@@ -84,6 +89,7 @@ class OpenAI(Hosted):
     """Responses where the model needs it, and otherwise Chat Completions, on any server."""
 
     none = "none"
+    media = ("image", "pdf", "audio", "link")
     key, address = "OPENAI_API_KEY", "the base URL (OPENAI_BASE_URL), which usually ends in /v1"
     _ONLY_RESPONSES = re.compile(r"(gpt-|o\d|codex).*(codex|-pro)|codex")
     _TOOLS_NEED_RESPONSES = re.compile(r"gpt-(5\.[6-9]|[6-9])")
@@ -160,6 +166,7 @@ class OpenAI(Hosted):
 
 class Anthropic(Hosted):
     says_why_it_ended = True
+    media = ("image", "pdf", "link")
     key, address = "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"
 
     def __init__(self, model: Any, timeout: float) -> None:
@@ -222,6 +229,7 @@ class Gemini(Hosted):
 
     says_why_it_ended = True
     cap = "max_output_tokens"
+    media = ("image", "pdf", "audio", "video")  # its client would fetch a link in this process
     none = "none"
     key = "GOOGLE_API_KEY"
 
@@ -253,6 +261,7 @@ class Gemini(Hosted):
 class Ollama(Hosted):
     says_why_it_ended = True
     cap = "num_predict"
+    media = ("image",)
     address = "OLLAMA_HOST"
 
     def connected(self) -> BaseChatModel:

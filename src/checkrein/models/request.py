@@ -1,7 +1,7 @@
 """What the graph asks of a model, and what it gets back."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from langchain_core.messages import AIMessage, BaseMessage
@@ -21,6 +21,7 @@ class Request:
     max_tokens: int | None = None  # what the budget allows, however much that is
     estimated_tokens: int = 0
     internal: bool = False  # the reply is the program's own, and no chat client may show it
+    attachments: Mapping[str, str] = field(default_factory=dict, repr=False)  # base64, by id
 
     @property
     def schemas(self) -> dict[str, Any]:

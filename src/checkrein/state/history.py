@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
+from checkrein.attachments import Attachment, Bodies, detached, is_media, references
 from checkrein.state.schema import call_ids
 from checkrein.tokens import estimate_tokens
 
@@ -17,6 +18,7 @@ NOTICE = "notice:"  # starts the id of a message for a chat's user, which the mo
 HIDDEN = "do-not-render-"  # chat clients leave out a message whose id starts with this
 GIVEN = "checkrein"  # in a request's `additional_kwargs`: calls that its task opens with
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
+ATTACHMENT = "an attachment"  # stands for the tool, when a user's file is the outside content
 _OVERHEAD = 6  # tokens of a chat template around one message or call
 
 Kind = Literal["system", "user", "answer", "results", "errors", "feedback", "orphan"]
@@ -40,6 +42,8 @@ class Receipt(TypedDict, total=False):
     covers: str
     path: str  # the part of another result that this page shows
     found: list[str]  # tools that this result puts on offer
+    more: bool  # it holds files that did not go with it
+    attachments: list[dict[str, Any]]  # references to the files that the model gets with it
 
 
 def receipt(message: BaseMessage) -> Receipt:
@@ -60,6 +64,18 @@ def without_notices(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
 
 def is_said_by_user(message: BaseMessage) -> bool:
     return is_request(message) and GIVEN not in message.additional_kwargs
+
+
+def newest_request(messages: Sequence[BaseMessage]) -> BaseMessage | None:
+    """A message with no id is one that the program adds to a request to the model."""
+    return next((each for each in reversed(messages) if each.id and is_request(each)), None)
+
+
+def attached(message: BaseMessage) -> list[Attachment]:
+    """The files that go to the model with this message."""
+    if message.type == "ai":
+        return []
+    return references(message.content) + references(receipt(message).get("attachments"))
 
 
 @dataclass
@@ -111,6 +127,8 @@ class History:
         self.unknown: dict[str, ToolMessage] = {}  # results of unknown writes, by call id
         self.waiting: dict[str, ToolMessage] = {}  # stand-ins for later results, by call id
         self.paged = False
+        self.has_attachments = False
+        self.inline: Bodies = {}  # files that stand in the messages; its entries hold references
 
     @property
     def request(self) -> BaseMessage:
@@ -118,7 +136,7 @@ class History:
 
     def extend(self, messages: Sequence[BaseMessage]) -> None:
         self.messages += messages
-        for message in without_notices(messages):
+        for message in map(self._note_attachments, without_notices(messages)):
             if isinstance(message, ToolMessage):
                 calls = self.entries[-1].open_calls if self.entries else {}
                 asked = calls.pop(message.tool_call_id, None)
@@ -133,7 +151,15 @@ class History:
 
     def size(self, message: BaseMessage) -> int:
         texts = filter(None, self._texts(message))
-        return sum(estimate_tokens(text) + _OVERHEAD for text in texts) or _OVERHEAD
+        files = sum(each.tokens for each in attached(message))
+        return (sum(estimate_tokens(text) + _OVERHEAD for text in texts) or _OVERHEAD) + files
+
+    def _note_attachments(self, message: BaseMessage) -> BaseMessage:
+        message = detached(message, self.inline)
+        self.has_attachments |= bool(files := attached(message))
+        if isinstance(message.content, list) and (files or any(map(is_media, message.content))):
+            self.outside[ATTACHMENT] = None
+        return message
 
     def _note_origin(self, result: ToolMessage, tool: str) -> None:
         """A host that keeps the chat itself sends results back as bare text."""
@@ -177,7 +203,7 @@ class History:
             self.calls = max(self.calls, int(facts["source"][1:]))  # a host may have trimmed some
             if message.status != "error":
                 self.sources[facts["source"]] = message
-        self.paged |= facts.get("paged", False)
+        self.paged |= facts.get("paged", False) or facts.get("more", False)
         for name in (tool, *facts.get("found", ())):
             self.known_tools.pop(name, None)
             self.known_tools[name] = None

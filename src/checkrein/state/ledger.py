@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from checkrein.state.attachments import with_references
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease, holder_of
 from checkrein.state.principal import Principal
@@ -103,6 +104,7 @@ def conclude(
     database: Database, action: Action, status: Status, result: Any = None, by: str | None = None
 ) -> bool:
     """Store an outcome. `done` is a fact, whenever it arrives; the rest speak of one claim only."""
+    result = with_references(database, action.thread_id, result)
     still_open = "status <> 'done'" if status == "done" else f"{UNSETTLED} AND claims = ?"
     return bool(
         database.rows(

@@ -17,9 +17,10 @@ from langchain_core.messages import (
     messages_to_dict,
 )
 
+from checkrein.attachments import Attachment, references
 from checkrein.redaction import Redactor
 from checkrein.state.budget import Budget, Stop, Usage
-from checkrein.state.history import GIVEN, receipt
+from checkrein.state.history import GIVEN, attached, receipt
 from checkrein.state.principal import Principal
 from checkrein.state.schema import Plan
 
@@ -42,6 +43,11 @@ class Entry:
 
 def _said(redact: Redactor, **said: Any) -> Json:
     return {name: redact(value) for name, value in said.items() if value is not None}
+
+
+def _listed(files: Sequence[Attachment], redact: Redactor) -> Json:
+    listed = [each.dump() | _said(redact, filename=each.filename) for each in files]
+    return {"attachments": listed} if listed else {}
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class Started(Entry):
     def data(self, redact: Redactor) -> Json:
         facts = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
         facts |= {"budget": vars(self.brief.budget)} if self.brief.budget else {}
+        facts |= _listed(attached(self.request), redact)
         return facts | _said(
             redact,
             thread_id=self.thread,
@@ -207,6 +214,15 @@ class Called(Entry):
 
     def data(self, redact: Redactor) -> Json:
         result, facts = self.result, receipt(self.result)
+        said = _said(
+            redact,
+            tool=result.name,
+            args=self.args,
+            result=_page_masked(result, redact),
+            repairs=self.repairs or None,
+        )
+        # A file in a sensitive field is masked with it.
+        files = references(json.loads(result.text)) if facts.get("outside") else ()
         return {
             "id": result.tool_call_id,
             "source": facts["source"],
@@ -220,13 +236,8 @@ class Called(Entry):
             "stop": self.stop and self.stop.value,
             "usage": vars(self.usage),
             **({"later": self.later} if self.later else {}),
-        } | _said(
-            redact,
-            tool=result.name,
-            args=self.args,
-            result=_page_masked(result, redact),
-            repairs=self.repairs or None,
-        )
+            **_listed([each for each in files if each.id in said["result"]], redact),
+        } | said
 
     def raw(self) -> Json:
         fields = ("content", "id", "tool_call_id", "name", "status", "artifact")

@@ -142,9 +142,9 @@ class Executor:
         self, verdict: Verdict, outcome: Outcome, dispatch: Dispatch, seconds: float
     ) -> ToolMessage:
         store, call = self.scope.store, verdict.call
+        message = shape(verdict, outcome, dispatch.conversation.limit, store)
         if self.toolbox.sensitive:
             store.learn(outcome.data)  # all of it, and not only the page shown
-        message = shape(verdict, outcome, dispatch.conversation.limit, store)
         if receipt(message).get("outside"):
             note_outside(store.database, store.thread, call.tool)
         entry = Called(

@@ -4,16 +4,19 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
+from checkrein.attachments import MAX_COUNT, holds_files, references
 from checkrein.errors import RETRYABLE, ToolError
+from checkrein.state.attachments import with_references
 from checkrein.state.history import Receipt
 from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
+from checkrein.tokens import estimate_tokens
 from checkrein.tools.paging import page
 from checkrein.tools.scope import Outcome
 from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, as_data, dumps
 from checkrein.tools.verdicts import Judged
 
-MAX_TOKENS = 4_000  # of a result, shown at once
+MAX_TOKENS = 4_000  # of a result's text, shown at once
 _MESSAGE_CHARACTERS = 1_000
 
 
@@ -21,14 +24,17 @@ def shape(judged: Judged, outcome: Outcome, limit: int, store: TaskStore) -> Too
     """Shows at most about `limit` tokens; what is over is stored, and read by the page."""
     call, intent = judged.call, judged.intent
     facts = Receipt(task=store.id, source=call.source, fingerprint=judged.fingerprint or "")
-    shown = {} if outcome.error else _bounded(judged, outcome, limit, store, facts)
+    outcome.data = with_references(store.database, store.thread, outcome.data)
+    shown = {} if outcome.error else _bounded(judged, outcome, min(limit, MAX_TOKENS), store, facts)
+    if holds_files(outcome.data) and shown:
+        shown |= _attached(shown["data"], limit - estimate_tokens(dumps(shown)), facts)
     if error := outcome.error:
         facts["error"] = error.code
         shown = {"error": _describe(error)}
         if error.code == "outcome_unknown" and intent:
             facts["unknown"] = intent.action
     if contract := outcome.served_by:
-        facts["outside"] = contract.outside
+        facts["outside"] = contract.outside or facts.get("outside", False)
         if not intent:
             facts["read"], facts["empty"] = True, outcome.empty
         elif not error and "shadow" not in outcome.notes:
@@ -68,6 +74,20 @@ def _bounded(
         if "page" in shown:
             facts["covers"] = f"{shown['page']['covers']} of {shown['page']['total']}"
     return shown
+
+
+def _attached(data: Any, room: int, facts: Receipt) -> dict[str, Any]:
+    """The files on the page go with it, as far as the window has room for them."""
+    facts["outside"], facts["attachments"], left_out = True, [], 0
+    for each in {each.id: each for each in references(data)}.values():
+        if each.tokens <= room and len(facts["attachments"]) < MAX_COUNT:
+            room -= each.tokens
+            facts["attachments"].append(each.model_dump(exclude={"filename"}))
+        else:
+            left_out += 1
+    facts["more"] = bool(left_out)
+    note = f"{left_out} attachment(s), for lack of room. read_result with a path reads just one."
+    return {"not_shown": note} if left_out else {}
 
 
 def _describe(error: ToolError) -> dict[str, Any]:

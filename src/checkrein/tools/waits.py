@@ -7,6 +7,7 @@ from typing import Any
 from checkrein.digests import digest
 from checkrein.errors import IN_DOUBT, ToolError
 from checkrein.state import ledger
+from checkrein.state.attachments import with_references
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
 from checkrein.state.store import TaskStore
@@ -118,6 +119,8 @@ def deliver(database: Database, wait: Wait, result: Any, fields: Collection[str]
     """A write that returned `Later` has stood as `started`, and this is its outcome."""
     failed = isinstance(result, ToolError)
     data = None if failed else plain(result, fields if wait.answers is None else ())
+    if wait.answers is None:  # an answer to an interrupt goes to its tool as it is
+        data = with_references(database, wait.thread_id, data)
     if (action := ledger.get_action(database, wait.id)) and action.unsettled:
         failure: ledger.Status = "unknown" if failed and result.code in IN_DOUBT else "not_done"
         ledger.advance_epoch(database)

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from checkrein.redaction import printable
 from checkrein.trace.records import PASSED, Trace
-from checkrein.trace.story import Line, Story, as_text, cut, duration
+from checkrein.trace.story import Line, Story, as_text, cut, described, duration
 
 MAX_CHARACTERS = 20_000  # of one value; JSON Lines holds the rest
 _MAX_LANES = 12
@@ -36,6 +36,7 @@ def _template() -> Template:
         "brief": lambda value: "" if value is None else cut(as_text(value), 300),
         "whole": lambda value: cut(as_text(value, indent=2), MAX_CHARACTERS),
         "duration": duration,
+        "described": described,
     }
     environment.globals |= {"bar": _bar, "lanes": _lanes, "passed": PASSED}
     return environment.get_template("page.html")

@@ -2,10 +2,13 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
+from checkrein.attachments import MAX_TOTAL, references
 from checkrein.redaction import printable
+from checkrein.state.attachments import read_bodies
 from checkrein.state.database import Database
 from checkrein.state.journal import Listener, read_journal
 from checkrein.state.journal import Record as Record
@@ -23,6 +26,7 @@ observers: list[Listener] = []
 class Trace:
     task_id: str
     records: Sequence[Record]
+    _images: Mapping[str, str] = field(default_factory=dict, compare=False)  # for the page
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self.records)
@@ -59,7 +63,14 @@ class Trace:
 
 
 def load_trace(database: Database, task: str) -> Trace:
-    return Trace(task, [record for record, _ in read_journal(database, task, raw=False)])
+    records = [record for record, _ in read_journal(database, task, raw=False)]
+    listed = references([record.data.get("attachments") for record in records])
+    if not (images := [each for each in dict.fromkeys(listed) if each.kind == "image"]):
+        return Trace(task, records)
+    totals = accumulate(each.size for each in images)
+    shown = [each for each, total in zip(images, totals, strict=True) if total <= MAX_TOTAL]
+    threads = database.rows("SELECT thread FROM rein_tasks WHERE id = ?", (task,))
+    return Trace(task, records, read_bodies(database, threads[0][0], shown) if threads else {})
 
 
 def announce(record: Record) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from checkrein.attachments import Attachment, references
 from checkrein.trace.records import PASSED, Record, Trace
 
 Tone = Literal["ok", "wait", "bad", "plain"]
@@ -39,6 +40,7 @@ class Line:
     gates: dict[str, str] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
     seconds: float | None = None
+    attachments: list[Attachment] = field(default_factory=list)
     end: float = 0.0  # seconds of active time since the task began
 
     @property
@@ -60,6 +62,8 @@ class Story:
         starts = trace.of("start")
         self.opening: dict[str, Any] = starts[0].data if starts else {}
         self.pinned: dict[str, Any] = self.opening.get("pinned", {})
+        self.attachments = references(self.opening.get("attachments"))
+        self.images = trace._images
         self.began = _clock(trace.records[0].at) if trace.records else ""
         # Which step made each entry of the history. Those before the first are earlier tasks'.
         self._entries: dict[int, int] = {}
@@ -197,6 +201,8 @@ def _call(data: dict[str, Any]) -> Line:
     refused = [gate for gate, said in gates.items() if said not in PASSED]
     tags = ["write"] * bool(data["action"]) + [_FLAGS[flag] for flag in _FLAGS if flag in body]
     tags += [f"{data['attempts']} attempts"] * (data["attempts"] > 1)
+    files = references(data.get("attachments"))
+    tags += [f"{len(files)} attachment(s)"] * bool(files)
     tags += [f"stopped at {gate}" for gate in refused]
     ran = "not run"
     if data["version"] is not None:
@@ -220,6 +226,7 @@ def _call(data: dict[str, Any]) -> Line:
         data["source"],
         gates,
         seconds=data["seconds"],
+        attachments=files,
     )
 
 
@@ -250,6 +257,10 @@ def duration(seconds: float) -> str:
     if 0 < seconds < 0.001:
         return "<1 ms"
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def described(file: Attachment) -> str:
+    return f"{file.filename or file.kind} ({file.mime_type}, {file.size:,} bytes)"
 
 
 def as_text(value: Any, indent: int | None = None) -> str:

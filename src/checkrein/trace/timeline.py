@@ -5,7 +5,7 @@ from typing import Any
 
 from checkrein.redaction import printable
 from checkrein.trace.records import Trace
-from checkrein.trace.story import Line, Story, as_text, cut, duration
+from checkrein.trace.story import Line, Story, as_text, cut, described, duration
 
 _LENGTH = 160
 _INDENT = " " * 17
@@ -21,6 +21,7 @@ def timeline(trace: Trace, *, full: bool) -> str:
     opening, ending = story.opening, story.ending
     rows = [f"task     {story.task_id}, thread {shown(opening.get('thread_id'))}, {story.began}"]
     rows.append(f"request  {shown(opening.get('request', ''), 1000)}")
+    rows += [f"attached {shown(described(each))}" for each in story.attachments]
     if pinned := story.pinned:
         model = ", ".join(f"{name} {value}" for name, value in pinned["model"].items())
         rows.append(f"model    {shown(model.removeprefix('name '))}; prompt {pinned['prompt']}")

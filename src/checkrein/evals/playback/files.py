@@ -51,6 +51,7 @@ def to_text(recording: Recording, redact: Redactor | None) -> str:
 def _said(task: dict[str, Any]) -> Iterator[_Place]:
     """Wherever a user, a model or a tool has spoken. All the rest is the program's own."""
     parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
+    yield from ((each, "filename") for each in task.get("attachments", ()) if "filename" in each)
     for leg in task["legs"]:
         parts += [*leg.get("decisions", ()), *leg.get("calls", ())]
         yield from _in_message([turn.get("message") for turn in leg.get("turns", ())])

@@ -92,7 +92,9 @@ class Player:
             self._expire(tickets[source])
         self._settle(task)
         caller.brief = Brief(task.instructions, task.budget and replace(task.budget, seconds=1e9))
-        request = HumanMessage(task.request, id=secrets.token_hex(12))
+        blocks: Any = [task.request, *(each.dump() for each in task.attachments)]
+        content = blocks if task.attachments else task.request
+        request = HumanMessage(content, id=secrets.token_hex(12))
         if task.call:
             request = call_request(task.call["tool"], task.call["args"], str(request.id))
         elif task.taken_up:

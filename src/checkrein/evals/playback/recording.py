@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from checkrein.attachments import Attachment, references
 from checkrein.errors import Code, UsageError
 from checkrein.evals.playback.branch import standing
 from checkrein.state.budget import Budget, Stop
@@ -93,6 +94,7 @@ class Caller(_Part):
 
 class Task(_Part):
     request: str = Field(min_length=1)
+    attachments: list[Attachment] = []  # without their bodies, which no gate reads
     principal: Caller = Caller()
     choice: str | list[str] | None = None  # None when it was the agent's own
     pinned: dict[str, Any]
@@ -151,6 +153,7 @@ class _Reader:
         choice, pinned = start.data["choice"], start.data["pinned"]
         task = Task(
             request=raw["request"] if isinstance(raw["request"], str) else _text(raw["request"]),
+            attachments=references(raw["request"]),
             principal=raw["principal"],
             choice=None if choice == pinned.get("tool_choice") else choice,
             pinned=pinned,
@@ -283,6 +286,6 @@ def _drop_lost_reply(leg: Leg, is_lost: Callable[[Turn], bool]) -> None:
 
 
 def _text(blocks: list[Any]) -> str:
-    """A request that came as content blocks. No gate reads anything of it but its text."""
+    """A request that came as content blocks."""
     text = "".join(part if isinstance(part, str) else part.get("text", "") for part in blocks)
     return text.strip() or "(no text)"

@@ -51,6 +51,7 @@ class LocalModel(BaseChatModel):
         if not all(map(find_spec, needed)):
             raise missing_extra("local", "The embedded model")
         profile = {"max_input_tokens": WINDOW, "tool_calling": True}
+        profile |= {f"{kind}_inputs": False for kind in ("image", "pdf", "audio", "video")}
         super().__init__(**{"name": _located(name), "profile": profile, **fields})
 
     def load(self) -> None:
