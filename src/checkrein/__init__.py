@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from checkrein.context.policy import ContextPolicy, TaskContract
     from checkrein.errors import CheckreinError, NotOwner, StorageError, ThreadBusy, ToolError
     from checkrein.models.prices import Price
+    from checkrein.node import tool_node
     from checkrein.result import Result
     from checkrein.state.budget import Budget, Stop, Usage
     from checkrein.state.caps import SpendCap
@@ -44,6 +45,7 @@ __all__ = [
     "ToolError",
     "Usage",
     "tool",
+    "tool_node",
 ]
 
 # Names load on first use: importing LangGraph takes a second, and `checkrein --help` needs none.
@@ -52,6 +54,7 @@ _HOMES = {
     "errors": "CheckreinError NotOwner StorageError ThreadBusy ToolError",
     "context.policy": "ContextPolicy TaskContract",
     "models.prices": "Price",
+    "node": "tool_node",
     "result": "Result",
     "state.budget": "Budget Stop Usage",
     "state.caps": "SpendCap",

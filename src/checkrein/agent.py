@@ -3,17 +3,20 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Generic, Self, Unpack
+from typing import Annotated, Any, Generic, Self, Unpack, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
-from langchain_core.tools import BaseTool
+from langchain_core.tools import BaseTool, StructuredTool
+from pydantic import Field
 
 from checkrein.attach import follow
 from checkrein.concurrency import at_home, run_at_home
 from checkrein.context.evidence import pin
 from checkrein.context.policy import ContextPolicy, TaskContract
+from checkrein.delegation import SubAgent
 from checkrein.driver import Driver
 from checkrein.errors import ToolError, UsageError
 from checkrein.events import EventOf, OutputT
@@ -46,12 +49,13 @@ from checkrein.state.records import Brief
 from checkrein.storage import Storage
 from checkrein.streaming import Work, astreamed, awaited, launched, streamed
 from checkrein.tools.approval import decisions_from
-from checkrein.tools.declare import Target
+from checkrein.tools.declare import Target, tool
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
 from checkrein.tools.settings import PERIOD, Kind, check_settings, instance_of
 from checkrein.transcript import conversation
 
+_TASK = "What to do, with all that it needs to know. It sees nothing else of this conversation."
 _KINDS = {
     "model_timeout": PERIOD,
     "prices": Kind(
@@ -144,6 +148,22 @@ class Agent(Generic[OutputT]):
     def replace(self, **changes: Any) -> "Agent[Any]":
         """A new agent with some of this one's arguments changed."""
         return Agent(**self._given | changes)
+
+    def as_tool(self, *, name: str, description: str) -> StructuredTool:
+        """This agent as a tool of another, whose budget, principal and storage it shares."""
+
+        def delegate(task: Annotated[str, Field(pattern=r"\S", description=_TASK)]) -> str:
+            raise UsageError(
+                f"{name} is a sub-agent. Give it to a checkrein Agent or to checkrein.tool_node."
+            )
+
+        sensitive = self._setup.toolbox.sensitive
+        made: Any = tool(
+            delegate, effect="read", name=name, description=description, sensitive=sensitive
+        )
+        sub_agent = SubAgent(self._setup, self._given["budget"])
+        made.contract = replace(made.contract, sub_agent=sub_agent)
+        return cast(StructuredTool, made)
 
     def run(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
         """Run one task to its stop."""

@@ -14,7 +14,6 @@ from langgraph.types import Command, StateSnapshot
 from checkrein.attachments import Bodies
 from checkrein.concurrency import on_thread
 from checkrein.errors import StorageError, ThreadBusy, UsageError
-from checkrein.graph.approve import restore_pause
 from checkrein.graph.entry import CALLER
 from checkrein.graph.wiring import build_graph
 from checkrein.holders import check_thread, holding, no_thread
@@ -30,7 +29,7 @@ from checkrein.state.saver import LEASE
 from checkrein.state.schema import State
 from checkrein.state.tasks import LATEST, find_tasks
 from checkrein.state.waits import Wait, find_waits
-from checkrein.tools.approval import Decisions, check_in_time
+from checkrein.tools.approval import NO_DECISION, Decisions, check_in_time, pending
 from checkrein.tools.verdicts import load_verdict
 from checkrein.tools.waits import deliver
 from checkrein.uploads import admit
@@ -79,17 +78,30 @@ class Driver:
     async def resume(self, caller: Caller, decisions: Decisions | None) -> Result[Any]:
         async with holding(caller, claim=False):
             found = await caller.storing(self.snapshot, caller)
-            if decisions:
-                named = [each.action_id for each in decisions.decisions]
-                waits = await self._waits(caller, "approval", named)
-                waits = [wait for wait in waits if wait.status == "open" and wait.verdict]
-                paused = found.values.get("stop") == Stop.awaiting_approval
-                if any(not paused or not _is_current(wait, found) for wait in waits):
-                    run = await caller.enter(found.values["task"])
-                    verdicts = [load_verdict(wait.verdict) for wait in waits if wait.verdict]
-                    await run.executor.decide(verdicts, decisions)  # before anything is stored
-                    found = await self._take_up(caller, found, waits)
+            named = [each.action_id for each in decisions.decisions] if decisions else []
+            waits = await self._waits(caller, "approval", named) if named else []
+            waits = [wait for wait in waits if wait.status == "open" and wait.verdict]
+            paused = found.values.get("stop") == Stop.awaiting_approval
+            if decisions and any(not paused or not _is_current(wait, found) for wait in waits):
+                run = await caller.enter(found.values["task"])
+                await run.approvals.check(waits, decisions)  # before anything is stored
+                found = await self._take_up(caller, found, waits)
             return await self._go_on(caller, found, decisions)
+
+    async def delegated(self, caller: Caller, request: BaseMessage) -> Result[Any]:
+        """A sub-agent's one task, from wherever it had got to. The parent holds the thread."""
+        found = await self.graph.aget_state(_config(caller))
+        if not found.values and not found.tasks:
+            return await self._drive(caller, {"messages": [request]})
+        result = None
+        while found.values.get("stop") == Stop.awaiting_approval:
+            run, calls = await caller.enter(found.values["task"]), found.values["calls"]
+            given, approver = await run.approvals.handed_down([*map(load_verdict, calls)])
+            if not given:
+                break
+            result = await self._go_on(replace(caller, approver=approver), found, given)
+            found = await self.graph.aget_state(_config(caller))
+        return result or await self._go_on(replace(caller), found, None)
 
     async def deliver(self, caller: Caller, results: Mapping[str, Any]) -> Result[Any]:
         async with holding(caller, claim=False):
@@ -106,9 +118,8 @@ class Driver:
                 found = await self._take_up(caller, found, fresh)
             await (await caller.enter(found.values["task"])).store.reopen()  # or a crash loses it
             for wait in fresh:
-                contract = self.setup.toolbox.contracts.get(wait.tool)
-                fields = contract.fields if contract else ()
-                await caller.storing(deliver, self._database, wait, results[wait.id], fields)
+                given = (wait, results[wait.id], self.setup.toolbox)
+                await caller.storing(deliver, self._database, *given)
             return await self._go_on(caller, found, None)
 
     async def recover(self, caller: Caller, task: str) -> Result[Any] | None:
@@ -189,9 +200,9 @@ class Driver:
         task, run = state["task"], await caller.enter(state["task"])
         verdicts = [*map(load_verdict, state["calls"])] if given or paused else []
         if given:  # refuses a bad decision before anything is stored
-            await run.executor.decide(verdicts, given)
-        elif paused and verdicts == await run.executor.expire(verdicts):
-            await restore_pause(state, run)
+            await run.approvals.decide(verdicts, given)
+        elif pending(verdicts) and verdicts == await run.approvals.expire(verdicts):
+            await run.approvals.restore(verdicts, state["detail"])
             return await self.result(task["id"], state["messages"])
         await run.store.record(
             Resumed(task["step"], thread=task["thread"], pinned=self.setup.pinned)
@@ -203,7 +214,7 @@ class Driver:
             return await self._drive(caller, None if found.tasks else {"messages": []})
         if not paused:
             await self._drive(caller, None)  # the process died on its way to the pause
-        answer = given.model_dump(mode="json") if given else {"decisions": []}
+        answer = given.model_dump(mode="json") if given else NO_DECISION
         return await self._drive(caller, Command(resume=answer))
 
     async def _drive(self, caller: Caller, given: Any) -> Result[Any]:
@@ -218,7 +229,7 @@ class Driver:
                 values = await self._cut_off(caller)
             else:
                 with suppress(StorageError, ThreadBusy):
-                    if caller.feed and caller.run:
+                    if caller.feed and caller.run and not caller.parent:
                         await self._cut_off(caller)
                 raise
         return await self.result(values["task"]["id"], values["messages"])
@@ -264,5 +275,5 @@ def _is_current(wait: Wait, found: StateSnapshot) -> bool:
 
 
 def _config(caller: Caller) -> RunnableConfig:
-    own = {"thread_id": caller.thread_id, CALLER: caller, LEASE: caller.lease}
+    own = {"thread_id": caller.address, CALLER: caller, LEASE: caller.lease}
     return {**caller.config, "configurable": caller.config.get("configurable", {}) | own}

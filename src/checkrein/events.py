@@ -35,6 +35,7 @@ class CallEvent:
     id: str
     tool: str
     args: dict[str, Any]
+    parent: str | None = field(default=None, kw_only=True)  # if a sub-agent asks: the call to it
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class ResultEvent:
     tool: str
     content: str
     error: str | None
+    parent: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ import math
 import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import replace
 
 from checkrein.concurrency import ended
-from checkrein.events import Event, TextEvent
+from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
 from checkrein.timing import Deadline
 
 
@@ -55,9 +56,24 @@ class Feed:
 
     async def keep_pace(self, deadline: Deadline) -> None:
         while self._paced and deadline.left() > 0:
-            self._reading = Future()
+            self._reading = Future() if self._reading.done() else self._reading
             if self._read >= len(self.events):
                 break
             self.resting_since = time.monotonic()
             await ended(self._reading, deadline.left())
         self.resting_since = math.inf
+
+
+class SubFeed(Feed):
+    """A sub-agent's calls and results, shown under its parent's call. Its text is not shown."""
+
+    def __init__(self, above: Feed, step: int, call: str) -> None:
+        super().__init__()
+        self._above, self._step, self._call = above, step, call
+
+    def put(self, event: Event) -> None:
+        if isinstance(event, CallEvent | ResultEvent):
+            self._above.put(replace(event, step=self._step, parent=event.parent or self._call))
+
+    async def keep_pace(self, deadline: Deadline) -> None:
+        await self._above.keep_pace(deadline)

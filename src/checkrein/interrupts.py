@@ -5,8 +5,10 @@ from contextvars import Context
 from typing import Any, TypedDict
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
+from langgraph.runtime import Runtime
 from langgraph.types import Command, interrupt
 
 
@@ -37,4 +39,5 @@ def answering(answers: Sequence[Any]) -> dict[str, Any]:
         state = invoke(Command(resume={state["__interrupt__"][0].id: answer}))
     asking = False
     invoke(None)
-    return found
+    ours = (Runtime, BaseCheckpointSaver, str, dict)  # the tool keeps its own run's of these
+    return {key: value for key, value in found.items() if value and not isinstance(value, ours)}

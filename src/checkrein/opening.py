@@ -57,6 +57,7 @@ def open_task(state: State, request: BaseMessage, caller: Caller) -> Task:
         attempt=place.attempt,
         invocation=place.invocation,
         agent=setup.name if caller.lease else None,
+        parent=caller.parent.scope.store.id if caller.parent else None,
     )
     task = Task(
         format=FORMAT,
@@ -81,13 +82,14 @@ def record_start(
     state: State, task: Task, request: BaseMessage, caller: Caller, store: TaskStore
 ) -> None:
     """A user's message withdraws what only waited for that user."""
-    if not (given := _given(request, store)):
+    given, job = _given(request, store), caller.parent
+    if not given and not job:
         withdraw_waits(store.database, store.thread, store.place, store.id)
     history = caller.history(state["messages"])
     keep_bodies(store.database, store.thread, history.inline)
     if ATTACHMENT in history.outside:
         tasks.note_outside(store.database, store.thread, ATTACHMENT)
-    waits, brief = waits_by_ticket(store), caller.brief or Brief()
+    waits, brief = {} if job else waits_by_ticket(store), caller.brief or Brief()
     sources = {ticket: wait.verdict["source"] for ticket, wait in waits.items() if wait.verdict}
     started = Started(
         0,
@@ -100,6 +102,10 @@ def record_start(
         pinned=caller.setup.pinned,
         instructions=caller.instructed(brief),
         brief=brief,
+        delegated={"task": job.scope.store.id, "tool": job.call.tool, "source": job.call.source}
+        if job
+        else None,
+        outside=tasks.outside_tool(store.database, store.thread),
         expired=[sources[each] for each in sources if waits[each].status == "expired"],
         taken_up=[sources[each] for each in given.get("tickets", ()) if each in sources],
     )

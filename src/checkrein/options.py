@@ -74,6 +74,8 @@ def caller_of(setup: Setup, thread_id: object, options: Mapping[str, Any]) -> Ca
         named = digest([principal.key, request_id])[:24] if request_id else secrets.token_hex(8)
     if not _is_name(str(named)):
         raise UsageError("A thread id is 1 to 256 printable characters.")
+    if own["budget"] and own["budget"].cost is not None:
+        setup.lineup.require_prices()
     approver = options.get("approver")
     return Caller(
         setup,

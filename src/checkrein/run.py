@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +27,7 @@ from checkrein.models.allowance import Allowance
 from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
 from checkrein.place import Place
+from checkrein.redaction import Redactor
 from checkrein.setup import Instructions, Setup, ToolChoice
 from checkrein.state.backlog import Backlog
 from checkrein.state.budget import Budget
@@ -42,8 +43,10 @@ from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
 from checkrein.timing import Deadline
 from checkrein.tools.checks import awaited_hook, call_hook
+from checkrein.tools.decisions import Approvals
 from checkrein.tools.executor import Executor
-from checkrein.tools.scope import Scope
+from checkrein.tools.limits import Limit
+from checkrein.tools.scope import Job, Scope
 
 T = TypeVar("T")
 
@@ -56,11 +59,11 @@ class Run:
     window: Window
     model: Model
     executor: Executor
+    approvals: Approvals
     answers: Answers
     budget: Budget
     terms: TaskContract
     history: Callable[[list[Any]], History]
-    approver: Principal | None
     feed: Feed | None
     place: Place
     chat_ui: bool  # its caller is a stock chat client
@@ -88,14 +91,23 @@ class Caller:
     loop: asyncio.AbstractEventLoop | None = None
     lease: Lease | None = None
     brief: Brief | None = None  # of the task that it opens, once that is known
+    parent: Job | None = None  # the call by which a sub-agent is asked
+    shared: bool = False  # other agents or branches write in its task too
+    redact: Redactor | None = None
 
     def __post_init__(self) -> None:
-        self._redact, self._history = self.setup.redactor(), History(sent_texts)
+        self._redact = self.redact = self.redact or self.setup.redactor()
+        self._history = History(sent_texts)
         self.run: Run | None = None
         self.opened: Future[None] = Future()  # its task is stored, and so can be recovered
         self.driving: asyncio.Task[Any] | None = None
         self.stopping = False
         self.began = False  # it has opened a task, and so its feed holds all of that task's events
+
+    @property
+    def address(self) -> str | None:
+        """Where its checkpoints are. Everything else of a sub-agent is in its parent's thread."""
+        return f"sub-agent:{self.parent.ticket}" if self.parent else self.thread_id
 
     def note_opened(self) -> None:
         if not self.opened.done():
@@ -198,28 +210,35 @@ class Caller:
         self.check_owner(task)
         journal = Journal(setup.database, task_id, thread, self._redact, setup.listener)
         brief = (task.get("briefed") and (journal.brief() or self.brief)) or Brief()
+        above = self.parent.scope.store if self.parent else None
+        budget = brief.budget or setup.budget
         store = TaskStore(
             database=setup.database,
             id=task_id,
             thread=thread,
-            meter=Meter(setup.database, task_id, thread, brief.budget or setup.budget),
+            meter=Meter(setup.database, task_id, thread, budget, above.meter if above else None),
             journal=journal,
             reached=journal.last_step(),
             learn=self._redact.learn,
             lease=self.lease,
             # A larger graph may run several agents on one thread at once.
             lease_name=f"{thread}/{task_id}" if self.place.parents else thread,
-            place="|".join(self.place.path) + self.place.branch,
+            address=str(self.address) if above else thread,
+            place=above.place if above else "|".join(self.place.path) + self.place.branch,
         )
         return store, brief
 
     def _build(self, task: Task, store: TaskStore, brief: Brief) -> Run:
         setup, toolbox = self.setup, self.setup.toolbox
         budget, emit = brief.budget or setup.budget, self.feed.put if self.feed else None
-        limits = {
+        limits: Mapping[str, Limit] = {
             f"task:{store.id}": setup.task_limit,
             f"principal:{self.principal.key}": setup.principal_limit,
         }
+        above: tuple[Job, ...] = ()
+        writing = asyncio.Lock() if toolbox.sub_agents or self.shared else None
+        if job := self.parent:
+            above, writing, limits = (*job.scope.above, job), job.scope.writing, job.scope.limits
         scope = Scope(
             store=store,
             principal=self.principal,
@@ -230,6 +249,9 @@ class Caller:
             approver=self.approver,
             on_pending=setup.on_pending,
             answering=answering,
+            delegate=lambda job: job.contract.sub_agent.serve(job, self),
+            above=above,
+            writing=writing,
         )
         model = Model(
             asker=setup.asker,
@@ -242,7 +264,7 @@ class Caller:
             store=store,
             emit=emit,
         )
-        window = self.window(task["choice"], brief, store.thread, task.get("today"))
+        window = self.window(task["choice"], brief, store.address, task.get("today"))
         window.work = partial(call_hook, scope=scope, timeout=math.inf)
         return Run(
             store=store,
@@ -253,7 +275,7 @@ class Caller:
             budget=budget,
             terms=setup.contract,
             history=self.history,
-            approver=self.approver,
+            approvals=Approvals(toolbox, scope),
             feed=self.feed,
             place=self.place,
             chat_ui=setup.chat_ui and not self.lease,

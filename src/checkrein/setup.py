@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial, reduce
+from itertools import chain
 from typing import Any, get_args
 
 from pydantic import BaseModel
@@ -81,6 +82,7 @@ class Setup:
     listener: Listener = field(default_factory=lambda: announce)
 
     loaded: threading.Event = field(default_factory=threading.Event)  # the model is ready
+    drivers: dict[object, Any] = field(default_factory=dict, init=False)  # of its sub-agents
 
     def __post_init__(self) -> None:
         check_settings("Agent", vars(self), **_KINDS)
@@ -107,7 +109,14 @@ class Setup:
         return self.instructions if isinstance(self.instructions, str) else ""
 
     def redactor(self) -> Redactor:
-        return Redactor(self.toolbox.sensitive, self.redact)
+        """Sub-agents share their parent's, since a secret passes between them in free text."""
+        hooks = self._redacting()
+        chained = partial(reduce, lambda text, hook: hook(text), hooks)
+        return Redactor(self.toolbox.sensitive, chained if hooks else None)
+
+    def _redacting(self) -> list[Callable[[str], str]]:
+        below = (each.setup._redacting() for each in self.toolbox.sub_agents.values())
+        return [*filter(None, [self.redact]), *chain(*below)]
 
     def load_model(self) -> None:
         """The embedded model may take minutes to fetch, and that is no task's time."""

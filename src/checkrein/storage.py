@@ -185,7 +185,9 @@ class Storage:
                 return False
             # Checkpoints go first, so that an interrupted deletion never leaves a thread that
             # could be resumed without its ledger; its tasks go last, so that it is still found.
-            database.saver.delete_thread(thread)
+            delegated = "SELECT opening FROM rein_tasks WHERE thread = ? AND parent IS NOT NULL"
+            for (address,) in [(thread,), *database.rows(delegated, (thread,))]:
+                database.saver.delete_thread(address)
             for table, where in _PARTS.items():
                 database.rows(f"DELETE FROM rein_{table} WHERE {where}", (thread,))
             return True

@@ -51,7 +51,8 @@ class Controls:
             found = self.window.offer.toolbox.search(values["query"], self.window.offer.usable())
             return Outcome({"now_on_offer": found}, found=found)
         if tool == control.PIN_FINDING.name:
-            pin(values, self.history, self.store.database, self.store.thread, self.window.size)
+            store = self.store
+            pin(values, self.history, store.database, store.thread, self.window.size, store.address)
             return Outcome("pinned")
         reason = "" if tool == control.FINAL_ANSWER else values["reason"]
         return Outcome("accepted", stopped=Stopped(_ENDINGS[tool], reason))

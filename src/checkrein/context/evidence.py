@@ -62,7 +62,12 @@ def check_citations(answer: Any, history: History, database: Database) -> str | 
 
 
 def pin(
-    finding: dict[str, str], history: History, database: Database, thread: str, window: int
+    finding: dict[str, str],
+    history: History,
+    database: Database,
+    thread: str,
+    window: int,
+    address: str | None = None,
 ) -> None:
     source = finding["source"]
     if source not in history.sources:
@@ -78,7 +83,7 @@ def pin(
             raise ToolError("too_large", f"A thread holds at most {limit}.")
         return pins, None
 
-    gauges.change(database, f"pins:{thread}", add, thread)
+    gauges.change(database, f"pins:{address or thread}", add, thread)
 
 
 def read_pins(database: Database, thread: str) -> list[dict[str, str]]:

@@ -10,6 +10,7 @@ from checkrein.run import Run
 from checkrein.state.budget import Stop
 from checkrein.state.results import whole_result
 from checkrein.state.schema import State, Update
+from checkrein.tools.executor import first_stop
 from checkrein.tools.verdicts import load_verdict
 
 
@@ -18,17 +19,17 @@ async def execute_tools(state: State, run: Run) -> Update:
     assert plan
     limit = result_limit(plan, history, len(calls))
     controls = Controls(history, limit, run.window, run.terms, run.store)
-    finished = await run.executor.run([*map(load_verdict, calls)], state["task"]["step"], controls)
+    verdicts, step = [*map(load_verdict, calls)], state["task"]["step"]
+    finished = await run.executor.run(verdicts, step, controls)
     update: Update = {
         "messages": [each.message for each in finished],
         "calls": [call for call, each in zip(calls, finished, strict=True) if each.held],
     }
-    # A write in doubt comes before any other stop, and then whatever else can be resumed.
-    stops = [each.stopped for each in sorted(finished, key=lambda f: not f.held) if each.stopped]
-    stops.sort(key=lambda each: each.stop != Stop.outcome_unknown)
-    if stopped := stops[0] if stops else controls.found_nothing(update["messages"]):
+    if stopped := first_stop(finished) or controls.found_nothing(update["messages"]):
         update |= {"stop": stopped.stop.value, "detail": stopped.detail or None}
-    if update.get("stop") == Stop.answered:
+    if update.get("stop") == Stop.awaiting_approval:
+        update["detail"] = await run.approvals.pause(verdicts, step)
+    elif update.get("stop") == Stop.answered:
         update |= _answer(calls[0]["args"])
     elif state["task"].get("direct") and not update.get("stop"):
         update |= await _direct_ending(finished[0].message, run)

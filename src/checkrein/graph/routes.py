@@ -53,4 +53,6 @@ def after_tools(state: Progress) -> str:
         return "typed_answer"
     if state["stop"] == Stop.repeated_call:  # one hash of tool and arguments came too often
         return "repeated_call"
+    if state["stop"] == Stop.awaiting_approval:
+        return "sub_agent_asks"
     return "stopped" if state["stop"] else "results"

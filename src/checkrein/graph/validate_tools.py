@@ -19,7 +19,10 @@ async def validate_tools(state: State, run: Run) -> Update:
     assert plan
     if state["calls"]:
         verdicts = await _judge_calls(state["calls"], task, plan, history, run)
-        update = {"calls": [*map(dump, verdicts)], **await pause_if_needed(verdicts, task, run)}
+        update = {
+            "calls": [*map(dump, verdicts)],
+            **await pause_if_needed(verdicts, task["step"], run),
+        }
     elif isinstance(reply := state["messages"][-1], AIMessage):
         update = await _judge_answer(reply.text, task, plan, history, run)
     else:

@@ -65,6 +65,7 @@ def build_graph(setup: Setup) -> Graph:
         "execute_tools",
         routes.after_tools,
         results="assemble_context",
+        sub_agent_asks="approve",
         repeated_call="finish",  # a drawing labels the edge with the alphabet's first of these
         typed_answer="finish",
         stopped="finish",

@@ -50,7 +50,7 @@ class Model:
 
     @property
     def steps_left(self) -> float:
-        return self.budget.steps - self.store.meter.usage.steps
+        return self.store.meter.left("steps")
 
     async def agreed(self, step: int, ask: Callable[[], Awaitable[Reply]]) -> Reply:
         """The step's one reply: the one in the journal, or else what `ask` gets."""
@@ -103,15 +103,15 @@ class Model:
 
     def _reserve(self, request: Request, prompt: int) -> tuple[Request, Usage]:
         """Spend the step and the prompt, and cap the reply at what the budget still allows."""
-        budget, meter = self.budget, self.store.meter
+        meter = self.store.meter
         check_halt(self.store.database)
-        capped = budget.cost is not None
+        capped = meter.left("cost") < math.inf
         cost = self.prices.most_cost(prompt, LEAST_REPLY) if capped else 0.0
         reserved = Usage(steps=1, input_tokens=prompt, output_tokens=LEAST_REPLY, cost=cost)
         meter.reserve(reserved)
-        dollars = budget.limit("cost") - meter.usage.cost
+        dollars = meter.left("cost")
         affordable = self.prices.affordable(prompt, dollars) if capped else math.inf
-        left = min(budget.limit("tokens") - meter.usage.tokens, affordable) + LEAST_REPLY
+        left = min(meter.left("tokens"), affordable) + LEAST_REPLY
         if left < (request.max_tokens or math.inf):
             request = replace(request, max_tokens=int(left))
         return request, reserved

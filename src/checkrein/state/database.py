@@ -58,6 +58,7 @@ _FORMAT_2 = (
         f"CREATE INDEX rein_tasks_{key.replace(', ', '_')} ON rein_tasks ({key}, seq)"
         for key in ("thread", "owner", "tenant", "stop", "owner, stop", "tenant, stop")
     ),
+    "CREATE INDEX rein_tasks_parent ON rein_tasks (parent) WHERE parent IS NOT NULL",
     """CREATE TABLE rein_waits (
         seq {serial}, id TEXT NOT NULL, kind TEXT NOT NULL, thread TEXT NOT NULL,
         task TEXT NOT NULL, tenant TEXT NOT NULL, place TEXT NOT NULL, ticket TEXT NOT NULL,

@@ -35,6 +35,7 @@ class Receipt(TypedDict, total=False):
     unknown: str  # the write whose outcome this result does not know
     waiting: str  # the ticket of the call, while this stands in for its result
     reused: bool  # that write had been done before
+    wrote: bool  # a sub-agent, which this result is from, may have changed something
     read: bool
     empty: bool
     outside: bool
@@ -217,6 +218,8 @@ class History:
             task.written.setdefault(facts["fingerprint"], facts["action"])
         elif "action" in facts:
             task.note_write(facts["fingerprint"], facts["action"])
+        elif facts.get("wrote"):
+            task.asked = Counter({facts["fingerprint"]: task.asked[facts["fingerprint"]]})
         if facts.get("empty"):
             task.empty[tool] += 1
         elif facts.get("read") and "error" in facts:

@@ -82,7 +82,9 @@ class Journal:
         return int(self.database.rows(query, (self.task,))[0][0])
 
     def token_details(self) -> dict[str, int]:
-        query = "SELECT data FROM rein_trace WHERE task = ? AND kind = 'model'"
+        query = """WITH RECURSIVE tree (id) AS (SELECT CAST(? AS TEXT) UNION ALL
+            SELECT t.id FROM rein_tasks AS t JOIN tree ON t.parent = tree.id)
+            SELECT data FROM rein_trace WHERE task IN (SELECT id FROM tree) AND kind = 'model'"""
         replies = [json.loads(data) for (data,) in self.database.rows(query, (self.task,))]
         names = ("cached_tokens", "reasoning_tokens")
         return {name: sum(reply.get(name, 0) for reply in replies) for name in names}

@@ -63,6 +63,12 @@ def unsettled_twin(
     return next((a for a in doubtful if a.fingerprint == fingerprint or a.args in spellings), None)
 
 
+def done_twin(database: Database, task: str, fingerprint: str) -> Action | None:
+    """The same write, done by any agent of the task."""
+    where = "task = ? AND fingerprint = ? AND status = 'done'"
+    return next(iter(find_actions(database, where, task, fingerprint)), None)
+
+
 def was_followed(database: Database, action: Action) -> bool:
     """Whether a different write of the thread has, or may have, taken effect after this one."""
     return bool(

@@ -77,11 +77,14 @@ class Started(Entry):
     pinned: Json
     instructions: str
     brief: Brief
+    delegated: Json | None  # for a sub-agent's task: the parent's task, tool and source
+    outside: str | None  # the tool through which the thread has read outside content
     expired: Sequence[str]  # the sources of earlier calls whose wait had run out by now
     taken_up: Sequence[str]  # the sources of earlier calls with which it goes on
 
     def data(self, redact: Redactor) -> Json:
         facts = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
+        facts |= {"delegated": self.delegated} if self.delegated else {}
         facts |= {"budget": vars(self.brief.budget)} if self.brief.budget else {}
         facts |= _listed(attached(self.request), redact)
         return facts | _said(
@@ -98,6 +101,7 @@ class Started(Entry):
             "principal": self._principal(),
             "history": messages_to_dict(self.given),
             "brief": self.brief.dump(),
+            "outside": self.outside,
             "expired": self.expired,
             "taken_up": self.taken_up,
             "call": self.request.additional_kwargs.get(GIVEN, {}).get("call"),

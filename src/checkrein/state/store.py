@@ -27,6 +27,7 @@ class TaskStore:
     learn: Callable[[Any], None]  # shows the journal's redactor values that it must mask later
     lease: Lease | None  # the facade holds one for the whole run, and a bare graph only to write
     lease_name: str
+    address: str  # of its checkpoints and pins: its thread, unless it is a sub-agent's
     place: str  # where its agent stands in a larger graph
     reached: int  # the last step that the journal held when this process took the task up
 

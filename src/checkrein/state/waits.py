@@ -14,7 +14,7 @@ from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
 from checkrein.state.schema import StoredCall
 
 OPEN = "w.status = 'open' AND (w.expires IS NULL OR w.expires > {now})"
-_ASKED = ("tool", "args", "note", "approvers", "answers")
+_ASKED = ("tool", "args", "note", "approvers", "answers", "via", "own")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,9 @@ class Wait:
     # The call of the thread's own agent that is held up: this one, or one to a sub-agent.
     ticket: str = field(default="", repr=False)
     verdict: StoredCall | None = field(default=None, repr=False)
+    # For a sub-agent's call: each tool and ticket on the way down to it, and its own verdict.
+    via: list[list[str]] = field(default_factory=list, repr=False)
+    own: StoredCall | None = field(default=None, repr=False)
     answers: list[Any] | None = field(default=None, repr=False)  # to a tool's earlier interrupts
     outcome: dict[str, Any] | None = field(default=None, repr=False)  # "data", or "error"
 
@@ -92,7 +95,7 @@ def find_waits(database: Database, where: str, *values: Any) -> list[Wait]:
 def open_wait(
     database: Database, wait: Wait, place: str = "", expires_in: float | None = None
 ) -> bool:
-    """Whether it is new. An approval that is opened again, after a crash, keeps its expiry."""
+    """Whether it is new. After a crash, an approval opens again unless its write has begun."""
     asked = json.dumps({name: getattr(wait, name) for name in _ASKED})
     expires = "{now} + CAST(? AS DOUBLE PRECISION)"
     if database.rows(
@@ -111,7 +114,8 @@ def open_wait(
     database.rows(
         "UPDATE rein_waits SET status = 'open', outcome = NULL, asked = ?, "
         f"expires = CASE WHEN kind = 'approval' THEN expires ELSE {expires} END "
-        "WHERE id = ? AND kind = ?",
+        "WHERE id = ? AND kind = ? AND (kind <> 'approval' OR id NOT IN "
+        "(SELECT id FROM rein_actions WHERE rein_actions.id = rein_waits.id))",
         (asked, expires_in, wait.id, wait.kind),
     )
     return False

@@ -38,6 +38,7 @@ class Decisions(BaseModel):
     approver: str | None = None
 
 
+NO_DECISION: dict[str, Any] = {"decisions": []}  # goes on with what has changed meanwhile
 _SHAPE = 'Send {"decisions": [{"type": "approve", "action_id": "..."}]}.'
 _ADVICE = {
     "the value": _SHAPE,
@@ -61,9 +62,8 @@ def pending(verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
     ]
 
 
-def question(verdicts: Sequence[Verdict], detail: str | None) -> dict[str, Any]:
+def question(actions: Sequence[dict[str, Any]], detail: str | None) -> dict[str, Any]:
     """The pending actions, in the shape that LangChain's clients read from an interrupt."""
-    actions = pending(verdicts)
     return {
         "action_requests": [
             {"id": a["id"], "name": a["tool"], "args": a["args"], "description": a["reason"]}
@@ -124,11 +124,7 @@ async def decide(
     decided: dict[str, Verdict] = {}
     for decision in given.decisions:
         if (asked := waiting.pop(decision.action_id, None)) is None:
-            ids = ", ".join(action["id"] for action in pending(verdicts)) or "none"
-            raise UsageError(
-                f"Action {decision.action_id[:64]!r} is not awaiting a decision, or is decided "
-                f"twice, so nothing was changed. Pending: {ids}."
-            )
+            raise not_awaiting(decision.action_id, [each["id"] for each in pending(verdicts)])
         contract, wait = contracts.get(asked.call.tool), waits.get(decision.action_id)
         if wait:
             check_in_time(wait)
@@ -150,6 +146,13 @@ async def decide(
         rejected = decision.type == "reject"
         decided[asked.call.id] = Refused(**found, error=why) if rejected else Ready(**found)
     return [decided.get(each.call.id, each) for each in verdicts]
+
+
+def not_awaiting(action: str, others: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"Action {action[:64]!r} is not awaiting a decision, or is decided twice, "
+        f"so nothing was changed. Pending: {', '.join(others) or 'none'}."
+    )
 
 
 def check_in_time(wait: Wait) -> None:

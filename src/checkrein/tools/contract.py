@@ -97,6 +97,7 @@ class Contract:
     # Takes the validated values and the context; gives the result, or an awaitable of it.
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
+    sub_agent: Any = None  # set by `Agent.as_tool`; it is run in place of `function`
 
     version: str = "1"
     roles: Collection[str] = frozenset()
@@ -141,6 +142,10 @@ class Contract:
             for name in names:
                 if effect != self.effect and getattr(self, name):
                     return f'{name} applies only to effect="{effect}"'
+        if self.sub_agent and (self.effect != "read" or self.fresh_for or self.stale_for):
+            return 'a sub-agent takes effect="read" and no cache. Its own writes pass the gates'
+        if self.fallback and (self.sub_agent or self.fallback.sub_agent):
+            return "a sub-agent has no fallback, and is none"
         if self.fallback and self.fallback.effect != "read":
             return 'its fallback must be declared with tool(..., effect="read")'
         return None

@@ -87,7 +87,8 @@ class Dispatch:
 
     def _hear(self, wait: Wait, verdict: Verdict, outcome: Outcome) -> bool:
         """Whether the wait has given the call its result, so that the tool is not asked."""
-        if wait.kind != "result" or (verdict.intent and verdict.intent.repeat):
+        below = len(wait.via) > len(self.scope.above)  # the sub-agent hears it
+        if wait.kind != "result" or below or (verdict.intent and verdict.intent.repeat):
             return False
         if wait.status == "open":
             raise waits.still_waiting(wait)
@@ -123,7 +124,7 @@ class Dispatch:
             await check_in_turn(contract, values, self.scope, verdict.gates)
         elif self.after_write:
             await check_rule(contract, values, self.scope)
-        return Job(call, contract, values, self.scope, outcome, verdict.ticket(self.scope.store.id))
+        return Job(verdict, self.step, contract, values, self.scope, outcome)
 
     async def _read(self, job: Job) -> Outcome:
         if job.contract.name in self.toolbox.control:
@@ -229,8 +230,8 @@ class Dispatch:
             verdict.call.tool,
             args,
             thread_id=self.scope.store.thread,
-            task_id=self.scope.store.id,
-            step=self.step,
+            task_id=self.scope.root.id,
+            step=self.scope.above[0].step if self.scope.above else self.step,
             fingerprint=verdict.fingerprint or "",
             approver=intent.approver,
         )

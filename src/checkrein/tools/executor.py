@@ -1,11 +1,12 @@
-"""Governs one task's calls: judges them, takes decisions, runs them, and closes what is left open.
+"""Governs one task's calls: judges them, runs them, and closes what is left open.
 
 It knows a principal, a budget and a database, and no graph.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, cast
@@ -13,21 +14,20 @@ from typing import Any, cast
 from langchain_core.messages import ToolMessage
 
 from checkrein.events import Event, ResultEvent
-from checkrein.state.budget import RESUMABLE, Stopped, Usage
+from checkrein.state.budget import RESUMABLE, Stop, Stopped, Usage
 from checkrein.state.history import History, receipt
-from checkrein.state.records import Called, Decided
+from checkrein.state.records import Called
 from checkrein.state.schema import Task
 from checkrein.state.tasks import note_outside
-from checkrein.state.waits import close_wait
-from checkrein.tools import approval, waits
 from checkrein.tools.arguments import Values
 from checkrein.tools.dispatch import Conversation, Dispatch
-from checkrein.tools.gates import Gates, Situation, Writes
+from checkrein.tools.gates import Gates, Situation, Writes, twin_of
 from checkrein.tools.recovery import late_results, recorded_result
 from checkrein.tools.results import shape
 from checkrein.tools.scope import Outcome, Scope
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.verdicts import Call, Verdict
+from checkrein.tools.waits import waits_by_ticket
 from checkrein.tools.world import World
 
 
@@ -40,6 +40,13 @@ class Finished:
     def held(self) -> bool:
         """A held call keeps its place, and gets its real result when the task is resumed."""
         return self.stopped is not None and self.stopped.stop in RESUMABLE
+
+
+def first_stop(finished: Sequence[Finished]) -> Stopped | None:
+    """A write in doubt comes first, then a person's decision, then whatever can be resumed."""
+    ranks = ({Stop.outcome_unknown}, {Stop.awaiting_approval}, RESUMABLE)
+    stops = [each.stopped for each in finished if each.stopped]
+    return min(stops, key=lambda each: [each.stop not in rank for rank in ranks], default=None)
 
 
 @dataclass(frozen=True)
@@ -57,50 +64,33 @@ class Executor:
         """`history` ends with the reply that asks for `calls`."""
         store, asked = self.scope.store, history.task.calls
         resent = (tool for tool in history.foreign if tool in self.toolbox.outside)
-        situation = Situation(step, offered, history.task, [*history.outside, *resent])
+        outside, allowed = [*history.outside, *resent], self.scope.budget.calls
+        if shared := self.scope.writing is not None:
+            allowed = await store.run(store.meter.share_calls, asked)
+            for tool in outside[:1]:  # a sub-agent knows the thread's mark, and not its messages
+                await store.run(note_outside, store.database, store.thread, tool)
+        situation = Situation(step, offered, history.task, allowed, outside)
         gates = Gates(self.scope, self.toolbox.contracts, self.writes, situation, self._values)
         numbered = enumerate(calls, asked - len(calls) + 1)
         verdicts = [await gates.judge(call, number) for number, call in numbered]
         # The messages are the count, so judging a reply again after a crash spends nothing twice.
-        count, meter = min(asked, self.scope.budget.calls), store.meter
-        await store.soon(lambda: meter.add(Usage(calls=max(0, count - meter.usage.calls))))
+        count, meter = min(asked, allowed), store.meter
+        if not shared:
+            await store.soon(lambda: meter.add(Usage(calls=max(0, count - meter.usage.calls))))
         return verdicts
-
-    async def decide(self, verdicts: Sequence[Verdict], given: approval.Decisions) -> list[Verdict]:
-        """Raises `UsageError` for a bad decision. It stores nothing."""
-        self._values.clear()
-        waited = await self.scope.store.run(waits.waits_by_ticket, self.scope.store)
-        return await approval.decide(verdicts, given, self.toolbox.contracts, waited, self.scope)
-
-    async def await_decisions(self, verdicts: Sequence[Verdict]) -> None:
-        """Put those that await a decision into the inbox."""
-        await waits.await_decisions(verdicts, self.toolbox.contracts, self.scope)
-
-    async def expire(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
-        store = self.scope.store
-        return waits.lapsed(verdicts, await store.run(waits.waits_by_ticket, store))
-
-    async def record(self, given: approval.Decisions, step: int) -> None:
-        store = self.scope.store
-        for decision in given.decisions:
-            entry = Decided(
-                step, decision.model_dump(mode="json"), given.approver, self.scope.approver
-            )
-            await store.run(store.journal.decide, entry)
-            await store.run(close_wait, store.database, decision.action_id, "approval")
 
     async def run(
         self, verdicts: Sequence[Verdict], step: int, conversation: Conversation
     ) -> list[Finished]:
         """One result for each call, in order. A call that is held also holds those after it."""
         store = self.scope.store
-        if not store.lease and any(each.intent for each in verdicts):
+        if not store.lease and any(map(self._may_write, verdicts)):
             async with store.held() as held:
                 holder = replace(self, scope=replace(self.scope, store=held))
                 return await holder.run(verdicts, step, conversation)
         again = step <= store.reached
         recorded = await store.run(store.journal.results, step) if again else []
-        waited = await store.run(waits.waits_by_ticket, store) if again else {}
+        waited = await store.run(waits_by_ticket, store, len(self.scope.above)) if again else {}
         dispatch = Dispatch(
             self.toolbox, self.writes, self.world, self.scope, step, conversation, waited
         )
@@ -108,16 +98,19 @@ class Executor:
         for batch in self._batches(verdicts):
             finished += await _together([self._finish(each, dispatch, recorded) for each in batch])
             dispatch.held_by = next((each.stopped for each in finished if each.held), None)
-            dispatch.after_write |= any(each.intent for each in batch)
+            dispatch.after_write |= any(map(self._may_write, batch))
         return finished
 
+    def _may_write(self, verdict: Verdict) -> bool:
+        return verdict.intent is not None or verdict.call.tool in self.toolbox.sub_agents
+
     def _batches(self, verdicts: Sequence[Verdict]) -> Iterator[list[Verdict]]:
-        """Neighbouring reads run together, and so do independent writes. Other writes run alone."""
+        """Neighbouring reads run together, as do sub-agents and independent writes."""
 
         def company(each: Verdict) -> object:
             contract = self.toolbox.contracts.get(each.call.tool)
             if each.intent is None:
-                return "reads"
+                return "sub-agents" if self._may_write(each) else "reads"
             return (
                 "writes" if contract and contract.independent and not each.intent.repeat else each
             )
@@ -130,13 +123,29 @@ class Executor:
         call, started = verdict.call, time.monotonic()
         if message := recorded_result(verdict, recorded):
             return Finished(message)
-        outcome = await dispatch.perform(verdict, self._values.pop(call.id, None))
+        values = self._values.pop(call.id, None)
+        async with self._in_turn(verdict) as verdict:
+            edited = verdict.gates.get("approve") == "edit"
+            outcome = await dispatch.perform(verdict, None if edited else values)
         seconds = time.monotonic() - started
         message = await self.scope.store.run(self._store, verdict, outcome, dispatch, seconds)
         if self.emit and not outcome.waiting:
             error = receipt(message).get("error")
             self.emit(ResultEvent(dispatch.step, call.id, call.tool, message.text, error))
         return Finished(message, outcome.stopped)
+
+    @asynccontextmanager
+    async def _in_turn(self, verdict: Verdict) -> AsyncIterator[Verdict]:
+        """Agents that share a task write one at a time, so that each sees what the others did."""
+        store, intent = self.scope.store, verdict.intent
+        contract = self.toolbox.contracts.get(verdict.call.tool)
+        if not (self.scope.writing and intent and contract) or contract.independent:
+            yield verdict
+            return
+        async with self.scope.writing:
+            if twin := await store.run(twin_of, verdict, contract, self.scope):
+                verdict = replace(verdict, intent=replace(intent, action=twin.id, repeat=True))
+            yield verdict
 
     def _store(
         self, verdict: Verdict, outcome: Outcome, dispatch: Dispatch, seconds: float

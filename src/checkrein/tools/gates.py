@@ -31,6 +31,7 @@ class Situation:
     step: int
     offered: Collection[str]
     progress: Progress  # it counts this reply's calls, but none of their results
+    calls: float  # how many the task may make
     outside: Collection[str] = ()  # tools that have brought outside content
 
 
@@ -63,7 +64,7 @@ class Gates:
             with _gate("schema", gates):
                 values = await validate(contract, call.args, scope)
                 key = values.fingerprint
-            if number <= scope.budget.calls:  # nobody is asked about a call that cannot run
+            if number <= self.situation.calls:  # nobody is asked about a call that cannot run
                 doubt = await self._check(contract, values, gates)
         except ToolError as error:
             stop, _ = self._count(call.tool, key, number)  # a refused request counts too
@@ -112,7 +113,7 @@ class Gates:
     def _count(self, tool: str, key: str | None, number: int) -> tuple[Stopped | None, Any]:
         """The stop that this request runs into, and notes that warn the model of one."""
         budget, contract = self.scope.budget, self.contracts.get(tool)
-        if number > budget.calls:
+        if number > self.situation.calls:
             return exhausted(budget, "calls"), {}
         if key is None:
             return None, {}
@@ -133,6 +134,9 @@ class Gates:
         # Never from the call id, which providers reuse and a replayed reply may change.
         own = digest([store.id, self.situation.step, ready.call.source, key])
         first = None if contract.repeatable else self._planned.written.get(key)
+        if self.scope.writing and not contract.repeatable:
+            done = await store.run(ledger.done_twin, store.database, self.scope.root.id, key)
+            first = first or (done.id if done else None)
         action, reason = await store.run(self._begun, own, contract, values), None
         if isinstance(action, Wait):
             waiting = ToolError(
@@ -155,7 +159,7 @@ class Gates:
         )
         if not reason:
             return replace(ready, intent=intent)
-        if first and key in self.situation.progress.written:
+        if first and (self.scope.writing or key in self.situation.progress.written):
             reason += " An identical write was already done in this task."
         gates = ready.gates | {"approve": "ask"}
         return Awaiting(**findings(ready, intent=intent, gates=gates), reason=reason)
@@ -190,6 +194,16 @@ class Gates:
         if reasons and (hidden := hidden_in(values.shown)):
             reasons.append(f"The arguments hold invisible characters: {' '.join(hidden[:10])}.")
         return " ".join(reasons) or None
+
+
+def twin_of(verdict: Verdict, contract: Contract, scope: Scope) -> ledger.Action | None:
+    """The same write, if another agent of the task has begun it since this one was judged."""
+    database, key, intent = scope.store.database, verdict.fingerprint or "", verdict.intent
+    if not intent or ledger.get_action(database, intent.action):
+        return None
+    meant_again = contract.repeatable or verdict.gates["approve"] != "pass"
+    done = None if meant_again else ledger.done_twin(database, scope.root.id, key)
+    return ledger.unsettled_twin(database, scope.store.thread, contract.name, key) or done
 
 
 async def check_in_turn(

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from langchain_core.messages import ToolMessage
 
 from checkrein.errors import ToolError
 from checkrein.state.history import History, receipt
-from checkrein.state.ledger import Action, get_action, was_followed
+from checkrein.state.ledger import Action, find_actions, get_action, was_followed
 from checkrein.state.schema import Task
 from checkrein.state.store import TaskStore
 from checkrein.state.waits import Wait
@@ -19,6 +20,7 @@ from checkrein.tools.waits import delivered, loss, still_waiting, waits_by_ticke
 from checkrein.tools.writes import unknown
 
 _TOKENS = 500  # of a late result, shown at once
+_WRITES = 20  # listed beside a sub-agent that did not finish
 _CUT_OFF = "The run was interrupted before this call gave a result."
 
 
@@ -44,6 +46,8 @@ def late_results(
         outcome = Outcome(error=judged.error if isinstance(judged, Refused) else error)
         if wait and not isinstance(judged, Refused):
             outcome = _of_wait(wait, toolbox) or outcome
+        if judged.call.tool in toolbox.sub_agents and not isinstance(judged, Refused):
+            outcome.notes = writes_so_far(store, [task["id"] if task else "", *owners])
         action = get_action(store.database, judged.intent.action) if judged.intent else None
         if action and action.unsettled and not outcome.waiting:
             outcome.error = ToolError("outcome_unknown", unknown(action).detail)
@@ -52,6 +56,7 @@ def late_results(
         return shape(judged, outcome, _TOKENS, store)
 
     waits = waits_by_ticket(store) if calls or history.waiting else {}
+    owners = [receipt(old)["task"] for old in history.waiting.values()]
     known = {each.call.id: each for each in map(_as_judged, calls)}
     recorded = replace(store.journal, task=task["id"]).results(task["step"]) if task else []
     waited = any(isinstance(each, Awaiting | Call) for each in calls)
@@ -79,6 +84,17 @@ def late_results(
     return closed
 
 
+def writes_so_far(store: TaskStore, tasks: Sequence[str]) -> dict[str, Any]:
+    """Told beside a sub-agent that did not finish, or the model would take nothing for done."""
+    begun = "thread = ? AND status IN ('done', 'started', 'unknown')"
+    writes = [
+        {"tool": each.tool, "args": each.args, "status": "unknown" if each.unsettled else "done"}
+        for each in find_actions(store.database, begun, store.thread)
+        if each.task_id in tasks
+    ]
+    return {"writes_so_far": writes[-_WRITES:]} if writes else {}
+
+
 def _is_news(wait: Wait, stand_in: ToolMessage) -> bool:
     """A wait that a later task has taken up and closed has its outcome there."""
     unheard = wait.outcome is not None and wait.task_id == receipt(stand_in)["task"]
@@ -90,7 +106,7 @@ def _of_wait(wait: Wait, toolbox: Toolbox) -> Outcome | None:
         return Outcome(error=ToolError("pending", still_waiting(wait).detail), waiting=wait.ticket)
     if wait.status != "closed":
         return Outcome(error=loss(wait))
-    if wait.outcome is None or wait.answers is not None:
+    if wait.outcome is None or wait.answers is not None or wait.via:
         return None
     try:
         return Outcome(delivered(wait), served_by=toolbox.contracts.get(wait.tool))

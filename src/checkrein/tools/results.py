@@ -40,7 +40,7 @@ def shape(judged: Judged, outcome: Outcome, limit: int, store: TaskStore) -> Too
         elif not error and "shadow" not in outcome.notes:
             facts["action"], facts["reused"] = intent.action, "already_done" in outcome.notes
     notes, facts["waiting"] = judged.notes | outcome.notes, outcome.waiting
-    facts["found"], facts["path"] = outcome.found, outcome.path
+    facts["found"], facts["path"], facts["wrote"] = outcome.found, outcome.path, outcome.wrote
     if facts.get("outside") and not error:
         notes["outside"] = True
     return ToolMessage(

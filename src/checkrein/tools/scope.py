@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
 from checkrein.tools.limits import Limit
 from checkrein.tools.values import is_empty
-from checkrein.tools.verdicts import Call
+from checkrein.tools.verdicts import Call, Verdict
 
 log = logging.getLogger("checkrein.tools")
 
@@ -35,6 +35,15 @@ class Scope:
     on_pending: Callable[[Action], object] | None = None
     # LangChain's settings under which a tool's `interrupt()` gets these answers.
     answering: Callable[[Sequence[Any]], dict[str, Any]]
+
+    delegate: Callable[["Job"], Awaitable[Any]]  # runs a call to a sub-agent
+    above: tuple["Job", ...] = ()  # the calls by which this task was delegated, outermost first
+    writing: asyncio.Lock | None = None  # set when several agents share the task
+
+    @property
+    def root(self) -> TaskStore:
+        """Of the task that the host started. Actions and waits belong to it."""
+        return self.above[0].scope.store if self.above else self.store
 
     def context(self, deadline: Deadline, **more: Any) -> ToolContext:
         ids: Any = {"thread_id": self.store.thread, "task_id": self.store.id} | more
@@ -64,6 +73,7 @@ class Outcome:
     waiting: str = ""  # the call's ticket, when its result is not there yet
     later: str | None = None  # the kind of `Later` that the tool returned
     answers: list[Any] = field(default_factory=list)  # to the tool's interrupts so far
+    wrote: bool = False  # it was a sub-agent, which may have changed something
     path: str = ""  # set when the data is a part of an earlier result
 
     @property
@@ -75,9 +85,17 @@ class Outcome:
 class Job:
     """A call that has passed the gates, on its way to its tool."""
 
-    call: Call
+    verdict: Verdict
+    step: int
     contract: Contract
     values: Values
     scope: Scope
     outcome: Outcome
-    ticket: str
+
+    @property
+    def call(self) -> Call:
+        return self.verdict.call
+
+    @property
+    def ticket(self) -> str:
+        return self.verdict.ticket(self.scope.store.id)

@@ -1,7 +1,8 @@
 """An agent's tools, and which of them a principal is offered."""
 
+import copy
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from checkrein.errors import UsageError
@@ -32,6 +33,7 @@ class Toolbox:
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
         self.outside = {c.name for c in self._with_fallbacks() if c.outside}
         self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
+        self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         self._check_services()
         for warning in duplicate_warnings([contract.spec for contract in self._usable]):
@@ -69,6 +71,18 @@ class Toolbox:
                     f"The service {service.name!r} is declared with two sets of limits. "
                     "Give its tools one and the same Service."
                 )
+
+    def without_writes(self) -> "Toolbox":
+        other = copy.copy(self)
+        other._usable = [contract for contract in self._usable if contract.effect == "read"]
+        return other
+
+    def reached(self, via: Sequence[Sequence[str]]) -> Mapping[str, Contract]:
+        """The tools of the sub-agent at the end of this way down, if there still is one."""
+        if not via:
+            return self.contracts
+        below = self.sub_agents.get(via[0][0])
+        return below.setup.toolbox.reached(via[1:]) if below else {}
 
     def permitted(self, principal: Principal) -> list[str]:
         """In the order of declaration, so that the prompt's prefix stays the same."""

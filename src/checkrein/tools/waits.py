@@ -1,8 +1,8 @@
 """A call's wait, from its opening to what is heard of it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from checkrein.digests import digest
 from checkrein.errors import IN_DOUBT, ToolError
@@ -19,13 +19,21 @@ from checkrein.tools.scope import Scope
 from checkrein.tools.values import plain
 from checkrein.tools.verdicts import Awaiting, Refused, Verdict, dump, findings, load_verdict
 
+if TYPE_CHECKING:
+    from checkrein.tools.toolbox import Toolbox
+
 _NOTICE_SECONDS = 10.0
 
 
-def waits_by_ticket(store: TaskStore) -> dict[str, Wait]:
-    """For each call of the thread that has waited: an open wait, or else the last."""
+def waits_by_ticket(store: TaskStore, depth: int = 0) -> dict[str, Wait]:
+    """For each call that has waited, so many sub-agents down: an open wait, or else the last."""
     waits = find_waits(store.database, "w.thread = ?", store.thread)
-    return {wait.ticket: wait for wait in sorted(waits, key=lambda wait: wait.status == "open")}
+    found = {}
+    for wait in sorted(waits, key=lambda wait: wait.status == "open"):
+        own = load_verdict(wait.own).ticket("") if wait.own else wait.ticket
+        for ticket in [*(ticket for _, ticket in wait.via), own][depth : depth + 1]:
+            found[ticket] = wait
+    return found
 
 
 def waiting_twin(store: TaskStore, fingerprint: str, own: str) -> Wait | None:
@@ -41,7 +49,7 @@ async def await_decisions(
         if isinstance(each, Awaiting):
             contract = contracts.get(each.call.tool)
             approvers = sorted(contract.approvers) if contract else []
-            wait = _wait(each, scope, "approval", each.reason, bool(approvers))
+            wait = wait_of(each, scope, "approval", each.reason, bool(approvers))
             expires_in = contract.expires_in if contract else None
             opening = (replace(wait, approvers=approvers), store.place, expires_in)
             if await store.run(open_wait, store.database, *opening):
@@ -73,15 +81,16 @@ def lapsed(verdicts: Sequence[Verdict], waits: Mapping[str, Wait]) -> list[Verdi
 
 async def await_result(verdict: Verdict, later: Later, answers: list[Any], scope: Scope) -> Stopped:
     store = scope.store
-    wait = _wait(verdict, scope, "result", plain(later.note), not later.question)
+    wait = wait_of(verdict, scope, "result", plain(later.note), not later.question)
     if isinstance(later, Interrupted):  # each of a tool's questions has an id of its own
         wait = replace(wait, id=digest([wait.id, len(answers)]), answers=answers)
     await store.run(open_wait, store.database, wait, store.place, later.expires_in)
     return still_waiting(wait)
 
 
-def _wait(verdict: Verdict, scope: Scope, kind: Any, note: Any, lasting: bool) -> Wait:
+def wait_of(verdict: Verdict, scope: Scope, kind: Any, note: Any, lasting: bool) -> Wait:
     call, intent, ticket = verdict.call, verdict.intent, verdict.ticket(scope.store.id)
+    outermost = scope.above[0].verdict if scope.above else verdict
     return Wait(
         id=ticket,
         kind=kind,
@@ -89,12 +98,14 @@ def _wait(verdict: Verdict, scope: Scope, kind: Any, note: Any, lasting: bool) -
         args=call.args if intent is None or intent.shown is None else intent.shown,
         note=note,
         thread_id=scope.store.thread,
-        task_id=scope.store.id,
+        task_id=scope.root.id,
         principal=scope.principal,
         lasting=lasting,
         fingerprint=verdict.fingerprint or "",
-        ticket=ticket,
-        verdict=dump(verdict),
+        ticket=outermost.ticket(scope.root.id),
+        verdict=dump(outermost),
+        via=[[job.call.tool, job.ticket] for job in scope.above],
+        own=dump(replace(verdict, call=replace(call, ticket=ticket))) if scope.above else None,
     )
 
 
@@ -107,7 +118,7 @@ def still_waiting(wait: Wait) -> Stopped:
 
 def loss(wait: Wait) -> ToolError:
     """What the model is told of a wait that has expired or was withdrawn."""
-    if wait.status == "withdrawn":
+    if wait.status != "expired":
         what = "was run" if wait.kind == "approval" else "had its answer"
         return ToolError("rejected", f"A new message came before this call {what}.")
     if wait.kind == "approval":
@@ -115,12 +126,13 @@ def loss(wait: Wait) -> ToolError:
     return ToolError("rejected", "No result came in time, so this call has expired.")
 
 
-def deliver(database: Database, wait: Wait, result: Any, fields: Collection[str]) -> None:
+def deliver(database: Database, wait: Wait, result: Any, toolbox: "Toolbox") -> None:
     """A write that returned `Later` has stood as `started`, and this is its outcome."""
     failed = isinstance(result, ToolError)
-    data = None if failed else plain(result, fields if wait.answers is None else ())
-    if wait.answers is None:  # an answer to an interrupt goes to its tool as it is
-        data = with_references(database, wait.thread_id, data)
+    contract = toolbox.reached(wait.via).get(wait.tool)
+    plainly = wait.answers is not None  # an answer to an interrupt goes to its tool as it is
+    data = None if failed else plain(result, () if plainly or not contract else contract.fields)
+    data = data if plainly else with_references(database, wait.thread_id, data)
     if (action := ledger.get_action(database, wait.id)) and action.unsettled:
         failure: ledger.Status = "unknown" if failed and result.code in IN_DOUBT else "not_done"
         ledger.advance_epoch(database)

@@ -22,7 +22,7 @@ class RealWorld:
         self._reads = Reads()
 
     async def read(self, job: Job) -> Any:
-        return await self._reads.serve(job)
+        return await (job.scope.delegate if job.contract.sub_agent else self._reads.serve)(job)
 
     async def write(self, job: Job, action: Action) -> Any:
         return await Write(job, action).carry_out()

@@ -19,7 +19,13 @@ _MAX_LANES = 12
 def page(traces: Sequence[Trace], *, standalone: bool) -> str:
     # A notebook may show one trace twice, and links must stay inside their own copy.
     prefix = "t" if standalone else f"t{secrets.token_hex(4)}-"
-    return _template().render(stories=[*map(Story, traces)], standalone=standalone, prefix=prefix)
+    stories = [Story(each) for trace in traces for each in trace.tree()]
+    return _template().render(
+        stories=stories,
+        tasks=[trace.task_id for trace in traces],
+        standalone=standalone,
+        prefix=prefix,
+    )
 
 
 @cache

@@ -26,7 +26,12 @@ observers: list[Listener] = []
 class Trace:
     task_id: str
     records: Sequence[Record]
+    children: Sequence["Trace"] = ()  # of the sub-agents that it asked
     _images: Mapping[str, str] = field(default_factory=dict, compare=False)  # for the page
+
+    def tree(self) -> list["Trace"]:
+        """This trace, and then those of all sub-agents under it."""
+        return [self, *(each for child in self.children for each in child.tree())]
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self.records)
@@ -41,7 +46,9 @@ class Trace:
         return [record for record in self.records if record.kind == kind]
 
     def to_jsonl(self) -> str:
-        lines = ({"format": _LINE_FORMAT, **vars(record)} for record in self.records)
+        lines = (
+            {"format": _LINE_FORMAT, **vars(record)} for each in self.tree() for record in each
+        )
         return "".join(json_text(line) + "\n" for line in lines)
 
     def to_text(self, *, full: bool = False) -> str:
@@ -64,13 +71,19 @@ class Trace:
 
 def load_trace(database: Database, task: str) -> Trace:
     records = [record for record, _ in read_journal(database, task, raw=False)]
+    below = database.rows("SELECT id FROM rein_tasks WHERE parent = ? ORDER BY seq", (task,))
+    children = [load_trace(database, child) for (child,) in below]
+    return Trace(task, records, children, _images(database, task, records))
+
+
+def _images(database: Database, task: str, records: Sequence[Record]) -> Mapping[str, str]:
     listed = references([record.data.get("attachments") for record in records])
     if not (images := [each for each in dict.fromkeys(listed) if each.kind == "image"]):
-        return Trace(task, records)
+        return {}
     totals = accumulate(each.size for each in images)
     shown = [each for each, total in zip(images, totals, strict=True) if total <= MAX_TOTAL]
     threads = database.rows("SELECT thread FROM rein_tasks WHERE id = ?", (task,))
-    return Trace(task, records, read_bodies(database, threads[0][0], shown) if threads else {})
+    return read_bodies(database, threads[0][0], shown) if threads else {}
 
 
 def announce(record: Record) -> None:

@@ -64,6 +64,8 @@ class Story:
         self.pinned: dict[str, Any] = self.opening.get("pinned", {})
         self.attachments = references(self.opening.get("attachments"))
         self.images = trace._images
+        asked = self.opening.get("delegated")
+        self.delegated = f"sub-agent {asked['tool']}, for {asked['source']}" if asked else ""
         self.began = _clock(trace.records[0].at) if trace.records else ""
         # Which step made each entry of the history. Those before the first are earlier tasks'.
         self._entries: dict[int, int] = {}

@@ -45,7 +45,11 @@ def timeline(trace: Trace, *, full: bool) -> str:
         cited = (f"{source} {line.name}" if line else source for source, line in story.sources)
         rows.append(f"sources  {shown(', '.join(cited))}")
     spent = (f"{s.name} {s.used}{f' of {s.limit}' if s.limit else ''}" for s in story.budget)
-    return "\n".join([*rows, f"budget   {', '.join(spent)}"])
+    rows.append(f"budget   {', '.join(spent)}")
+    for child in trace.children:
+        lines_below = f"{shown(Story(child).delegated)}\n{timeline(child, full=full)}".split("\n")
+        rows += ["", *(f"    | {row}".rstrip() for row in lines_below)]
+    return "\n".join(rows)
 
 
 def _parts(line: Line, left_out: list[str], full: bool, shown: Any) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from checkrein.evals.playback.files import from_text, read_recording, to_text
 from checkrein.evals.playback.player import THREAD, Player
 from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
+from checkrein.setup import Setup
 from checkrein.storage import Storage
 from checkrein.trace.export import write_private
 
@@ -84,15 +85,28 @@ def _replay(agent: Agent[Any], recording: Recording) -> Replay:
         for task in recording.tasks
         for name, then, now in pinned_changes(task.pinned, agent._setup.pinned)
     }
-    with Storage(None) as scratch:
-        player = Player(agent._setup, scratch)
-        divergence, played = _play(player, recording, agent._setup.redactor())
+    divergence, played = _play_all(agent._setup, recording, agent._setup.redactor())
     # Masks change sizes, and with them what fits the window.
     for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
         if step := context_change(then, now):
             changed.setdefault("context", ("as recorded", f"another selection from step {step}"))
     steps = sum(len(leg.turns) for task in recording.tasks for leg in task.legs)
     return Replay(divergence, changed, len(recording.tasks), steps, agent, recording)
+
+
+def _play_all(
+    setup: Setup, recording: Recording, redact: Redactor
+) -> tuple[Divergence | None, list[Task]]:
+    """The thread, and then each sub-agent's task by itself."""
+    with Storage(None) as scratch:
+        divergence, played = _play(Player(setup, scratch), recording, redact)
+    for number, task in enumerate(recording.tasks, 1):
+        for child in task.children:
+            if not divergence and (sub_agent := setup.toolbox.sub_agents.get(child.tool)):
+                found, _ = _play_all(sub_agent.under(setup), Recording(tasks=[child]), redact)
+                what = found and f"{found.what}, in the sub-agent {child.tool}"
+                divergence = found and replace(found, task=number, what=str(what))
+    return divergence, played
 
 
 def _play(

@@ -56,6 +56,8 @@ def _said(task: dict[str, Any]) -> Iterator[_Place]:
         parts += [*leg.get("decisions", ()), *leg.get("calls", ())]
         yield from _in_message([turn.get("message") for turn in leg.get("turns", ())])
     yield from _in_message(task.get("history", []))
+    for child in task.get("children", ()):
+        yield from _said(child)
     yield from ((part, name) for part in parts for name in _SAID if name in part)
 
 

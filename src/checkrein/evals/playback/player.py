@@ -19,19 +19,20 @@ from checkrein.opening import call_request, news_request
 from checkrein.run import Caller
 from checkrein.setup import Setup
 from checkrein.state import ledger
-from checkrein.state.budget import Stop, Stopped, Usage, exhausted
+from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped, Usage, exhausted
 from checkrein.state.caps import SpendCap
 from checkrein.state.ledger import Action, Status
 from checkrein.state.principal import Principal
 from checkrein.state.records import Brief
-from checkrein.state.tasks import TaskInfo
-from checkrein.state.waits import find_waits
+from checkrein.state.tasks import TaskInfo, check_owner, note_outside
+from checkrein.state.waits import close_wait, find_waits, open_wait
 from checkrein.storage import Storage
 from checkrein.tools.approval import read_decisions
 from checkrein.tools.later import Interrupted, Later
 from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
 from checkrein.tools.verdicts import Judged, load
+from checkrein.tools.waits import wait_of
 from checkrein.tools.writes import unknown
 from checkrein.trace.records import PASSED
 
@@ -91,6 +92,9 @@ class Player:
         for source in tickets.keys() & task.expired:
             self._expire(tickets[source])
         self._settle(task)
+        if task.outside:
+            check_owner(self.database, THREAD, caller.principal, claim=True)
+            note_outside(self.database, THREAD, task.outside)
         caller.brief = Brief(task.instructions, task.budget and replace(task.budget, seconds=1e9))
         blocks: Any = [task.request, *(each.dump() for each in task.attachments)]
         content = blocks if task.attachments else task.request
@@ -198,6 +202,8 @@ class Player:
             outcome.attempts += 1
         if call.attempts > allowed or ("fallback" in call.notes and not contract.fallback):
             raise ToolError("unavailable", "It had not yet succeeded by its last allowed attempt.")
+        if contract.sub_agent:
+            self._delegated(job, call)
         if call.later:
             return (Interrupted if call.later == "interrupt" else Later)(
                 question=call.later != "result"
@@ -215,6 +221,18 @@ class Player:
         if isinstance(call.data, dict) and call.data.keys() == {"items", "page"}:
             return {**call.data, "items": plain(call.data["items"], contract.fields)}
         return plain(call.data, contract.fields)
+
+    def _delegated(self, job: Job, call: Call) -> None:
+        """A sub-agent is replayed by itself. Its parent gets what it got then."""
+        meter, outcome = job.scope.store.meter, job.outcome
+        meter.add(Usage(calls=max(0, call.calls - meter.usage.calls)))
+        outcome.served_by, outcome.wrote = replace(job.contract, outside=call.outside), call.wrote
+        close_wait(self.database, job.ticket, "approval")
+        if call.stop in WAITING:  # so that a later task can take it up
+            wait = wait_of(job.verdict, job.scope, "approval", "", lasting=True)
+            open_wait(self.database, replace(wait, via=[[call.tool, job.ticket]]))
+        if call.stop in RESUMABLE:
+            raise Stopped(call.stop, call.message)
 
     def _write(self, job: Job, action: Action) -> Any:
         """Keeps the scratch ledger as the real one was kept."""

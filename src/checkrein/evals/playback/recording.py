@@ -21,7 +21,15 @@ from checkrein.state.journal import Record, agreed_mark, read_journal
 from checkrein.state.tasks import TaskInfo, find_tasks
 
 # Beside a result, these say where it came from. Today's code writes all other notes anew.
-_NOTES = ("cached_seconds", "stale_seconds", "fallback", "already_done", "shadow", "expired")
+_NOTES = (
+    "cached_seconds",
+    "stale_seconds",
+    "fallback",
+    "already_done",
+    "shadow",
+    "expired",
+    "unverified",
+)
 
 
 class _Part(BaseModel):
@@ -54,6 +62,9 @@ class Call(_Part):
     notes: dict[str, Any] = {}
     error: Code | None = None
     message: str = ""
+    outside: bool = False
+    wrote: bool = False  # it is a sub-agent's, as is the count of all calls by its end
+    calls: int = 0
     later: Literal["result", "question", "interrupt"] | None = None
     stop: Stop | None = None
 
@@ -107,6 +118,9 @@ class Task(_Part):
     open_writes: list[OpenWrite] = []
     legs: list[Leg] = Field(min_length=1)
     answer: Any = None
+    outside: str | None = None  # for a sub-agent: the thread's mark when it began
+    tool: str = ""  # and the name under which it was asked
+    children: list["Task"] = []
 
 
 class Recording(_Part):
@@ -117,7 +131,10 @@ class Recording(_Part):
 
 def load_recording(database: Database, thread: str, *, last: bool = False) -> Recording:
     """Every task of the thread, or only the `last`."""
-    reader, found = _Reader(database, thread), find_tasks(database, "thread = ?", thread)
+    reader, found = (
+        _Reader(database, thread),
+        find_tasks(database, "thread = ? AND parent IS NULL", thread),
+    )
     tasks = [task for info in (found[-1:] if last else found) if (task := reader.task(info))]
     if not tasks:
         raise UsageError(f"There is no thread {thread!r} in this storage.")
@@ -165,8 +182,13 @@ class _Reader:
             answer=info.ending.get("output") or info.ending.get("answer"),
         )
         agreed = partial(agreed_mark, self.database, info.id)
-        for record, raw in standing(records[1:], info.stop, agreed):
-            self._add(task.legs, record, raw)
+        for entry in standing(records[1:], info.stop, agreed):
+            self._add(task.legs, *entry)
+        if asked := start.data.get("delegated"):
+            task.tool, task.outside, task.open_writes = asked["tool"], raw["outside"], []
+        below = find_tasks(self.database, "parent = ?", info.id)
+        children = (_Reader(self.database, self.thread).task(child) for child in below)
+        task.children = [*filter(None, children)]
         return task
 
     def _add(self, legs: list[Leg], record: Record, raw: Any) -> None:
@@ -197,8 +219,8 @@ class _Reader:
         elif record.kind == "stop":
             leg.stop, leg.step = Stop(data["stop"]), record.step
             _drop_lost_reply(leg, lambda turn: turn.step > leg.step)
-            leg.pending = [action["tool"] for action in data.get("pending", ())]
-            self._pending = [action["id"] for action in data.get("pending", ())]
+            own = [action for action in data.get("pending", ()) if "delegated" not in action]
+            leg.pending, self._pending = [a["tool"] for a in own], [a["id"] for a in own]
             if leg.stop == Stop.deadline and _was_being_judged(leg):
                 leg.stop = None  # a check was too slow, which says nothing about today's code
 
@@ -227,6 +249,9 @@ class _Reader:
             notes={name: shown[name] for name in _NOTES if name in shown},
             error=data["error"],
             message=shown.get("error", {}).get("message", ""),
+            outside=message["artifact"].get("outside", False),
+            wrote=message["artifact"].get("wrote", False),
+            calls=data["usage"]["calls"],
             later=data.get("later"),
             stop=data["stop"],
         )

@@ -1,0 +1,68 @@
+"""`tool_node`: the gates, the ledger and approval, as one node of somebody else's graph."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
+
+from checkrein.agent import Agent
+from checkrein.concurrency import at_home, run_at_home
+from checkrein.errors import UsageError
+from checkrein.node.reply import Reply, messages_of
+from checkrein.node.turn import Turn
+from checkrein.state.budget import Budget
+from checkrein.state.ledger import Action
+from checkrein.state.principal import Principal
+from checkrein.storage import Storage
+from checkrein.tools.declare import Target
+from checkrein.tools.gates import Writes
+
+
+class GovernedTools(Runnable[Any, Any]):
+    def __init__(self, agent: Agent[Any], name: str, messages_key: str) -> None:
+        self.name, self.storage = name, agent.storage
+        self._setup, self._key = agent._setup, messages_key
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
+        return run_at_home(self._answer(input, ensure_config(config), None))
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
+        return await at_home(self._answer(input, ensure_config(config), asyncio.get_running_loop()))
+
+    async def _answer(
+        self, state: Any, config: RunnableConfig, loop: asyncio.AbstractEventLoop | None
+    ) -> Any:
+        reply = Reply(self._setup, messages_of(state, self._key), config, loop)
+        results = await Turn(reply).results() if reply.asks else []
+        return results if isinstance(state, list) else {self._key: results}
+
+
+def tool_node(
+    tools: Iterable[Target],
+    *,
+    writes: Writes = "off",
+    storage: str | os.PathLike[str] | Storage | None = None,
+    principal: Principal | None = None,
+    budget: Budget | None = None,
+    redact: Callable[[str], str] | None = None,
+    on_pending: Callable[[Action], object] | None = None,
+    name: str = "tools",
+    messages_key: str = "messages",
+) -> GovernedTools:
+    """A node in place of LangGraph's `ToolNode`. It answers the calls of the newest reply."""
+    if not isinstance(name, str) or not isinstance(messages_key, str):
+        raise UsageError("name and messages_key are strings.")
+    agent: Agent[Any] = Agent(
+        GenericFakeChatModel(messages=iter(())),  # never asked: the graph has its own model
+        tools,
+        writes=writes,
+        storage=storage,
+        principal=principal,
+        budget=budget,
+        redact=redact,
+        on_pending=on_pending,
+    )
+    return GovernedTools(agent, name, messages_key)
