@@ -43,6 +43,7 @@ class Controls:
     window: Window
     terms: TaskContract
     store: TaskStore
+    page: int = MAX_TOKENS
 
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:
         if tool == control.READ_RESULT.name:

@@ -33,7 +33,7 @@ from checkrein.tools.waits import deliver
 class _Whole:
     """The executor's `Conversation`. The graph's own model has no `read_result`, so no paging."""
 
-    limit = 2 * MAX_CHARACTERS
+    limit = page = 2 * MAX_CHARACTERS
 
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:
         raise ToolError("unknown_tool")

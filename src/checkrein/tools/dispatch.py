@@ -40,6 +40,10 @@ class Conversation(Protocol):
     def limit(self) -> int:
         """The tokens that one result may show."""
 
+    @property
+    def page(self) -> int:
+        """How many of them may be text."""
+
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:
         """Run one of the program's own tools. It may use the database."""
 

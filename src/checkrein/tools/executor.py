@@ -151,7 +151,9 @@ class Executor:
         self, verdict: Verdict, outcome: Outcome, dispatch: Dispatch, seconds: float
     ) -> ToolMessage:
         store, call = self.scope.store, verdict.call
-        message = shape(verdict, outcome, dispatch.conversation.limit, store)
+        message = shape(
+            verdict, outcome, dispatch.conversation.limit, store, dispatch.conversation.page
+        )
         if self.toolbox.sensitive:
             store.learn(outcome.data)  # all of it, and not only the page shown
         if receipt(message).get("outside"):

@@ -20,12 +20,14 @@ MAX_TOKENS = 4_000  # of a result's text, shown at once
 _MESSAGE_CHARACTERS = 1_000
 
 
-def shape(judged: Judged, outcome: Outcome, limit: int, store: TaskStore) -> ToolMessage:
-    """Shows at most about `limit` tokens; what is over is stored, and read by the page."""
+def shape(
+    judged: Judged, outcome: Outcome, limit: int, store: TaskStore, most: int = MAX_TOKENS
+) -> ToolMessage:
+    """Shows about `limit` tokens, `most` of them text. The rest is stored, and read by the page."""
     call, intent = judged.call, judged.intent
     facts = Receipt(task=store.id, source=call.source, fingerprint=judged.fingerprint or "")
     outcome.data = with_references(store.database, store.thread, outcome.data)
-    shown = {} if outcome.error else _bounded(judged, outcome, min(limit, MAX_TOKENS), store, facts)
+    shown = {} if outcome.error else _bounded(judged, outcome, min(limit, most), store, facts)
     if holds_files(outcome.data) and shown:
         shown |= _attached(shown["data"], limit - estimate_tokens(dumps(shown)), facts)
     if error := outcome.error:
