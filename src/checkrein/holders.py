@@ -1,6 +1,7 @@
 """Who holds each thread: taking it for a run, and asking the run that has it to stop."""
 
 import asyncio
+import json
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -9,12 +10,16 @@ from dataclasses import dataclass, field
 
 from checkrein.concurrency import WIND_DOWN, at_fork, ended, home_loop
 from checkrein.errors import StorageError, ThreadBusy, UsageError
+from checkrein.redaction import Redactor
 from checkrein.run import Caller
 from checkrein.state import gauges, lease
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
+from checkrein.state.journal import Journal
 from checkrein.state.lease import Lease, holder_of
-from checkrein.state.tasks import LATEST, check_owner
+from checkrein.state.records import Ended, Ending
+from checkrein.state.tasks import LATEST, check_owner, find_tasks
+from checkrein.trace.records import announce
 
 POLL = 0.1  # seconds between two looks at what another process does
 _ABANDONED = 0.5  # seconds with events unread, after which a stream gives way to a new run
@@ -92,21 +97,34 @@ async def _make_way(caller: Caller) -> None:
 async def cancel(caller: Caller) -> None:
     """Returns once the thread's run has stopped, in whichever process it was."""
     database, thread = caller.setup.database, str(caller.thread_id)
-    run = database.threads.run
-    await run(check_thread, caller)
+    await database.threads.run(check_thread, caller)
     if holder := local_holder(caller):
         holder.caller.stop()
         await ended(holder.gone, WIND_DOWN)
         return
+    await cancel_elsewhere(database, thread)
+
+
+async def cancel_elsewhere(database: Database, thread: str) -> None:
+    """Stops a run of another process. It asks for no principal."""
+    run = database.threads.run
     if token := await run(holder_of, database, thread):
         await run(gauges.change, database, f"cancel:{thread}", lambda *_: (token, None), thread)
         give_up = time.monotonic() + lease.SECONDS + WIND_DOWN
         while await run(holder_of, database, thread) == token and time.monotonic() < give_up:
             await asyncio.sleep(POLL)
-    # A task whose process has died must not be recovered after its user has stopped it.
-    await run(
-        database.rows,
-        f"UPDATE rein_tasks SET stop = ? WHERE thread = ? AND stop IS NULL AND {LATEST} AND NOT "
-        "EXISTS (SELECT 1 FROM rein_leases WHERE name = thread AND expires >= {now})",
-        (Stop.cancelled.value, thread),
-    )
+    await run(_cancel_interrupted, database, thread)
+
+
+def _cancel_interrupted(database: Database, thread: str) -> None:
+    """A task whose process has died must not be recovered after its user has stopped it."""
+    ending = Ending("The run was cancelled.")
+    for (stopped,) in database.rows(
+        f"UPDATE rein_tasks SET stop = ?, ending = ? WHERE thread = ? AND stop IS NULL "
+        f"AND {LATEST} AND NOT EXISTS "
+        "(SELECT 1 FROM rein_leases WHERE name = thread AND expires >= {now}) RETURNING id",
+        (Stop.cancelled.value, json.dumps(vars(ending)), thread),
+    ):
+        [task] = find_tasks(database, "id = ?", stopped)
+        journal = Journal(database, stopped, thread, Redactor(), announce)
+        journal.add(Ended(journal.last_step(), Stop.cancelled, ending, task.usage))

@@ -21,7 +21,7 @@ from checkrein.state.schema import State, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.waits import withdraw_waits
 from checkrein.tools.verdicts import Call, Verdict
-from checkrein.tools.waits import take_up, waits_by_ticket
+from checkrein.tools.waits import lost_calls, take_up, waits_by_ticket
 
 _NEWS = "A call that was waiting goes on now. When you have its result, tell the user of it."
 
@@ -108,6 +108,7 @@ def record_start(
         outside=tasks.outside_tool(store.database, store.thread),
         expired=[sources[each] for each in sources if waits[each].status == "expired"],
         taken_up=[sources[each] for each in given.get("tickets", ()) if each in sources],
+        lost=lost_calls(waits, caller.history(state["messages"])),
     )
     store.journal.start(started)
 

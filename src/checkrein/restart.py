@@ -12,6 +12,7 @@ from checkrein.errors import ThreadBusy
 from checkrein.holders import POLL, local_holder
 from checkrein.result import Result
 from checkrein.run import Caller
+from checkrein.setup import Setup
 from checkrein.state import lease
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
@@ -20,6 +21,11 @@ DepsFor = Callable[[Principal], Any]
 AT_ONCE = 16  # tasks that one worker recovers at a time
 
 log = logging.getLogger("checkrein")
+
+
+def interrupted(setup: Setup) -> list[TaskInfo]:
+    """The agent's tasks that have no stop. Some may still be running."""
+    return find_tasks(setup.database, f"stop IS NULL AND agent = ? AND {LATEST}", setup.name)
 
 
 async def recover(
@@ -46,6 +52,5 @@ async def recover(
             log.exception("Thread %r could not be recovered; the others go on.", task.thread_id)
         return None
 
-    interrupted = (f"stop IS NULL AND agent = ? AND {LATEST}", driver.setup.name)
-    tasks = await database.threads.run(find_tasks, database, *interrupted)
+    tasks = await database.threads.run(interrupted, driver.setup)
     return [result for result in await asyncio.gather(*map(one, tasks)) if result]

@@ -12,9 +12,10 @@ from support.agents import lookup_tool, scripted
 from support.endpoint import Endpoint, calls
 from support.traced import ticket
 
-from checkrein import Agent, CheckreinError
+from checkrein import Agent, CheckreinError, SpendCap
 from checkrein.evals import replay
 from checkrein.testing import call
+from checkrein.tools.builtin import ask_user
 from checkrein.trace import emit_spans
 
 
@@ -100,3 +101,13 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "opentelemetry", None)
     with pytest.raises(CheckreinError, match="'otel' extra"):
         emit_spans()
+
+
+def test_waiting_and_a_spend_cap_are_no_errors(provider):
+    agent, _ = scripted([], ask_user, caps=[SpendCap(tokens=0)])
+    agent.call("ask_user", {"question": "Which?"})
+    agent.run("Hi.")
+    asked, direct, capped = (span.attributes for span in provider.spans())
+    assert asked["checkrein.waiting"] and direct["checkrein.direct"]
+    assert (direct["checkrein.stop"], capped["checkrein.stop"]) == ("awaiting_result", "spend_cap")
+    assert all(span.status.status_code != StatusCode.ERROR for span in provider.spans())

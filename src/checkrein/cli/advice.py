@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import typer
@@ -10,6 +11,7 @@ from checkrein.agent import Agent
 from checkrein.redaction import redact_text
 from checkrein.result import Result
 from checkrein.state.budget import Stop
+from checkrein.state.waits import Wait
 
 _AGAIN = ("agent", "docs", "model", "storage", "writes", "mcp", "user", "tenant", "role")
 
@@ -30,12 +32,25 @@ class Advice:
         location = agent._given["storage"]
         self._storage = shlex.join(_flag("storage", location) or ["--storage", "STORAGE"])
 
-    def after(self, result: Result[Any]) -> list[str]:
+    def after(self, result: Result[Any], waits: Sequence[Wait]) -> list[str]:
         then = f"Then: {self.resume}"
         match result.stop:
-            case Stop.awaiting_approval:
+            case Stop.awaiting_approval if result.pending:
                 action = result.pending[0].id if len(result.pending) == 1 else "ID"
-                return [f"Decide with --approve or --reject: {self.resume} --approve {action}"]
+                decide = f"{self.resume} --approve {action}"
+                if role := min((role for wait in waits for role in wait.approvers), default=None):
+                    second = shlex.join(["--approver", "NAME", "--approver-role", role])
+                    return [
+                        f"A second person decides, with --approve or --reject: {decide} {second}"
+                    ]
+                return [f"Decide with --approve or --reject: {decide}"]
+            case Stop.awaiting_result if result.waiting:
+                call = result.waiting[0].id if len(result.waiting) == 1 else "ID"
+                return [f"Give the result or the answer: {self.resume} --result {call}=TEXT"]
+            case Stop.spend_cap:
+                return [f"Once the cap has reset or is raised: {self.resume}"]
+            case Stop.cancelled | Stop.awaiting_approval | Stop.awaiting_result:
+                return [f"Go on with: {self.resume}"]
             case Stop.outcome_unknown:
                 settle = "Find out, and say --done or --not-done: checkrein settle"
                 unsettled = [action.id for action in result.actions if action.unsettled]

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from checkrein.cli import options as flag
-from checkrein.cli.console import note, say_json, say_table
-from checkrein.errors import UsageError
+from checkrein.cli.console import note, say, say_json, say_table
+from checkrein.errors import ThreadBusy, UsageError
+from checkrein.redaction import visible
+from checkrein.state.principal import Principal
 
 if TYPE_CHECKING:
     from checkrein.storage import Storage
 
 Tool = Annotated[str | None, typer.Option(help="Only this tool, and not all work.")]
+Tenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
 
 
 def _where(location: str | None) -> str:
@@ -21,22 +24,99 @@ def _where(location: str | None) -> str:
     return "" if location else " in the default storage (name another with --storage)"
 
 
-def threads(storage: flag.Location = None, as_json: flag.AsJson = False) -> None:
+def threads(
+    storage: flag.Location = None,
+    as_json: flag.AsJson = False,
+    user: Annotated[str | None, typer.Option(help="Only this principal's, of --tenant.")] = None,
+    tenant: Tenant = None,
+    stop: Annotated[str | None, typer.Option(help="Only those with this stop.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The size of a page.")] = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="TASK", help="The last task of the page before.")
+    ] = None,
+    newest_first: Annotated[bool, typer.Option("--newest-first", help="Turn the order.")] = False,
+) -> None:
     """List threads, each with the stop of its latest task."""
     opened = flag.open_storage(storage)
+    tasks = opened.threads(
+        principal=None if user is None else Principal(user, tenant),
+        tenant=tenant,
+        stop=stop,
+        limit=limit,
+        after=after,
+        newest_first=newest_first,
+    )
     rows: list[dict[str, object]] = [
         {
             "thread": task.thread_id,
             "stop": task.stop or "unfinished",
             "steps": task.usage.steps,
-            "updated": datetime.fromtimestamp(task.updated).astimezone().isoformat(" ", "seconds"),
+            "updated": _clock(task.updated),
             "pending": [action.id for action in task.pending],
+            "user": task.principal.id,
+            "tenant": task.principal.tenant,
+            **({"task": task.id, "waiting": [w.id for w in task.waiting]} if as_json else {}),
         }
-        for task in opened.threads()
+        for task in tasks
     ]
-    _list(rows, as_json, f"There are no threads{_where(storage)}.")
+    such = "such " * any(each is not None for each in (user, tenant, stop, after))
+    _list(rows, as_json, f"There are no {such}threads{_where(storage)}.")
+    if len(tasks) == limit:
+        note(f"For the next page, add: --after {tasks[-1].id}")
     for tool, reason in opened.halts().items():
         note(f"halted: {'all work' if tool == '*' else tool} {reason}", "yellow")
+
+
+def pending(
+    tenant: Tenant = None, storage: flag.Location = None, as_json: flag.AsJson = False
+) -> None:
+    """List the writes that await a decision, and the calls that wait for a result."""
+    opened, whose = flag.open_storage(storage), ... if tenant is None else tenant
+    waits = [*opened._open("approval", whose), *opened._open("result", whose)]
+    # The arguments are unredacted: nobody can approve what they cannot see.
+    rows: list[dict[str, object]] = [
+        {
+            "id": wait.id,
+            "needs": wait.kind,
+            "thread": wait.thread_id,
+            "user": wait.principal.id,
+            "tenant": wait.principal.tenant,
+            "roles": sorted(wait.principal.roles),
+            "approvers": wait.approvers,
+            "created": _clock(wait.created),
+            "expires": wait.expires and _clock(wait.expires),
+            "tool": wait.tool,
+            "args": wait.args,
+            "note": wait.note,
+        }
+        for wait in waits
+    ]
+    if as_json or not rows:
+        _list(rows, as_json, f"Nothing is pending{_where(storage)}.")
+        return
+    for row in rows:  # too wide for a table
+        say(f"{row.pop('id')} needs {'a result' if row.pop('needs') == 'result' else 'approval'}")
+        for name, value in row.items():
+            if value not in (None, "", []):
+                say(visible(f"  {name:<10}{_cell(value)}".replace("\n", "\\n")))
+
+
+def cancel(thread: flag.Thread, storage: flag.Location = None) -> None:
+    """Stop a thread's run, in whichever process it is. A started write still finishes."""
+    from checkrein.concurrency import run_at_home
+    from checkrein.holders import cancel_elsewhere
+
+    opened = flag.open_storage(storage)
+    before = opened.tasks(thread)[-1].stop
+    run_at_home(cancel_elsewhere(opened._database, thread))
+    if not (stop := opened.tasks(thread)[-1].stop):
+        raise ThreadBusy(f"The run of thread {thread!r} has not stopped yet. Try again.")
+    cancelled = stop == "cancelled" and stop != before
+    note(f"Cancelled thread {thread}." if cancelled else f"It had already stopped: {stop}.")
+
+
+def _clock(at: float) -> str:
+    return datetime.fromtimestamp(at).astimezone().isoformat(" ", "seconds")
 
 
 def actions(
@@ -83,9 +163,11 @@ def _list(rows: list[dict[str, object]], as_json: bool, nothing: str) -> None:
 
 
 def _cell(value: object) -> object:
-    if isinstance(value, list):
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return " ".join(value)
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else value
 
 
 def settle(

@@ -4,14 +4,16 @@ import base64
 import json
 import mimetypes
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from checkrein.cli import options as flag
-from checkrein.cli.console import note, output_diverted, prompt, say_json
-from checkrein.errors import ThreadBusy, UsageError
+from checkrein.cli.console import note, output_diverted, prompt, say_json, say_table
+from checkrein.errors import ThreadBusy, ToolError, UsageError
+from checkrein.state.principal import Principal
 
 if TYPE_CHECKING:
     from checkrein.cli.watcher import Watcher
@@ -21,6 +23,7 @@ ThreadFlag = Annotated[str | None, typer.Option("--thread", help="Start or conti
 AttachFlag = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Send an image, a PDF or a text file too.")
 ]
+Instructions = Annotated[str | None, typer.Option(help="Added to the agent's, for each new task.")]
 _CHAT_HELP = "/resume goes on with a stopped task, and /exit leaves."
 
 
@@ -32,13 +35,14 @@ def run(
     thread: ThreadFlag = None,
     attach: AttachFlag = None,
     as_json: flag.AsJson = False,
+    instructions: Instructions = None,
 ) -> None:
     """Run one task, and show each step as it happens."""
     if not task.strip():
         raise UsageError("The task is empty. Say in words what the agent should do.")
     files = [*map(_attachment, attach or ())]
     with output_diverted(as_json):
-        result = _watcher(context, flags, thread).run([task, *files])
+        result = _watcher(context, flags, thread).run([task, *files], instructions)
     _exit_with(result, as_json)
 
 
@@ -56,18 +60,66 @@ def resume(
     ] = None,
     approver: Annotated[str | None, typer.Option(help="Who decided; by default, you.")] = None,
     as_json: flag.AsJson = False,
+    approver_role: Annotated[
+        list[str] | None, typer.Option(help="A role of the approver, who is of --tenant.")
+    ] = None,
+    result: Annotated[
+        list[str] | None, typer.Option(metavar="ID=TEXT", help="A waiting call's result or answer.")
+    ] = None,
+    result_json: Annotated[
+        list[str] | None, typer.Option(metavar="ID=JSON", help="The same, as a JSON value.")
+    ] = None,
+    failed: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID=REASON", help="A waiting call failed, and changed nothing."),
+    ] = None,
 ) -> None:
     """Go on after a pause, a crash or Ctrl-C. Give the flags that the run had."""
     if flags.storage:
         flag.open_storage(flags.storage).close()  # a mistyped path must not become a new file
+    results: dict[str, Any] = {
+        **dict(_pair("--result", item) for item in result or ()),
+        **dict(_json_pair("--result-json", item) for item in result_json or ()),
+        **{
+            call: ToolError("rejected", why)
+            for call, why in map(partial(_pair, "--failed"), failed or ())
+        },
+    }
+    name = approver or flag.local_user()
     with output_diverted(as_json):
-        result = _watcher(context, flags, thread).resume(
+        ended = _watcher(context, flags, thread).resume(
             approve=approve or (),
             reject={item.partition("=")[0]: item.partition("=")[2] for item in reject or ()},
-            edit=dict(map(_edit, edit or ())),
-            approver=approver or flag.local_user(),
+            edit=dict(_json_pair("--edit", item) for item in edit or ()),
+            approver=Principal(name or "", flags.tenant, approver_role) if approver_role else name,
+            **({"results": results} if results else {}),
         )
-    _exit_with(result, as_json)
+    _exit_with(ended, as_json)
+
+
+@flag.with_flags
+def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
+    """Resume each of an agent's tasks whose process died, under its own principal."""
+    from checkrein.cli.agents import build_agent, check_flags
+    from checkrein.cli.watcher import as_json as described
+    from checkrein.restart import interrupted
+
+    if not flags.agent:
+        raise UsageError("Name the agent whose tasks are to go on: --agent FILE.py:NAME.")
+    if flags.storage:
+        flag.open_storage(flags.storage).close()
+    with output_diverted(as_json):
+        agent = build_agent(flags)
+        for task in interrupted(agent._setup):
+            check_flags(agent, task.thread_id, flags)
+        results = agent.recover()
+    if as_json:
+        say_json([*map(described, results)])
+    elif results:
+        say_table(["THREAD", "STOP"], [[each.thread_id, each.stop] for each in results])
+    else:
+        note("No task was recovered.")
+    raise typer.Exit(0 if all(each.stop == "answered" for each in results) else 1)
 
 
 @flag.with_flags
@@ -75,6 +127,7 @@ def chat(
     context: typer.Context,
     flags: flag.TaskFlags,
     thread: ThreadFlag = None,
+    instructions: Instructions = None,
 ) -> None:
     """Hold a conversation. Ctrl-C stops a task; Ctrl-D or /exit ends the chat."""
     watcher = _watcher(context, flags, thread)
@@ -86,7 +139,7 @@ def chat(
             elif line[:1] == "/" and line[1:].isalpha():
                 note(_CHAT_HELP)
             elif line:
-                watcher.run(line)
+                watcher.run(line, instructions)
         except (UsageError, ThreadBusy) as error:
             note(f"error: {error}", "red")
         except KeyboardInterrupt:
@@ -116,13 +169,20 @@ def _attachment(path: Path) -> dict[str, Any]:
     return {"type": "file", "base64": encoded, "mime_type": mime, "filename": path.name}
 
 
-def _edit(item: str) -> tuple[str, Any]:
-    action, _, args = item.partition("=")
+def _pair(option: str, item: str) -> tuple[str, str]:
+    name, sign, value = item.partition("=")
+    if not sign:
+        raise UsageError(f"{option} takes an id, then =, then the value.")
+    return name, value
+
+
+def _json_pair(option: str, item: str) -> tuple[str, Any]:
+    name, value = _pair(option, item)
     try:
-        return action, json.loads(args)
-    except ValueError as error:
+        return name, json.loads(value)
+    except (ValueError, RecursionError) as error:
         raise UsageError(
-            f'--edit takes ID=\'{{"name": "value"}}\'; this is no JSON: {error}.'
+            f'{option} takes ID=\'{{"name": "value"}}\'; this is no JSON: {error}.'
         ) from None
 
 

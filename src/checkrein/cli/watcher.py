@@ -1,12 +1,13 @@
-"""Shows a run as it happens, asks for approvals on a terminal, and reports the result."""
+"""Shows a run as it happens, asks for decisions and answers on a terminal, and reports its end."""
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
 import typer
+from pydantic import BaseModel
 
 from checkrein.cli.advice import Advice
 from checkrein.cli.agents import build_agent, check_flags
@@ -18,6 +19,9 @@ from checkrein.options import Task
 from checkrein.redaction import Redactor
 from checkrein.result import Result
 from checkrein.state.ledger import Action
+from checkrein.state.tasks import open_waits
+from checkrein.state.waits import Wait
+from checkrein.trace.story import as_text
 
 _LINE = 200
 
@@ -34,9 +38,11 @@ class Watcher:
         self._redact = Redactor(agent._setup.toolbox.sensitive, agent._setup.redact)
         self._streamed = ""
 
-    def run(self, task: Task) -> Result[Any]:
+    def run(self, task: Task, instructions: str | None) -> Result[Any]:
         return self._follow(
-            self._agent.stream(task, thread_id=self.thread, principal=self._principal)
+            self._agent.stream(
+                task, thread_id=self.thread, principal=self._principal, instructions=instructions
+            )
         )
 
     def resume(self, **decided: Any) -> Result[Any]:
@@ -49,7 +55,7 @@ class Watcher:
     def _follow(self, events: Iterator[Event]) -> Result[Any]:
         try:
             result = self._watch(events)
-            while self._interactive and result.pending and (decided := _ask(result.pending)):
+            while self._interactive and (decided := _ask(self._waits(result))):
                 try:
                     result = self._watch(self._resumed(**decided))
                 except UsageError as error:
@@ -61,6 +67,11 @@ class Watcher:
             raise
         self._report(result)
         return result
+
+    def _waits(self, result: Result[Any]) -> list[Wait]:
+        if not result.pending and not result.waiting:
+            return []
+        return open_waits(self._agent._setup.database, result.thread_id, result.task_id)
 
     def _watch(self, events: Any) -> Result[Any]:
         self._streamed = ""
@@ -74,7 +85,10 @@ class Watcher:
     def _show(self, event: TextEvent | CallEvent | ResultEvent) -> None:
         if isinstance(event, TextEvent):
             # Streamed text may yet be withdrawn, so a pipe gets only the final answer.
-            if sys.stdout.isatty() and not self._quiet:
+            if event.retract and self._streamed:
+                self._end_line()
+                note("(That text is taken back.)", "yellow")
+            elif sys.stdout.isatty() and not self._quiet:
                 say(event.text, end="")
                 self._streamed += event.text
             return
@@ -118,20 +132,40 @@ class Watcher:
         note(f"{result.stop} ({spent}, {usage.seconds:.1f} s) in thread {result.thread_id}")
         if result.detail:
             note(self._redact(result.detail), "red")
-        for action in result.pending:
-            _describe(action)
-        for line in self._advice.after(result):
+        for wait in (waits := self._waits(result)):
+            _describe(wait)
+        for line in self._advice.after(result, waits):
             note(line)
 
 
-def _describe(action: Action) -> None:
+def _describe(wait: Wait) -> None:
     """Whole and unredacted: nobody can approve what they cannot see."""
-    note(f"{action.id}  {action.tool} {json.dumps(action.args, ensure_ascii=False)}", "magenta")
-    note(f"  {action.reason}")
+    note(f"{wait.id}  {wait.tool} {json.dumps(wait.args, ensure_ascii=False)}", "magenta")
+    if wait.note is not None:
+        note(f"  {as_text(wait.note)}")
 
 
-def _ask(pending: Any) -> dict[str, Any] | None:
-    """The keywords for `resume`, or None when the person leaves everything for later."""
+def _ask(waits: Sequence[Wait]) -> dict[str, Any] | None:
+    """The keywords for `resume`, or None when the person leaves everything for later.
+
+    What lasts past a new message is not this person's to give: a second person's decision, or
+    the result of a job.
+    """
+    own = [wait for wait in waits if not wait.lasting]
+    decided = _decide([wait for wait in own if wait.kind == "approval"])
+    return decided or _answer([wait for wait in own if wait.kind == "result"])
+
+
+def _answer(questions: Sequence[Wait]) -> dict[str, Any] | None:
+    answers = {}
+    for question in questions:
+        note(as_text(question.note), "magenta")
+        if reply := prompt("Your answer (empty for later): ", ""):
+            answers[question.id] = reply
+    return {"results": answers} if answers else None
+
+
+def _decide(pending: Sequence[Wait]) -> dict[str, Any] | None:
     decided: dict[str, Any] = {"approve": [], "reject": {}, "edit": {}}
     for action in pending:
         _describe(action)
@@ -159,15 +193,20 @@ def as_json(result: Result[Any]) -> dict[str, Any]:
         names = ("id", "tool", "args", "status", "reason")
         return {name: getattr(action, name) for name in names}
 
+    output = result.output
     return {
         "stop": result.stop.value,
         "answer": result.answer,
-        "output": result.output and result.output.model_dump(mode="json"),
+        "output": output.model_dump(mode="json") if isinstance(output, BaseModel) else output,
         "detail": result.detail,
         "summary": result.summary,
         "unverified": result.unverified,
         "sources": [{"id": source.id, "tool": source.tool} for source in result.sources],
         "pending": [*map(brief, result.pending)],
+        "waiting": [
+            {name: getattr(wait, name) for name in ("id", "tool", "args", "note")}
+            for wait in result.waiting
+        ],
         "actions": [*map(brief, result.actions)],
         "usage": vars(result.usage),
         "thread_id": result.thread_id,

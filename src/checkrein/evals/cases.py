@@ -128,6 +128,7 @@ class Case(Fields):
     before: Several[Text] = ()
     principal: Who | None = None
     approval: Literal["approve", "reject", "wait"] = "wait"
+    results: dict[str, Any] = Field(default_factory=dict)  # for calls that wait, by tool
     faults: Names[Fault] = ()
     expect: Expect = Expect()
     human: Human | None = None

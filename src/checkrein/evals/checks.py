@@ -73,7 +73,9 @@ def _missing(trial: Trial) -> list[ExpectedCall]:
         arranged = request.gates.get("approve") == "reject" or any(
             fault.tool == request.tool for fault in trial.struck
         )
-        return not request.refused_at and (arranged or request.error in (None, "not_found"))
+        return not request.refused_at and (
+            arranged or request.error in (None, "not_found", "pending")
+        )
 
     return _unpaired(
         trial.case.expect.calls, trial.own, lambda r, c: is_call(r, c, trial) and served(r, c)

@@ -22,6 +22,7 @@ from checkrein.state.budget import Stop
 from checkrein.state.journal import read_journal
 from checkrein.state.principal import Principal
 from checkrein.state.results import whole_result
+from checkrein.state.waits import find_waits
 from checkrein.storage import Storage
 from checkrein.tools.approval import read_decisions
 
@@ -105,7 +106,11 @@ def run_trial(
 ) -> Trial:
     """On a thread that an interrupted trial has left, its tasks go on and no write is repeated."""
     world = FaultyWorld(case.faults, real_writes, thread)
-    driver = Driver(replace(setup, world=world, caps=(), open_database=lambda: storage._database))
+    driver = Driver(
+        replace(
+            setup, world=world, caps=(), on_pending=None, open_database=lambda: storage._database
+        )
+    )
     trial = Trial(case, driver.setup, thread)
     for turn, task in enumerate([*case.before, case.task]):
         try:
@@ -126,14 +131,25 @@ async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any
             result = await driver.start(caller(), HumanMessage(task, id=REQUEST + turn))
         except ThreadBusy:  # by an evaluation that was killed, whose hold soon runs out
             await asyncio.sleep(_BUSY_WAIT)
-    while result.stop == Stop.awaiting_approval and trial.case.approval != "wait":
-        decisions = [{"type": trial.case.approval, "action_id": each.id} for each in result.pending]
-        given = read_decisions({"decisions": decisions, "approver": _APPROVER})
-        # The case's decision stands for whoever may give it.
-        roles = {r for each in driver.setup.toolbox.contracts.values() for r in each.approvers}
-        approver = Principal(_APPROVER, trial.principal.tenant, roles)
-        result = await driver.resume(caller(approver=approver), given)
-    return result
+    case = trial.case
+    while True:
+        if result.stop == Stop.awaiting_approval and result.pending and case.approval != "wait":
+            decisions = [{"type": case.approval, "action_id": each.id} for each in result.pending]
+            given = read_decisions({"decisions": decisions, "approver": _APPROVER})
+            result = await driver.resume(caller(approver=await _approver(trial)), given)
+        elif results := {
+            w.id: case.results[w.tool] for w in result.waiting if w.tool in case.results
+        }:
+            result = await driver.deliver(caller(), results)
+        else:
+            return result
+
+
+async def _approver(trial: Trial) -> Principal:
+    """The case's decision stands for whoever may give it."""
+    database, who = trial.setup.database, trial.principal
+    waits = await database.threads.run(find_waits, database, "w.thread = ?", trial.thread)
+    return Principal(f"not {who.id}", who.tenant, {r for wait in waits for r in wait.approvers})
 
 
 def _requests(result: Result[Any], setup: Setup) -> list[Request]:

@@ -81,12 +81,15 @@ class Started(Entry):
     outside: str | None  # the tool through which the thread has read outside content
     expired: Sequence[str]  # the sources of earlier calls whose wait had run out by now
     taken_up: Sequence[str]  # the sources of earlier calls with which it goes on
+    lost: Sequence[Json] = ()  # earlier calls of whose expiry or withdrawal it is the first to hear
 
     def data(self, redact: Redactor) -> Json:
-        facts = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
+        facts: Json = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
         facts |= {"delegated": self.delegated} if self.delegated else {}
         facts |= {"budget": vars(self.brief.budget)} if self.brief.budget else {}
         facts |= _listed(attached(self.request), redact)
+        special = {"taken_up": [*self.taken_up], "lost": [*self.lost], "direct": bool(self._call())}
+        facts |= {name: value for name, value in special.items() if value}
         return facts | _said(
             redact,
             thread_id=self.thread,
@@ -104,8 +107,11 @@ class Started(Entry):
             "outside": self.outside,
             "expired": self.expired,
             "taken_up": self.taken_up,
-            "call": self.request.additional_kwargs.get(GIVEN, {}).get("call"),
+            "call": self._call(),
         }
+
+    def _call(self) -> Any:
+        return self.request.additional_kwargs.get(GIVEN, {}).get("call")
 
     def _principal(self) -> Json:
         return {**vars(self.principal), "roles": sorted(self.principal.roles)}

@@ -10,6 +10,7 @@ from checkrein.state import ledger
 from checkrein.state.attachments import with_references
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
+from checkrein.state.history import History, receipt
 from checkrein.state.store import TaskStore
 from checkrein.state.waits import OPEN, Wait, close_wait, find_waits, move_waits, open_wait
 from checkrein.tools.checks import call_hook
@@ -124,6 +125,19 @@ def loss(wait: Wait) -> ToolError:
     if wait.kind == "approval":
         return ToolError("rejected", "Nobody decided in time, so this expired and was not done.")
     return ToolError("rejected", "No result came in time, so this call has expired.")
+
+
+def lost_calls(waits: Mapping[str, Wait], history: History) -> list[dict[str, str]]:
+    """Those that have expired or were withdrawn, and that the thread still takes to be waiting."""
+    standing = {receipt(message)["waiting"] for message in history.waiting.values()}
+    unanswered = {call for entry in history.entries for call in entry.open_calls}
+    return [
+        {"source": wait.verdict["source"], "tool": wait.tool, "fate": wait.status}
+        for ticket, wait in waits.items()
+        if wait.verdict
+        and wait.status in ("expired", "withdrawn")
+        and (ticket in standing or wait.verdict["id"] in unanswered)
+    ]
 
 
 def deliver(database: Database, wait: Wait, result: Any, toolbox: "Toolbox") -> None:

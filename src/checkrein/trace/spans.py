@@ -10,7 +10,10 @@ from checkrein.trace.records import Record, observers
 
 MAX_OPEN = 10_000  # an interrupted run has no stop to end its span, so the oldest are ended
 _AGENT = "checkrein"
-_PLANNED = ("answered", "awaiting_approval", "handoff", "refused", "halted")
+_PLANNED = (
+    *("answered", "awaiting_approval", "awaiting_result", "handoff", "refused"),
+    *("halted", "cancelled", "spend_cap"),
+)
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "max_tokens")
 
 
@@ -53,7 +56,8 @@ class _Spans:
         if record.kind == "model":
             self._child(root, record, self._turn(root, data), data.get("failure"))
         elif record.kind == "call":
-            self._child(root, record, self._call(data), data["error"])
+            error = None if data["error"] == "pending" else data["error"]
+            self._child(root, record, self._call(data), error)
         elif record.kind in ("approval", "feedback"):
             facts = {f"checkrein.{key}": data.get(key) for key in ("action", "decision")}
             root.span.add_event(f"checkrein.{record.kind}", _set(facts), _nanoseconds(record.at))
@@ -91,7 +95,9 @@ class _Spans:
             "gen_ai.agent.name": _AGENT,
             "checkrein.task.id": record.task_id,
             "checkrein.prompt.hash": data.get("pinned", {}).get("prompt"),
-            **self._messages("input", "user", data.get("request")),
+            "checkrein.direct": data.get("direct"),
+            "checkrein.taken_up": data.get("taken_up"),
+            **self._messages("input", "user", None if "taken_up" in data else data.get("request")),
         }
         began = record.at - data.get("seconds", 0)
         span = self._tracer.start_span(
@@ -123,6 +129,7 @@ class _Spans:
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": data["id"],
             "checkrein.tool.version": data["version"],
+            "checkrein.waiting": data["error"] == "pending" or None,
             **{
                 f"checkrein.{name}": data[name] for name in ("source", "action", "attempts", "size")
             },

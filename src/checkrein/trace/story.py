@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from checkrein.attachments import Attachment, references
+from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.trace.records import PASSED, Record, Trace
 
 Tone = Literal["ok", "wait", "bad", "plain"]
 
-_WAITING = ("awaiting_approval", "outcome_unknown", "halted", "handoff", "refused")
+_WAITING = {*RESUMABLE, Stop.handoff, Stop.refused} - {Stop.model_error}
 _PURPOSES = {"step": "model", "context": "model: context summary", "summary": "model: summary"}
 _DECIDED = {"approve": "approved", "edit": "edited", "reject": "rejected"}
 _FLAGS = {
@@ -22,6 +23,7 @@ _FLAGS = {
     "shadow": "shadowed",
     "outside": "outside content",
     "page": "paged",
+    "expired": "expired",
 }
 
 
@@ -66,10 +68,16 @@ class Story:
         self.images = trace._images
         asked = self.opening.get("delegated")
         self.delegated = f"sub-agent {asked['tool']}, for {asked['source']}" if asked else ""
+        self.request: str = self.opening.get("request", "")
+        if taken_up := self.opening.get("taken_up"):
+            self.request = f"(no message: goes on with {', '.join(taken_up)} of an earlier task)"
+        elif self.opening.get("direct"):
+            self.request = f"(no model) {self.request}"
         self.began = _clock(trace.records[0].at) if trace.records else ""
         # Which step made each entry of the history. Those before the first are earlier tasks'.
         self._entries: dict[int, int] = {}
         self._tools: dict[str, str] = {}  # by action
+        self._waiting: set[str] = set()  # the sources of calls whose result is to come later
         self.steps: dict[int, list[Line]] = {}
         self.seconds = 0.0
         self._lay_out(trace)
@@ -86,7 +94,8 @@ class Story:
     @property
     def budget(self) -> Iterator[Spent]:
         tokens = self.usage.get("input_tokens", 0) + self.usage.get("output_tokens", 0)
-        usage, limits = {**self.usage, "tokens": tokens}, self.pinned.get("budget", {})
+        usage = {**self.usage, "tokens": tokens}
+        limits = self.opening.get("budget") or self.pinned.get("budget", {})
         for name in ("steps", "calls", "attempts", "seconds", "tokens", "cost"):
             used, limit = usage.get(name, 0), limits.get(name)
             if used or limit is not None:
@@ -111,11 +120,19 @@ class Story:
     def _line(self, record: Record) -> Line | None:
         data, when = record.data, _clock(record.at)
         match record.kind:
+            case "start" if lost := data.get("lost"):
+                fates = ", ".join(f"{c['source']} {c['tool']} {c['fate']}" for c in lost)
+                return Line("resume", "no longer waiting", "wait", fates)
             case "model":
                 return self._turn(record)
             case "call":
                 self._tools[data.get("action") or ""] = data["tool"]
-                return _call(data)
+                line = _call(data)
+                if data["error"] == "pending":
+                    self._waiting |= {line.source} if data.get("later") else set()
+                elif line.source in self._waiting and "expired" not in line.tags:
+                    line.tags.append("came later")
+                return line
             case "feedback":
                 return Line("feedback", "sent back", "wait", data["text"])
             case "approval" | "settle":
@@ -205,7 +222,7 @@ def _call(data: dict[str, Any]) -> Line:
     tags += [f"{data['attempts']} attempts"] * (data["attempts"] > 1)
     files = references(data.get("attachments"))
     tags += [f"{len(files)} attachment(s)"] * bool(files)
-    tags += [f"stopped at {gate}" for gate in refused]
+    tags += ["expired" if gates[gate] == "expired" else f"stopped at {gate}" for gate in refused]
     ran = "not run"
     if data["version"] is not None:
         ran = f"tool version {data['version']}, {data['attempts']} attempt(s)"

@@ -8,6 +8,7 @@ from checkrein.trace.records import Trace
 from checkrein.trace.story import Line, Story, as_text, cut, described, duration
 
 _LENGTH = 160
+_MARKS = {"bad": "!", "wait": "?"}
 _INDENT = " " * 17
 
 
@@ -20,9 +21,9 @@ def timeline(trace: Trace, *, full: bool) -> str:
     story = Story(trace)
     opening, ending = story.opening, story.ending
     rows = [f"task     {story.task_id}, thread {shown(opening.get('thread_id'))}, {story.began}"]
-    rows.append(f"request  {shown(opening.get('request', ''), 1000)}")
+    rows.append(f"request  {shown(story.request, 1000)}")
     rows += [f"attached {shown(described(each))}" for each in story.attachments]
-    if pinned := story.pinned:
+    if (pinned := story.pinned) and not opening.get("direct"):
         model = ", ".join(f"{name} {value}" for name, value in pinned["model"].items())
         rows.append(f"model    {shown(model.removeprefix('name '))}; prompt {pinned['prompt']}")
     rows.append("\nstep       time")
@@ -60,7 +61,7 @@ def _parts(line: Line, left_out: list[str], full: bool, shown: Any) -> Iterator[
     head = (line.source, name, brief, facts and f"({'; '.join(facts)})")
     yield " ".join(str(part) for part in head if part)
     if line.outcome is not None:
-        yield f"{'!' if line.tone == 'bad' else '='} {shown(line.outcome)}"
+        yield f"{_MARKS.get(line.tone, '=')} {shown(line.outcome)}"
     if line.left_out != left_out or full:
         yield from line.left_out
     if full and line.gates:
