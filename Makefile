@@ -4,10 +4,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 TASK ?= Within how many days can I return a kettle?
 DOCS ?= examples/documents/policies
 
-.PHONY: demo test lint studio pins
+.PHONY: demo desk test lint studio pins
 
 demo: .venv/has-local
 	$(BIN)/checkrein run "$(TASK)" --docs "$(DOCS)"
+
+desk: .venv/has-local .venv/has-desk
+	$(BIN)/python -m examples.desk
 
 test: .venv/has-dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
@@ -32,4 +35,4 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[$*]"
-	@touch $@ $(if $(filter dev,$*),.venv/has-local .venv/has-studio)
+	@touch $@ $(if $(filter dev,$*),.venv/has-local .venv/has-studio .venv/has-desk)

@@ -9,12 +9,16 @@ from pathlib import Path
 FORMAT = 1
 
 
+def state_file(name: str) -> Path:
+    state = Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    (state / "checkrein").mkdir(0o700, parents=True, exist_ok=True)
+    return state / "checkrein" / f"example-{name}.db"
+
+
 @contextmanager
 def opened(name: str, fill: Callable[[sqlite3.Connection], None]) -> Iterator[sqlite3.Connection]:
     """One transaction. Whichever process comes first has `fill` write the sample data."""
-    state = Path(os.getenv("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    (state / "checkrein").mkdir(0o700, parents=True, exist_ok=True)
-    path = state / "checkrein" / f"example-{name}.db"
+    path = state_file(name)
     with closing(sqlite3.connect(path, timeout=30)) as db, db:
         db.row_factory = sqlite3.Row
         if not _format(db):

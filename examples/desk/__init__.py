@@ -1,0 +1,1 @@
+"""A support desk for two shops: a chat for customers, and an inbox for supervisors."""
