@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -48,3 +49,13 @@ def location(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "runs.db")
     return request.getfixturevalue("address")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    assert program, "These tests need Chromium on the PATH, and a font with Chinese in it."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 from bs4 import BeautifulSoup
 from support.agents import scripted
@@ -62,16 +60,6 @@ def test_a_forced_stop_and_an_interrupted_task_show_no_answer():
         agent.run("Go.", thread_id="t")
     trace = agent.storage.trace(agent.storage.tasks("t")[0].id)
     assert "unfinished" in trace.to_text() and "can be resumed" in trace.to_html()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "These tests need Chromium on the PATH, and a font with Chinese in it."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
