@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from checkrein.concurrency import on_thread
 from checkrein.driver import Driver
 from checkrein.errors import ThreadBusy
 from checkrein.holders import POLL, local_holder
@@ -16,6 +16,8 @@ from checkrein.setup import Setup
 from checkrein.state import lease
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
+from checkrein.timing import Deadline
+from checkrein.tools.checks import awaited_hook
 
 DepsFor = Callable[[Principal], Any]
 AT_ONCE = 16  # tasks that one worker recovers at a time
@@ -38,7 +40,10 @@ async def recover(
 
     async def one(task: TaskInfo) -> Result[Any] | None:
         try:
-            deps = await on_thread(deps_for, task.principal)
+            deadline = Deadline.after(driver.setup.budget.seconds)
+            if not (made := await awaited_hook(partial(deps_for, task.principal), deadline, loop)):
+                raise TimeoutError("deps_for gave nothing within the agent's budget of seconds.")
+            deps = made.result()
             caller = Caller(driver.setup, task.principal, task.thread_id, deps=deps, loop=loop)
             while not local_holder(caller):
                 try:

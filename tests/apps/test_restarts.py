@@ -1,11 +1,12 @@
 """Finding threads again, and resuming those whose process died."""
 
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.agents import scripted
+from support.agents import results, scripted
 
 from checkrein import CheckreinError, Principal, ToolContext, tool
 from checkrein.testing import call
@@ -52,6 +53,26 @@ def test_workers_recover_each_of_their_agents_tasks_once_under_its_own_principal
     assert sorted((each.thread_id, each.answer) for each in found) == [(t, "Done.") for t in "abc"]
     assert sorted(seen) == [("a", "A"), ("b", "B"), ("c", "C")]
     assert worker(0) == []
+
+
+def test_deps_for_may_be_async_and_runs_on_the_callers_loop():
+    @tool(effect="read")
+    async def same_loop(ctx: ToolContext) -> bool:
+        """Tell whether the deps were made on this loop."""
+        return ctx.deps is asyncio.get_running_loop()
+
+    async def deps_for(principal):
+        return asyncio.get_running_loop()
+
+    def script(messages):
+        return call("same_loop") if len(results(messages)) < 2 else "Done."
+
+    agent, _ = scripted(script, same_loop)
+    events = agent.stream("Look twice.")
+    next(events)
+    events.close()
+    [result] = asyncio.run(agent.arecover(deps_for=deps_for))
+    assert results(result.messages)[-1]["data"] is True
 
 
 def test_threads_are_found_by_principal_tenant_and_stop_a_page_at_a_time(location):
