@@ -17,8 +17,7 @@ from pydantic import BaseModel
 
 from checkrein import Action, CheckreinError, NotOwner, Principal, StorageError, ThreadBusy
 from examples.desk.agent import agent, shop_of
-from examples.desk.shops import SHOPS
-from examples.desk.signin import PEOPLE, Supervisor, User
+from examples.desk.signin import Supervisor, User, directory
 
 REFUSALS = {
     NotOwner: (404, "There is no such conversation."),
@@ -61,20 +60,20 @@ def refused(request: Request, error: CheckreinError) -> JSONResponse:
     return JSONResponse({"detail": detail}, status)
 
 
-@app.get("/api/directory")
-def directory() -> dict[str, Any]:
-    return {"shops": SHOPS, "people": PEOPLE}
-
-
 @app.get("/api/overview")
 def overview(user: User) -> dict[str, Any]:
     tasks = agent.storage.threads(principal=user, newest_first=True, limit=30)
     pending = agent.storage.pending(tenant=user.tenant)
     return {
         "threads": [
-            {"id": t.thread_id, "title": title(t.thread_id, user), "task": t.id, "stop": t.stop}
-            | {"updated": t.updated}
-            for t in tasks
+            {
+                "id": task.thread_id,
+                "title": title(task.thread_id, user),
+                "task": task.id,
+                "stop": task.stop,
+                "updated": task.updated,
+            }
+            for task in tasks
         ],
         "orders": shop_of(user).orders(user.id),
         "pending": [card(action) for action in pending if action.principal == user],
@@ -178,4 +177,5 @@ def line(event: object) -> str:
     return json.dumps({name: getattr(event, name, None) for name in SHOWN}) + "\n"
 
 
+app.add_api_route("/api/directory", directory)
 app.mount("/", StaticFiles(directory=Path(__file__).with_name("pages"), html=True))

@@ -3,14 +3,19 @@
 Put your own authentication in `signed_in` before anyone else can reach the server.
 """
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Depends, Header, HTTPException
 
 from checkrein import Principal
-from examples.desk.shops import SAMPLE
+from examples.desk.shops import SAMPLE, SHOPS
 
 PEOPLE: dict[str, dict[str, str]] = SAMPLE["people"]
+
+
+def directory() -> dict[str, Any]:
+    """Whom the first page offers to sign in as."""
+    return {"shops": SHOPS, "people": PEOPLE}
 
 
 def signed_in(x_stand_in_user: Annotated[str, Header()] = "") -> Principal:

@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 from support.agents import results
 
 import checkrein
-from checkrein import SpendCap
+from checkrein import Principal, SpendCap
 from checkrein.testing import call
 
 REFUND = call("refund", order="N-1001", reason="It leaks.")
@@ -86,7 +86,7 @@ def test_a_customer_reaches_nothing_of_another(desk):
     script = [call("list_orders"), REFUND, "That is not your order."]
     agent, ben, ann, nora, nobody = desk(script, "ben", "ann", "nora", "eve")
     events = ben.says("Refund N-1001.")
-    orders, refusal = results(agent.resume("t", principal=agent.storage.threads()[0].principal).messages)
+    orders, refusal = results(agent.resume("t", principal=Principal("ben", "north")).messages)
     assert [order["id"] for order in orders["data"]] == ["N-1003"]
     assert ("no such order" in refusal["error"]["message"], nora.inbox) == (True, [])
     assert "N-1003" not in json.dumps(events)

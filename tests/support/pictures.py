@@ -6,7 +6,9 @@ import zlib
 
 def png(width=240, height=150):
     def part(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
 
     rows = b"".join(
         b"\0" + bytes([200, 120 + 100 * y // height, 90]) * width for y in range(height)

@@ -9,7 +9,7 @@ const threadInAddress = () => decodeURIComponent(location.hash.slice(1)) || cryp
 
 let thread = threadInAddress();
 let overview = { threads: [], orders: {}, pending: [] };
-let messages = [];
+let messages = []; // each is drawn once, since it may hold a large photo
 let live = null; // the task that is being listened to, with the text of each of its steps
 let draft = { id: crypto.randomUUID(), photo: null };
 let sending = null; // the message that is on its way
@@ -28,7 +28,8 @@ async function load() {
   if (state !== seen) {
     const said = fresh.threads.some((each) => each.id === asked) ? await api(path(asked)) : [];
     if (asked !== thread) return;
-    [overview, messages, seen] = [fresh, said, state];
+    [overview, seen] = [fresh, state];
+    messages = said.map((each) => ({ ...each, node: bubble(each) }));
     if (live && (live.task !== current()?.task || current().stop)) stopListening();
     drawLists();
     drawChat();
@@ -75,7 +76,7 @@ function drawChat() {
   const stop = current()?.stop;
   const doing = sending ? words.thinking : live?.doing;
   const shown = [
-    ...stored.map(bubble),
+    ...stored.map((each) => each.node),
     ...heard.map((text) => bubble({ from: "ai", text })),
     ...overview.pending.filter((each) => each.thread === thread).map(requestCard),
     sending && sending.after === current()?.task && bubble(sending),
@@ -88,7 +89,7 @@ function drawChat() {
   if (sending || scrollHeight - scrollTop - clientHeight < 80) scrollToEnd();
   $("stop").hidden = !live;
   $("send").hidden = Boolean(live);
-  $("send").disabled = Boolean(sending);
+  $("send").disabled = $("text").readOnly = Boolean(sending);
 }
 
 const scrollToEnd = () => $("scroller").scrollTo(0, $("scroller").scrollHeight);
