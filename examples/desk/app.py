@@ -87,11 +87,13 @@ async def conversation(thread: str, user: User) -> list[dict[str, Any]]:
 
 @app.post("/api/threads/{thread}", status_code=202)
 async def send(thread: str, message: Message, user: User) -> None:
-    blocks = [{"type": "text", "text": message.text}]
-    if message.photo:
-        blocks.append({"type": "image", **message.photo.model_dump()})
+    photos = [{"type": "image", **message.photo.model_dump()}] if message.photo else []
     await agent.astart(
-        blocks, thread_id=thread, request_id=message.id, principal=user, deps=shop_of(user)
+        [message.text, *photos],
+        thread_id=thread,
+        request_id=message.id,
+        principal=user,
+        deps=shop_of(user),
     )
 
 

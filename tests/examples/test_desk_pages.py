@@ -3,7 +3,6 @@
 Each test leaves its screenshots in its `tmp_path`.
 """
 
-import base64
 import json
 import os
 import sqlite3
@@ -18,7 +17,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 from support.endpoint import USAGE, Endpoint, Raw, calls, chunk, event, says
-from support.pictures import png
+from support.files import encoded, png
 from support.processes import free_port
 
 from checkrein import Storage
@@ -159,13 +158,13 @@ def test_a_refund_with_a_photo_in_chinese_keeps_all_text_as_text_and_meets_the_c
     li, wang, nora = map(desk.page, ("小李", "王主管", "Nora"))
     say(li, f"紫砂壶碎了 {MARKUP}")
     shows(li, *(said := [f"紫砂壶碎了 {MARKUP}", "可以发一张照片吗？"]))
-    photo = {"name": "壶.png", "mimeType": "image/png", "buffer": png()}
+    photo = {"name": "壶.png", "mimeType": "image/png", "buffer": png(side=120)}
     li.locator("#file").set_input_files(photo)
     expect(li.locator("#preview img")).to_be_visible()
     say(li, "请看照片，我要退款。")
     expect(li.locator(".request")).to_contain_text("¥368.00")
     sent = json.dumps(desk.model.requests[-1], ensure_ascii=False)
-    assert base64.b64encode(png()).decode() in sent and "南山茶具" in sent
+    assert encoded(photo["buffer"]) in sent and "南山茶具" in sent
     say(li, "要等多久？")
     shows(li, *(said := [*said, "请看照片，我要退款。", "要等多久？", "主管会在一天内审核。"]))
     desk.shoot(li, "requested")
@@ -173,7 +172,7 @@ def test_a_refund_with_a_photo_in_chinese_keeps_all_text_as_text_and_meets_the_c
     expect(wang.locator("blockquote")).to_have_text(f"壶嘴碎了 {MARKUP}")
     wang.get_by_text("对话记录").click()
     shows(wang, *said)
-    expect(wang.locator(".bubble img")).to_have_js_property("naturalWidth", 240)
+    expect(wang.locator(".bubble img")).to_have_js_property("naturalWidth", 120)
     desk.shoot(wang, "inbox")
     expect(nora.get_by_text("Nothing is waiting for you.")).to_be_visible()
     wang.get_by_placeholder("拒绝理由").fill("照片看不清")
@@ -186,6 +185,7 @@ def test_a_refund_with_a_photo_in_chinese_keeps_all_text_as_text_and_meets_the_c
     say(li, "为什么？")
     expect(li.get_by_text("今天的额度已用完")).to_be_visible()
     li.set_viewport_size({"width": 390, "height": 780})
+    expect(li.get_by_text("今天的额度已用完")).to_be_in_viewport()
     desk.shoot(li, "phone")
 
 

@@ -84,15 +84,12 @@ function drawChat() {
     !sending && stop && !EXPECTED.includes(stop)
       && part("note", words.stops[stop] ?? words.stops.other),
   ].filter(Boolean);
-  const { scrollHeight, scrollTop, clientHeight } = $("scroller");
   $("messages").replaceChildren(...(shown.length ? shown : [welcome()]));
-  if (sending || scrollHeight - scrollTop - clientHeight < 80) scrollToEnd();
+  if (sending) $("scroller").scrollTop = 0;
   $("stop").hidden = !live;
   $("send").hidden = Boolean(live);
   $("send").disabled = $("text").readOnly = Boolean(sending);
 }
-
-const scrollToEnd = () => $("scroller").scrollTo(0, $("scroller").scrollHeight);
 
 const requestCard = ({ order }) =>
   part(
@@ -191,7 +188,6 @@ if (openPage()) {
   $("attach").onclick = () => $("file").click();
   $("file").onchange = choosePhoto;
   $("new").onclick = () => (location.hash = crypto.randomUUID());
-  $("messages").addEventListener("load", scrollToEnd, true);
   window.onhashchange = openThread;
   keepFresh(refresh);
 }
