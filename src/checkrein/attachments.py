@@ -4,8 +4,10 @@ import base64
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal
 
 import filetype  # type: ignore[import-untyped]
@@ -34,6 +36,7 @@ _SAME = {"image/jpg": "image/jpeg", "image/apng": "image/png", "audio/x-wav": "a
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]{0,200};base64,")
 _TEXT = re.compile(r"text/.*|.*[/+-](json|jsonl|ndjson|xml|yaml|toml|csv|sql)")
 _PAGE = re.compile(rb"/Type\s{0,9}/Page\b")
+_PACKED = re.compile(rb"/ObjStm\b.{0,300}?stream\r?\n", re.DOTALL)
 _LABEL = 30  # tokens of the words that introduce one
 # An id has no digits, so that redaction never takes a part of it for a phone or card number.
 _LETTERS = str.maketrans("0123456789", "ghijklmnop")
@@ -235,7 +238,9 @@ def _mime(data: bytes, declared: str) -> str:
     declared = _SAME.get(declared, declared) if re.fullmatch(_MIME, declared) else ""
     if _kind(declared) == "text" and _is_text(data):
         return declared
-    if found := filetype.guess_mime(data):
+    found = filetype.guess_mime(data)
+    # Words such as "BMW" and "GIFT" start like a format, whose header would hold a zero byte.
+    if found and (found == "application/pdf" or b"\0" in data[:4096]):
         return _SAME.get(found, str(found))
     if _kind(declared) not in ("text", "other"):
         return declared
@@ -265,10 +270,20 @@ def _tokens(data: bytes, kind: Kind) -> int:
     match kind:
         case "image":
             return 1_600
-        case "pdf":  # compression can hide its pages
-            return 2_000 * (len(_PAGE.findall(data)) or 1 + len(data) // 50_000)
+        case "pdf":
+            return 2_000 * (_pages(data) or 1 + len(data) // 50_000)
         case "audio" | "video":
             return len(data) // 500
         case "text":
             return estimate_tokens(json.dumps(decode_text(data), ensure_ascii=False))
     return 0
+
+
+def _pages(pdf: bytes) -> int:
+    """Many writers put their page objects into compressed streams. Encryption hides those."""
+    count = len(_PAGE.findall(pdf))
+    for stream in islice(_PACKED.finditer(pdf), 200):
+        packed = pdf[stream.end() : stream.end() + 100_000]
+        with suppress(zlib.error):
+            count += len(_PAGE.findall(zlib.decompressobj().decompress(packed, 500_000)))
+    return count

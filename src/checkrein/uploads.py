@@ -38,7 +38,7 @@ def admit(
             f"A task takes at most {MAX_COUNT} attachments and {MAX_TOTAL // 10**6} MB in all. "
             f"This one has {len(files)}, with {sum(each.size for each in files):,} bytes."
         )
-    lineup.check_reads(files)
+    lineup.check_reads([each for each in files if each.id in bodies])  # replay asks no model
     return stored, bodies
 
 

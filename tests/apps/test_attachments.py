@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import sqlite3
+import zlib
 from contextlib import closing
 
 import pytest
@@ -180,6 +181,12 @@ def test_a_model_that_cannot_see_is_told_so_in_the_result():
     assert why == "this model does not read image/png" and not seen(model)
 
 
+def test_a_run_replays_where_no_model_can_see(tmp_path):
+    agent, _ = scripted(["I see."], storage=tmp_path / "db")
+    agent.run(["Look.", PHOTO], thread_id="t")
+    replay(agent.replace(model=blind([])), "t").check()
+
+
 def test_a_fallback_that_cannot_see_does_not_answer_blind():
     second = blind(["A guess."])
     agent, _ = scripted([ValueError("down")], fallback_models=[second])
@@ -200,6 +207,13 @@ def test_attachments_count_against_the_window_and_old_ones_leave_it():
         result = agent.run(["Look.", image(shade)], thread_id="t")
     assert seen(model)[-1] == image(2) and image(0) not in seen(model)
     assert 1_600 < result.context[0]["tokens"] <= 4_000
+
+
+def test_a_pdf_counts_by_its_pages_also_where_they_are_compressed():
+    packed = zlib.compress(b"<</Type/Pages>> <</Type /Page>> <</Type /Page>>")
+    pdf = PDF + b"<</Type/ObjStm/Filter/FlateDecode>>\nstream\r\n" + packed + bytes(2_000_000)
+    result = scripted(["Read."])[0].run(["Read.", file(pdf, "application/pdf", "a.pdf")])
+    assert 6_000 < result.context[0]["tokens"] < 6_300
 
 
 def test_one_request_holds_only_the_newest_twenty():
