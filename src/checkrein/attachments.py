@@ -69,6 +69,10 @@ class Attachment(BaseModel, frozen=True, strict=True):
         return {"type": kind, "base64": body, "mime_type": self.mime_type, **named}
 
 
+# Each node of a bare graph reads the thread's blocks anew, on the loop that all runs share.
+_seen: dict[tuple[int, int, str], Attachment] = {}
+
+
 class TooLarge(ValueError):
     pass
 
@@ -89,7 +93,7 @@ def is_link(block: Any) -> bool:
     return is_media(block) and _first(_flat(block), _DATA).lstrip().lower().startswith("http")
 
 
-def read_block(block: Any, bodies: Bodies) -> Attachment | None:
+def read_block(block: Any, bodies: Bodies | None = None) -> Attachment | None:
     """The reference for a block with inline data, whose body is added to `bodies`.
 
     Raises `ValueError` with the reason if that data cannot be taken.
@@ -97,6 +101,15 @@ def read_block(block: Any, bodies: Bodies) -> Attachment | None:
     if not is_media(block) or (inline := _inline(_flat(block))) is None:
         return None
     encoded, declared = inline
+    key = (hash(encoded), len(encoded), declared)
+    if bodies is not None or (found := _seen.get(key)) is None:
+        if len(_seen) >= 1_000:
+            _seen.clear()
+        found = _seen[key] = _read(encoded, declared, bodies)
+    return found.model_copy(update={"filename": filename_of(block)})
+
+
+def _read(encoded: str | bytes, declared: str, bodies: Bodies | None) -> Attachment:
     data = _decoded(encoded) if len(encoded) < 2 * MAX_BYTES else b""
     if (size := len(data) or len(encoded) * 3 // 4) > MAX_BYTES:
         raise TooLarge(f"it has {size:,} bytes, and the limit is {MAX_BYTES // 10**6} MB")
@@ -108,9 +121,9 @@ def read_block(block: Any, bodies: Bodies) -> Attachment | None:
         mime_type=mime,
         size=size,
         tokens=_LABEL + _tokens(data, _kind(mime)),
-        filename=filename_of(block),
     )
-    bodies[found.id] = base64.b64encode(data).decode()
+    if bodies is not None:
+        bodies[found.id] = base64.b64encode(data).decode()
     return found
 
 
@@ -122,7 +135,7 @@ def text_of(body: str) -> str:
     return decode_text(base64.b64decode(body))
 
 
-def detached(message: BaseMessage, bodies: Bodies) -> BaseMessage:
+def detached(message: BaseMessage, bodies: Bodies | None = None) -> BaseMessage:
     """With a reference in place of each inline file, and a note for one that cannot be taken."""
 
     def stored(block: Any) -> Any:

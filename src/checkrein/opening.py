@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolCall
 
-from checkrein.attachments import detached
+from checkrein.attachments import Bodies, detached
 from checkrein.context.prompt import today
 from checkrein.digests import digest
 from checkrein.events import CallEvent
@@ -86,7 +86,9 @@ def record_start(
     if not given and not job:
         withdraw_waits(store.database, store.thread, store.place, store.id)
     history = caller.history(state["messages"])
-    keep_bodies(store.database, store.thread, history.inline)
+    inline = Bodies()
+    stored = [detached(message, inline) for message in state["messages"]]
+    keep_bodies(store.database, store.thread, inline)
     if ATTACHMENT in history.outside:
         tasks.note_outside(store.database, store.thread, ATTACHMENT)
     waits, brief = {} if job else waits_by_ticket(store), caller.brief or Brief()
@@ -96,7 +98,7 @@ def record_start(
         thread=task["thread"],
         request=history.request,
         earlier=len(state["messages"]) - 1,
-        given=() if state.get("task") else [detached(m, {}) for m in state["messages"][:-1]],
+        given=() if state.get("task") else stored[:-1],
         principal=caller.principal,
         choice=task["choice"],
         pinned=caller.setup.pinned,
@@ -108,7 +110,7 @@ def record_start(
         outside=tasks.outside_tool(store.database, store.thread),
         expired=[sources[each] for each in sources if waits[each].status == "expired"],
         taken_up=[sources[each] for each in given.get("tickets", ()) if each in sources],
-        lost=lost_calls(waits, caller.history(state["messages"])),
+        lost=lost_calls(waits, history),
     )
     store.journal.start(started)
 

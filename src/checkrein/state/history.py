@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
-from checkrein.attachments import Attachment, Bodies, detached, is_media, references
+from checkrein.attachments import Attachment, detached, is_media, references
 from checkrein.state.schema import call_ids
 from checkrein.tokens import estimate_tokens
 
@@ -129,7 +129,6 @@ class History:
         self.waiting: dict[str, ToolMessage] = {}  # stand-ins for later results, by call id
         self.paged = False
         self.has_attachments = False
-        self.inline: Bodies = {}  # files that stand in the messages; its entries hold references
 
     @property
     def request(self) -> BaseMessage:
@@ -156,7 +155,8 @@ class History:
         return (sum(estimate_tokens(text) + _OVERHEAD for text in texts) or _OVERHEAD) + files
 
     def _note_attachments(self, message: BaseMessage) -> BaseMessage:
-        message = detached(message, self.inline)
+        """An entry holds references, also where a client's message holds the files."""
+        message = detached(message)
         self.has_attachments |= bool(files := attached(message))
         if isinstance(message.content, list) and (files or any(map(is_media, message.content))):
             self.outside[ATTACHMENT] = None
