@@ -60,7 +60,7 @@ class Driver:
             history, request = stored[:-1], stored[-1]
         if is_said_by_user(request):
             alone.extend([request])
-            caller.window(self.setup.checked_choice(caller.choice), brief, "").check_fits(alone)
+            caller.window(self.setup.checked_choice(caller.choice), brief).check_fits(alone)
         async with holding(caller, claim=True):
             named = str(request.id).startswith(REQUEST)
             found = await self.graph.aget_state(_config(caller)) if named or first else None

@@ -188,8 +188,14 @@ class Caller:
         return self._history
 
     def window(
-        self, choice: str | list[str], brief: Brief, thread: str, today: str | None = None
+        self,
+        choice: str | list[str],
+        brief: Brief,
+        store: TaskStore | None = None,
+        today: str | None = None,
     ) -> Window:
+        """With no `store`, it can only say what fits."""
+        address, thread = (store.address, store.thread) if store else ("", "")
         setup, day = self.setup, today or prompt.today(self.setup.context.timezone)
         typed = setup.toolbox.final_answer is not None
         return Window(
@@ -198,7 +204,7 @@ class Caller:
             offer=Offer(setup.toolbox, self.principal, choice, setup.context.max_tools),
             policy=setup.context,
             stable=setup.lineup.caches_prefix,
-            read_pins=partial(self.storing, read_pins, setup.database, thread),
+            read_pins=partial(self.storing, read_pins, setup.database, address),
             fetch_attachments=partial(self.storing, attachments.fetch, setup.database, thread),
         )
 
@@ -264,7 +270,7 @@ class Caller:
             store=store,
             emit=emit,
         )
-        window = self.window(task["choice"], brief, store.address, task.get("today"))
+        window = self.window(task["choice"], brief, store, task.get("today"))
         window.work = partial(call_hook, scope=scope, timeout=math.inf)
         return Run(
             store=store,

@@ -10,11 +10,11 @@ from contextlib import closing
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from support.agents import assert_valid, lookup_tool, results, scripted
 from support.files import PDF, encoded, file, image, png
 
-from checkrein import Agent, Budget, CheckreinError, Later, Principal, TaskContract, tool
+from checkrein import Agent, Budget, CheckreinError, Later, Principal, TaskContract, tool, tool_node
 from checkrein.attachments import detached, detached_result
 from checkrein.evals import replay
 from checkrein.models.protocol import TextProtocol
@@ -344,6 +344,26 @@ def test_a_bare_graph_keeps_the_message_as_it_was_sent(tmp_path):
     assert state["messages"][0].content == content and state["stop"] == "awaiting_approval"
     assert seen(model) == [PHOTO] and "rein_trace" not in copies(tmp_path / "db")
     assert DATA in agent.storage.trace(agent.storage.tasks("t")[0].id).to_html()
+    replay(agent, "t").check()
+
+
+def test_a_tool_node_gives_its_graph_whole_blocks():
+    node = tool_node([giving({"photo": PHOTO}), refund], writes="allow")
+    asked = [HumanMessage("Look."), AIMessage("", tool_calls=[call("fetch") | {"id": "a"}])]
+    [result] = node.invoke(asked)
+    assert result.content[1:] == [PHOTO] and json.loads(result.text)["outside"]
+    agent, model = scripted(["Yes."])
+    agent.graph.invoke({"messages": [*asked, result, AIMessage("So."), HumanMessage("Sure?")]})
+    assert seen(model) == [PHOTO]
+
+
+def test_a_sub_agent_sees_its_own_tools_images_and_its_parent_is_marked():
+    child, model = scripted([call("fetch"), "It is dented."], giving(PHOTO))
+    clerk = child.as_tool(name="clerk", description="Looks at the photo of a parcel.")
+    script = [call("clerk", task="Look."), call("refund", order="1")]
+    agent, _ = scripted(script, clerk, refund, writes="allow")
+    assert "outside content" in agent.run("Refund it.", thread_id="t").pending[0].reason
+    assert seen(model) == [PHOTO]
     replay(agent, "t").check()
 
 

@@ -18,7 +18,9 @@ from checkrein.node.reply import Reply
 from checkrein.opening import record_start
 from checkrein.run import Run
 from checkrein.state import gauges
+from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import WAITING
+from checkrein.state.history import attached
 from checkrein.state.records import Ending
 from checkrein.state.tasks import open_waits
 from checkrein.state.waits import Wait
@@ -58,7 +60,7 @@ class Turn:
             if not approval.pending(self._verdicts) and not _waits(
                 finished := await self._execute()
             ):
-                return [each.message for each in finished]
+                return [await self._with_files(each.message) for each in finished]
             waits = await self._pause()
             var_child_runnable_config.set(config)
             while True:
@@ -66,6 +68,15 @@ class Turn:
                 if (mark := digest([next(asked), answer])) not in self._heard:
                     break
             detail = await self._hear(answer, mark, waits)
+
+    async def _with_files(self, result: ToolMessage) -> ToolMessage:
+        """The graph's own model gets the message as it stands, so the files must be in it."""
+        store = self._run.store
+        if not (files := [each.dump() for each in attached(result) if each.kind != "other"]):
+            return result
+        blocks = await store.run(with_bodies, store.database, store.thread, files)
+        text = {"type": "text", "text": result.content}
+        return result.model_copy(update={"content": [text, *blocks]})
 
     async def _judge(self) -> None:
         reply, caller = self._reply, self._caller

@@ -76,7 +76,7 @@ def attached(message: BaseMessage) -> list[Attachment]:
     """The files that go to the model with this message."""
     if message.type == "ai":
         return []
-    return references(message.content) + references(receipt(message).get("attachments"))
+    return references(message.content) or references(receipt(message).get("attachments"))
 
 
 @dataclass
