@@ -89,7 +89,7 @@ def _streamed(reply, request):
     events.append(chunk(reply.finish_reason))
     if request.get("stream_options", {}).get("include_usage"):
         events.append({"choices": [], "usage": reply.usage})
-    return [*({"model": request["model"], **each} for each in events), "[DONE]"]
+    return [*({"id": "chatcmpl-1", "model": request["model"], **each} for each in events), "[DONE]"]
 
 
 def response(item, request):

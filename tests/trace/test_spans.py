@@ -12,7 +12,7 @@ from support.agents import lookup_tool, scripted
 from support.endpoint import Endpoint, calls
 from support.traced import ticket
 
-from checkrein import Agent, CheckreinError, SpendCap
+from checkrein import Agent, CheckreinError, SpendCap, tool
 from checkrein.evals import replay
 from checkrein.testing import call
 from checkrein.tools.builtin import ask_user
@@ -92,9 +92,40 @@ def test_an_interrupted_run_and_a_failed_one_end_their_spans(provider):
     with pytest.raises(KeyboardInterrupt):
         agent.run("Go.", thread_id="t")
     agent.resume("t")
-    interrupted, turn, failed = (span.attributes for span in provider.spans())
-    assert interrupted["checkrein.stop"] == "unfinished"
+    cut_off, interrupted, turn, failed = (span.attributes for span in provider.spans())
+    assert cut_off["checkrein.stop"] == interrupted["checkrein.stop"] == "unfinished"
     assert (turn["error.type"], failed["error.type"]) == ("failed", "model_error")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_tools_own_spans_nest_under_its_call(provider, is_async):
+    def fetch(key: str) -> str:
+        """Fetch the value that is stored under a key."""
+        with provider.get_tracer("shop").start_as_current_span(key):
+            return key
+
+    async def afetch(key: str) -> str:
+        """Fetch the value that is stored under a key."""
+        return fetch(key)
+
+    declared = tool(afetch if is_async else fetch, effect="read", name="fetch")
+    asked = [{**call("fetch", key=key), "id": key} for key in "ab"]
+    scripted([asked, "Done."], declared)[0].run("Go.")
+    spans = {span.context.span_id: span for span in provider.spans()}
+    own = [span for span in spans.values() if span.name in ("a", "b")]
+    parents = {s.name: spans[s.parent.span_id].attributes["gen_ai.tool.call.id"] for s in own}
+    assert parents == {"a": "a", "b": "b"}
+
+
+def test_a_turn_names_the_server_and_the_response_that_answered(provider):
+    with Endpoint("Done.") as server:
+        agent, _ = scripted([ValueError("down")], fallback_models=[server.model()])
+        agent.run("Go.")
+    turn = provider.spans()[0]
+    facts = turn.attributes
+    assert (turn.name, facts["gen_ai.provider.name"]) == ("chat test-model", "openai")
+    assert facts["gen_ai.response.finish_reasons"] == ("stop",) and facts["gen_ai.response.id"]
+    assert facts["server.address"] == "127.0.0.1" and facts["server.port"]
 
 
 def test_a_missing_extra_is_named(monkeypatch):

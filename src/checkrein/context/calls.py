@@ -1,6 +1,7 @@
 """Gives a reply's calls their place in the thread: an id that is unique there, and a source."""
 
 import re
+from dataclasses import replace
 
 from checkrein.digests import digest
 from checkrein.models.reading import Reading
@@ -19,3 +20,8 @@ def name_calls(reading: Reading, task: str, history: History) -> list[Call]:
             call_id = digest([task, number])[:9]  # the one shape that Mistral accepts
         calls[call_id] = Call(call_id, asked.name, asked.args, f"S{number}", repairs, asked.problem)
     return list(calls.values())
+
+
+def with_ids(reading: Reading, task: str, history: History) -> Reading:
+    named = zip(reading.calls, name_calls(reading, task, history), strict=True)
+    return replace(reading, calls=[replace(asked, id=call.id) for asked, call in named])

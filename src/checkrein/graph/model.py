@@ -1,14 +1,18 @@
 """Asks the model for its next step, and stores the reply with the calls that it asks for."""
 
-from checkrein.context.calls import name_calls
+from dataclasses import replace
+
+from langchain_core.messages import AIMessage
+
+from checkrein.context.calls import name_calls, with_ids
 from checkrein.events import CallEvent
 from checkrein.graph.correction import correct
-from checkrein.models.reading import stored_message
+from checkrein.models.reading import Reading, stored_message
 from checkrein.models.step import Overflow, Reply
 from checkrein.run import Run
 from checkrein.state.budget import Stop, exhausted
 from checkrein.state.history import History
-from checkrein.state.schema import State, Task, Update
+from checkrein.state.schema import Plan, State, Task, Update
 from checkrein.tools.verdicts import dump
 
 _MARGIN = 1.1  # what comes next may be denser than what has been measured
@@ -46,12 +50,20 @@ async def _ask(state: State, task: Task, history: History, run: Run, update: Upd
     assert plan
     if run.budget.summary and run.model.steps_left <= 1:
         raise exhausted(run.budget, "steps")  # the last step is kept for the summary
+
+    def read(raw: AIMessage) -> Reading:
+        return with_ids(run.model.read(raw).reading, task["id"], history)
+
+    async def ask(plan: Plan) -> Reply:
+        request = replace(await run.window.request(plan, history), reader=read)
+        return await run.model.ask(request, task, plan=plan)
+
     try:
-        reply = await run.model.ask(await run.window.request(plan, history), task, plan=plan)
+        reply = await ask(plan)
     except Overflow:
         task["room"] = plan["tokens"] * 3 // 5
         plan = update["context"] = await run.window.plan(task, plan, history)
-        reply = await run.model.ask(await run.window.request(plan, history), task, plan=plan)
+        reply = await ask(plan)
     if (usage := reply.raw.usage_metadata) and plan["tokens"] > 200:
         # Never below 1: a server that silently cuts the prompt reports too few tokens.
         ratio = _MARGIN * usage["input_tokens"] / plan["tokens"]

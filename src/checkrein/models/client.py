@@ -10,19 +10,22 @@ from typing import Any
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable
 
+from checkrein import activity
+from checkrein.callbacks import listeners
 from checkrein.concurrency import Started, ended, on_thread
 from checkrein.errors import CheckreinError
 from checkrein.models.attachments import forms, of_task, unreadable
 from checkrein.models.dialects import alias, as_tool, conservative
 from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
 from checkrein.models.names import describe_model, resolve_model, wrapped
-from checkrein.models.progress import Progress, current, from_thread
+from checkrein.models.progress import Progress, current, from_thread, worked
 from checkrein.models.providers import Hosted, provider_of
+from checkrein.models.reading import Reading
 from checkrein.models.reading.endings import ending_of
 from checkrein.models.reading.stored import ORIGIN
-from checkrein.models.relay import UNWATCHED, relay, watchers
+from checkrein.models.relay import Relay
 from checkrein.models.request import Listener, ModelFailure, Request
 from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
 from checkrein.timing import Deadline
@@ -131,10 +134,20 @@ class Client:
         messages = list(map(for_a_server, request.messages)) if self.native else request.messages
         own = None if "no turns" in quirks or wrapped(self.model) is not self.model else origin
         messages = outgoing(messages, own, prefix)
+        if turn := activity.current.get():
+            turn.facts |= {"name": self.name, "provider": provider.name, "url": provider.endpoint}
         async with progress.closing:
-            reply = await self._sent(bound, messages, keywords, request, origin, quirks)
-        if provider.says_why_it_ended and not ending_of(reply):
-            raise BadEnvelope("The response ended before the reply did")
+            relay = Relay(manager, request.internal) if (manager := listeners()) else None
+            if relay:
+                progress.closing.push_async_exit(relay.close)
+            reply = await self._sent(bound, messages, keywords, request, origin, relay)
+            if provider.says_why_it_ended and not ending_of(reply):
+                raise BadEnvelope("The response ended before the reply did")
+            if turn:
+                turn.facts["id"] = provider.response_id(reply, progress.opening)
+                turn.facts["metadata"] = reply.response_metadata
+            if relay:
+                reply = await relay.end(reply, progress.reading or await _read(reply, request))
         if own and (isinstance(reply.content, list) or reply.additional_kwargs):
             made = asdict(origin) | ({"prefix": str(prefix)} if prefix else {})
             reply.response_metadata = reply.response_metadata | {ORIGIN: made}
@@ -147,11 +160,11 @@ class Client:
         keywords: dict[str, Any],
         request: Request,
         origin: Origin,
-        quirks: Quirks,
+        relay: Relay | None,
     ) -> AIMessage:
-        provider, progress, watching = self.provider, current.get(), watchers()
-        config: RunnableConfig = {"tags": [UNWATCHED]}
-        shown = bool(progress.on_text or watching)
+        provider, progress = self.provider, current.get()
+        config, quirks = relay.config if relay else None, progress.quirks
+        shown = bool(progress.on_text or (relay and relay.wants_stream))
         # `invoke` would stream too for these, and then complete cut-off arguments.
         if not (shown or "only streams" in quirks or self._streams_underneath(origin, quirks)):
             if provider.blocking:
@@ -162,9 +175,11 @@ class Client:
         start = bound.stream if provider.blocking else bound.astream
         stream: Any = start(messages, config, **keywords)
         stream = from_thread(stream) if provider.blocking else stream
-        pieces = progress.follow(stream, request.schemas, shown)
-        seen_as = await relay(pieces, [] if request.internal else watching)
-        progress.message.id = seen_as or progress.message.id
+        pieces = progress.follow(stream, request, shown or bool(relay))
+        if relay:
+            await relay.show(pieces)
+        async for _ in pieces:
+            pass
         return progress.message
 
     def _streams_underneath(self, origin: Origin, quirks: Quirks) -> bool:
@@ -243,6 +258,10 @@ class Client:
                 "OLLAMA_CONTEXT_LENGTH) or set a smaller window=.",
                 stacklevel=2,
             )
+
+
+async def _read(reply: AIMessage, request: Request) -> Reading:
+    return await worked(len(str(reply.content)), request.read, reply)
 
 
 def _aliased(function: dict[str, Any]) -> dict[str, Any]:

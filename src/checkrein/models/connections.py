@@ -29,13 +29,13 @@ class _Heard(
 
     def __iter__(self) -> Iterator[bytes]:
         for block in self._packed.iter_bytes():
-            self._progress.hear(len(block))
+            self._progress.receive(block)
             yield block
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async with aclosing(self._packed.aiter_bytes()) as blocks:
             async for block in blocks:
-                self._progress.hear(len(block))
+                self._progress.receive(block)
                 yield block
 
     def close(self) -> None:
@@ -61,6 +61,24 @@ async def _afollow(response: Any) -> None:
 def followed() -> dict[str, Any]:
     """The argument that makes an async client of httpx or httpx2 report to the current attempt."""
     return {"event_hooks": {"response": [_afollow]}}
+
+
+class OwnTransport(httpx.AsyncBaseTransport):
+    """Given no transport, Gemini's SDK takes aiohttp if that is installed, which calls no hook.
+
+    This one sends through a client, since a plain one would ignore the environment's proxies.
+    """
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await _plain_client(os.getpid()).send(request, stream=True)
+
+
+@functools.cache
+def _plain_client(process: int) -> httpx.AsyncClient:
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
+    return httpx.AsyncClient(
+        limits=limits, cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+    )
 
 
 def http_client(own: Any, blocking: bool, proxy: str | None = None) -> Any:

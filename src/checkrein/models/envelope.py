@@ -27,7 +27,7 @@ class Completion:
         self._texts: list[str] = []
         self._extras: dict[str, list[Any]] = {}
         self._usage: UsageMetadata | None = None
-        self._finish = self._model = None
+        self._finish = self._model = self._id = None
 
     def feed(self, block: bytes | None) -> list[str]:
         """The pieces of text that `block` completes. None is the end of the response."""
@@ -44,6 +44,7 @@ class Completion:
         self._usage = _usage(body) or _usage(choice) or self._usage
         self._finish = choice.get("finish_reason") or self._finish
         self._model = body.get("model") or self._model
+        self._id = body.get("id") or self._id
         if not isinstance(delta := choice.get("delta") or choice.get("message"), dict):
             return
         self._texts.append(_content(delta))
@@ -77,7 +78,7 @@ class Completion:
             tool_calls=valid,
             invalid_tool_calls=invalid,
             usage_metadata=self._usage,
-            response_metadata=_metadata(self._model, self._finish),
+            response_metadata=_metadata(self._model, self._finish, self._id),
         )
 
     def last_chunk(self) -> AIMessageChunk:
@@ -207,8 +208,8 @@ def _content(message: dict[str, Any]) -> str:
     return "".join(str(part.get("text") or "") for part in parts)
 
 
-def _metadata(model: Any, finish: Any) -> dict[str, Any]:
-    known = {"model_provider": "openai", "model_name": model, "finish_reason": finish}
+def _metadata(model: Any, finish: Any, id_: Any) -> dict[str, Any]:
+    known = {"model_provider": "openai", "model_name": model, "finish_reason": finish, "id": id_}
     return {key: str(value) for key, value in known.items() if value}
 
 

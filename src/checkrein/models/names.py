@@ -70,9 +70,10 @@ def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
 
 def _reporting(kind: str) -> dict[str, Any]:
     """Gemini's client can be given a hook only as it is built."""
-    from checkrein.models.connections import followed
+    from checkrein.models.connections import OwnTransport, followed
 
-    return {"client_args": followed()} if kind == "google_genai" else {}
+    hooked = followed() | {"transport": OwnTransport()}
+    return {"client_args": hooked} if kind == "google_genai" else {}
 
 
 def _endpoint(name: str, responses: bool | None) -> BaseChatModel:

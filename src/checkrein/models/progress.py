@@ -14,26 +14,28 @@ from checkrein.concurrency import on_thread, spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.chunks import joined
 from checkrein.models.faults import BadEnvelope, Quirks
-from checkrein.models.reading import Reading, read_reply
+from checkrein.models.reading import Reading
 from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.live import LiveText
-from checkrein.models.reading.schemas import Schemas
-from checkrein.models.request import Listener
+from checkrein.models.request import Listener, Request
 from checkrein.models.turns import with_real_names
 
 T = TypeVar("T")
 
 MAX_BYTES = 64 * 2**20  # of one response; a reply of 128,000 tokens streams in about half
+_OPENING = 4096
 _CHUNK = 100  # bytes around the text of a chunk
 _LIGHT = 20_000  # bytes that may be worked on without leaving the loop
 
 
 class Progress:
     message: AIMessage  # once a stream has been followed to its end
+    reading: Reading | None = None  # of that message, if it was shown
 
     def __init__(self, on_text: Listener | None, quirks: Quirks) -> None:
         self.on_text, self.quirks = on_text, quirks
         self.began = False
+        self.opening = b""  # the first bytes of the response
         self.closing = AsyncExitStack()  # the responses, which not every client closes itself
         self._heard = time.monotonic()
         self._left = False
@@ -42,6 +44,10 @@ class Progress:
 
     def silence(self) -> float:
         return time.monotonic() - self._heard
+
+    def receive(self, block: bytes) -> None:
+        self.opening += block[: _OPENING - len(self.opening)]
+        self.hear(len(block))
 
     def hear(self, received: int = 0, parsed: int = 0) -> None:
         """Called by whoever reads the response. It raises to make them stop."""
@@ -57,9 +63,10 @@ class Progress:
         self.on_text, self._left = None, True
 
     async def follow(
-        self, stream: AsyncGenerator[AIMessage, None], schemas: Schemas, shown: bool
-    ) -> AsyncIterator[str | Reading]:
-        """If `shown`, the text that may be, piece by piece, and then the reading of the whole."""
+        self, stream: AsyncGenerator[AIMessage, None], request: Request, shown: bool
+    ) -> AsyncIterator[str | tuple[AIMessage, Reading]]:
+        """If `shown`, the text that may be, piece by piece, and then the whole reply."""
+        schemas = request.schemas
         live, chunks = LiveText(schemas), []
         async with aclosing(stream):
             async for chunk in stream:
@@ -72,10 +79,10 @@ class Progress:
             raise BadEnvelope("The stream was empty")
         self.message = with_real_names(await worked(self._size, joined, chunks), schemas)
         if shown:
-            reading = await worked(self._size, read_reply, self.message, schemas)
+            reading = self.reading = await worked(self._size, request.read, self.message)
             if not reading.feedback and (text := live.finish(reading.text)):
                 yield self._passed_on(text)
-            yield reading
+            yield self.message, reading
 
     def _note(self, chunk: AIMessage) -> str:
         """Gives the chunk's text, unless that is commentary and so no part of an answer."""

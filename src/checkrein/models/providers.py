@@ -1,12 +1,15 @@
 """How each provider differs. Its LangChain client does the rest, and is imported only if used."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
 
 from checkrein.models import dialects
 from checkrein.models.dialects import Dialect, as_tool, conservative
@@ -48,6 +51,16 @@ class Provider:
     def reads(self) -> list[str]:
         """The kinds of attachment. One of which its profile says nothing is worth a try."""
         return [kind for kind in self.media if self.profile.get(f"{kind}_inputs") is not False]
+
+    @property
+    def endpoint(self) -> str | None:
+        """Where its requests go, if that is known."""
+        return self.url
+
+    def response_id(self, reply: AIMessage, opening: bytes) -> str | None:
+        """The provider's own name for a reply, whose response began with these bytes."""
+        ids = (reply.response_metadata.get("id"), reply.id)
+        return next((str(each) for each in ids if each and not str(each).startswith("lc_")), None)
 
     def quirks(self) -> set[Quirk]:
         """Those that are known before the server has refused anything."""
@@ -177,6 +190,16 @@ class Anthropic(Hosted):
         self._thinking_budget = (model.thinking or {}).get("budget_tokens")
         self.binds_thinking = not self._thinking_budget
 
+    @property
+    def endpoint(self) -> str | None:
+        return self.model.anthropic_api_url or "https://api.anthropic.com"
+
+    def response_id(self, reply: AIMessage, opening: bytes) -> str | None:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            first = opening.partition(b"data:")[2].splitlines()[0]
+            return str(json.loads(first)["message"]["id"])  # its client drops it from a stream
+        return super().response_id(reply, opening)
+
     def connected(self) -> BaseChatModel:
         from checkrein.models.connections import http_client
 
@@ -233,6 +256,10 @@ class Gemini(Hosted):
     none = "none"
     key = "GOOGLE_API_KEY"
 
+    @property
+    def endpoint(self) -> str | None:
+        return given if isinstance(given := getattr(self.model, "base_url", None), str) else None
+
     def connected(self) -> BaseChatModel:
         # Summaries of its thoughts are its only sign of life while it thinks.
         thinks = self.model.include_thoughts is None and self.profile.get("reasoning_output")
@@ -263,6 +290,10 @@ class Ollama(Hosted):
     cap = "num_predict"
     media = ("image",)
     address = "OLLAMA_HOST"
+
+    @property
+    def endpoint(self) -> str | None:
+        return self.model.base_url or None
 
     def connected(self) -> BaseChatModel:
         from checkrein.models.connections import followed

@@ -1,44 +1,137 @@
-"""What LangGraph's "messages" stream, and so Studio, sees of a reply: the text as it was read."""
+"""What callbacks, tracers and LangGraph's streams see of a reply: its text and calls as read."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
+from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.callbacks import (
+    AsyncCallbackHandler,
+    AsyncCallbackManager,
+    AsyncCallbackManagerForLLMRun,
+)
 from langchain_core.language_models import BaseChatModel
 from langchain_core.language_models.chat_models import agenerate_from_stream
-from langchain_core.messages import AIMessageChunk
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolCall
 from langchain_core.messages.tool import tool_call_chunk
-from langchain_core.outputs import ChatGenerationChunk, ChatResult
-from langchain_core.runnables import ensure_config
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.utils.uuid import uuid7
+from langsmith import get_tracing_context, tracing_context
 
+from checkrein.callbacks import hush, only, unavoidable
 from checkrein.models.reading import Reading
 
-UNWATCHED = "nostream"  # the tag by which LangGraph leaves a model's own tokens out
+Pieces = AsyncIterator[str | tuple[AIMessage, Reading]]  # the text, and then the whole reply
 
 
-def watchers() -> list[BaseCallbackHandler]:
-    """The callback handlers that tap streams, for whose sake LangChain streams under `invoke`."""
-    callbacks = ensure_config().get("callbacks")
-    handlers = callbacks.handlers if isinstance(callbacks, BaseCallbackManager) else callbacks or ()
-    return [handler for handler in handlers if hasattr(handler, "tap_output_aiter")]
+class Relay(AsyncCallbackHandler):
+    """Stands between one request and its listeners. It is made in the request's own task.
+
+    They hear of the start as the model reports it, with its prompt and settings. The tokens and
+    the end come from here. Those who show a stream to a person hear nothing of an `internal` one.
+    """
+
+    run_inline = raise_error = True
+
+    def __init__(self, manager: AsyncCallbackManager, internal: bool) -> None:
+        self._tracing = get_tracing_context()["enabled"]
+        self._hushed, run_id = hush(), uuid7()
+        direct = unavoidable(manager)
+        others = [each for each in manager.handlers if each not in direct]
+        taps = [each for each in others if hasattr(each, "tap_output_aiter")]
+        self._graphs = [each for each in taps if type(each).__module__.startswith("langgraph")]
+        left_out = taps if internal else self._graphs
+        self._manager = only([each for each in others if each not in left_out], manager)
+        self._internal, self.wants_stream = internal, bool(taps) and not internal
+        self._run_id, self.message_id = run_id, f"lc_run--{run_id}"
+        self._run: AsyncCallbackManagerForLLMRun | None = None
+        self._output: dict[str, Any] | None = None
+        self.config = RunnableConfig(callbacks=only([self, *direct], manager), run_id=run_id)
+        # For a model that asks another inside.
+        var_child_runnable_config.set({**ensure_config(), "callbacks": only(direct, manager)})
+
+    async def on_chat_model_start(
+        self, serialized: Any, messages: Any, *, run_id: UUID, **given: Any
+    ) -> None:
+        if run_id == self._run_id:
+            self._manager.add_tags(given.pop("tags") or [], inherit=False)
+            self._manager.add_metadata(given.pop("metadata") or {}, inherit=False)
+            del given["parent_run_id"]
+            with tracing_context(
+                enabled=self._tracing is None or self._tracing
+            ):  # as before `hush`
+                [self._run] = await self._manager.on_chat_model_start(
+                    serialized, messages, run_id, **given
+                )
+
+    async def on_llm_end(self, response: LLMResult, **_: Any) -> None:
+        self._output = response.llm_output
+
+    async def show(self, pieces: Pieces) -> None:
+        """Use up `pieces`."""
+        chunks = self._tokens(pieces)
+        if self._graphs and not self._internal:
+            config = RunnableConfig(callbacks=self._graphs, run_id=self._run_id)
+            await _Repeater(chunks=chunks, cache=False).ainvoke([], config)
+        async for _ in chunks:
+            pass
+
+    async def _tokens(self, pieces: Pieces) -> AsyncIterator[ChatGenerationChunk]:
+        async for piece in pieces:
+            whole = AIMessageChunk(content=piece) if isinstance(piece, str) else _ending(*piece)
+            for part in _as_providers_send(whole) if not self._internal else ():
+                part.id = self.message_id
+                if self._run:
+                    chunk = ChatGenerationChunk(message=part)
+                    await self._run.on_llm_new_token(chunk.text, chunk=chunk)
+            yield ChatGenerationChunk(message=whole.model_copy(update={"id": self.message_id}))
+
+    async def end(self, raw: AIMessage, reading: Reading) -> AIMessage:
+        """Gives `raw` under the id by which they know it."""
+        message = AIMessage(
+            "" if reading.feedback else reading.text or reading.refusal or "",
+            id=self.message_id,
+            tool_calls=[ToolCall(name=c.name, args=c.args, id=c.id) for c in reading.calls],
+            usage_metadata=raw.usage_metadata,
+            response_metadata=raw.response_metadata,
+        )
+        run, self._run = self._run, None
+        if run:
+            generations: list[Any] = [[ChatGeneration(message=message)]]
+            await run.on_llm_end(LLMResult(generations=generations, llm_output=self._output))
+        return raw.model_copy(update={"id": self.message_id})
+
+    async def close(self, _: object, error: BaseException | None, __: object) -> None:
+        self._hushed.close()
+        if self._run and error:
+            await self._run.on_llm_error(error, response=LLMResult(generations=[]))
 
 
-async def relay(
-    pieces: AsyncIterator[str | Reading], watching: list[BaseCallbackHandler]
-) -> str | None:
-    """Use up `pieces` in view of LangGraph, if it looks. Gives the message id that it saw."""
-    if handlers := [each for each in watching if type(each).__module__.startswith("langgraph")]:
-        return (await _Relay(pieces=pieces, cache=False).ainvoke([], {"callbacks": handlers})).id
-    async for _ in pieces:
-        pass
-    return None
+def _ending(raw: AIMessage, reading: Reading) -> AIMessageChunk:
+    calls = [
+        tool_call_chunk(name=call.name, args=json.dumps(call.args), id=call.id, index=index)
+        for index, call in enumerate(reading.calls)
+    ]
+    return AIMessageChunk(
+        content="", tool_call_chunks=calls, usage_metadata=raw.usage_metadata, chunk_position="last"
+    )
 
 
-class _Relay(BaseChatModel):
-    """A chat model, since only those are listened to, that repeats what it is given."""
+def _as_providers_send(whole: AIMessageChunk) -> Iterator[AIMessageChunk]:
+    """AG-UI reads one thing from a chunk: a call's name, or else its arguments."""
+    for call in whole.tool_call_chunks:
+        opening = tool_call_chunk(name=call["name"], args="", id=call["id"], index=call["index"])
+        rest = tool_call_chunk(args=call["args"], index=call["index"])
+        yield from (AIMessageChunk(content="", tool_call_chunks=[it]) for it in (opening, rest))
+    yield whole.model_copy(update={"tool_call_chunks": [], "tool_calls": []})
 
-    pieces: Any
+
+class _Repeater(BaseChatModel):
+    """LangGraph has several kinds of stream, and only a chat model knows how to feed each."""
+
+    chunks: Any
 
     @property
     def _llm_type(self) -> str:
@@ -51,13 +144,5 @@ class _Relay(BaseChatModel):
         return await agenerate_from_stream(self._astream())
 
     async def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
-        async for piece in self.pieces:
-            if isinstance(piece, str):
-                yield ChatGenerationChunk(message=AIMessageChunk(content=piece))
-                continue
-            calls = [
-                tool_call_chunk(name=call.name, args=json.dumps(call.args), id=call.id, index=i)
-                for i, call in enumerate(piece.calls)
-            ]
-            last = AIMessageChunk(content="", tool_call_chunks=calls, chunk_position="last")
-            yield ChatGenerationChunk(message=last)
+        async for chunk in self.chunks:
+            yield chunk

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from langchain_core.messages import AIMessage, BaseMessage
 
+from checkrein.models.reading import Reading, read_reply
 from checkrein.timing import Deadline
 
 Listener = Callable[[str], None]
@@ -22,6 +23,11 @@ class Request:
     estimated_tokens: int = 0
     internal: bool = False  # the reply is the program's own, and no chat client may show it
     attachments: Mapping[str, str] = field(default_factory=dict, repr=False)  # base64, by id
+    reader: Callable[[AIMessage], Reading] | None = field(default=None, compare=False, repr=False)
+
+    def read(self, reply: AIMessage) -> Reading:
+        """The reply as its asker will take it, for those who watch it arrive."""
+        return self.reader(reply) if self.reader else read_reply(reply, self.schemas)
 
     @property
     def schemas(self) -> dict[str, Any]:

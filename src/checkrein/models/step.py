@@ -8,6 +8,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
+from checkrein.activity import during
 from checkrein.events import Event, TextEvent
 from checkrein.models.allowance import Allowance, Hold
 from checkrein.models.lineup import Lineup
@@ -62,14 +63,15 @@ class Model:
             reply = await ask()
             if (raw := await store.run(store.journal.agree, step, reply.raw, mark)) is reply.raw:
                 return reply
-        return await store.run(self._read, raw)
+        return await store.run(self.read, raw)
 
     async def ask(
         self, request: Request, task: Task, purpose: Purpose = "step", plan: Plan | None = None
     ) -> Reply:
         prompt = int(request.estimated_tokens * task["scale"])
         async with self.allowance.held(request, prompt, self.store, self.budget) as hold:
-            return await self._ask(hold, task["step"] + 1, purpose, plan)
+            with during(self.store.id, "model"):
+                return await self._ask(hold, task["step"] + 1, purpose, plan)
 
     async def _ask(self, hold: Hold, step: int, purpose: Purpose, plan: Plan | None) -> Reply:
         store, retries = self.store, list[str]()
@@ -128,7 +130,7 @@ class Model:
     def _replied(
         self, answered: Answered, hold: Hold, reserved: Usage, asked: dict[str, Any]
     ) -> Reply:
-        store, reply = self.store, self._read(answered.message)
+        store, reply = self.store, self.read(answered.message)
         used = hold.used = self.prices.used(answered, reserved.input_tokens)
         store.meter.add(_minus(used, reserved))
         for tool in reply.reading.outside[:1]:
@@ -148,7 +150,7 @@ class Model:
         store.journal.add(entry)
         return reply
 
-    def _read(self, raw: AIMessage) -> Reply:
+    def read(self, raw: AIMessage) -> Reply:
         reading = read_reply(raw, self.schemas, self.writes)
         most = int(min(len(reading.calls), self.budget.calls + _SPARE_CALLS))
         return Reply(raw, replace(reading, calls=reading.calls[:most]))

@@ -1,7 +1,7 @@
 """Everything that the program knows about one tool."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypedDict
 
@@ -98,6 +98,9 @@ class Contract:
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
     sub_agent: Any = None  # set by `Agent.as_tool`; it is run in place of `function`
+    # A LangChain tool's own, for its runs.
+    tags: Collection[str] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
 
     version: str = "1"
     roles: Collection[str] = frozenset()

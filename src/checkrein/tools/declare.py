@@ -21,6 +21,7 @@ from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract, Effect, Options
 from checkrein.tools.limits import Service
 from checkrein.tools.lint import description_warning
+from checkrein.tools.observers import as_this_run
 from checkrein.tools.settings import NONE, TEXT, Kind, check_settings
 from checkrein.tools.signatures import (
     check_callable_with,
@@ -233,8 +234,10 @@ def _through_langchain(foreign: BaseTool, schema: Schema | None) -> Contract:
         description=foreign.description,
         effect="write",
         arguments=arguments,
-        function=lambda values, _: invoke(values),
+        function=lambda values, _: invoke(values, as_this_run()),
         is_async=is_async,
+        tags=foreign.tags or (),
+        metadata=foreign.metadata or {},
     )
 
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from checkrein.state.tasks import note_outside
 from checkrein.tools.arguments import Values
 from checkrein.tools.dispatch import Conversation, Dispatch
 from checkrein.tools.gates import Gates, Situation, Writes, twin_of
+from checkrein.tools.observers import observed
 from checkrein.tools.recovery import late_results, recorded_result
 from checkrein.tools.results import shape
 from checkrein.tools.scope import Outcome, Scope
@@ -120,9 +122,14 @@ class Executor:
     async def _finish(
         self, verdict: Verdict, dispatch: Dispatch, recorded: Sequence[ToolMessage]
     ) -> Finished:
-        call, started = verdict.call, time.monotonic()
         if message := recorded_result(verdict, recorded):
             return Finished(message)
+        contract = self.toolbox.contracts.get(verdict.call.tool)
+        work = partial(self._perform, verdict, dispatch)
+        return await observed(self.scope.store.id, verdict.call, contract, work)
+
+    async def _perform(self, verdict: Verdict, dispatch: Dispatch) -> Finished:
+        call, started = verdict.call, time.monotonic()
         values = self._values.pop(call.id, None)
         async with self._in_turn(verdict) as verdict:
             edited = verdict.gates.get("approve") == "edit"

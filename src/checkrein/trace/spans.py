@@ -1,9 +1,13 @@
 """Records as OpenTelemetry spans, in the conventions for generative AI."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
+from checkrein import activity
+from checkrein.activity import Activity
 from checkrein.errors import missing_extra
 from checkrein.trace.export import json_text
 from checkrein.trace.records import Record, observers
@@ -15,6 +19,18 @@ _PLANNED = (
     *("halted", "cancelled", "spend_cap"),
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "max_tokens")
+_OPERATIONS = {"model": "chat", "call": "execute_tool"}
+_FINISH = ("finish_reason", "stop_reason", "done_reason", "stopReason", "normalized_finish_reason")
+# The conventions' name for a provider, by a word in the name of its LangChain integration.
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "vertex": "gcp.vertex_ai",
+    "google": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+    **{name: name for name in ("anthropic", "cohere", "deepseek", "groq", "ollama", "openai")},
+}
 
 
 def emit_spans(tracer_provider: Any = None, *, content: bool = False) -> Callable[[], None]:
@@ -31,6 +47,7 @@ def emit_spans(tracer_provider: Any = None, *, content: bool = False) -> Callabl
         earlier.close()
     spans = _Spans(trace, trace.get_tracer("checkrein", tracer_provider=tracer_provider), content)
     observers.append(spans)
+    activity.surrounders.append(spans.surround)
     return spans.close
 
 
@@ -46,18 +63,39 @@ class _Spans:
         with self._lock:
             if self in observers:
                 observers.remove(self)
+                activity.surrounders.remove(self.surround)
             while self._open:
                 self._open.popitem()[1].abandon()
+
+    @contextmanager
+    def surround(self, work: Activity) -> Iterator[None]:
+        """Makes its span the current one. The record that ends the work fills it in."""
+        if (root := self._open.get(work.task)) is None:  # as in a replay
+            yield
+            return
+        span = work.facts["span"] = self._start(root, work.kind, work.tool)
+        try:
+            with self._api.use_span(span, record_exception=False, set_status_on_exception=False):
+                yield
+        finally:
+            if work.facts.pop("span", None):  # it was cut off, and has no record
+                span.set_attribute("checkrein.stop", "unfinished")
+                span.end()
 
     def __call__(self, record: Record) -> None:
         if record.kind == "settle":  # an operator's act, outside any run
             return
         root, data = self._root(record), record.data
+        work = activity.current.get()
+        live = (
+            work.facts if work and (work.task, work.kind) == (record.task_id, record.kind) else {}
+        )
         if record.kind == "model":
-            self._child(root, record, self._turn(root, data), data.get("failure"))
+            facts = self._turn(root, data) | _set(_exchange(live))
+            self._child(root, record, facts, data.get("failure"), live.pop("span", None))
         elif record.kind == "call":
             error = None if data["error"] == "pending" else data["error"]
-            self._child(root, record, self._call(data), error)
+            self._child(root, record, self._call(data), error, live.pop("span", None))
         elif record.kind in ("approval", "feedback"):
             facts = {f"checkrein.{key}": data.get(key) for key in ("action", "decision")}
             root.span.add_event(f"checkrein.{record.kind}", _set(facts), _nanoseconds(record.at))
@@ -85,7 +123,7 @@ class _Spans:
         data = record.data
         model = data.get("pinned", {}).get("model", {})
         shared = {
-            "gen_ai.provider.name": model.get("provider"),
+            "gen_ai.provider.name": _provider(model.get("provider")),
             "gen_ai.request.model": model.get("name"),
             "gen_ai.conversation.id": data.get("thread_id"),
         }
@@ -109,10 +147,11 @@ class _Spans:
     def _turn(self, root: "_Root", data: dict[str, Any]) -> dict[str, Any]:
         return {
             **root.request,
-            "gen_ai.operation.name": "chat",
             "gen_ai.response.model": data.get("model"),
             "gen_ai.usage.input_tokens": data.get("input_tokens"),
             "gen_ai.usage.output_tokens": data.get("output_tokens"),
+            "gen_ai.usage.cache_read.input_tokens": data.get("cached_tokens") or None,
+            "gen_ai.usage.reasoning.output_tokens": data.get("reasoning_tokens") or None,
             "checkrein.purpose": data["purpose"],
             "checkrein.retries": len(data.get("retries", ())),
             **self._messages("output", "assistant", data.get("text"), data.get("calls", ())),
@@ -124,7 +163,6 @@ class _Spans:
             "gen_ai.tool.call.result": data["result"],
         }
         return {
-            "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": data["tool"],
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": data["id"],
@@ -145,16 +183,23 @@ class _Spans:
         ending = {"finish_reason": "tool_call" if calls else "stop"} if way == "output" else {}
         return {f"gen_ai.{way}.messages": json_text([{"role": role, "parts": parts, **ending}])}
 
-    def _child(self, root: "_Root", record: Record, facts: dict[str, Any], error: Any) -> None:
-        subject = facts.get("gen_ai.tool.name") or facts.get("gen_ai.request.model") or ""
+    def _start(self, root: "_Root", kind: str, subject: str, at: float | None = None) -> Any:
         kinds = self._api.SpanKind
-        span = self._tracer.start_span(
-            f"{facts['gen_ai.operation.name']} {subject[:64]}".strip(),
+        return self._tracer.start_span(
+            _name(kind, subject),
             context=self._api.set_span_in_context(root.span),
-            kind=kinds.CLIENT if record.kind == "model" else kinds.INTERNAL,
-            attributes=_set({**facts, "checkrein.step": record.step}),
-            start_time=_nanoseconds(record.at - record.data["seconds"]),
+            kind=kinds.CLIENT if kind == "model" else kinds.INTERNAL,
+            attributes={"gen_ai.operation.name": _OPERATIONS[kind]},
+            start_time=at and _nanoseconds(at),
         )
+
+    def _child(
+        self, root: "_Root", record: Record, facts: dict[str, Any], error: Any, span: Any
+    ) -> None:
+        subject = facts.get("gen_ai.tool.name") or facts.get("gen_ai.request.model") or ""
+        span = span or self._start(root, record.kind, subject, record.at - record.data["seconds"])
+        span.update_name(_name(record.kind, subject))
+        span.set_attributes(_set({**facts, "checkrein.step": record.step}))
         self._end(span, record.at, error)
 
     def _end(self, span: Any, at: float, error: str | None) -> None:
@@ -173,6 +218,29 @@ class _Root:
     def abandon(self) -> None:
         self.span.set_attribute("checkrein.stop", "unfinished")
         self.span.end(_nanoseconds(self.last))
+
+
+def _exchange(live: dict[str, Any]) -> dict[str, Any]:
+    """What the client noted of a turn's last request, which may have gone to a fallback."""
+    said, url = live.get("metadata", {}), urlsplit(live.get("url") or "")
+    return {
+        "gen_ai.provider.name": _provider(live.get("provider")),
+        "gen_ai.request.model": live.get("name"),
+        "gen_ai.response.model": said.get("model_name"),
+        "gen_ai.response.id": live.get("id"),
+        "gen_ai.response.finish_reasons": next(([said[k]] for k in _FINISH if said.get(k)), None),
+        "server.address": url.hostname,
+        "server.port": url.port or {"https": 443, "http": 80}.get(url.scheme),
+    }
+
+
+def _provider(integration: str | None) -> str | None:
+    known = (name for word, name in _PROVIDERS.items() if word in (integration or "").lower())
+    return next(known, integration)
+
+
+def _name(kind: str, subject: str) -> str:
+    return f"{_OPERATIONS[kind]} {subject[:64]}".strip()
 
 
 def _set(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -38,9 +38,11 @@ def stored_message(raw: AIMessage, reading: Reading, ids: Sequence[str]) -> AIMe
             key: raw.response_metadata[key] for key in raw.response_metadata.keys() & _METADATA
         }
         kept[TURN] = origin | ({"content": blocks, "metadata": metadata} if blocks else {})
+    usage = raw.usage_metadata
     return AIMessage(
         reading.text or reading.refusal or ("" if calls else _NOTHING),
         additional_kwargs=_storable(kept),
+        usage_metadata=usage if _storable(usage) == usage else None,
         tool_calls=[ToolCall(name=call.name, args=call.args, id=id_) for id_, call in calls],
     )
 

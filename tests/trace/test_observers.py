@@ -1,0 +1,190 @@
+"""What LangChain's callbacks, its tracers, its event stream and AG-UI see of a run."""
+
+import asyncio
+import json
+from unittest.mock import MagicMock
+
+import pytest
+from ag_ui.core import RunAgentInput
+from ag_ui_langgraph import LangGraphAgent
+from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import BaseTool
+from langchain_core.tracers.context import collect_runs, tracing_v2_enabled
+from langsmith import Client, traceable, tracing_context
+from support.agents import lookup_tool, scripted
+from support.endpoint import Endpoint, calls
+
+from checkrein import Agent, ContextPolicy, tool
+from checkrein.testing import call
+
+THREAD = {"configurable": {"thread_id": "t"}}
+WRITTEN_CALL = '<tool_call>{"name": "lookup", "arguments": {"key": "a"}}</tool_call>'
+ANSWER = "<think>SECRET</think>今天是晴天。"
+
+
+class Heard(BaseCallbackHandler):
+    def __init__(self):
+        self.tokens, self.replies, self.tools, self.errors = [], [], [], []
+
+    def on_llm_new_token(self, token, **_):
+        self.tokens.append(token)
+
+    def on_llm_end(self, response, **_):
+        self.replies.append(response.generations[0][0].message)
+
+    def on_llm_error(self, error, **_):
+        self.errors.append(error)
+
+    def on_tool_start(self, serialized, text, *, inputs, **_):
+        self.tools.append([serialized["name"], inputs])
+
+    def on_tool_end(self, output, **_):
+        self.tools[-1].append(output)
+
+
+@traceable
+def fetch(key):
+    return RunnableLambda(str.upper, name="inner").invoke(key)
+
+
+class Lookup(BaseTool):
+    name: str = "lookup"
+    description: str = "Look up the value that is stored under a key."
+    tags: list[str] = ["shop"]  # noqa: RUF012
+
+    def _run(self, key: str) -> str:
+        return fetch(key)
+
+
+def plain_lookup(key: str) -> str:
+    """Look up the value that is stored under a key."""
+    return fetch(key)
+
+
+LOOKUPS = [tool(each, effect="read", name="lookup") for each in (Lookup(), plain_lookup)]
+
+
+def events(agent, text="Go."):
+    async def collect():
+        return [e async for e in agent.graph.astream_events({"messages": text}, THREAD)]
+
+    return asyncio.run(collect())
+
+
+def streamed(seen):
+    return "".join(e["data"]["chunk"].text for e in seen if e["event"] == "on_chat_model_stream")
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("streams", [False, True])
+def test_callbacks_hear_each_reply_as_it_was_read_and_each_call_once(lookup, streams):
+    agent, _ = scripted([WRITTEN_CALL, call("lookup", wrong=1), ANSWER], lookup)
+    config = {"callbacks": [heard := Heard()]}
+    result = (
+        [*agent.stream("Go.", config=config)][-1].result
+        if streams
+        else agent.run("Go.", config=config)
+    )
+    stored = [message for message in result.messages if message.type == "ai"]
+    assert [(m.id, m.text, m.tool_calls) for m in heard.replies] == [
+        (m.id, m.text, m.tool_calls) for m in stored
+    ]
+    assert "".join(heard.tokens) == ("今天是晴天。" if streams else "")
+    good, bad = (message for message in result.messages if message.type == "tool")
+    assert heard.tools == [["lookup", {"key": "a"}, good], ["lookup", {"wrong": 1}, bad]]
+
+
+def test_usage_is_counted_once_and_stays_with_the_stored_reply():
+    with Endpoint(calls(("lookup", {"key": "a"})), ANSWER) as server:
+        agent = Agent(server.model(), [lookup_tool()])
+        with get_usage_metadata_callback() as counted:
+            result = agent.run("Go.")
+    [usage] = counted.usage_metadata.values()
+    stored = [m.usage_metadata["input_tokens"] for m in result.messages if m.type == "ai"]
+    assert usage["input_tokens"] == sum(stored) == result.usage.input_tokens > 0
+
+
+def test_a_request_that_fails_ends_its_run():
+    agent, _ = scripted([ValueError("down")])
+    agent.run("Go.", config={"callbacks": [heard := Heard()]})
+    assert [str(error) for error in heard.errors] == ["down"] and not heard.replies
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("switch", [tracing_v2_enabled, tracing_context])
+def test_langsmith_gets_one_tree_with_a_tools_own_runs_under_its_call(lookup, switch):
+    client = MagicMock(spec=Client)
+    agent, _ = scripted([WRITTEN_CALL, ANSWER], lookup)
+    on = {"enabled": True} if switch is tracing_context else {}
+    with switch(client=client, **on):
+        agent.run("Go.")
+    made = [each.kwargs for each in client.create_run.call_args_list]
+    names = {run["id"]: run["name"] for run in made}
+    tree = [(run["name"], names.get(run.get("parent_run_id"))) for run in made]
+    assert len(names) == len(made) == client.update_run.call_count
+    assert tree.count(("ScriptedModel", "model")) == sum(r["run_type"] == "llm" for r in made) == 2
+    assert {("lookup", "execute_tools"), ("fetch", "lookup"), ("inner", "fetch")} <= set(tree)
+    assert [name for name, parent in tree if parent is None] == ["checkrein"]
+    ended = str([each.kwargs["outputs"] for each in client.update_run.call_args_list])
+    assert "今天是晴天" in ended and "SECRET" not in ended
+
+
+def test_a_collector_gets_each_run_once_with_the_tools_tags():
+    agent, _ = scripted([WRITTEN_CALL, ANSWER], LOOKUPS[0])
+    with collect_runs() as collected:
+        agent.run("Go.")
+    runs = [run for run in collected.traced_runs if run.run_type != "chain"]
+    assert [run.run_type for run in runs] == ["llm", "tool", "llm"]
+    assert "shop" in runs[1].tags and "SECRET" not in str(runs[2].outputs)
+
+
+def test_the_event_stream_has_cleaned_text_and_each_tool_run():
+    seen = events(scripted([WRITTEN_CALL, ANSWER], LOOKUPS[0])[0])
+    kinds = [e["event"] for e in seen if e["event"].endswith(("model_end", "tool_end"))]
+    assert kinds == ["on_chat_model_end", "on_tool_end", "on_chat_model_end"]
+    assert streamed(seen) == "今天是晴天。" and "SECRET" not in str(seen)
+
+
+def test_no_stream_shows_the_summary_of_evicted_history(tmp_path):
+    def script(messages):
+        return "A reply. " * 80 if messages[-1].text.startswith("Question") else "DIGEST"
+
+    options = {"window": 1500, "context": ContextPolicy(summarise=True)}
+    agent, model = scripted(script, storage=tmp_path / "runs.db", **options)
+    shown = "".join(streamed(events(agent, f"Question {n}?")) for n in range(10))
+    assert len(model.requests) > 10 and "DIGEST" not in shown
+
+
+def test_ag_ui_shows_text_calls_results_and_an_approval(tmp_path):
+    @tool(effect="write")
+    def refund(order: str) -> str:
+        """Pay the price of an order back."""
+        return "paid"
+
+    def turn(messages=(), **more):
+        async def collect():
+            ids = {"thread_id": "t", "run_id": "r", "state": {}, "forwarded_props": {}}
+            given = RunAgentInput(messages=[*messages], tools=[], context=[], **ids, **more)
+            served = LangGraphAgent(name="desk", graph=agent.graph, emit_interrupt_outcome=True)
+            return [event async for event in served.run(given)]
+
+        return asyncio.run(collect())
+
+    def of(seen, kind):
+        return [event for event in seen if event and event.type.value == kind]
+
+    script = [WRITTEN_CALL, [call("lookup", key="b"), call("refund", order="甲")], ANSWER]
+    agent, _ = scripted(script, LOOKUPS[0], refund, writes="ask", storage=tmp_path / "runs.db")
+    seen = turn([{"id": "u1", "role": "user", "content": "Go."}])
+    started = [event.tool_call_id for event in of(seen, "TOOL_CALL_START")]
+    arguments = [json.loads(event.delta) for event in of(seen, "TOOL_CALL_ARGS")]
+    assert arguments == [{"key": "a"}, {"key": "b"}, {"order": "甲"}]
+    assert [event.tool_call_id for event in of(seen, "TOOL_CALL_RESULT")] == started[:1]
+    [pause] = of(seen, "RUN_FINISHED")[0].outcome.interrupts
+    [action] = pause.metadata["langgraph"]["raw"]["action_requests"]
+    decided = {"decisions": [{"type": "approve", "action_id": action["id"]}]}
+    seen = turn(resume=[{"interrupt_id": pause.id, "status": "resolved", "payload": decided}])
+    results = {e.tool_call_id: json.loads(e.content)["data"] for e in of(seen, "TOOL_CALL_RESULT")}
+    assert results == {started[1]: "B", started[2]: "paid"}
+    assert "".join(event.delta for event in of(seen, "TEXT_MESSAGE_CONTENT")) == "今天是晴天。"
