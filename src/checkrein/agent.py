@@ -93,6 +93,7 @@ class Agent(Generic[OutputT]):
         redact: Callable[[str], str] | None = None,
         provider_tools: Sequence[dict[str, Any]] = (),
         name: str = "",
+        unattended: bool = False,
         on_pending: Callable[[Action], object] | None = None,
         caps: Caps = (),
         chat_ui: bool = False,
@@ -129,6 +130,7 @@ class Agent(Generic[OutputT]):
             context=context,
             contract=contract,
             redact=redact,
+            unattended=unattended,
             on_pending=on_pending,
             chat_ui=chat_ui,
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file

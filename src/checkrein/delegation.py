@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from langchain_core.callbacks import BaseCallbackManager
-from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 
 from checkrein.driver import Driver
 from checkrein.errors import Code, ToolError, UsageError
 from checkrein.feed import SubFeed
+from checkrein.opening import delegated_request
 from checkrein.result import Result
 from checkrein.run import Caller
 from checkrein.setup import Setup
@@ -51,6 +51,7 @@ class SubAgent:
             toolbox=toolbox.without_writes() if writes == "off" else toolbox,
             writes=writes,
             budget=self.budget or parent.budget,
+            unattended=parent.unattended or self.setup.unattended,
             caps=parent.caps,
             on_pending=parent.on_pending,
             open_database=parent.open_database,
@@ -66,7 +67,7 @@ class SubAgent:
             parent.setup.drivers[self] = Driver(self.under(parent.setup))
         driver: Driver = parent.setup.drivers[self]
         caller = self._caller(driver.setup, job, parent)
-        request = HumanMessage(job.values.copy()["task"], id=caller.address)
+        request = delegated_request(job.values.copy()["task"], str(caller.address))
         result = await driver.delegated(caller, request)
         if await store.run(outside_tool, store.database, store.thread):
             outcome.served_by = replace(job.contract, outside=True)

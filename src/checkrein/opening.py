@@ -33,6 +33,11 @@ def call_request(tool: str, args: dict[str, Any], name: str) -> HumanMessage:
     return HumanMessage(text, id=name, additional_kwargs={GIVEN: given})
 
 
+def delegated_request(task: str, name: str) -> HumanMessage:
+    """A parent's words, which must not pass for the user's."""
+    return HumanMessage(task, id=name, additional_kwargs={GIVEN: {}})
+
+
 def news_request(tickets: Sequence[str]) -> HumanMessage:
     """Opens a task that goes on with calls which earlier tasks left waiting."""
     given = {"tickets": [*tickets]}

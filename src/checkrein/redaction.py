@@ -144,6 +144,9 @@ class Redactor:
         text = lower(text)
         return {text[start:end] for start, end, _ in self._recalled(text)}
 
+    def remembered(self) -> list[str]:
+        return [*self._learned]
+
     def remember(self, value: object) -> None:
         """Mask this value wherever it stands from now on."""
         forms = {lower(str(value).strip())}

@@ -44,6 +44,7 @@ class Result(Generic[OutputT]):
     summary: str | None  # what is known, when `Budget.summary` spent a step on saying so
     unverified: bool  # the answer was given although a read had failed
     sources: Sequence[Source]
+    unknown_links: Sequence[str] = ()  # links and images of the answer that have no origin
     pending: Sequence[Action]  # writes that await a decision
     waiting: Sequence[Wait] = ()  # calls whose result is to come later
     actions: Sequence[Action]  # writes that were started or shadowed, and any still unsettled
@@ -87,6 +88,7 @@ def load_result(
         summary=ending.get("summary"),
         unverified=ending.get("unverified", False),
         sources=[source for source in cited.values() if source],
+        unknown_links=ending.get("unknown_links", []),
         pending=task.pending,
         waiting=task.waiting,
         actions=find_actions(database, mine, task.id, task.thread_id),

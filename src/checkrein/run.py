@@ -36,9 +36,10 @@ from checkrein.state.history import History, receipt
 from checkrein.state.journal import Journal
 from checkrein.state.lease import Lease
 from checkrein.state.meter import Meter
+from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
 from checkrein.state.records import Brief
-from checkrein.state.schema import Task
+from checkrein.state.schema import CALL, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
 from checkrein.timing import Deadline
@@ -46,6 +47,7 @@ from checkrein.tools.checks import awaited_hook, call_hook
 from checkrein.tools.decisions import Approvals
 from checkrein.tools.executor import Executor
 from checkrein.tools.limits import Limit
+from checkrein.tools.origins import Origins
 from checkrein.tools.scope import Job, Scope
 
 T = TypeVar("T")
@@ -243,7 +245,14 @@ class Caller:
         }
         above: tuple[Job, ...] = ()
         writing = asyncio.Lock() if toolbox.sub_agents or self.shared else None
+        origins = Origins(
+            OriginIndex(store.database, store.thread),
+            toolbox.sensitive,
+            tracked=bool(toolbox.targets),
+            hears_user=not any(node.startswith(CALL) for node in self.place.nodes),
+        )
         if job := self.parent:
+            origins = job.scope.origins
             above, writing, limits = (*job.scope.above, job), job.scope.writing, job.scope.limits
         scope = Scope(
             store=store,
@@ -256,6 +265,8 @@ class Caller:
             on_pending=setup.on_pending,
             answering=answering,
             delegate=lambda job: job.contract.sub_agent.serve(job, self),
+            origins=origins,
+            unattended=setup.unattended,
             above=above,
             writing=writing,
         )

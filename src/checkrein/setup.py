@@ -43,6 +43,7 @@ Instructions = str | Callable[[Principal, Any], str | Awaitable[str]]
 INSTRUCTIONS = TEXT | function_of("principal", "deps")
 _KINDS = {
     "name": TEXT,
+    "unattended": FLAG,
     "instructions": INSTRUCTIONS,
     "on_pending": function_of("action") | NONE,
     "chat_ui": FLAG,
@@ -72,6 +73,7 @@ class Setup:
     context: ContextPolicy
     contract: TaskContract
     redact: Callable[[str], str] | None
+    unattended: bool
     on_pending: Callable[[Action], object] | None
     chat_ui: bool
 

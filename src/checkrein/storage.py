@@ -24,7 +24,9 @@ from checkrein.trace.records import Trace, announce, load_trace
 
 _PARTS = {  # of a thread, by table, in the order in which they are deleted
     **dict.fromkeys(("trace", "results"), "task IN (SELECT id FROM rein_tasks WHERE thread = ?)"),
-    **dict.fromkeys(("actions", "waits", "attachments", "gauges"), "thread = ?"),
+    **dict.fromkeys(
+        ("actions", "waits", "attachments", "words", "origins", "gauges"), "thread = ?"
+    ),
     "threads": "id = ?",
     "tasks": "thread = ?",
 }

@@ -21,6 +21,8 @@ async def finish(state: State, run: Run) -> Update:
     elif run.budget.summary and stop in _SUMMARISED:
         summary = await summarise_task(task, state["context"], history, run.window, run.model)
     answer = state["answer"] if state["output"] is None else state["output"]
+    origins = run.executor.scope.origins
+    links = await run.store.run(origins.unknown_links, answer or summary, history.messages)
     ending = Ending(
         detail=state["detail"],
         answer=state["answer"],
@@ -29,6 +31,7 @@ async def finish(state: State, run: Run) -> Update:
         sources=[source for source in cited(answer) if source in history.sources],
         # The program cannot tell an honest "could not get it" from a guess, so it marks both.
         unverified=stop == Stop.answered and bool(history.task.failing),
+        unknown_links=links,
         direct=task.get("direct", False),
     )
     await run.store.stop(task["step"], stop, ending)

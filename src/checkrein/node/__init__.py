@@ -48,6 +48,7 @@ def tool_node(
     principal: Principal | None = None,
     budget: Budget | None = None,
     redact: Callable[[str], str] | None = None,
+    unattended: bool = False,
     on_pending: Callable[[Action], object] | None = None,
     name: str = "tools",
     messages_key: str = "messages",
@@ -63,6 +64,7 @@ def tool_node(
         principal=principal,
         budget=budget,
         redact=redact,
+        unattended=unattended,
         on_pending=on_pending,
     )
     return GovernedTools(agent, name, messages_key)

@@ -69,6 +69,13 @@ _FORMAT_2 = (
     "CREATE INDEX rein_waits_inbox ON rein_waits (status, tenant)",
     """CREATE TABLE rein_attachments (
         thread TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (thread, id))""",
+    """CREATE TABLE rein_words (
+        thread TEXT NOT NULL, name TEXT NOT NULL, body TEXT NOT NULL,
+        PRIMARY KEY (thread, name))""",
+    """CREATE TABLE rein_origins (
+        seq {serial}, thread TEXT NOT NULL, token TEXT NOT NULL, name TEXT NOT NULL, note TEXT,
+        UNIQUE (thread, token, name))""",
+    "CREATE INDEX rein_origins_order ON rein_origins (thread, token, seq)",
     "CREATE INDEX rein_gauges_thread ON rein_gauges (thread)",
     "INSERT INTO rein_format VALUES (2)",
 )

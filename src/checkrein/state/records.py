@@ -22,7 +22,7 @@ from checkrein.redaction import Redactor
 from checkrein.state.budget import Budget, Stop, Usage
 from checkrein.state.history import GIVEN, attached, receipt
 from checkrein.state.principal import Principal
-from checkrein.state.schema import Plan
+from checkrein.state.schema import Origin, Plan
 
 Json = dict[str, Any]
 Kind = Literal["start", "model", "feedback", "approval", "call", "settle", "resume", "stop"]
@@ -214,6 +214,7 @@ class Called(Entry):
     args: Json
     repairs: Sequence[str]
     gates: dict[str, str]
+    origins: Sequence[Origin]
     version: str | None  # of the tool, if the call got as far as that
     action: str | None
     seconds: float
@@ -229,6 +230,7 @@ class Called(Entry):
             tool=result.name,
             args=self.args,
             result=_page_masked(result, redact),
+            origins=self.origins or None,
             repairs=self.repairs or None,
         )
         # A file in a sensitive field is masked with it.
@@ -254,7 +256,7 @@ class Called(Entry):
         message = {"type": "tool", "data": {name: getattr(self.result, name) for name in fields}}
         # A person's rejection has no effect to protect, and a rewound pause may be approved.
         final = not self.stop and self.gates.get("approve") != "reject"
-        return {"args": self.args, "message": message, "final": final}
+        return {"args": self.args, "message": message, "final": final, "origins": self.origins}
 
 
 def _page_masked(result: ToolMessage, redact: Redactor) -> str:
@@ -287,6 +289,7 @@ class Ending:
     sources: Sequence[str] = ()
     unverified: bool = False
     pending: Sequence[Json] = ()
+    unknown_links: Sequence[str] = ()
     direct: bool = False  # the output is a tool's result, and not of the agent's type
 
 
@@ -301,7 +304,10 @@ class Ended(Entry):
         end = self.ending
         facts: Json = {"stop": self.stop.value, "usage": vars(self.usage)}
         if end.pending:
-            facts["pending"] = [{**each, **redact({"args": each["args"]})} for each in end.pending]
+            facts["pending"] = [
+                {**each, **_said(redact, args=each["args"], reason=each["reason"])}
+                for each in end.pending
+            ]
         else:
             facts |= {"sources": [*end.sources], "unverified": end.unverified}
         return facts | _said(

@@ -117,6 +117,15 @@ class Plan(TypedDict):
     summary: NotRequired[str]
 
 
+class Origin(TypedDict):
+    """Where one value of a call came from."""
+
+    argument: str
+    value: str
+    origin: str | None  # in words, or None if it has none
+    target: bool  # or else an address inside another argument
+
+
 class StoredCall(TypedDict):
     """A call or its verdict, as JSON. `tools/verdicts.py` has the types that it stands for."""
 
@@ -130,6 +139,7 @@ class StoredCall(TypedDict):
     error: NotRequired[list[str]]  # code and message, when a gate refused it
     fingerprint: NotRequired[str]
     notes: NotRequired[dict[str, Any]]  # shown to the model beside the result
+    origins: NotRequired[list[Origin]]
     values: NotRequired[dict[str, Any]]  # `args` with the defaults that were made for this call
     action: NotRequired[str]
     shown: NotRequired[dict[str, Any]]  # what the tool is to get

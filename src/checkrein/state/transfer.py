@@ -12,10 +12,10 @@ from checkrein.state import gauges
 from checkrein.state.postgres import PostgresDatabase, escaped, put_checkpoint, stock_saver
 from checkrein.state.sqlite import SqliteDatabase
 
-_TABLES = [
-    f"rein_{name}"
-    for name in ("threads", "tasks", "actions", "trace", "results", "waits", "attachments")
-]
+_TABLES = (
+    *("rein_threads", "rein_tasks", "rein_actions", "rein_trace", "rein_results"),
+    *("rein_waits", "rein_attachments", "rein_words", "rein_origins"),
+)
 _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
 
 

@@ -52,9 +52,9 @@ def pending(verdicts: Sequence[Verdict]) -> list[dict[str, Any]]:
     """The actions that await a decision, with the values that their tools are to get."""
     return [
         {
-            "id": each.intent.action,
+            "id": each.action,
             "tool": each.call.tool,
-            "args": each.call.args if each.intent.shown is None else each.intent.shown,
+            "args": each.shown,
             "reason": each.reason,
         }
         for each in verdicts
@@ -120,7 +120,7 @@ async def decide(
     scope: Scope,
 ) -> list[Verdict]:
     """The verdicts after these decisions. One bad decision refuses them all. Nothing is stored."""
-    waiting = {each.intent.action: each for each in verdicts if isinstance(each, Awaiting)}
+    waiting = {each.action: each for each in verdicts if isinstance(each, Awaiting)}
     decided: dict[str, Verdict] = {}
     for decision in given.decisions:
         if (asked := waiting.pop(decision.action_id, None)) is None:
@@ -140,7 +140,7 @@ async def decide(
         found = findings(
             asked,
             gates=asked.gates | {"approve": decision.type},
-            intent=replace(asked.intent, approver=given.approver),
+            intent=asked.intent and replace(asked.intent, approver=given.approver),
         )
         why = ToolError("rejected", f"A person rejected this. {decision.message or ''}".strip())
         rejected = decision.type == "reject"
@@ -201,6 +201,7 @@ async def _edited(asked: Awaiting, edit: Edit | None, contract: Contract, scope:
         call=replace(asked.call, args=args),
         fingerprint=values.fingerprint,
         values=values.args,
+        origins=[],
         notes=asked.notes | {"edited_by_a_person": edit.args},
-        intent=replace(asked.intent, shown=values.shown, contract=contract.hash),
+        intent=asked.intent and replace(asked.intent, shown=values.shown, contract=contract.hash),
     )

@@ -18,6 +18,7 @@ from checkrein.tools.settings import (
     NONE,
     PERIOD,
     SECONDS,
+    Kind,
     check_settings,
     hook_of,
     instance_of,
@@ -45,6 +46,8 @@ class Options(TypedDict, total=False):
     fields: Collection[str]
     sensitive: Collection[str]
     outside: bool
+    targets: Collection[str]
+    trusted_fields: Mapping[str, Collection[str]]
     fresh_for: float
     stale_for: float
     data_version: Version | None
@@ -78,6 +81,11 @@ _KINDS = {
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
     "rule": hook_of("args") | NONE,
     "authorize": _JUDGE | NONE,
+    "targets": NAMES,
+    "trusted_fields": Kind(
+        "a dict from each field to the arguments that it may fill",
+        lambda v: isinstance(v, Mapping) and all(map(NAMES.fits, [v, *v.values()])),
+    ),
     "timeout": PERIOD,
     "expires_in": PERIOD | NONE,
     "attempts": COUNT,
@@ -113,6 +121,8 @@ class Contract:
     fields: Collection[str] = frozenset()
     sensitive: Collection[str] = frozenset()
     outside: bool = False
+    targets: Collection[str] = ()
+    trusted_fields: Mapping[str, Collection[str]] = field(default_factory=dict)
 
     fresh_for: float = 0
     stale_for: float = 0
@@ -133,6 +143,9 @@ class Contract:
         check_settings(f"Tool {self.name!r}", vars(self), **_KINDS)
         for name in _NAME_LISTS:
             object.__setattr__(self, name, as_names(getattr(self, name)))
+        object.__setattr__(self, "targets", sorted(as_names(self.targets)))
+        trusted = {name: sorted(as_names(fills)) for name, fills in self.trusted_fields.items()}
+        object.__setattr__(self, "trusted_fields", trusted)
         if self.approvers and self.approval is False:
             object.__setattr__(self, "approval", True)
         if problem := self._problem():
@@ -145,6 +158,13 @@ class Contract:
             for name in names:
                 if effect != self.effect and getattr(self, name):
                     return f'{name} applies only to effect="{effect}"'
+        for target in self.targets:
+            if target.partition(".")[0] not in (
+                known := self.arguments.schema.get("properties", {})
+            ):
+                return f"the target {target!r} is none of its arguments ({', '.join(known)})"
+        if self.sub_agent and self.trusted_fields:
+            return "a sub-agent's answer is a model's words, so none of its fields can be trusted"
         if self.sub_agent and (self.effect != "read" or self.fresh_for or self.stale_for):
             return 'a sub-agent takes effect="read" and no cache. Its own writes pass the gates'
         if self.fallback and (self.sub_agent or self.fallback.sub_agent):

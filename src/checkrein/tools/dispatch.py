@@ -68,7 +68,8 @@ class Dispatch:
         outcome, ticket = Outcome(), verdict.ticket(self.scope.store.id)
         try:
             if (wait := self.waited.get(ticket)) and self._hear(wait, verdict, outcome):
-                pass
+                if not wait.lasting and self.scope.origins.tracked:
+                    await self.scope.store.run(self.scope.origins.note_answer, outcome.data)
             elif verdict.intent:
                 outcome.data = await self._write(verdict, verdict.intent, values, outcome)
             else:

@@ -71,7 +71,9 @@ class Executor:
             allowed = await store.run(store.meter.share_calls, asked)
             for tool in outside[:1]:  # a sub-agent knows the thread's mark, and not its messages
                 await store.run(note_outside, store.database, store.thread, tool)
-        situation = Situation(step, offered, history.task, allowed, outside)
+        if self.scope.origins.tracked:
+            await store.run(self.scope.origins.note, history.messages)
+        situation = Situation(step, offered, history, allowed, outside)
         gates = Gates(self.scope, self.toolbox.contracts, self.writes, situation, self._values)
         numbered = enumerate(calls, asked - len(calls) + 1)
         verdicts = [await gates.judge(call, number) for number, call in numbered]
@@ -163,6 +165,8 @@ class Executor:
         )
         if self.toolbox.sensitive:
             store.learn(outcome.data)  # all of it, and not only the page shown
+        if self.scope.origins.tracked and outcome.served_by and not outcome.error:
+            self.scope.origins.note_result(outcome.served_by, call.source, outcome.data)
         if receipt(message).get("outside"):
             note_outside(store.database, store.thread, call.tool)
         entry = Called(
@@ -171,6 +175,7 @@ class Executor:
             args=call.args,
             repairs=call.repairs,
             gates=verdict.gates,
+            origins=verdict.origins,
             version=outcome.served_by.version if outcome.served_by else None,
             action=verdict.intent.action if verdict.intent else None,
             seconds=seconds,

@@ -10,12 +10,13 @@ from checkrein.errors import ToolError
 from checkrein.redaction import hidden_in
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped, exhausted
-from checkrein.state.history import Progress
+from checkrein.state.history import History
 from checkrein.state.tasks import outside_tool
 from checkrein.state.waits import Wait
 from checkrein.tools.arguments import Values, fingerprint
 from checkrein.tools.checks import authorise, check_rule, holds, validate
 from checkrein.tools.contract import Contract
+from checkrein.tools.origins import SENSITIVE
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Awaiting, Call, Intent, Ready, Refused, Verdict, findings
 from checkrein.tools.waits import still_waiting, waiting_twin
@@ -30,7 +31,7 @@ class Situation:
 
     step: int
     offered: Collection[str]
-    progress: Progress  # it counts this reply's calls, but none of their results
+    history: History  # it counts this reply's calls, but none of their results
     calls: float  # how many the task may make
     outside: Collection[str] = ()  # tools that have brought outside content
 
@@ -46,7 +47,7 @@ class Gates:
     values: dict[str, Values] = field(default_factory=dict)  # of the calls that passed, by id
 
     def __post_init__(self) -> None:
-        before = self.situation.progress
+        before = self.situation.history.task
         # What the task's progress will be if the calls so far succeed.
         self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
         self._after_write = False
@@ -79,7 +80,12 @@ class Gates:
         self.values[call.id] = values
         made = None if values.args == call.args else values.args
         ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
-        verdict = await self._plan(ready, contract, values) if contract.effect == "write" else ready
+        if contract.targets:
+            origins = await scope.store.run(scope.origins.trace, contract, call.args, values)
+            ready = replace(ready, origins=origins)
+        verdict = await (self._plan if contract.effect == "write" else self._read)(
+            ready, contract, values
+        )
         if doubt and isinstance(verdict, Awaiting):  # nobody is asked about what is refused now
             when = "This was checked before the earlier writes of this reply ran."
             gates = {name: doubt.code if said == LATER else said for name, said in gates.items()}
@@ -128,6 +134,16 @@ class Gates:
         hint = {"hint": "You have asked this before. Asking again ends the task."}
         return None, hint if times == limit > 1 else {}
 
+    async def _read(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
+        """A read can carry data out too, as in the URL that it fetches."""
+        if not contract.targets or not (planted := await self._planted(ready, contract, values)):
+            return ready
+        if self.scope.unattended:
+            return _unattended(ready, planted)
+        call = replace(ready.call, ticket=ready.ticket(self.scope.store.id))
+        gates = ready.gates | {"approve": "ask"}
+        return Awaiting(**findings(ready, call=call, gates=gates), reason=planted)
+
     async def _plan(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """Name the action that a write stands for, and say whether a person must approve it."""
         store, key = self.scope.store, values.fingerprint
@@ -146,7 +162,10 @@ class Gates:
                 **findings(ready, gates=ready.gates | {"approve": "pending"}), error=waiting
             )
         if not action:
-            reason = await self._why_ask(contract, values)
+            planted = await self._planted(ready, contract, values)
+            if planted and self.scope.unattended:
+                return _unattended(ready, planted)
+            reason = await self._why_ask(contract, values, planted)
             action = own if reason else first or own
         if action == own:
             self._planned.note_write(key, own)
@@ -159,7 +178,7 @@ class Gates:
         )
         if not reason:
             return replace(ready, intent=intent)
-        if first and (self.scope.writing or key in self.situation.progress.written):
+        if first and (self.scope.writing or key in self.situation.history.task.written):
             reason += " An identical write was already done in this task."
         gates = ready.gates | {"approve": "ask"}
         return Awaiting(**findings(ready, intent=intent, gates=gates), reason=reason)
@@ -177,23 +196,38 @@ class Gates:
         )
         return twin.id if twin else None
 
-    async def _why_ask(self, contract: Contract, values: Values) -> str | None:
-        scope, store, reasons = self.scope, self.scope.store, []
-        if self.writes == "ask":
-            reasons.append("Every write needs approval.")
-        elif await holds(contract.approval, contract, values, scope, safe=True):
-            reasons.append(f"{contract.name} demands approval for these arguments.")
+    async def _planted(self, ready: Ready, contract: Contract, values: Values) -> str | None:
+        """Why outside content may be behind this call, if it may."""
+        scope, store = self.scope, self.scope.store
         source = next(iter(self.situation.outside), None) or await store.run(
             outside_tool, store.database, store.thread
         )
-        if source and not await holds(contract.vouch, contract, values, scope, safe=False):
-            reasons.append(
-                f"This thread has read outside content (through {source}), "
-                "which may have planted the request."
-            )
+        if not source:
+            return None
+        doubts, asked = [], (ready.origins, values, self.situation.history)
+        if contract.targets and not (doubts := await store.run(scope.origins.doubts, *asked)):
+            return None
+        vouched = await holds(contract.vouch, contract, values, scope, safe=False)
+        if vouched and SENSITIVE not in doubts:
+            return None
+        general = f"This thread has read outside content (through {source}), which may have planted"
+        return " ".join([f"{general} the request.", *doubts])
+
+    async def _why_ask(self, contract: Contract, values: Values, planted: str | None) -> str | None:
+        reasons = []
+        if self.writes == "ask":
+            reasons.append("Every write needs approval.")
+        elif await holds(contract.approval, contract, values, self.scope, safe=True):
+            reasons.append(f"{contract.name} demands approval for these arguments.")
+        reasons += [planted] if planted else []
         if reasons and (hidden := hidden_in(values.shown)):
             reasons.append(f"The arguments hold invisible characters: {' '.join(hidden[:10])}.")
         return " ".join(reasons) or None
+
+
+def _unattended(ready: Ready, planted: str) -> Refused:
+    error = ToolError("forbidden", f"Nobody is there to approve this. Go on without it. {planted}")
+    return Refused(**findings(ready, gates=ready.gates | {"approve": error.code}), error=error)
 
 
 def twin_of(verdict: Verdict, contract: Contract, scope: Scope) -> ledger.Action | None:

@@ -17,6 +17,7 @@ from checkrein.tools.arguments import Values
 from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
 from checkrein.tools.limits import Limit
+from checkrein.tools.origins import Origins
 from checkrein.tools.values import is_empty
 from checkrein.tools.verdicts import Call, Verdict
 
@@ -36,6 +37,8 @@ class Scope:
     # LangChain's settings under which a tool's `interrupt()` gets these answers.
     answering: Callable[[Sequence[Any]], dict[str, Any]]
 
+    origins: Origins
+    unattended: bool = False  # what outside content may have planted is refused, not asked about
     delegate: Callable[["Job"], Awaitable[Any]]  # runs a call to a sub-agent
     above: tuple["Job", ...] = ()  # the calls by which this task was delegated, outermost first
     writing: asyncio.Lock | None = None  # set when several agents share the task

@@ -34,8 +34,11 @@ class Toolbox:
         self.outside = {c.name for c in self._with_fallbacks() if c.outside}
         self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
         self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
+        self.targets = {name for c in self.contracts.values() for name in c.targets}
+        self.targets.update(*(each.setup.toolbox.targets for each in self.sub_agents.values()))
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         self._check_services()
+        self._check_trusted_fields()
         for warning in duplicate_warnings([contract.spec for contract in self._usable]):
             warnings.warn(warning, stacklevel=4)
 
@@ -60,6 +63,17 @@ class Toolbox:
     def _with_fallbacks(self) -> list[Contract]:
         contracts = list(self.contracts.values())
         return contracts + [contract.fallback for contract in contracts if contract.fallback]
+
+    def _check_trusted_fields(self) -> None:
+        """Only a warning, since a parent agent or a sibling may have the target."""
+        for contract in self._with_fallbacks():
+            for name, arguments in contract.trusted_fields.items():
+                for argument in sorted({*arguments} - self.targets):
+                    warnings.warn(
+                        f"Tool {contract.name!r} trusts its field {name!r} for the argument "
+                        f"{argument!r}, but no tool of this agent has that among its targets.",
+                        stacklevel=5,
+                    )
 
     def _check_services(self) -> None:
         services: dict[str, Service] = {}

@@ -7,7 +7,7 @@ from typing import Any, cast
 from checkrein.digests import digest
 from checkrein.errors import Code, ToolError
 from checkrein.state.budget import Stop, Stopped
-from checkrein.state.schema import StoredCall
+from checkrein.state.schema import Origin, StoredCall
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,14 @@ class Judged:
     fingerprint: str | None = None
     values: dict[str, Any] | None = None  # the arguments, if validation made defaults for them
     notes: dict[str, Any] = field(default_factory=dict)  # shown to the model beside the result
+    origins: list[Origin] = field(default_factory=list)
     intent: Intent | None = None
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The values that its tool is to get."""
+        shown = self.intent.shown if self.intent else self.values
+        return self.call.args if shown is None else shown
 
     def ticket(self, task: str) -> str:
         """What the call is known by while it waits, also once its task is over."""
@@ -66,8 +73,12 @@ class Ready(Judged):
 class Awaiting(Judged):
     """It may run once a person has approved it."""
 
-    intent: Intent = field()
     reason: str
+
+    @property
+    def action(self) -> str:
+        """A read that awaits a decision was given its ticket when it was judged."""
+        return self.ticket("")
 
 
 Verdict = Refused | Ready | Awaiting
@@ -116,6 +127,7 @@ def load_verdict(stored: StoredCall) -> Verdict:
         "gates": dict(stored["gates"]),
         **{name: stored.get(name) for name in ("fingerprint", "values")},
         "notes": stored.get("notes", {}),
+        "origins": stored.get("origins", []),
     }
     if "action" in stored:
         written: dict[str, Any] = {name: stored.get(name) for name in Intent.__annotations__}

@@ -73,7 +73,7 @@ def lapsed(verdicts: Sequence[Verdict], waits: Mapping[str, Wait]) -> list[Verdi
     return [
         Refused(**findings(each, gates=each.gates | {"approve": "expired"}), error=loss(wait))
         if isinstance(each, Awaiting)
-        and (wait := waits.get(each.intent.action))
+        and (wait := waits.get(each.action))
         and wait.status == "expired"
         else each
         for each in verdicts
@@ -90,13 +90,13 @@ async def await_result(verdict: Verdict, later: Later, answers: list[Any], scope
 
 
 def wait_of(verdict: Verdict, scope: Scope, kind: Any, note: Any, lasting: bool) -> Wait:
-    call, intent, ticket = verdict.call, verdict.intent, verdict.ticket(scope.store.id)
+    call, ticket, shown = verdict.call, verdict.ticket(scope.store.id), verdict.shown
     outermost = scope.above[0].verdict if scope.above else verdict
     return Wait(
         id=ticket,
         kind=kind,
         tool=call.tool,
-        args=call.args if intent is None or intent.shown is None else intent.shown,
+        args=shown,
         note=note,
         thread_id=scope.store.thread,
         task_id=scope.root.id,

@@ -230,6 +230,10 @@ def _call(data: dict[str, Any]) -> Line:
         "arguments": data.get("args"),
         "result": body.get("data") if data["error"] is None else message,
         "notes": {k: v for k, v in body.items() if k not in ("source", "tool", "data", "error")},
+        "origins": "\n".join(
+            f"{each['argument']}: {each['value']} ({each['origin'] or 'no origin'})"
+            for each in data.get("origins", ())
+        ),
         "repairs": data.get("repairs"),
         "action": data["action"],
         "call": f"id {data['id']}, {ran}, {data['size']:,} characters",

@@ -64,6 +64,8 @@ def _parts(line: Line, left_out: list[str], full: bool, shown: Any) -> Iterator[
         yield f"{_MARKS.get(line.tone, '=')} {shown(line.outcome)}"
     if line.left_out != left_out or full:
         yield from line.left_out
+    if not full and "origins" in line.details:
+        yield f"origins: {line.details['origins'].replace(chr(10), ' - ')}"
     if full and line.gates:
         yield "gates: " + ", ".join(f"{gate} {verdict}" for gate, verdict in line.gates.items())
     for label, value in line.details.items() if full or line.kind == "stop" else ():

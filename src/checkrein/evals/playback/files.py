@@ -29,7 +29,7 @@ _LETTERS, _DIGITS = "abcdefghij", "0123456789"  # a mask holds no digits
 _FRAME = ("type", "id", "tool_call_id", "status", "artifact", "usage_metadata")
 _SAID = (
     *("request", "instructions", "answer", "id", "tenant"),
-    *("tool", "args", "data", "result", "message"),
+    *("tool", "args", "data", "result", "message", "value"),
 )
 _Place = tuple[Any, Any]  # a container, and a key in it
 
@@ -55,6 +55,7 @@ def _said(task: dict[str, Any]) -> Iterator[_Place]:
     for leg in task["legs"]:
         parts += [*leg.get("decisions", ()), *leg.get("calls", ())]
         yield from _in_message([turn.get("message") for turn in leg.get("turns", ())])
+        parts += [each for call in leg.get("calls", ()) for each in call.get("origins", ())]
     yield from _in_message(task.get("history", []))
     for child in task.get("children", ()):
         yield from _said(child)

@@ -15,13 +15,14 @@ from checkrein.driver import Driver
 from checkrein.errors import ToolError
 from checkrein.evals.playback.recording import Call, Leg, Task
 from checkrein.models.request import Answered, ModelFailure
-from checkrein.opening import call_request, news_request
+from checkrein.opening import call_request, delegated_request, news_request
 from checkrein.run import Caller
 from checkrein.setup import Setup
 from checkrein.state import ledger
 from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped, Usage, exhausted
 from checkrein.state.caps import SpendCap
 from checkrein.state.ledger import Action, Status
+from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
 from checkrein.state.records import Brief
 from checkrein.state.tasks import TaskInfo, check_owner, note_outside
@@ -29,6 +30,7 @@ from checkrein.state.waits import close_wait, find_waits, open_wait
 from checkrein.storage import Storage
 from checkrein.tools.approval import read_decisions
 from checkrein.tools.later import Interrupted, Later
+from checkrein.tools.origins import USER
 from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
 from checkrein.tools.verdicts import Judged, load
@@ -99,11 +101,23 @@ class Player:
         blocks: Any = [task.request, *(each.dump() for each in task.attachments)]
         content = blocks if task.attachments else task.request
         request = HumanMessage(content, id=secrets.token_hex(12))
-        if task.call:
+        self._recall_origins(task)
+        if task.tool:
+            request = delegated_request(task.request, str(request.id))
+        elif task.call:
             request = call_request(task.call["tool"], task.call["args"], str(request.id))
         elif task.taken_up:
             request = news_request([tickets[each] for each in task.taken_up if each in tickets])
         return self._driver.start(caller, request, messages_from_dict(task.history))
+
+    def _recall_origins(self, task: Task) -> None:
+        """Each agent is replayed alone, so what the others had seen is taken as it was recorded."""
+        index = OriginIndex(self.database, THREAD)
+        for each in (o for leg in task.legs for call in leg.calls for o in call.origins):
+            if each["origin"] == USER and task.tool:
+                index.add_words("user", each["value"], [each["value"]])
+            elif each["origin"] not in (None, USER) and (task.tool or task.children):
+                index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
 
     def _go_on(self, caller: Caller) -> Coroutine[Any, Any, object]:
         """Waits end as their calls in this leg show that they did."""

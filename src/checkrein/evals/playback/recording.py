@@ -18,6 +18,7 @@ from checkrein.evals.playback.branch import standing
 from checkrein.state.budget import Budget, Stop
 from checkrein.state.database import Database
 from checkrein.state.journal import Record, agreed_mark, read_journal
+from checkrein.state.schema import Origin
 from checkrein.state.tasks import TaskInfo, find_tasks
 
 # Beside a result, these say where it came from. Today's code writes all other notes anew.
@@ -62,6 +63,7 @@ class Call(_Part):
     notes: dict[str, Any] = {}
     error: Code | None = None
     message: str = ""
+    origins: list[Origin] = []
     outside: bool = False
     wrote: bool = False  # it is a sub-agent's, as is the count of all calls by its end
     calls: int = 0
@@ -249,6 +251,7 @@ class _Reader:
             notes={name: shown[name] for name in _NOTES if name in shown},
             error=data["error"],
             message=shown.get("error", {}).get("message", ""),
+            origins=raw.get("origins", []),
             outside=message["artifact"].get("outside", False),
             wrote=message["artifact"].get("wrote", False),
             calls=data["usage"]["calls"],

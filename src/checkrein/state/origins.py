@@ -1,0 +1,100 @@
+"""Who said what in a thread, indexed so that finding a value costs the same at any length.
+
+It holds the user's words, the model's arguments, trusted fields and sensitive values. It lies
+beside the messages, which a host may trim and which a sub-agent does not have.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from checkrein.addresses import canonical, pieces, stands_whole
+from checkrein.digests import digest
+from checkrein.state.database import Database
+
+Speaker = Literal["user", "model"]
+_CANDIDATES = 32  # texts that are read for one piece of a value
+_PIECES = 4
+_ROWS = 200  # in one statement
+
+
+@dataclass(frozen=True)
+class OriginIndex:
+    database: Database
+    thread: str
+
+    def has(self, name: str) -> bool:
+        query = "SELECT 1 FROM rein_words WHERE thread = ? AND name = ?"
+        return bool(self.database.rows(query, (self.thread, name)))
+
+    def add_words(self, speaker: Speaker, name: str, texts: Sequence[str]) -> None:
+        body = "\n".join(texts).encode(errors="replace").decode()
+        tokens = [*pieces(body), *(_whole(text) for text in texts if speaker == "model")]
+        self._add((f"{speaker}:{token}", name, None) for token in tokens)
+        self.database.rows(  # last, since it says that the rest is there
+            "INSERT INTO rein_words VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            (self.thread, name, body),
+        )
+
+    def add_fields(self, fields: Iterable[tuple[str, str, str]]) -> None:
+        """Each as its value, an argument that it may fill, and where it stood."""
+        self._add((f"field:{digest(canonical(value))}", arg, note) for value, arg, note in fields)
+
+    def add_secrets(self, values: Iterable[str]) -> None:
+        self._add(("secret", digest(value), value) for value in values)
+
+    def _add(self, rows: Iterable[tuple[str, str, str | None]]) -> None:
+        left = [(self.thread, *row) for row in dict.fromkeys(rows)]
+        for start in range(0, len(left), _ROWS):
+            some = left[start : start + _ROWS]
+            self.database.rows(
+                "INSERT INTO rein_origins (thread, token, name, note) VALUES "
+                f"{', '.join(['(?, ?, ?, ?)'] * len(some))} ON CONFLICT DO NOTHING",
+                [value for row in some for value in row],
+            )
+
+    def user_said(self, value: str) -> bool:
+        found = self._candidates("user", pieces(canonical(value)), None)
+        return any(stands_whole(value, text) for texts in found for text in texts)
+
+    def field(self, value: str, argument: str | None) -> tuple[str | None, bool]:
+        """Where it first stood as a trusted field, and whether the model had written it before."""
+        rows = self.database.rows(
+            "SELECT name, seq, note FROM rein_origins WHERE thread = ? AND token = ? ORDER BY seq",
+            (self.thread, f"field:{digest(canonical(value))}"),
+        )
+        for name, seq, note in rows:
+            if argument in (None, name):
+                return note, self._model_wrote(value, seq)
+        return None, False
+
+    def _model_wrote(self, value: str, before: int) -> bool:
+        if any(self._candidates("model", [_whole(value)], before)):
+            return True
+        found = [*self._candidates("model", pieces(canonical(value)), before)]
+        texts = min(found, key=len, default=[])
+        # With too many to read, it may have.
+        return len(texts) > _CANDIDATES or any(
+            stands_whole(value.lower(), t.lower()) for t in texts
+        )
+
+    def _candidates(
+        self, speaker: Speaker, tokens: Sequence[str], before: int | None
+    ) -> Iterator[list[str]]:
+        """The newest texts that hold each of the longest pieces."""
+        for token in sorted(tokens, key=len, reverse=True)[:_PIECES]:
+            rows = self.database.rows(
+                "SELECT (SELECT body FROM rein_words WHERE thread = o.thread AND name = o.name) "
+                "FROM rein_origins AS o WHERE thread = ? AND token = ? AND seq < ? "
+                f"ORDER BY seq DESC LIMIT {_CANDIDATES + 1}",
+                (self.thread, f"{speaker}:{token}", before or 2**62),
+            )
+            yield [body or "" for (body,) in rows]
+
+    def secrets(self) -> list[str]:
+        query = "SELECT note FROM rein_origins WHERE thread = ? AND token = 'secret'"
+        return [note for (note,) in self.database.rows(query, (self.thread,))]
+
+
+def _whole(value: str) -> str:
+    return f"={digest(canonical(value.strip()).casefold())}"
