@@ -1,5 +1,6 @@
 """What becomes of each kind of reply from an MCP server over HTTP, in both eras of the protocol."""
 
+import asyncio
 import gzip
 import itertools
 import json
@@ -9,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from mcp.client.oauth import ClientCredentialsAuth
+from support.files import PDF, encoded, image, png
 
 from checkrein import Agent, CheckreinError, ToolError, tool
 from checkrein.testing import ScriptedModel, call
@@ -26,7 +28,7 @@ TOOLS = [
     for name in ("find", "ship")
 ]
 ADVICE = "Write to li@example.com or call 13812345678."
-IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+IMAGE = {"type": "image", "data": encoded(png()), "mimeType": "image/png"}
 
 
 def result(*blocks, **more):
@@ -126,7 +128,6 @@ def failure(tool):
 
 def test_text_is_kept_beside_structured_content_unless_it_repeats_it(depot):
     find, _ = connect(depot)
-    left_out = "[The image (image/png) was left out.]"
     for blocks, structured, value in [
         (['{"id": 7}'], {"id": 7}, {"id": 7}),
         (["3"], {"result": 3.0}, 3.0),
@@ -135,12 +136,24 @@ def test_text_is_kept_beside_structured_content_unless_it_repeats_it(depot):
         (["正文"], {"content": "正文"}, {"content": "正文"}),
         (["正文", '{"id": 7}'], {"id": 7}, {"id": 7, "text": "正文"}),
         (["正文"], {"text": "title"}, {"result": {"text": "title"}, "text": "正文"}),
-        ([IMAGE], {"id": 7}, {"id": 7, "text": left_out}),
-        (["A label", IMAGE], None, ["A label", left_out]),
+        ([IMAGE], {"id": 7}, {"id": 7, "attachments": [image()]}),
+        (["A label", IMAGE], None, ["A label", image()]),
+        (["正文", IMAGE], {"result": 3}, {"result": 3, "text": "正文", "attachments": [image()]}),
         ([{"type": "resource", "resource": {"uri": "a:b", "text": "[1]"}}], None, [1]),
     ]:
         depot.reply = result(*blocks, structuredContent=structured)
         assert find.invoke({}) == value
+
+
+def test_images_and_files_reach_the_model_as_attachments(depot):
+    bill = {"uri": "file:///%E5%8D%95.pdf?v=1", "mimeType": "application/pdf", "blob": encoded(PDF)}
+    depot.reply = result(IMAGE, {"type": "resource", "resource": bill}, structuredContent={"id": 7})
+    model = ScriptedModel([call("find"), "Seen."])
+    Agent(model, connect(depot)[:1]).run("Show the parcel.")
+    told, shown = model.requests[-1]["messages"][-2:]
+    files = [block["base64"] for block in shown.content if block["type"] != "text"]
+    assert files == [encoded(png()), encoded(PDF)]
+    assert "单.pdf" in told.text and files[0] not in told.text
 
 
 def test_an_error_says_what_happened_and_only_a_refusal_clears_a_write(depot):
@@ -229,6 +242,17 @@ def test_a_token_provider_is_asked_again_when_its_token_expires(depot):
     assert (refused.code, "expired" in refused.message, depot.calls) == ("forbidden", True, 1)
     held = "second"
     assert stale.invoke({}) == "ok"
+
+
+def test_a_sign_in_that_outlasts_the_call_is_named_as_the_cause(depot):
+    async def token():
+        await asyncio.sleep(60 if depot.token == "second" and next(asked) else 0)
+        return "first"
+
+    depot.token, asked = "first", itertools.count()
+    _, ship = connect(depot, auth=token, timeout=2)
+    depot.token = "second"
+    assert "HTTP 401" in failure(ship).message and not depot.calls
 
 
 def test_oauth_gets_a_token_and_renews_it(depot):

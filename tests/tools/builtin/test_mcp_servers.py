@@ -18,7 +18,7 @@ from checkrein.errors import CheckreinError, ToolError
 from checkrein.tools.builtin import mcp_session, mcp_tools
 
 SHOP = [sys.executable, str(Path(__file__).parent / "samples" / "shop_server.py")]
-HEADERS = {"X-Shop": "a"}
+HEADERS = {"X-Shop": "a\n"}  # as a key comes from a file
 
 
 def connect(server, **options):
@@ -166,6 +166,20 @@ def test_a_file_is_read_as_an_editor_saves_it(tmp_path, monkeypatch, settings, s
     assert connect(path)["shop_status"].invoke({})["shop"] == shop
 
 
+@pytest.mark.parametrize(
+    ("around", "choice"),
+    [
+        ('{"mcp": {"servers": %s}}', {"excludeTools": ["price", "add_note"]}),
+        ('{"mcpServers": {}, "context_servers": %s}', {"includeTools": ["shop.status"]}),
+    ],
+)
+def test_an_editors_settings_choose_the_tools(tmp_path, around, choice):
+    entry = {"command": SHOP[0], "args": SHOP[1:], "env": {"SHOP": True}, **choice}
+    (path := tmp_path / "settings.json").write_text(around % json.dumps({"shop": entry}))
+    [status] = mcp_tools(path)
+    assert status.invoke({})["shop"] == "true"
+
+
 FORKING = """
 import gc, os, sys
 from checkrein.tools.builtin import mcp_tools
@@ -249,6 +263,7 @@ def test_a_silent_server_is_given_up(listener, monkeypatch):
         ('{"servers": {"a": {"command": "${config:python.path}"}}}', "only an editor knows"),
         ('{"servers": {"a": {"command": "x", "envFile": "absent"}}}', "Cannot read .*absent"),
         ("[]", "names no server"),
+        ('{"servers": {"a": {"url": "x", "headers": {"Key": "a\\u00a0b"}}}}', "'Key'.*U.00A0"),
         ('{"mcpServers": {"a": {}}}', "server 'a': give either"),
         ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "server 'a': args"),
         ('{"mcpServers": {"a": {"command": "${NOT_SET_HERE}"}}}', "variable NOT_SET_HERE"),

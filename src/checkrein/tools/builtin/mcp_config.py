@@ -8,12 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import httpx2
 import rapidjson
 from dotenv import dotenv_values
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from checkrein.errors import UsageError
 from checkrein.textfiles import read_text
@@ -34,6 +35,8 @@ class Server:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     cwd: str | None = None
     sse: bool = False
+    only: Sequence[str] | None = None  # the names of the tools to take, if not all
+    without: Sequence[str] = ()
     auth: httpx2.Auth | Callable[[], object] | None = field(default=None, repr=False)
 
     def given(self, env: Mapping[str, str], headers: Mapping[str, str], auth: object) -> "Server":
@@ -42,20 +45,33 @@ class Server:
                 "auth= is a function that gives a token, or an object of mcp.client.oauth. "
                 "A token that never changes goes in headers=."
             )
-        return replace(
-            self, env={**self.env, **env}, headers={**self.headers, **headers}, auth=auth
-        )
+        sent = {name: value.strip() for name, value in {**self.headers, **headers}.items()}
+        for name, value in sent.items():
+            if odd := re.search(r"[^\t -~]", value):
+                raise UsageError(
+                    f"The header {name!r} of MCP server {self.name!r} holds U+{ord(odd[0]):04X}, "
+                    "which HTTP cannot carry. Use printable ASCII."
+                )
+        return replace(self, env={**self.env, **env}, headers=sent, auth=auth)
+
+    def offers(self, tool: str) -> bool:
+        return tool not in self.without and (self.only is None or tool in self.only)
+
+
+_Text = Annotated[str, BeforeValidator(lambda v: str(v).lower() if isinstance(v, bool) else v)]
 
 
 class _Entry(BaseModel, coerce_numbers_to_str=True):
     command: str = ""
     args: list[str] = Field(default_factory=list)
     url: str = Field("", validation_alias=AliasChoices("url", "serverUrl", "httpUrl"))
-    env: dict[str, str | None] = Field(default_factory=dict)
+    env: dict[str, _Text | None] = Field(default_factory=dict)
     env_file: str = Field("", alias="envFile")
     headers: dict[str, str] = Field(default_factory=dict)
     cwd: str | None = None
     type: str = ""
+    only: list[str] | None = Field(None, alias="includeTools")
+    without: list[str] = Field([], validation_alias=AliasChoices("disabledTools", "excludeTools"))
     disabled: bool = False
     enabled: bool = True
 
@@ -92,9 +108,7 @@ def _command(words: list[str]) -> Server:
 
 
 def _from_file(path: Path) -> list[Server]:
-    document = _document(path)
-    entries = isinstance(document, dict) and (document.get("mcpServers") or document.get("servers"))
-    if not isinstance(entries, dict):
+    if (entries := _entries(_document(path))) is None:
         raise UsageError(f'{path} names no server. Expected {{"mcpServers": {{"NAME": ...}}}}.')
     servers = []
     for name, raw in entries.items():
@@ -109,6 +123,15 @@ def _from_file(path: Path) -> list[Server]:
         except UsageError as error:
             raise UsageError(f"{path}, server {name!r}: {error}") from None
     return servers
+
+
+def _entries(document: object) -> dict[str, object] | None:
+    """An editor's settings file may hold them one level down, under "mcp"."""
+    if not isinstance(document, dict):
+        return None
+    found = (document.get(key) for key in ("mcpServers", "servers", "context_servers"))
+    lists = [each for each in found if isinstance(each, dict)]
+    return max(lists, key=bool) if lists else _entries(document.get("mcp"))
 
 
 def _document(path: Path) -> object:
@@ -147,6 +170,8 @@ def _from_entry(name: str, entry: _Entry, workspace: Path) -> Server:
         headers={key: fill(value) for key, value in entry.headers.items()},
         cwd=entry.cwd and fill(entry.cwd),
         sse=entry.type == "sse" or (not entry.type and url.partition("?")[0].endswith("/sse")),
+        only=entry.only,
+        without=entry.without,
     )
 
 

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 from langchain_core.tools import StructuredTool
 
@@ -56,6 +57,8 @@ def mcp_tools(
             name = session.server.name
             prefix = f"{name}_" if len(sessions) > 1 else ""
             for spec in listing.future.result():
+                if not session.server.offers(spec.name):
+                    continue
                 try:
                     tools.append(_declare(session, spec, prefix, trusted, timeout))
                 except UsageError as error:
@@ -118,18 +121,22 @@ def _value(result: "CallToolResult") -> Any:
         said = " ".join(map(_text, result.content)) or str(structured or "")
         raise ToolError("rejected", said[:1_000])
     if structured is None:
-        values = [embedded_json(_text(block)) for block in result.content]
+        values = [_file(block) or embedded_json(_text(block)) for block in result.content]
         return values[0] if len(values) == 1 else values
     # The SDK wraps any value that is not an object.
     wrapped = isinstance(structured, dict) and structured.keys() == {"result"}
     value = structured["result"] if wrapped else structured
     texts = [block.text for block in result.content if block.type == "text"]
-    others = [_text(block) for block in result.content if block.type != "text"]
-    if not (more := "\n".join([*_new_in(texts, structured), *others])):
+    others = [_text(block) for block in result.content if block.type != "text" and not _file(block)]
+    beside = {
+        "text": "\n".join([*_new_in(texts, structured), *others]),
+        "attachments": [*filter(None, map(_file, result.content))],
+    }
+    if not (more := {name: part for name, part in beside.items() if part}):
         return value
-    if isinstance(value, dict) and "text" not in value:
-        return {**value, "text": more}
-    return {"result": value, "text": more}
+    if isinstance(value, dict) and value.keys().isdisjoint(more):
+        return value | more
+    return {"result": value, **more}
 
 
 def _new_in(texts: list[str], structured: Any) -> list[str]:
@@ -145,6 +152,17 @@ def _parsed(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
+
+
+def _file(block: "ContentBlock") -> dict[str, Any] | None:
+    """An image, a sound or a binary file, as LangChain's standard content block."""
+    if block.type == "image" or block.type == "audio":
+        return {"type": block.type, "base64": block.data, "mime_type": block.mime_type}
+    if block.type == "resource" and (blob := getattr(block.resource, "blob", None)):
+        mime = block.resource.mime_type or "application/octet-stream"
+        name = unquote(str(block.resource.uri).partition("?")[0].rpartition("/")[2])
+        return {"type": "file", "base64": blob, "mime_type": mime, "extras": {"filename": name}}
+    return None
 
 
 def _text(block: "ContentBlock") -> str:

@@ -30,6 +30,8 @@ _REFUSALS: dict[int, Code] = {INVALID_PARAMS: "invalid_arguments", METHOD_NOT_FO
 _STATUSES: dict[int, Code] = {401: "forbidden", 403: "forbidden", 429: "rate_limited"}
 _NOT_BEGUN = {*_REFUSALS.values(), *_STATUSES.values()}
 _UNAUTHORIZED = "Authorization failed: the credentials are missing, wrong or expired"
+_NOT_RENEWED = "The MCP server refused the credentials (HTTP 401), and time ran out after that."
+_SILENT = "The MCP server gave no answer in time."
 
 # Without a handler, Python would print the SDK's tracebacks for faults that are reported anyway.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -206,7 +208,8 @@ def _explained(error: BaseException, current: Exchange) -> ToolError:
         case OAuthError():
             return ToolError("forbidden", f"{_UNAUTHORIZED} ({_masked(error)}).")
         case TimeoutError() | RequestTimeoutError() | httpx2.TimeoutException():
-            return ToolError("timeout", "The MCP server gave no answer in time.")
+            refused = current.response is not None and current.response.status_code == 401
+            return ToolError("timeout", _NOT_RENEWED if refused else _SILENT)
         case ConnectionClosedError() | asyncio.CancelledError():
             return ToolError("unavailable", "The MCP server closed the connection.")
         case MCPError():
