@@ -59,8 +59,8 @@ def sent(server):
     return lambda: file.read_text().splitlines()
 
 
-def ask(text):
-    return {"messages": [{"type": "human", "content": text}]}
+def ask(text, **more):
+    return {"messages": [{"type": "human", "content": text, **more}]}
 
 
 def test_every_graph_is_served_with_chat_input(server):
@@ -142,6 +142,18 @@ def test_regenerate_and_edit_start_a_branch_that_goes_on(server, graph):
     page.submit(ask("Hello, Bo"), page.before(page.messages[2]))
     said = [message["content"][:9] for message in page.messages]
     assert len(said) == 4 and said[2:] == ["Hello, Bo"] * 2
+
+
+@pytest.mark.parametrize(("text", "pauses"), [("你好", 1), ("twice", 2)])
+def test_edit_replaces_a_task_that_is_longer_than_the_pages_history(server, sent, text, pauses):
+    page = Page(server, "chat")
+    page.submit(ask("Hello", id="1"))
+    page.submit(ask(text, id="2"))
+    for _ in range(pauses):
+        page.submit({}, command=CLICK)
+    page.submit(ask("Hello, Bo"), page.before(page.messages[2]))
+    said = [message["content"][:6].strip() for message in page.messages]
+    assert said == ["Hello", "Hello", "Hello,", "Hello,"] and len(sent()) == pauses
 
 
 def test_a_doubled_click_does_not_approve_the_next_pause(server, sent):

@@ -15,18 +15,24 @@ from langgraph.graph import END
 from langgraph.types import Command
 
 from checkrein.errors import UsageError
-from checkrein.run import Run
+from checkrein.place import Place
+from checkrein.run import Caller, Run
 from checkrein.state.budget import RESUMABLE, Stop
-from checkrein.state.history import FEEDBACK, HIDDEN, NOTICE, receipt
+from checkrein.state.history import FEEDBACK, HIDDEN, NOTICE, is_request, receipt
 from checkrein.state.schema import State, Task, Update, call_ids
-from checkrein.state.tasks import open_waits
+from checkrein.state.tasks import find_tasks, open_waits
 from checkrein.state.waits import find_waits
 
 _DISMISSED = {"dismissed": True}
 _MARKDOWN = re.compile(r"[\\`*\[\]<$]")
 
 
-def made_up_results(state: State) -> list[BaseMessage]:
+async def void_messages(state: State, caller: Caller) -> list[BaseMessage]:
+    """Those that no node may see."""
+    return (await _replaced(state, caller) if caller.place.edit else []) or _made_up_results(state)
+
+
+def _made_up_results(state: State) -> list[BaseMessage]:
     """Results that a client has sent for calls that are still open. No agent believes them."""
     calls, found = {call["id"] for call in state.get("calls") or ()}, list[BaseMessage]()
     ended = state.get("stop") not in (None, *RESUMABLE)
@@ -110,6 +116,30 @@ def as_resume(given: Any) -> Any:
     """The button "Mark as Resolved" jumps to the end, which leaves the pause standing."""
     dismissed = isinstance(given, Command) and given.goto in (END, [END]) and not given.resume
     return Command(resume=_DISMISSED) if dismissed else given
+
+
+def is_edit(given: Any, place: Place) -> bool:
+    """The client gives an id to every message but an edited one."""
+    sent = given.get("messages") if place.addressed and isinstance(given, dict) else None
+    return isinstance(sent, list) and [isinstance(m, dict) and "id" not in m for m in sent] == [
+        True
+    ]
+
+
+async def _replaced(state: State, caller: Caller) -> list[BaseMessage]:
+    """The client loads few checkpoints, so its edit may branch inside the task that it replaces."""
+    messages, task = state["messages"], state.get("task")
+    requests = [index for index, message in enumerate(messages) if is_request(message)]
+    if len(requests) < 2:
+        return []
+    old, new = requests[-2:]
+    current = task["request"] if task else None
+    if current == messages[new].id or (current == messages[old].id and state["stop"]):
+        return []
+    # A task that was cut off for good has no stop either, and stays.
+    where = ("thread = ? AND opening = ? AND stop IS NOT NULL", caller.thread_id, messages[old].id)
+    went_on = await caller.storing(find_tasks, caller.setup.database, *where)
+    return [*messages[old:new]] if went_on else []
 
 
 async def named(answer: Any, requests: Sequence[dict[str, Any]], run: Run) -> Any:

@@ -20,6 +20,7 @@ class Place:
     retry: int = 0  # how often the parent's node has been tried before
     remembers: bool = True  # its state holds the thread's earlier task
     addressed: bool = False  # the caller has named the checkpoint of this graph to go on from
+    edit: bool = False  # its input is a chat client's new wording of an earlier message
 
     @property
     def nodes(self) -> list[str]:

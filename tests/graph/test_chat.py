@@ -135,6 +135,15 @@ def test_a_result_sent_alone_or_with_a_decision_is_not_believed(chat):
     assert codes(state["messages"]) == ["rejected"]
 
 
+def test_an_edit_keeps_an_earlier_task_that_was_cut_off(chat):
+    agent, _ = chat(["Fine."])
+    first = {"type": "human", "content": "Look.", "id": "1"}
+    agent.graph.invoke({"messages": [first]}, THREAD, interrupt_before=["model"])
+    edited = {"messages": [{"type": "human", "content": "Go on."}]}
+    state = agent.graph.invoke(edited, agent.graph.get_state(THREAD).config)
+    assert shown(state) == ["Look.", "Go on.", "Fine."]
+
+
 LOOK = [call("lookup", key=key) for key in "aaaa"]
 
 

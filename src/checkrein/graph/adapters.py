@@ -28,8 +28,8 @@ class Node(Runnable[State, Update]):
         return await at_home(self._step(input, caller))
 
     async def _step(self, state: State, caller: Caller) -> Update:
-        if made_up := chat.made_up_results(state):
-            state = {**state, "messages": [m for m in state["messages"] if m not in made_up]}
+        if void := await chat.void_messages(state, caller):
+            state = {**state, "messages": [m for m in state["messages"] if m not in void]}
         try:
             update = await self._work(state, caller)
         except Stopped as stopped:
@@ -40,7 +40,7 @@ class Node(Runnable[State, Update]):
             await caller.lease.confirm()  # a holder that has lost the thread must not write to it
         else:
             await self._setup.database.threads.run(caller.count_time)
-        return chat.removing(made_up, update)
+        return chat.removing(void, update)
 
 
 def in_task(

@@ -91,7 +91,8 @@ def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) ->
         remembers=bool(graph.checkpointer),
         addressed=not parent and bool(settings.get("checkpoint_id")),
     )
-    given = chat.as_resume(given) if setup.chat_ui else given
+    if setup.chat_ui:
+        given, place = chat.as_resume(given), replace(place, edit=chat.is_edit(given, place))
     if parent or "run_id" not in settings:  # a server names its input after the run
         given = _named(given)
     return given, {**(config or {}), "configurable": own | {_PLACE: place, CALLER: None}}
