@@ -13,13 +13,14 @@ from typing import Any, get_args
 
 from benchmarks.crash.faults import Fault
 from benchmarks.crash.plans import at_boundaries, at_random, frozen_in_a_write, racing, run_all
-from benchmarks.crash.scenario import Host, Kind, Ours, Scenario, Shape
+from benchmarks.crash.scenario import Host, Kind, Limit, Ours, Scenario, Shape
 from benchmarks.crash.service import Service
 from benchmarks.crash.trials import FAILURES, Trial, takeover
 from benchmarks.workers.processes import Servers
 
 OURS = get_args(Ours)
-COLUMNS = ("trials", "kills", "effects", "replays", *FAILURES, "operator", "held", "storage_errors")
+PRICES = ("operator", "warned", "held", "storage_errors")
+COLUMNS = ("trials", "kills", "effects", "replays", *FAILURES, *PRICES)
 TAKEOVER_SECONDS = 15
 # Each kind of tool meets each shape in the other trials; the sweep takes these.
 SWEPT: dict[str, list[tuple[Any, Any]]] = {
@@ -29,7 +30,10 @@ SWEPT: dict[str, list[tuple[Any, Any]]] = {
     "graph": [("plain", "single"), ("honours_key", "parallel")],
     "graph-no-id": [("reconcile", "approval")],
     "subgraph": [("plain", "approval")],
+    "sub-agent": [("reconcile", "approval"), ("plain", "single")],
+    "tool-node": [("reconcile", "approval"), ("plain", "single")],
     "subgraph-no-id": [("reconcile", "single")],
+    "tool-node-reworded": [("reconcile", "single")],
     "no-ledger": [("reconcile", "single")],
 }
 Rows = Iterator[tuple[str, list[Trial]]]
@@ -49,7 +53,7 @@ def rows(host: Host, service: Service, seed: int, postgres: str | None) -> Rows:
         return
     swept = [Scenario(host, *pair, postgres) for pair in SWEPT[host]]
     yield "boundaries", [t for s in swept for t in at_boundaries(s, service)]
-    if host == "subgraph-no-id":  # outside the promise: each copy is a request of its own
+    if host in get_args(Limit):
         yield "frozen", at_boundaries(swept[0], service, "freeze")
     if host not in OURS:
         return

@@ -1,16 +1,18 @@
 """The programs under test. Each `advance` does what its host would do next, from storage alone."""
 
 import sqlite3
+from itertools import takewhile
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langchain_openai import ChatOpenAI
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import tools_condition
 from langgraph.types import Command
 
 from benchmarks.crash.faults import Boundaries
-from benchmarks.crash.scenario import REJECTED, TASK, Job
-from checkrein import Agent, CheckreinError, Stop, ThreadBusy, ToolContext, tool
+from benchmarks.crash.scenario import REJECTED, TASK, Job, delegate
+from checkrein import Agent, CheckreinError, Stop, Storage, ThreadBusy, ToolContext, tool, tool_node
 from checkrein.testing import ScriptedModel
 
 PURPOSE = "Send the customer of an order a notice. Use it once for each order that has shipped."
@@ -67,9 +69,12 @@ class Facade(Host):
             "honours_key": {"honours_key": True},
         }[self.scenario.kind]
         declared = tool(send_notice, effect="write", description=PURPOSE, **options)
-        writes: Any = "ask" if self.asks else "allow"
-        self.agent: Agent[Any] = Agent(self.model, [declared], writes=writes, storage=storage)
-        self.boundaries.watch_database(self.agent.storage._database)
+        self.storage = Storage(storage)
+        self.boundaries.watch_database(self.storage._database)
+        self.assemble(declared, "ask" if self.asks else "allow")
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        self.agent: Agent[Any] = Agent(self.model, [send], writes=writes, storage=self.storage)
 
     def go_on(self) -> Any:
         try:
@@ -91,7 +96,7 @@ class Facade(Host):
 
     def ended(self, stop: str) -> bool:
         if stop == Stop.outcome_unknown:  # an operator looks each action up, and says what is so
-            for action in self.agent.storage.unsettled():
+            for action in self.storage.unsettled():
                 if action.thread_id == self.thread:
                     self.settle(action.id)
         elif stop not in (Stop.answered, Stop.awaiting_approval):
@@ -102,7 +107,7 @@ class Facade(Host):
         self.world.ask("note", "operator")
         found = self.world.ask("find", action)
         try:
-            self.agent.storage.settle(action, done=bool(found), result=found)
+            self.storage.settle(action, done=bool(found), result=found)
         except ThreadBusy as error:
             raise StillRunning(error) from None
 
@@ -114,12 +119,21 @@ class RepeatedJob(Facade):
         return self.agent.run(TASK, thread_id=self.thread, request_id="r")
 
 
+class SubAgent(Facade):
+    """`run` and `resume` on a parent, whose sub-agent makes the writes."""
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        clerk = Agent(self.model, [send], writes=writes).as_tool(name="clerk", description=PURPOSE)
+        model = ScriptedModel(delegate, keep_requests=False)
+        self.agent = Agent(model, [clerk], writes="allow", storage=self.storage)
+
+
 class NoLedger(Facade):
     """The control. A temporary table hides the ledger, so it is forgotten with each process."""
 
     def build(self, storage: str) -> None:
         super().build(storage)
-        with self.agent.storage._database.connection() as connection:  # type: ignore[attr-defined]
+        with self.storage._database.connection() as connection:  # type: ignore[attr-defined]
             query = "SELECT sql FROM sqlite_master WHERE name = 'rein_actions'"
             [(table,)] = connection.execute(query)
             connection.execute(table.replace("CREATE TABLE", "CREATE TEMP TABLE"))
@@ -128,8 +142,10 @@ class NoLedger(Facade):
 class BareGraph(Facade):
     """`agent.graph.invoke`, with LangGraph's default durability."""
 
-    def build(self, storage: str) -> None:
-        super().build(storage)
+    durability: Any = None
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        super().assemble(send, writes)
         self.graph: Any = self.agent.graph
 
     def advance(self) -> bool:
@@ -138,11 +154,18 @@ class BareGraph(Facade):
         given: Any = None
         if state.interrupts and state.next:
             asked = state.interrupts[0].value["action_requests"]
-            decisions = [{"type": self.verdict(a["args"]), "action_id": a["id"]} for a in asked]
+            decisions = [{"type": self.decide(a), "action_id": a["id"]} for a in asked]
             given = Command(resume={"decisions": decisions})
         elif not state.tasks:
             given = {"messages": []} if state.values.get("messages") else self.request
-        return self.ended(graph.invoke(given, self.config).get("stop"))
+        stop = self.stop_of(graph.invoke(given, self.config, durability=self.durability))
+        return self.ended(stop)
+
+    def decide(self, request: dict[str, Any]) -> str:
+        return self.verdict(request["args"])
+
+    def stop_of(self, output: dict[str, Any]) -> str:
+        return Stop.awaiting_approval if "__interrupt__" in output else output["stop"]
 
 
 class Outer(MessagesState):
@@ -152,13 +175,46 @@ class Outer(MessagesState):
 class Subgraph(BareGraph):
     """The agent as the one node of a larger graph."""
 
-    def build(self, storage: str) -> None:
-        super().build(storage)
+    def assemble(self, send: Any, writes: Any) -> None:
+        super().assemble(send, writes)
         outer = StateGraph(Outer).add_node("agent", self.agent.server_graph)
         self.graph = outer.add_edge(START, "agent").compile(self.agent.graph.checkpointer)
 
-    def ended(self, stop: str | None) -> bool:
-        return bool(stop) and super().ended(stop)  # a paused node has returned nothing
+
+class ToolNode(BareGraph):
+    """Somebody's own loop around `tool_node`. It ends at an unknown outcome, for an operator."""
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        def model(state: MessagesState) -> dict[str, Any]:
+            return {"messages": [self.model.invoke(state["messages"])]}
+
+        def after_tools(state: MessagesState) -> str:
+            results = takewhile(lambda message: message.type == "tool", state["messages"][::-1])
+            return END if any("outcome_unknown" in each.text for each in results) else "model"
+
+        graph = StateGraph(MessagesState).add_node(model).add_edge(START, "model")
+        graph.add_node("tools", tool_node([send], writes=writes, storage=self.storage))
+        graph.add_conditional_edges("model", tools_condition)
+        graph.add_conditional_edges("tools", after_tools)
+        self.graph = graph.compile(self.storage._database.saver)
+
+    def decide(self, request: dict[str, Any]) -> str:
+        """Its model never hears that a write was settled, and asks again. To approve that would
+        be to order a second write, so the person heeds the warning that comes with it."""
+        if "already done" in request["description"]:
+            self.world.ask("note", "warned")
+            return "reject"
+        return super().decide(request)
+
+    def stop_of(self, output: dict[str, Any]) -> str:
+        answered = output["messages"][-1].type == "ai"
+        return super().stop_of(
+            {"stop": Stop.answered if answered else Stop.outcome_unknown} | output
+        )
+
+
+class SyncToolNode(ToolNode):
+    durability = "sync"
 
 
 class CreateAgent(Host):
@@ -200,6 +256,9 @@ HOSTS: dict[str, type[Host]] = {
     "graph-no-id": BareGraph,
     "subgraph": Subgraph,
     "subgraph-no-id": Subgraph,
+    "sub-agent": SubAgent,
+    "tool-node": ToolNode,
+    "tool-node-reworded": SyncToolNode,
     "no-ledger": NoLedger,
     "create_agent": CreateAgent,
     "create_agent-sync": CreateAgent,

@@ -9,14 +9,18 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from benchmarks.crash.service import Client
 
-Ours = Literal["facade", "job", "forked", "graph", "graph-no-id", "subgraph"]
-Host = Literal[Ours, "subgraph-no-id", "no-ledger", "create_agent", "create_agent-sync"]
+Ours = Literal[
+    "facade", "job", "forked", "graph", "graph-no-id", "subgraph", "sub-agent", "tool-node"
+]
+Limit = Literal["subgraph-no-id", "tool-node-reworded"]  # what the promise does not cover
+Host = Literal[Ours, Limit, "no-ledger", "create_agent", "create_agent-sync"]
 Kind = Literal["plain", "reconcile", "honours_key"]
 Shape = Literal["single", "parallel", "approval"]
 
 TASK = "Tell the customers that their orders have shipped."
 ECHO = "Repeat: "  # opens a task that the model answers with its own words
 LEASE = 0.3  # seconds, in place of the product's 10, so that a thousand kills take minutes
+ANSWER = "All told."
 REJECTED = "R"  # the order whose notice the person always rejects
 # The orders that the model notifies in each of its steps.
 STEPS: dict[Shape, list[str]] = {"single": ["A"], "parallel": ["ABC", "D"], "approval": ["ABR"]}
@@ -32,6 +36,11 @@ class Scenario:
     @property
     def has_ledger(self) -> bool:
         return not self.host.startswith("create_agent")
+
+    @property
+    def replays(self) -> bool:
+        """A `tool_node` records no reply, since the model is not its own."""
+        return self.has_ledger and not self.host.startswith("tool-node")
 
     @property
     def wanted(self) -> set[str]:
@@ -53,8 +62,19 @@ class Scenario:
         }
         for step in STEPS[self.shape]:
             if orders := [order for order in step if order not in ended]:
-                return AIMessage("", tool_calls=[_call(order) for order in orders])
-        return AIMessage("All told.")
+                return AIMessage("", tool_calls=[self._notice(order) for order in orders])
+        return AIMessage(ANSWER)
+
+    def _notice(self, order: str) -> dict[str, Any]:
+        words = "" if self.host == "tool-node" else secrets.token_hex(3)
+        return _call("send_notice", order=order, text=f"订单 {order} 已发货 {words}")
+
+
+def delegate(messages: list[BaseMessage]) -> AIMessage:
+    """The model of a parent, which hands the task on until it has the answer."""
+    if ANSWER in messages[-1].text:
+        return AIMessage(ANSWER)
+    return AIMessage("", tool_calls=[_call("clerk", task=f"{TASK} {secrets.token_hex(3)}")])
 
 
 @dataclass(frozen=True)
@@ -72,6 +92,5 @@ class Job:
         return self.world.book
 
 
-def _call(order: str) -> dict[str, Any]:
-    args = {"order": order, "text": f"订单 {order} 已发货 ({secrets.token_hex(3)})"}
-    return {"name": "send_notice", "args": args, "id": f"call_{secrets.token_hex(6)}"}
+def _call(name: str, **args: str) -> dict[str, Any]:
+    return {"name": name, "args": args, "id": f"call_{secrets.token_hex(6)}"}

@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.crash.child import Child, Ending, fresh
 from benchmarks.crash.faults import Fault
-from benchmarks.crash.hosts import Facade
+from benchmarks.crash.hosts import HOSTS, Facade
 from benchmarks.crash.master import Master, over_http
 from benchmarks.crash.scenario import LEASE, Job, Scenario
 from benchmarks.crash.service import Client, Service
-from checkrein import Agent, CheckreinError
+from checkrein import CheckreinError, Storage
 from checkrein.evals import replay
 
 FAILURES = ("duplicated", "unrecorded", "stuck", "lost", "unapproved", "diverged")
@@ -74,6 +75,7 @@ def run_trial(trial: Trial, service: Service) -> Finding:
         unapproved=sum(asks and f"approved {order}" not in notes for order in done),
         diverged=len(finding.divergences),
         operator="operator" in notes,
+        warned="warned" in notes,
         held="held" in hows,
         storage_errors=hows.count("storage"),
     )
@@ -133,24 +135,23 @@ def _audit(job: Job, service: Service, finding: Finding, statuses: tuple[str, ..
     """The ledger must hold each effect in one of these states, and the thread must replay."""
     if not job.scenario.has_ledger:
         return
-    with Facade(job).agent as agent:
-        actions = agent.storage.actions(job.thread)
+    host: Any = Facade(job) if job.scenario.host == "no-ledger" else HOSTS[job.scenario.host](job)
+    with host.storage as storage:
+        actions = storage.actions(job.thread)
         known = {action.id for action in actions if action.status in statuses}
         finding.unrecorded |= {effect.key for effect in service.effects[job.world.book]} - known
-        if not _has_begun(agent, job.thread):
-            assert not actions, actions
-            return
-        finding.counts["replays"] += 1
-        try:
-            replay(agent, job.thread).check()
-        except Exception:
-            finding.divergences.append(traceback.format_exc(-1))
+        if job.scenario.replays and (actions or _has_begun(storage, job.thread)):
+            finding.counts["replays"] += 1
+            try:
+                replay(host.agent, job.thread).check()
+            except Exception:
+                finding.divergences.append(traceback.format_exc(-1))
 
 
-def _has_begun(agent: Agent, thread: str) -> bool:
+def _has_begun(storage: Storage, thread: str) -> bool:
     """A process that died before its task's first record has left nothing to replay."""
     try:
-        return any(agent.storage.trace(task.id).records for task in agent.storage.tasks(thread))
+        return any(storage.trace(task.id).records for task in storage.tasks(thread))
     except CheckreinError as error:
         if not str(error).startswith(("There is no thread", "There is no task")):
             raise

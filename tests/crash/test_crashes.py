@@ -130,6 +130,18 @@ def test_a_run_replays_although_a_woken_rival_pauses_it_after_its_answer(service
     survived([Trial(Scenario("subgraph", "reconcile", "approval"), (fault,))], service)
 
 
+@pytest.mark.parametrize("host", ["sub-agent", "tool-node"])
+@pytest.mark.parametrize(("kind", "shape"), [("plain", "single"), ("reconcile", "approval")])
+def test_a_kill_inside_a_sub_agent_or_a_tool_node_repeats_no_write(service, host, kind, shape):
+    trials = at_boundaries(Scenario(host, kind, shape), service, only=("effect #1",))
+    assert total(survived(trials, service), "kills") == 2
+
+
+def test_a_tool_node_warns_before_a_settled_write_is_approved_again(service):
+    trial = Trial(Scenario("tool-node", "plain", "approval"), (Fault(at="after effect #1"),))
+    assert total(survived([trial], service), "warned") == 1
+
+
 def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):
     scenario = Scenario("forked", "reconcile", "single", postgres)
     trials = at_boundaries(scenario, service, only=("effect",)) + racing(scenario, service, 1, 0)
