@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, ToolMessage
 from langgraph.graph import END
@@ -22,6 +22,7 @@ from checkrein.state.history import FEEDBACK, HIDDEN, NOTICE, is_request, receip
 from checkrein.state.schema import State, Task, Update, call_ids
 from checkrein.state.tasks import find_tasks, open_waits
 from checkrein.state.waits import find_waits
+from checkrein.tools.verdicts import load_verdict
 
 _DISMISSED = {"dismissed": True}
 _MARKDOWN = re.compile(r"[\\`*\[\]<$]")
@@ -73,7 +74,16 @@ async def presented(update: Update, state: State, run: Run) -> Update:
         added += [AIMessage(await _stop_text(Stop(stop), update["detail"], run), id=name(stop))]
     elif update.keys() == {"detail"}:  # a decision was refused
         added += [AIMessage(_literal(update["detail"]), id=name("decision"))]
+    update = update | await _pause_noted(cast(State, {**state, **update}), run)
     return removing(gone, update | {"messages": added} if added else update)
+
+
+async def _pause_noted(state: State, run: Run) -> Update:
+    """Ties a sub-agent's pending actions to the checkpoint, which a click names."""
+    if state.get("stop") != Stop.awaiting_approval or "task" not in state:
+        return {}
+    asked = _delegated(await run.approvals.asking([*map(load_verdict, state["calls"])]))
+    return {"task": state["task"] | {"asked": asked}} if asked else {}
 
 
 def summary_notice(task: Task, text: str) -> AIMessage:
@@ -142,13 +152,15 @@ async def _replaced(state: State, caller: Caller) -> list[BaseMessage]:
     return [*messages[old:new]] if went_on else []
 
 
-async def named(answer: Any, requests: Sequence[dict[str, Any]], run: Run) -> Any:
+async def named(answer: Any, requests: Sequence[dict[str, Any]], task: Task, run: Run) -> Any:
     """Decisions by position, with the ids of their actions. Any other answer stays as it is."""
     if answer == _DISMISSED:
         answer = {"decisions": [{"type": "reject"} for _ in requests]}
     clicks = answer.get("decisions") if isinstance(answer, dict) else None
     if not isinstance(clicks, list) or not clicks or not all(map(_is_click, clicks)):
         return answer
+    if (delegated := _delegated(requests)) and delegated != task.get("asked"):
+        raise UsageError("That decision was for an earlier pause, so nothing was changed.")
     if len(clicks) != len(requests):
         raise UsageError("Send one decision for each action. Nothing was changed.")
     store = run.store
@@ -169,6 +181,11 @@ async def named(answer: Any, requests: Sequence[dict[str, Any]], run: Run) -> An
             "Send it with the checkpoint of this pause, or with its action_id."
         )
     return answer | {"decisions": decisions}
+
+
+def _delegated(actions: Sequence[dict[str, Any]]) -> list[str]:
+    """These are read from a table, so an old checkpoint would show the newest ones."""
+    return [action["id"] for action in actions if action.get("delegated")]
 
 
 def _is_click(decision: Any) -> bool:

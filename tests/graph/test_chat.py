@@ -99,6 +99,21 @@ def test_a_click_never_decides_an_action_that_has_approvers(chat, done):
     assert [action.tool for action in agent.storage.pending()] == ["close"] and not done
 
 
+def test_a_sub_agents_pauses_and_question_reach_the_page(chat, done):
+    steps = [call("tag", order="A"), call("tag", order="B"), call("ask_user", question="Which?")]
+    clerk = chat(steps)[0].as_tool(name="clerk", description="Tags the orders.")
+    agent = chat([call("clerk", task="Tag both.")])[0].replace(tools=[clerk])
+    say(agent.graph, "Tag both.")
+    approval, first = {"decisions": [APPROVE]}, agent.graph.get_state(THREAD).config
+    for config in (first, first, THREAD):
+        agent.graph.invoke(Command(resume=approval), config)
+    assert done == [("A", 1, None)]
+    state = agent.graph.invoke(Command(resume=approval), agent.graph.get_state(THREAD).config)
+    assert len(done) == 2 and shown(state) == ["Tag both.", "Which?"]
+    assert shown(agent.graph.invoke(Command(resume=approval), first))[-1] == "Which?"
+    assert len(done) == 2
+
+
 def test_inside_a_larger_graph_a_checkpoint_does_not_name_the_pause(chat, done):
     agent, _ = chat([call("tag", order="A"), call("tag", order="B"), "Done."])
     outer = StateGraph(MessagesState).add_node("agent", agent.server_graph).add_edge(START, "agent")

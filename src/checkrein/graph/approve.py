@@ -22,7 +22,7 @@ async def approve(state: State, run: Run) -> Update:
     verdicts = await run.approvals.expire(asked)
     try:
         if run.chat_ui:
-            answer = await chat.named(answer, actions, run)
+            answer = await chat.named(answer, actions, state["task"], run)
         verdicts = await run.approvals.take(verdicts, answer, step)
     except UsageError as error:
         # Raising would keep the bad value for every later resume. Returning asks afresh.

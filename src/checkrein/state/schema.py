@@ -92,6 +92,7 @@ class Task(TypedDict):
     unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
     briefed: NotRequired[bool]  # the journal holds instructions or a budget of its own
     direct: NotRequired[bool]  # it is one given call, and no model is asked
+    asked: NotRequired[list[str]]  # the sub-agents' actions that a chat was shown at this pause
     room: NotRequired[int]  # what is left of the window after a provider's overflow
 
 
