@@ -1,7 +1,7 @@
 """A thread as a person should see it: as messages, or as the events that made them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -23,6 +23,8 @@ from checkrein.state.history import (
 from checkrein.state.schema import State
 from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.control import FINAL_ANSWER
+
+Questions = dict[str, list[Wait]]
 
 
 def conversation(state: State, database: Database, thread: str) -> list[BaseMessage]:
@@ -47,14 +49,17 @@ def conversation(state: State, database: Database, thread: str) -> list[BaseMess
     return said
 
 
-def _questions(database: Database, thread: str) -> dict[str, Wait]:
-    """By call id."""
-    waits = find_waits(database, "w.thread = ? AND w.kind = 'result'", thread)
-    return {wait.verdict["id"]: wait for wait in waits if wait.verdict and wait.is_question}
+def _questions(database: Database, thread: str) -> Questions:
+    """By call id. A call to a sub-agent can have several."""
+    questions = Questions()
+    for wait in find_waits(database, "w.thread = ? AND w.kind = 'result'", thread):
+        if wait.verdict and wait.is_question:
+            questions.setdefault(wait.verdict["id"], []).append(wait)
+    return questions
 
 
 def _visible(
-    message: BaseMessage, after: BaseMessage | None, failed: bool, questions: Mapping[str, Wait]
+    message: BaseMessage, after: BaseMessage | None, failed: bool, questions: Questions
 ) -> Iterator[BaseMessage]:
     if is_said_by_user(message):
         yield HumanMessage(message.content, id=message.id)
@@ -63,7 +68,7 @@ def _visible(
     if (message.tool_calls or not failed) and (text := _said(message, after)):
         yield AIMessage(text, id=message.id)
     for call in message.tool_calls:
-        if wait := questions.get(str(call["id"])):
+        for wait in questions.get(str(call["id"]), ()):
             yield AIMessage(wait.note, id=f"{wait.id}:question")
             if wait.outcome and "data" in wait.outcome:
                 yield HumanMessage(_as_content(wait.outcome["data"]), id=f"{wait.id}:answer")

@@ -69,6 +69,16 @@ def test_the_history_shows_questions_and_their_answers_each_under_its_task(offic
     ]
 
 
+def test_the_history_shows_each_question_of_a_sub_agent(office):
+    child, _ = scripted([call("ask_user", question=q) for q in ("Month?", "Year?")], ask_user)
+    office.tools = [child.as_tool(name="clerk", description="Hand a job to the clerk.")]
+    agent = office.agent(call("clerk", task="Export."))
+    [wait] = agent.run("Export.", thread_id="t").waiting
+    agent.resume("t", results={wait.id: "March"})
+    said = [message.text for message in agent.history("t")]
+    assert said == ["Export.", "Month?", "March", "Year?"]
+
+
 def test_the_next_message_takes_the_place_of_an_answer(office):
     [wait] = office.agent(call("ask_user", question="When?")).run("Go.", thread_id="t").waiting
     agent = office.agent("Fine.")
