@@ -15,7 +15,7 @@ from checkrein.state.lease import SECONDS, Lease
 from checkrein.state.ledger import UNSETTLED, Action
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.records import Settled
-from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
+from checkrein.state.tasks import TaskInfo, find_tasks, latest_tasks
 from checkrein.state.upgrade import adopt_old_tasks
 from checkrein.state.waits import OPEN, Wait, find_waits
 from checkrein.tools.settings import COUNT, NONE, TEXT, check_settings, instance_of
@@ -55,19 +55,12 @@ class Storage:
         check_settings("threads()", locals(), **kinds, after=TEXT | NONE)
         if stop is not None and stop not in [*Stop]:
             raise UsageError(f"stop is one of {', '.join(Stop)}, not {stop!r}.")
-        if after and not find_tasks(self._database, "id = ?", after):
-            raise UsageError(f"There is no task {after!r} in this storage. Start from page one.")
-        sign, direction = ("<", "DESC") if newest_first else (">", "ASC")
-        filters = {
-            "owner = ?": principal and principal.key,
-            "tenant = ?": None if tenant is None else tenant_key(tenant),
-            "stop = ?": stop and str(stop),
-            f"seq {sign} (SELECT seq FROM rein_tasks WHERE id = ?)": after,
-        }
-        given = {sql: value for sql, value in filters.items() if value}
-        order = f"ORDER BY seq {direction}" + (f" LIMIT {limit}" if limit else "")
-        where = " AND ".join([*given, LATEST])
-        return find_tasks(self._database, where, *given.values(), order=order)
+        whose = {} if tenant is None else {"tenant": tenant_key(tenant)}
+        if principal and whose and whose["tenant"] != tenant_key(principal.tenant):
+            return []
+        filters = {"owner": principal.key} if principal else whose
+        filters |= {"stop": str(stop)} if stop else {}
+        return latest_tasks(self._database, filters, limit, after, newest_first)
 
     def tasks(self, thread_id: str) -> list[TaskInfo]:
         if found := find_tasks(self._database, "thread = ? AND parent IS NULL", thread_id):

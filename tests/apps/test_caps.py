@@ -60,6 +60,21 @@ def test_a_stopped_task_goes_on_under_a_higher_tier_and_replays_without_spending
     assert spent(agent, ANN) == [600]
 
 
+def test_a_sub_agent_spends_under_its_parents_caps():
+    limit = [1200]
+    child, _ = scripted([costing(500, "", call("lookup", key="a")), costing(100)], lookup_tool())
+    agent, _ = scripted(
+        [costing(500, "", call("clerk", task="Look.")), costing(100)],
+        child.as_tool(name="clerk", description="Ask the clerk to look something up."),
+        caps=lambda _: [SpendCap(tokens=limit[0], period=AGES)],
+    )
+    assert (agent.run("Ask.", thread_id="t").stop, spent(agent)) == ("spend_cap", [1000])
+    replay(agent, "t").check()
+    limit[0] = 5000
+    assert (agent.resume("t").answer, spent(agent)) == ("Hi.", [1200])
+    replay(agent, "t").check()
+
+
 def test_a_new_period_starts_from_nothing():
     zone = ContextPolicy(timezone="Asia/Shanghai")
     agent, _ = scripted(lambda _: costing(500), caps=[SpendCap(tokens=500)], context=zone)

@@ -54,9 +54,14 @@ _FORMAT_2 = (
         f"ALTER TABLE rein_tasks ADD COLUMN {column} TEXT"
         for column in ("owner", "tenant", "roles", "agent", "parent")
     ),
+    "ALTER TABLE rein_tasks ADD COLUMN latest BIGINT NOT NULL DEFAULT 1",
+    "CREATE INDEX rein_tasks_thread ON rein_tasks (thread, seq)",
+    "CREATE INDEX rein_tasks_unowned ON rein_tasks (seq) WHERE owner IS NULL",
     *(
-        f"CREATE INDEX rein_tasks_{key.replace(', ', '_')} ON rein_tasks ({key}, seq)"
-        for key in ("thread", "owner", "tenant", "stop", "owner, stop", "tenant, stop")
+        f"CREATE INDEX rein_latest_{'_'.join(key)} ON rein_tasks ({', '.join(key)}) "
+        "WHERE latest = 1 AND parent IS NULL"
+        for whose in ((), ("owner",), ("tenant",))
+        for key in ((*whose, "seq"), (*whose, "stop", "seq"))
     ),
     "CREATE INDEX rein_tasks_parent ON rein_tasks (parent) WHERE parent IS NOT NULL",
     """CREATE TABLE rein_waits (

@@ -19,6 +19,7 @@ from checkrein.concurrency import Pool, at_fork
 from checkrein.errors import StorageError
 from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
 from checkrein.state.saver import AnyLoopSaver
+from checkrein.state.upgrade import adopt_old_tasks
 
 BUSY_SECONDS = 8.0
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"
@@ -42,6 +43,7 @@ class SqliteDatabase:
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._contents: sqlite3.Connection | None = None  # of a private database, across a fork
+        self._settings = "PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON"
         self.threads = Pool(THREADS)
         if self._path:
             self._prepare_file(self._path, create)
@@ -50,6 +52,8 @@ class SqliteDatabase:
         try:
             with self.connection() as connection:
                 connection = self._set_up(connection, create)
+                if path is not None and self._path is None:
+                    self._seal_copy()
         except BaseException:
             self.close()
             raise
@@ -113,7 +117,7 @@ class SqliteDatabase:
         if self._contents:
             self._contents.backup(connection)
             self._contents = None
-        connection.executescript("PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON")
+        connection.executescript(self._settings)
         return connection
 
     def suspend(self) -> None:
@@ -169,6 +173,12 @@ class SqliteDatabase:
                 if "locked" not in str(error) or time.monotonic() > give_up:
                     raise
                 time.sleep(0.02)
+
+    def _seal_copy(self) -> None:
+        """A change to the copy of a read-only file would seem to succeed, and be lost."""
+        adopt_old_tasks(self)
+        self._settings += "; PRAGMA query_only=ON"
+        self.rows("PRAGMA query_only=ON")
 
     def _explained(self, error: sqlite3.Error) -> StorageError:
         family = "_".join(str(getattr(error, "sqlite_errorname", "")).split("_")[:2])

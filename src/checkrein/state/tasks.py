@@ -2,12 +2,13 @@
 
 import json
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.digests import digest
-from checkrein.errors import NotOwner
+from checkrein.errors import NotOwner, UsageError
 from checkrein.state import gauges
 from checkrein.state.budget import RESUMABLE, Stop, Usage
 from checkrein.state.database import Database
@@ -17,10 +18,11 @@ from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.waits import OPEN, Wait, find_waits
 
 SPENT = ("steps", "calls", "attempts", "seconds", "input_tokens", "output_tokens", "cost")
+_AT_ONCE = 500  # values in one statement
 
-
-# Of a row of `rein_tasks`: it is no sub-agent's, and its thread has no newer one.
-LATEST = """parent IS NULL AND NOT EXISTS (SELECT 1 FROM rein_tasks AS later WHERE
+# Of a row of `rein_tasks`: it is no sub-agent's, and its thread has no newer one. The column
+# `latest` only keeps older tasks out of the indexes, since a crash can leave it set.
+LATEST = """latest = 1 AND parent IS NULL AND NOT EXISTS (SELECT 1 FROM rein_tasks AS later WHERE
     later.thread = rein_tasks.thread AND later.seq > rein_tasks.seq AND later.parent IS NULL)"""
 
 
@@ -55,16 +57,47 @@ def find_tasks(
         f"FROM rein_tasks WHERE {where} {order}",
         values,
     )
-    tasks = []
+    tasks, waits = [], _open_waits_of(database, [row[:2] for row in rows if row[2] in RESUMABLE])
     for task, thread, stop, stored, updated, owner, roles, *spent in rows:
         ending = json.loads(stored or "{}")
         usage = Usage(*spent, **ending.get("tokens", {}))
         who = Principal.of(owner, json.loads(roles)) if owner else ANONYMOUS
-        waits = open_waits(database, thread, task) if stop in RESUMABLE else ()
         tasks.append(
-            TaskInfo(task, thread, stop and Stop(stop), ending, updated, usage, who, waits)
+            TaskInfo(task, thread, stop and Stop(stop), ending, updated, usage, who, waits[task])
         )
     return tasks
+
+
+def latest_tasks(
+    database: Database, equal: dict[str, str], limit: int | None, after: str | None, back: bool
+) -> list[TaskInfo]:
+    """A page of those whose columns have the `equal` values, which start one of the indexes."""
+    columns, values = [*equal], list[Any](equal.values())
+    # The first is given as a list and sorted by, so that only its own index will do. Otherwise
+    # PostgreSQL may walk through everyone's tasks, in the hope of finding a page of them soon.
+    where = [f"{c} IN (?, ?)" for c in columns[:1]] + [f"{c} = ?" for c in columns[1:]] + [LATEST]
+    values, order = values[:1] + values, [*columns[:1], "seq"]
+    if after:
+        if not (rows := database.rows("SELECT seq FROM rein_tasks WHERE id = ?", (after,))):
+            raise UsageError(f"There is no task {after!r} in this storage. Start from page one.")
+        where.append("seq < ?" if back else "seq > ?")
+        values.append(rows[0][0])
+    by = ", ".join(column + " DESC" * back for column in order)
+    page = f"ORDER BY {by}" + (f" LIMIT {limit}" if limit else "")
+    return find_tasks(database, " AND ".join(where), *values, order=page)
+
+
+def _open_waits_of(database: Database, tasks: Sequence[Sequence[str]]) -> dict[str, list[Wait]]:
+    """By task. `tasks` are pairs of an id and a thread."""
+    found: dict[str, list[Wait]] = defaultdict(list)
+    for first in range(0, len(tasks), _AT_ONCE):
+        ids, threads = zip(*tasks[first : first + _AT_ONCE], strict=True)
+        # The status is checked here, or the query might go through every tenant's inbox.
+        where = f"w.thread IN ({', '.join('?' * len(threads))})"
+        for wait in find_waits(database, where, *threads):
+            if wait.status == "open" and wait.task_id in ids:
+                found[wait.task_id].append(wait)
+    return found
 
 
 def open_waits(database: Database, thread: str, task: str) -> list[Wait]:
@@ -129,12 +162,15 @@ def open_task(database: Database, opening: Opening) -> str:
     if invocation and (index := gauges.change(database, gauge, number, thread)):
         name = f"{index}|{name}"
     whose = (*opening.principal.columns, opening.agent, opening.parent)
-    [(task,)] = database.rows(
+    [(task, seq)] = database.rows(
         "INSERT INTO rein_tasks (id, thread, opening, turn, owner, tenant, roles, agent, parent, "
         "updated) VALUES (?, ?, ?, '', ?, ?, ?, ?, ?, {now}) "
-        "ON CONFLICT (thread, opening) DO UPDATE SET turn = excluded.turn RETURNING id",
+        "ON CONFLICT (thread, opening) DO UPDATE SET turn = excluded.turn RETURNING id, seq",
         (secrets.token_hex(16), thread, name, *whose),
     )
+    if not opening.parent:
+        older = "thread = ? AND seq < ? AND latest = 1"
+        database.rows(f"UPDATE rein_tasks SET latest = 0 WHERE {older}", (thread, seq))
     return str(task)
 
 

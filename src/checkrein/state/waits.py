@@ -14,6 +14,7 @@ from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
 from checkrein.state.schema import StoredCall
 
 OPEN = "w.status = 'open' AND (w.expires IS NULL OR w.expires > {now})"
+ANY_PLACE = "*"  # of a wait from storage format 1, which did not record it
 _ASKED = ("tool", "args", "note", "approvers", "answers", "via", "own")
 
 
@@ -130,8 +131,8 @@ def withdraw_waits(database: Database, thread: str, place: str, by: str) -> None
     """The task `by` has displaced those before it at this place of the thread."""
     database.rows(
         f"UPDATE rein_waits AS w SET status = 'withdrawn' WHERE {OPEN} "
-        "AND thread = ? AND place = ? AND task <> ? AND lasting = 0",
-        (thread, place, by),
+        "AND thread = ? AND place IN (?, ?) AND task <> ? AND lasting = 0",
+        (thread, place, ANY_PLACE, by),
     )
 
 
