@@ -10,6 +10,7 @@ from typing import Annotated, Any, Generic, Self, Unpack, cast
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.store.base import BaseStore
 from pydantic import Field
 
 from checkrein.attach import follow
@@ -97,6 +98,7 @@ class Agent(Generic[OutputT]):
         on_pending: Callable[[Action], object] | None = None,
         caps: Caps = (),
         chat_ui: bool = False,
+        store: BaseStore | None = None,
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool) or isinstance(fallback_models, str):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
@@ -132,6 +134,7 @@ class Agent(Generic[OutputT]):
             redact=redact,
             unattended=unattended,
             on_pending=on_pending,
+            store=store,
             chat_ui=chat_ui,
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file
             asker=lineup,
@@ -140,7 +143,8 @@ class Agent(Generic[OutputT]):
         #: The graph with no checkpointer, for a LangGraph server, which brings its own.
         self.server_graph = self._driver.server_graph
         #: A plain compiled graph. It has a checkpointer if the agent was given a `storage`.
-        self.graph = self.server_graph if storage is None else self._driver.graph
+        bare = self.server_graph.copy({"store": store}) if store else self.server_graph
+        self.graph = bare if storage is None else self._driver.graph
 
     @cached_property
     def storage(self) -> Storage:

@@ -43,7 +43,9 @@ class Driver:
     def __init__(self, setup: Setup) -> None:
         self.setup, self._database = setup, setup.database
         self.server_graph = build_graph(setup)
-        self.graph = self.server_graph.copy({"checkpointer": setup.database.saver})
+        self.graph = self.server_graph.copy(
+            {"checkpointer": setup.database.saver, "store": setup.store}
+        )
 
     async def start(
         self,

@@ -7,6 +7,7 @@ from functools import cached_property, partial, reduce
 from itertools import chain
 from typing import Any, get_args
 
+from langgraph.store.base import BaseStore
 from pydantic import BaseModel
 
 from checkrein.context.policy import ContextPolicy, TaskContract
@@ -47,6 +48,7 @@ _KINDS = {
     "instructions": INSTRUCTIONS,
     "on_pending": function_of("action") | NONE,
     "chat_ui": FLAG,
+    "store": instance_of(BaseStore) | NONE,
     "budget": instance_of(Budget),
     "window": COUNT,
     "principal": instance_of(Principal),
@@ -75,6 +77,7 @@ class Setup:
     redact: Callable[[str], str] | None
     unattended: bool
     on_pending: Callable[[Action], object] | None
+    store: BaseStore | None  # LangGraph's, for tools that ask for it
     chat_ui: bool
 
     # The ways out of the program. Replay and evaluation make a copy with others in their place.

@@ -9,7 +9,6 @@ from typing import Annotated
 
 import pytest
 from langchain_core import tools as langchain
-from langgraph.prebuilt import ToolRuntime
 from pydantic import BaseModel, Field, RootModel, v1
 from support.agents import codes, results, scripted
 
@@ -331,15 +330,10 @@ def by_argument(n: int, user: Annotated[str, langchain.InjectedToolArg]):
     """Report on the orders of a shop."""
 
 
-def by_runtime(n: int, user: ToolRuntime):
-    """Report on the orders of a shop."""
-
-
-@pytest.mark.parametrize("function", [by_argument, by_runtime])
 @pytest.mark.parametrize("wrap", [lambda function: function, langchain.tool])
-def test_an_argument_that_langchain_would_inject_is_refused(function, wrap):
+def test_an_argument_that_langchain_would_leave_to_its_caller_is_refused(wrap):
     with pytest.raises(CheckreinError, match="'user' to be injected"):
-        tool(wrap(function), effect="read")
+        tool(wrap(by_argument), effect="read")
 
 
 def test_an_injected_argument_with_a_default_is_not_the_models_to_set():

@@ -77,7 +77,8 @@ def _stub(message: ToolMessage) -> ToolMessage:
     content = as_data({**stub, "left_out": {"read_result": {"source": source}}})
     if len(content) >= len(message.text) and "attachments" not in facts:
         return message
-    return message.model_copy(update={"content": content, "artifact": facts | {"attachments": []}})
+    bare = {"artifact": facts | {"attachments": []}, "response_metadata": {}}
+    return message.model_copy(update={"content": content, **bare})
 
 
 def _extent(content: str) -> str:

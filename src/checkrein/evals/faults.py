@@ -14,6 +14,7 @@ from checkrein.evals.cases import Fault
 from checkrein.state.ledger import Action
 from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
+from checkrein.tools.returns import parted
 from checkrein.tools.scope import Job
 from checkrein.tools.values import dumps, embedded_json, plain
 from checkrein.tools.world import RealWorld
@@ -86,6 +87,7 @@ class FaultyWorld:
                 raise ToolError("forbidden", "The user is not allowed to make this request.")
 
         def spoil(result: Any) -> Any:
+            result = parted(result)[0]
             whole = list(result) if isinstance(result, Iterator) else result
             return _spoilt(plain(whole, real.fields), fault)
 

@@ -10,11 +10,11 @@ from typing import Any
 from langchain_core.messages import convert_to_messages
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.runtime import Runtime
 
 from checkrein import chat
 from checkrein.place import Place
 from checkrein.run import Caller
+from checkrein.runtime import runtime_in
 from checkrein.setup import Setup
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.schema import UNNAMED
@@ -76,7 +76,7 @@ def _admit_update(graph: Graph, setup: Setup, config: Any) -> None:
 
 def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) -> tuple[Any, Any]:
     own, settings = (config or {}).get("configurable", {}), _settings(graph, config)
-    parent = _runtime(settings)
+    parent = runtime_in(settings)
     if CALLER in settings and not parent:
         return given, config
     if (thread := settings.get("thread_id")) is not None:
@@ -114,7 +114,7 @@ def find_caller(
     settings = (config or {})["configurable"]
     if isinstance(caller := settings.get(CALLER), Caller):
         return caller
-    runtime, thread = _runtime(settings), settings.get("thread_id")
+    runtime, thread = runtime_in(settings), settings.get("thread_id")
     parents = settings.get("checkpoint_ns", "").split("|")[:-1]
     return Caller(
         setup,
@@ -125,10 +125,6 @@ def find_caller(
         approver=_approver(setup, settings, runtime and runtime.context),
         loop=loop,
     )
-
-
-def _runtime(settings: dict[str, Any]) -> Runtime[Any] | None:
-    return next((value for value in settings.values() if isinstance(value, Runtime)), None)
 
 
 def _user(settings: dict[str, Any]) -> Any:

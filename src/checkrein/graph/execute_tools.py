@@ -7,7 +7,9 @@ from langchain_core.messages import ToolMessage
 
 from checkrein.context.controls import Controls, result_limit
 from checkrein.run import Run
+from checkrein.runtime import injecting
 from checkrein.state.budget import Stop
+from checkrein.state.history import without_notices
 from checkrein.state.results import whole_result
 from checkrein.state.schema import State, Update
 from checkrein.tools.executor import first_stop
@@ -20,7 +22,8 @@ async def execute_tools(state: State, run: Run) -> Update:
     limit = result_limit(plan, history, len(calls))
     controls = Controls(history, limit, run.window, run.terms, run.store)
     verdicts, step = [*map(load_verdict, calls)], state["task"]["step"]
-    finished = await run.executor.run(verdicts, step, controls)
+    executor = injecting(run.executor, lambda: {"messages": without_notices(state["messages"])})
+    finished = await executor.run(verdicts, step, controls)
     update: Update = {
         "messages": [each.message for each in finished],
         "calls": [call for call, each in zip(calls, finished, strict=True) if each.held],
@@ -31,8 +34,10 @@ async def execute_tools(state: State, run: Run) -> Update:
         update["detail"] = await run.approvals.pause(verdicts, step)
     elif update.get("stop") == Stop.answered:
         update |= _answer(calls[0]["args"])
-    elif state["task"].get("direct") and not update.get("stop"):
-        update |= await _direct_ending(finished[0].message, run)
+    elif not stopped and (
+        state["task"].get("direct") or all(map(executor.toolbox.answers, update["messages"]))
+    ):
+        update |= await _direct_ending(finished[-1].message, run)
     return update
 
 

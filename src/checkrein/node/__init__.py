@@ -36,7 +36,8 @@ class GovernedTools(Runnable[Any, Any]):
         self, state: Any, config: RunnableConfig, loop: asyncio.AbstractEventLoop | None
     ) -> Any:
         reply = Reply(self._setup, messages_of(state, self._key), config, loop)
-        results = await Turn(reply).results() if reply.asks else []
+        seen = {self._key: state} if isinstance(state, list) else state
+        results = await Turn(reply, seen, config).results() if reply.asks else []
         return results if isinstance(state, list) else {self._key: results}
 
 

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import interrupt
 
@@ -17,6 +17,7 @@ from checkrein.interrupts import answering
 from checkrein.node.reply import Reply
 from checkrein.opening import record_start
 from checkrein.run import Run
+from checkrein.runtime import injecting
 from checkrein.state import gauges
 from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import WAITING
@@ -49,7 +50,8 @@ class Turn:
     _verdicts: list[Verdict]
     _heard: list[str]  # the answers that have been acted on; LangGraph gives them all again
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, state: Any, config: RunnableConfig) -> None:
+        self._state, self._config = state, config
         self._reply, self._caller = reply, reply.caller
 
     async def results(self) -> list[ToolMessage]:
@@ -105,7 +107,8 @@ class Turn:
                 {**config, "configurable": config["configurable"] | fresh}
             )
         await self._run.store.reopen()
-        finished = await self._run.executor.run(self._verdicts, self._task["step"], _Whole())
+        executor = injecting(self._run.executor, lambda: self._state, self._config)
+        finished = await executor.run(self._verdicts, self._task["step"], _Whole())
         await self._caller.storing(self._caller.count_time)
         if stopped := first_stop(finished):
             await self._run.store.stop(self._task["step"], stopped.stop, Ending(stopped.detail))

@@ -17,6 +17,7 @@ FEEDBACK = "feedback:"  # starts the id of a user-role message that the program 
 NOTICE = "notice:"  # starts the id of a message for a chat's user, which the model never gets
 HIDDEN = "do-not-render-"  # chat clients leave out a message whose id starts with this
 GIVEN = "checkrein"  # in a request's `additional_kwargs`: calls that its task opens with
+RECEIPT = "receipt"  # in the `response_metadata` of a result whose tool gave an artifact
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
 ATTACHMENT = "an attachment"  # stands for the tool, when a user's file is the outside content
 _OVERHEAD = 6  # tokens of a chat template around one message or call
@@ -25,7 +26,7 @@ Kind = Literal["system", "user", "answer", "results", "errors", "feedback", "orp
 
 
 class Receipt(TypedDict, total=False):
-    """The `artifact` of a `ToolMessage`: what the program knows and the model never sees."""
+    """What the program knows of a result, and the model never sees. As a rule, its `artifact`."""
 
     source: str
     task: str
@@ -48,8 +49,14 @@ class Receipt(TypedDict, total=False):
 
 
 def receipt(message: BaseMessage) -> Receipt:
-    artifact = getattr(message, "artifact", None)
-    return cast(Receipt, artifact if isinstance(artifact, dict) and "task" in artifact else {})
+    kept = message.response_metadata.get(RECEIPT) or getattr(message, "artifact", None)
+    return cast(Receipt, kept if isinstance(kept, dict) and "task" in kept else {})
+
+
+def with_artifact(result: ToolMessage, artifact: Any) -> ToolMessage:
+    """A tool's own artifact goes where LangChain's users look for it, and the receipt makes way."""
+    moved = {"artifact": artifact, "response_metadata": {RECEIPT: receipt(result)}}
+    return result.model_copy(update=moved)
 
 
 def is_request(message: BaseMessage) -> bool:

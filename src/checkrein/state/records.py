@@ -252,7 +252,8 @@ class Called(Entry):
         } | said
 
     def raw(self) -> Json:
-        fields = ("content", "id", "tool_call_id", "name", "status", "artifact")
+        fields = ["content", "id", "tool_call_id", "name", "status", "artifact"]
+        fields += ["response_metadata"] * bool(self.result.response_metadata)
         message = {"type": "tool", "data": {name: getattr(self.result, name) for name in fields}}
         # A person's rejection has no effect to protect, and a rewound pause may be approved.
         final = not self.stop and self.gates.get("approve") != "reject"

@@ -14,6 +14,7 @@ from collections.abc import (
 )
 from concurrent.futures import Future
 from contextlib import aclosing, closing, nullcontext
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
@@ -25,9 +26,11 @@ from checkrein.state.gauges import check_halt
 from checkrein.state.schema import CALL
 from checkrein.timing import backoff
 from checkrein.tools.faults import classify
+from checkrein.tools.injection import runtime
 from checkrein.tools.later import Later, interruption
 from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
 from checkrein.tools.refusals import is_refusal, refusal
+from checkrein.tools.returns import parted, storable
 from checkrein.tools.scope import Job
 from checkrein.tools.shapes import with_names
 from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, dumps, given_up, plain
@@ -45,6 +48,7 @@ class Attempt:
         self._slot, self._turn = Slot(limits), Turn(self._store, limits)
         self._coroutine: Started[Any] | None = None
         self._settings: dict[str, Any] = {}  # LangChain's, where they differ from the run's
+        self._artifact: Any = None
         self.began = False  # whether the tool's function was entered
 
     async def start(
@@ -106,6 +110,8 @@ class Attempt:
             raise asyncio.CancelledError
         enclosing.set(self._slot)
         given_up.set(self._context.cancelled)
+        make = self._job.scope.runtime
+        runtime.set(partial(make, self._job.call.id) if make else None)
         _set_apart(self._job.ticket, self._settings)
         values = self._job.values.copy()
         self.began = True
@@ -125,6 +131,8 @@ class Attempt:
         return await self._finish_async(self._enter())
 
     def _finish(self, result: Any) -> Any:
+        result, artifact = parted(result)
+        self._artifact = None if artifact is None else storable(artifact)
         if isinstance(result, Later):
             return result
         if isinstance(result, Iterator):
@@ -182,6 +190,7 @@ class Attempt:
                 await self._store.run(report_health, self._store.database, service, healthy)
         if error:
             raise error
+        self._job.outcome.artifact = self._artifact
         return self.future.result()
 
     @property

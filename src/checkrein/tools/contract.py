@@ -10,6 +10,7 @@ from checkrein.errors import UsageError
 from checkrein.state.principal import Principal, as_names
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.context import ToolContext
+from checkrein.tools.injection import FROM_GRAPH, Injected
 from checkrein.tools.limits import Service
 from checkrein.tools.settings import (
     COUNT,
@@ -48,6 +49,7 @@ class Options(TypedDict, total=False):
     outside: bool
     targets: Collection[str]
     trusted_fields: Mapping[str, Collection[str]]
+    return_direct: bool
     fresh_for: float
     stale_for: float
     data_version: Version | None
@@ -79,6 +81,7 @@ _KINDS = {
     ),
     **dict.fromkeys(("fresh_for", "stale_for"), SECONDS),
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
+    "return_direct": FLAG,
     "rule": hook_of("args") | NONE,
     "authorize": _JUDGE | NONE,
     "targets": NAMES,
@@ -106,6 +109,7 @@ class Contract:
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
     sub_agent: Any = None  # set by `Agent.as_tool`; it is run in place of `function`
+    injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.
     tags: Collection[str] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -123,6 +127,7 @@ class Contract:
     outside: bool = False
     targets: Collection[str] = ()
     trusted_fields: Mapping[str, Collection[str]] = field(default_factory=dict)
+    return_direct: bool = False
 
     fresh_for: float = 0
     stale_for: float = 0
@@ -165,6 +170,9 @@ class Contract:
                 return f"the target {target!r} is none of its arguments ({', '.join(known)})"
         if self.sub_agent and self.trusted_fields:
             return "a sub-agent's answer is a model's words, so none of its fields can be trusted"
+        seen = [each.name for each in self.injected if each.kind in FROM_GRAPH]
+        if seen and (self.fresh_for or self.stale_for):
+            return f"its result depends on {seen[0]!r}, so it takes no fresh_for or stale_for"
         if self.sub_agent and (self.effect != "read" or self.fresh_for or self.stale_for):
             return 'a sub-agent takes effect="read" and no cache. Its own writes pass the gates'
         if self.fallback and (self.sub_agent or self.fallback.sub_agent):

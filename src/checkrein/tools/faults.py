@@ -1,4 +1,4 @@
-"""Turns a tool's exception into a stable code. Its text never goes to the model."""
+"""Turns a tool's exception into a stable code. Its text does not go to the model."""
 
 import errno
 from collections.abc import Iterator
@@ -35,7 +35,18 @@ _CLASSES: tuple[tuple[tuple[str, ...], Code, str], ...] = (
 _UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
+class Explained(Exception):
+    """A failure whose text is meant for the model. It does not say that nothing was changed."""
+
+
 def classify(error: BaseException) -> ToolError:
+    known = _classified(error)
+    if isinstance(error, Explained):
+        return ToolError(known.code, str(error), known.retry_after)
+    return known
+
+
+def _classified(error: BaseException) -> ToolError:
     with suppress(Exception):  # its attributes are a client's code, and its headers a server's text
         if known := _known(error):
             return known

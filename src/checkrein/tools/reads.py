@@ -16,6 +16,7 @@ from checkrein.tools.attempt import Attempt, pause_for_retry
 from checkrein.tools.checks import admit, ask_hook
 from checkrein.tools.later import Later
 from checkrein.tools.paging import size
+from checkrein.tools.returns import WithArtifact, parted
 from checkrein.tools.scope import Job
 
 CACHE_ENTRIES = 1_000
@@ -38,9 +39,9 @@ class Reads:
         if age < contract.fresh_for:
             await store.run(check_halt, store.database, contract.name)
             outcome.notes["cached_seconds"] = round(age)
-            return data
+            return _served(job, data)
         try:
-            return await self._shared(key, job)
+            return _served(job, await self._shared(key, job))
         except ToolError as error:
             if error.code not in _DEGRADES:
                 raise
@@ -56,7 +57,7 @@ class Reads:
         if age >= contract.stale_for:
             raise failure
         outcome.notes |= {"stale_seconds": round(age), "hint": "Old data: say how old it is."}
-        return data
+        return _served(job, data)
 
     async def _shared(self, key: Any, job: Job) -> Any:
         route = (key, os.getpid())  # what was in flight at a fork never lands in the child
@@ -71,8 +72,10 @@ class Reads:
         self._flying[route], started = Future(), time.monotonic()
         try:
             data = await _ask(job)
+            if (artifact := job.outcome.artifact) is not None:
+                data = WithArtifact(data, artifact)
             if (job.contract.fresh_for or job.contract.stale_for) and not isinstance(data, Later):
-                self._keep(key, started, await on_thread(size, data, CACHE_TOKENS // 20), data)
+                self._keep(key, started, await on_thread(_size, data), data)
         except BaseException as error:
             self._flying.pop(route).set_exception(error)
             raise
@@ -92,6 +95,15 @@ class Reads:
             self._tokens -= self._kept.popitem(last=False)[1][1]
 
 
+def _served(job: Job, kept: Any) -> Any:
+    data, job.outcome.artifact = parted(kept)
+    return data
+
+
+def _size(kept: Any) -> float:
+    return sum(size(part, CACHE_TOKENS // 20) for part in parted(kept) if part is not None)
+
+
 async def _key(job: Job) -> Any:
     """Calls with equal keys may share a result. Without `fresh_for`, only within one task."""
     contract, scope, store = job.contract, job.scope, job.scope.store
@@ -105,7 +117,9 @@ async def _key(job: Job) -> Any:
             await scope.report(f"The data_version of {contract.name}", error)
             version = object()  # equal to nothing, so nothing is reused
     epoch, deps = await store.run(data_epoch, store.database), _Same(scope.deps)
-    return (job.values.fingerprint, scope.principal, deps, contract.version, version, epoch)
+    # A config may say whom the call is for, and one thread is for one user.
+    thread = store.thread if any(each.kind == "config" for each in contract.injected) else None
+    return (job.values.fingerprint, scope.principal, deps, thread, contract.version, version, epoch)
 
 
 @dataclass(frozen=True, eq=False)

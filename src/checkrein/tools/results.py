@@ -7,7 +7,7 @@ from langchain_core.messages import ToolMessage
 from checkrein.attachments import MAX_COUNT, holds_files, references
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.state.attachments import with_references
-from checkrein.state.history import Receipt
+from checkrein.state.history import Receipt, with_artifact
 from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
 from checkrein.tokens import estimate_tokens
@@ -45,13 +45,16 @@ def shape(
     facts["found"], facts["path"], facts["wrote"] = outcome.found, outcome.path, outcome.wrote
     if facts.get("outside") and not error:
         notes["outside"] = True
-    return ToolMessage(
+    message = ToolMessage(
         as_data({"source": call.source, "tool": call.tool, **notes, **shown}),
         id=f"{store.id[:12]}:{call.id}",  # fixed, so that it replaces whatever stood in for it
         tool_call_id=call.id,
         name=call.tool,
         status="error" if error else "success",
         artifact={key: value for key, value in facts.items() if value},
+    )
+    return (
+        message if error or outcome.artifact is None else with_artifact(message, outcome.artifact)
     )
 
 

@@ -40,6 +40,7 @@ class Scope:
     origins: Origins
     unattended: bool = False  # what outside content may have planted is refused, not asked about
     delegate: Callable[["Job"], Awaitable[Any]]  # runs a call to a sub-agent
+    runtime: Callable[[str], Any] | None = None  # makes LangGraph's `ToolRuntime` for a call's id
     above: tuple["Job", ...] = ()  # the calls by which this task was delegated, outermost first
     writing: asyncio.Lock | None = None  # set when several agents share the task
 
@@ -68,6 +69,7 @@ class Outcome:
 
     data: Any = None
     error: ToolError | None = None
+    artifact: Any = None  # for the program, and not for the model
     notes: dict[str, Any] = field(default_factory=dict)  # shown to the model beside the result
     attempts: int = 0
     stopped: Stopped | None = None  # set when this call ends the task

@@ -3,18 +3,83 @@
 import inspect
 import typing
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any
 
-from pydantic import Field, PydanticUserError, create_model
+from pydantic import BaseModel, Field, PydanticUserError, create_model
 from pydantic_core import SchemaError
 
 from checkrein.errors import UsageError
 from checkrein.tools.arguments import Arguments, not_json
 from checkrein.tools.context import ToolContext
+from checkrein.tools.contract import Contract
+from checkrein.tools.injection import Injected, injected, injected_values
+from checkrein.tools.returns import refuse_commands
 
-_INJECTED = ("InjectedToolArg", "RunnableConfig", "Depends")
+Schema = type[BaseModel] | dict[str, Any]
+
+
+def is_model(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseModel)
+
+
+def from_function(
+    function: Callable[..., Any], name: str, description: str, schema: Schema | None
+) -> Contract:
+    parameters = hints(function, strict=schema is None)
+    refuse_commands(name, returned(function))
+    contexts = [parameter.name for parameter in parameters if is_context(parameter)]
+    others = [parameter for parameter in parameters if parameter.name not in contexts]
+    if schema is None:
+        filled = _injected(name, others)
+        hidden = {each.name for each in filled}
+        arguments = from_signature(name, (each for each in others if each.name not in hidden))
+    else:
+        arguments = Arguments(schema)
+        fields = {*arguments.schema.get("properties", ()), *getattr(schema, "model_fields", ())}
+        # A default such as `Depends()` stands for nothing once the schema names the parameter.
+        filled = _injected(
+            name, [p.replace(default=None) if p.name in fields else p for p in others]
+        )
+        hidden = {each.name for each in filled}
+        if offered := fields & hidden:
+            raise UsageError(
+                f"Tool {name!r} expects {min(offered)!r} to be injected, and its args_schema "
+                "offers it to the model. Take it out of the schema."
+            )
+        check_callable_with(name, function, arguments, [*contexts, *hidden])
+
+    def call(values: dict[str, Any], context: ToolContext) -> Any:
+        if filled:  # an open schema lets any name through
+            values = {key: value for key, value in values.items() if key not in hidden}
+            values |= injected_values(name, filled)
+        return function(**values | dict.fromkeys(contexts, context))
+
+    return Contract(
+        name=name,
+        description=description,
+        effect="write",
+        arguments=arguments,
+        function=call,
+        is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+        injected=filled,
+    )
+
+
+def _injected(tool: str, parameters: Iterable[inspect.Parameter]) -> list[Injected]:
+    found = (injected(tool, each.name, each.annotation, each.default) for each in parameters)
+    return [each for each in found if each]
+
+
+def returned(function: Callable[..., Any]) -> Any:
+    """Its return type, as far as that can be found."""
+    kind = inspect.signature(function).return_annotation
+    result = inspect.Parameter("it", inspect.Parameter.KEYWORD_ONLY, annotation=kind)
+    with suppress(TypeError):  # a return annotation may be anything
+        return _resolved(result, function, strict=False).annotation
+    return None
 
 
 def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]:
@@ -51,22 +116,6 @@ def is_context(parameter: inspect.Parameter) -> bool:
     return any((typing.get_origin(kind) or kind) is ToolContext for kind in kinds)
 
 
-def _is_injected(annotation: Any) -> bool:
-    """Whether LangChain, LangGraph or FastAPI would fill it in. By name, to import none."""
-    kind = typing.get_origin(annotation) or annotation
-    classes = (kind if isinstance(kind, type) else type(kind)).__mro__
-    return any(each.__name__.endswith(_INJECTED) for each in classes) or any(
-        map(_is_injected, typing.get_args(annotation))
-    )
-
-
-def not_injected(tool: str, parameter: str) -> UsageError:
-    return UsageError(
-        f"Tool {tool!r} expects {parameter!r} to be injected, and checkrein injects only "
-        "ToolContext. Take `ctx: ToolContext`, or bind the value with functools.partial."
-    )
-
-
 def refuse_unbound_method(function: Callable[..., Any]) -> None:
     *outer, name = getattr(function, "__qualname__", "").split(".")
     in_class = inspect.isfunction(function) and outer and outer[-1] != "<locals>"
@@ -81,18 +130,12 @@ def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Argume
     """Fields get made-up names and the real ones as aliases, so any name works."""
     fields: dict[str, Any] = {}
     keywords = {}
-    for index, parameter in enumerate(p for p in parameters if not is_context(p)):
+    for index, parameter in enumerate(parameters):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise UsageError(
                 f"Tool {name!r} takes `{parameter}`, which a model cannot name. "
                 "Use named parameters, or pass args_schema."
             )
-        if _is_injected(parameter.default):
-            raise not_injected(name, parameter.name)
-        if _is_injected(parameter.annotation):  # its author meant it not to be the model's
-            if parameter.default is parameter.empty:
-                raise not_injected(name, parameter.name)
-            continue
         fields[f"f{index}"] = _field(name, parameter)
         keywords[f"f{index}"] = parameter.name
     try:

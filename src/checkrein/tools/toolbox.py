@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
+from langchain_core.messages import ToolMessage
+
 from checkrein.errors import UsageError
+from checkrein.state.history import receipt
 from checkrein.state.principal import Principal
 from checkrein.tokens import estimate_tokens
 from checkrein.tools.catalog import ToolIndex
@@ -36,7 +39,17 @@ class Toolbox:
         self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
         self.targets = {name for c in self.contracts.values() for name in c.targets}
         self.targets.update(*(each.setup.toolbox.targets for each in self.sub_agents.values()))
+        self.injects = bool(self.sub_agents) or any(c.injected for c in self._with_fallbacks())
+        self._direct = {name for name, c in self.contracts.items() if c.return_direct}
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
+        if self._direct and self.final_answer:
+            warnings.warn(
+                f"Tool {min(self._direct)!r} has return_direct, which has no effect beside "
+                "output=, since its result is not of that type. "
+                "Pass tool(..., return_direct=False).",
+                stacklevel=4,
+            )
+            self._direct = set()
         self._check_services()
         self._check_trusted_fields()
         for warning in duplicate_warnings([contract.spec for contract in self._usable]):
@@ -85,6 +98,11 @@ class Toolbox:
                     f"The service {service.name!r} is declared with two sets of limits. "
                     "Give its tools one and the same Service."
                 )
+
+    def answers(self, result: ToolMessage) -> bool:
+        """Whether this is from a `return_direct` tool, which has really done its work."""
+        ran = result.name in self._direct and receipt(result).keys() & {"read", "action"}
+        return bool(ran) and result.status != "error"
 
     def without_writes(self) -> "Toolbox":
         other = copy.copy(self)

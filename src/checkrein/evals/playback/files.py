@@ -18,6 +18,7 @@ from checkrein.errors import UsageError
 from checkrein.evals.playback.recording import Recording
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
+from checkrein.state.history import RECEIPT
 from checkrein.textfiles import read_text
 from checkrein.trace.export import json_text
 
@@ -26,7 +27,7 @@ _MADE_UP = {"email": "person{}@example.com", "phone": "138{:08}"}
 _NUMBERED = re.compile(r"\[redacted:(email|phone)_([a-j]{1,8})\]")
 _LETTERS, _DIGITS = "abcdefghij", "0123456789"  # a mask holds no digits
 # Parts of a message that give it its shape, and in which nobody speaks.
-_FRAME = ("type", "id", "tool_call_id", "status", "artifact", "usage_metadata")
+_FRAME = ("type", "id", "tool_call_id", "status", "artifact", "usage_metadata", RECEIPT)
 _SAID = (
     *("request", "instructions", "answer", "id", "tenant"),
     *("tool", "args", "data", "result", "message", "value"),
@@ -64,6 +65,8 @@ def _said(task: dict[str, Any]) -> Iterator[_Place]:
 
 def _in_message(part: Any) -> Iterator[_Place]:
     for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+        if key == "artifact" and RECEIPT in part.get("response_metadata", ()):
+            yield part, key  # a tool's own
         if key in _FRAME:
             continue
         if isinstance(item, str) or key in ("args", "arguments", "input"):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+from langchain_core.messages import ToolMessage
 from pydantic import BaseModel, ConfigDict, Field
 
 from checkrein.attachments import Attachment, references
@@ -17,6 +18,7 @@ from checkrein.errors import Code, UsageError
 from checkrein.evals.playback.branch import standing
 from checkrein.state.budget import Budget, Stop
 from checkrein.state.database import Database
+from checkrein.state.history import receipt
 from checkrein.state.journal import Record, agreed_mark, read_journal
 from checkrein.state.schema import Origin
 from checkrein.state.tasks import TaskInfo, find_tasks
@@ -229,7 +231,8 @@ class _Reader:
     def _call(self, record: Record, raw: Any) -> Call:
         data, message = record.data, raw["message"]["data"]
         shown, action = json.loads(message["content"]), data["action"]
-        if message["artifact"].get("paged"):
+        facts = receipt(ToolMessage(**message))
+        if facts.get("paged"):
             query = "SELECT body FROM rein_results WHERE task = ? AND source = ?"
             [(body,)] = self.database.rows(query, (record.task_id, data["source"]))
             shown["data"] = json.loads(body)
@@ -252,8 +255,8 @@ class _Reader:
             error=data["error"],
             message=shown.get("error", {}).get("message", ""),
             origins=raw.get("origins", []),
-            outside=message["artifact"].get("outside", False),
-            wrote=message["artifact"].get("wrote", False),
+            outside=facts.get("outside", False),
+            wrote=facts.get("wrote", False),
             calls=data["usage"]["calls"],
             later=data.get("later"),
             stop=data["stop"],
