@@ -92,7 +92,7 @@ class SubAgent:
             store.thread,
             deps=parent.deps,
             budget=replace(budget, calls=int(min(budget.calls, store.meter.left("calls"), 1e9))),
-            config=_observers(),
+            config=_observers(job.call.tool),
             feed=parent.feed and SubFeed(parent.feed, job.step, job.call.id),
             loop=parent.loop,
             lease=store.lease,
@@ -105,7 +105,7 @@ def _answer(result: Result[Any]) -> Any:
     return result.answer if result.output is None else json.loads(result.answer or "null")
 
 
-def _observers() -> RunnableConfig:
+def _observers(tool: str) -> RunnableConfig:
     """The parent's callbacks, but for LangGraph's own, which would show its text as a reply."""
     callbacks = ensure_config().get("callbacks")
     if isinstance(callbacks, BaseCallbackManager):
@@ -113,4 +113,5 @@ def _observers() -> RunnableConfig:
         for handler in [*callbacks.handlers]:
             if type(handler).__module__.startswith("langgraph"):
                 callbacks.remove_handler(handler)
-    return {"callbacks": callbacks}
+    # By "emit-messages", AG-UI leaves the text out too.
+    return {"callbacks": callbacks, "metadata": {"sub_agent": tool, "emit-messages": False}}

@@ -207,7 +207,9 @@ class Driver:
             await run.approvals.restore(verdicts, state["detail"])
             return await self.result(task["id"], state["messages"])
         await run.store.record(
-            Resumed(task["step"], thread=task["thread"], pinned=self.setup.pinned)
+            Resumed(
+                task["step"], thread=task["thread"], agent=caller.agent, pinned=self.setup.pinned
+            )
         )
         if not stop:
             await run.store.reopen()

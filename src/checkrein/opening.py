@@ -106,6 +106,7 @@ def record_start(
         given=() if state.get("task") else stored[:-1],
         principal=caller.principal,
         choice=task["choice"],
+        agent=caller.agent,
         pinned=caller.setup.pinned,
         instructions=caller.instructed(brief),
         brief=brief,

@@ -111,6 +111,11 @@ class Caller:
         """Where its checkpoints are. Everything else of a sub-agent is in its parent's thread."""
         return f"sub-agent:{self.parent.ticket}" if self.parent else self.thread_id
 
+    @property
+    def agent(self) -> str:
+        """What a trace calls the agent."""
+        return self.setup.name or (self.parent.call.tool if self.parent else "")
+
     def note_opened(self) -> None:
         if not self.opened.done():
             self.opened.set_result(None)

@@ -143,6 +143,17 @@ def test_callbacks_are_those_of_the_call(wrap):
     assert results(result)[0]["data"] == ["BaseCallbackHandler"]
 
 
+@either_way
+def test_a_config_that_may_be_none_is_given_too(wrap):
+    def report(n: int, config: RunnableConfig | None = None):
+        """Report on the orders of a shop."""
+        return config["configurable"]["thread_id"]
+
+    declared = tool(wrap(report), effect="read")
+    assert list(declared.args) == ["n"]
+    assert results(run(declared, call("report", n=1), thread_id="t"))[0]["data"] == "t"
+
+
 def test_a_tools_own_callbacks_hear_it():
     class Heard(BaseCallbackHandler):
         def on_tool_end(self, output, **_):
@@ -377,7 +388,6 @@ def test_the_sql_toolkit_of_langchain_community(tmp_path):
     script = [
         [call("sql_db_list_tables"), call("sql_db_schema", table_names="items")],
         call("sql_db_query_checker", query=query),
-        call("sql_db_query", query=query),
         call("sql_db_query", query=query),
         "Done.",
     ]

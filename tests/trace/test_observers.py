@@ -8,14 +8,16 @@ import pytest
 from ag_ui.core import RunAgentInput
 from ag_ui_langgraph import LangGraphAgent
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
+from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool
 from langchain_core.tracers.context import collect_runs, tracing_v2_enabled
+from langgraph.graph import START, MessagesState, StateGraph
 from langsmith import Client, traceable, tracing_context
 from support.agents import lookup_tool, scripted
 from support.endpoint import Endpoint, calls
 
-from checkrein import Agent, ContextPolicy, tool
+from checkrein import Agent, ContextPolicy, tool, tool_node
 from checkrein.testing import call
 
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -62,7 +64,15 @@ def plain_lookup(key: str) -> str:
     return fetch(key)
 
 
-LOOKUPS = [tool(each, effect="read", name="lookup") for each in (Lookup(), plain_lookup)]
+class AsyncLookup(Lookup):
+    def _run(self, key: str) -> str:
+        raise NotImplementedError
+
+    async def _arun(self, key: str) -> str:
+        return fetch(key)
+
+
+LOOKUPS = [tool(it, effect="read", name="lookup") for it in (Lookup(), AsyncLookup(), plain_lookup)]
 
 
 def events(agent, text="Go."):
@@ -156,27 +166,56 @@ def test_no_stream_shows_the_summary_of_evicted_history(tmp_path):
     assert len(model.requests) > 10 and "DIGEST" not in shown
 
 
+def ag_ui(agent, messages=(), **more):
+    async def collect():
+        ids = {"thread_id": "t", "run_id": "r", "state": {}, "forwarded_props": {}}
+        given = RunAgentInput(messages=[*messages], tools=[], context=[], **ids, **more)
+        served = LangGraphAgent(name="desk", graph=agent.graph, emit_interrupt_outcome=True)
+        return [event async for event in served.run(given)]
+
+    return asyncio.run(collect())
+
+
+def of(seen, kind):
+    return [event for event in seen if event and event.type.value == kind]
+
+
+def delegating(**options):
+    child, _ = scripted([WRITTEN_CALL, "Found."], LOOKUPS[0])
+    clerk = child.as_tool(name="clerk", description="Look things up for a customer.")
+    return scripted([call("clerk", task="Find a."), "Done."], clerk, **options)[0]
+
+
+def test_a_sub_agents_runs_nest_under_its_call_and_its_text_is_no_reply(tmp_path):
+    started = [
+        e for e in events(delegating()) if e["event"].endswith(("tool_start", "model_start"))
+    ]
+    [clerk] = (e["run_id"] for e in started if e["name"] == "clerk")
+    inside = [(e["name"], e["metadata"]["sub_agent"]) for e in started if clerk in e["parent_ids"]]
+    assert inside == [("ScriptedModel", "clerk"), ("lookup", "clerk"), ("ScriptedModel", "clerk")]
+    seen = ag_ui(
+        delegating(storage=tmp_path / "runs.db"), [{"id": "u", "role": "user", "content": "Go."}]
+    )
+    assert "".join(event.delta for event in of(seen, "TEXT_MESSAGE_CONTENT")) == "Done."
+
+
+def test_tool_node_reports_each_call_to_its_hosts_callbacks():
+    graph = StateGraph(MessagesState).add_node("tools", tool_node(LOOKUPS[:1]))
+    asking = AIMessage("", tool_calls=[{**call("lookup", key="a"), "id": "c"}])
+    config = {"callbacks": [heard := Heard()]}
+    state = graph.add_edge(START, "tools").compile().invoke({"messages": [asking]}, config)
+    assert heard.tools == [["lookup", {"key": "a"}, state["messages"][-1]]]
+
+
 def test_ag_ui_shows_text_calls_results_and_an_approval(tmp_path):
     @tool(effect="write")
     def refund(order: str) -> str:
         """Pay the price of an order back."""
         return "paid"
 
-    def turn(messages=(), **more):
-        async def collect():
-            ids = {"thread_id": "t", "run_id": "r", "state": {}, "forwarded_props": {}}
-            given = RunAgentInput(messages=[*messages], tools=[], context=[], **ids, **more)
-            served = LangGraphAgent(name="desk", graph=agent.graph, emit_interrupt_outcome=True)
-            return [event async for event in served.run(given)]
-
-        return asyncio.run(collect())
-
-    def of(seen, kind):
-        return [event for event in seen if event and event.type.value == kind]
-
     script = [WRITTEN_CALL, [call("lookup", key="b"), call("refund", order="甲")], ANSWER]
     agent, _ = scripted(script, LOOKUPS[0], refund, writes="ask", storage=tmp_path / "runs.db")
-    seen = turn([{"id": "u1", "role": "user", "content": "Go."}])
+    seen = ag_ui(agent, [{"id": "u1", "role": "user", "content": "Go."}])
     started = [event.tool_call_id for event in of(seen, "TOOL_CALL_START")]
     arguments = [json.loads(event.delta) for event in of(seen, "TOOL_CALL_ARGS")]
     assert arguments == [{"key": "a"}, {"key": "b"}, {"order": "甲"}]
@@ -184,7 +223,9 @@ def test_ag_ui_shows_text_calls_results_and_an_approval(tmp_path):
     [pause] = of(seen, "RUN_FINISHED")[0].outcome.interrupts
     [action] = pause.metadata["langgraph"]["raw"]["action_requests"]
     decided = {"decisions": [{"type": "approve", "action_id": action["id"]}]}
-    seen = turn(resume=[{"interrupt_id": pause.id, "status": "resolved", "payload": decided}])
+    seen = ag_ui(
+        agent, resume=[{"interrupt_id": pause.id, "status": "resolved", "payload": decided}]
+    )
     results = {e.tool_call_id: json.loads(e.content)["data"] for e in of(seen, "TOOL_CALL_RESULT")}
     assert results == {started[1]: "B", started[2]: "paid"}
     assert "".join(event.delta for event in of(seen, "TEXT_MESSAGE_CONTENT")) == "今天是晴天。"

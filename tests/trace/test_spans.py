@@ -117,6 +117,17 @@ def test_a_tools_own_spans_nest_under_its_call(provider, is_async):
     assert parents == {"a": "a", "b": "b"}
 
 
+def test_a_sub_agents_spans_nest_under_its_call(provider):
+    child, _ = scripted([call("lookup", key="a"), "Found."], lookup_tool())
+    clerk = child.as_tool(name="clerk", description="Look things up for a customer.")
+    scripted([call("clerk", task="Find a."), "Done."], clerk, name="desk")[0].run("Go.")
+    names = {span.context.span_id: span.name for span in provider.spans()}
+    parents = {s.name: names[s.parent.span_id] for s in provider.spans() if s.parent}
+    assert parents["execute_tool lookup"] == "invoke_agent clerk"
+    assert parents["invoke_agent clerk"] == "execute_tool clerk"
+    assert parents["execute_tool clerk"] == "invoke_agent desk"
+
+
 def test_a_turn_names_the_server_and_the_response_that_answered(provider):
     with Endpoint("Done.") as server:
         agent, _ = scripted([ValueError("down")], fallback_models=[server.model()])

@@ -74,6 +74,7 @@ class Started(Entry):
     given: Sequence[BaseMessage]  # those that a host sent along, and so no earlier task recorded
     principal: Principal
     choice: str | list[str]
+    agent: str
     pinned: Json
     instructions: str
     brief: Brief
@@ -85,6 +86,7 @@ class Started(Entry):
 
     def data(self, redact: Redactor) -> Json:
         facts: Json = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
+        facts |= {"agent": self.agent} if self.agent else {}
         facts |= {"delegated": self.delegated} if self.delegated else {}
         facts |= {"budget": vars(self.brief.budget)} if self.brief.budget else {}
         facts |= _listed(attached(self.request), redact)
@@ -121,10 +123,12 @@ class Started(Entry):
 class Resumed(Entry):
     kind = "resume"
     thread: str
+    agent: str
     pinned: Json
 
     def data(self, redact: Redactor) -> Json:
-        return {"pinned": self.pinned} | _said(redact, thread_id=self.thread)
+        named = {"agent": self.agent} if self.agent else {}
+        return {"pinned": self.pinned, **named} | _said(redact, thread_id=self.thread)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,9 +4,10 @@ import dis
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from langchain_core.messages import ToolMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -29,6 +30,9 @@ def from_langchain(foreign: BaseTool, schema: Schema | None) -> Contract:
     function = getattr(foreign, "func", None) or getattr(foreign, "coroutine", None)
     if function and any(map(is_context, hints(function, strict=False))):
         contract = from_function(function, foreign.name, foreign.description, schema)
+    elif function and (hidden := _with_optional_config(foreign, function)):
+        model = schema or _model_before_the_gates(foreign, hidden)
+        contract = from_function(function, foreign.name, foreign.description, model)
     elif function and _is_plain(foreign, function):
         contract = from_function(function, foreign.name, foreign.description, schema or own)
     else:
@@ -40,6 +44,14 @@ def from_langchain(foreign: BaseTool, schema: Schema | None) -> Contract:
         tags=foreign.tags or (),
         metadata=foreign.metadata or {},
     )
+
+
+def _with_optional_config(foreign: BaseTool, function: Callable[..., Any]) -> set[str]:
+    """What is injected, if that includes a `RunnableConfig | None`. LangChain leaves it empty."""
+    loose = any(
+        RunnableConfig in get_args(each.annotation) for each in hints(function, strict=False)
+    )
+    return {each.name for each in _injected(foreign, function)} if loose else set()
 
 
 def _is_plain(foreign: BaseTool, function: Callable[..., Any]) -> bool:

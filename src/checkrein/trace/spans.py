@@ -121,7 +121,7 @@ class _Spans:
 
     def _begin(self, record: Record) -> "_Root":
         data = record.data
-        model = data.get("pinned", {}).get("model", {})
+        model, agent = data.get("pinned", {}).get("model", {}), data.get("agent", _AGENT)
         shared = {
             "gen_ai.provider.name": _provider(model.get("provider")),
             "gen_ai.request.model": model.get("name"),
@@ -130,7 +130,7 @@ class _Spans:
         attributes = {
             **shared,
             "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.agent.name": _AGENT,
+            "gen_ai.agent.name": agent,
             "checkrein.task.id": record.task_id,
             "checkrein.prompt.hash": data.get("pinned", {}).get("prompt"),
             "checkrein.direct": data.get("direct"),
@@ -139,7 +139,7 @@ class _Spans:
         }
         began = record.at - data.get("seconds", 0)
         span = self._tracer.start_span(
-            f"invoke_agent {_AGENT}", attributes=_set(attributes), start_time=_nanoseconds(began)
+            f"invoke_agent {agent}", attributes=_set(attributes), start_time=_nanoseconds(began)
         )
         sampling = {f"gen_ai.request.{name}": model.get(name) for name in _SAMPLING}
         return _Root(span, shared | sampling)
