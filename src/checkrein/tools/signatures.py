@@ -40,9 +40,8 @@ def from_function(
         arguments = Arguments(schema)
         fields = {*arguments.schema.get("properties", ()), *getattr(schema, "model_fields", ())}
         # A default such as `Depends()` stands for nothing once the schema names the parameter.
-        filled = _injected(
-            name, [p.replace(default=None) if p.name in fields else p for p in others]
-        )
+        named = {p.name: p.replace(default=None) for p in others if p.default is not p.empty}
+        filled = _injected(name, [named.get(p.name, p) if p.name in fields else p for p in others])
         hidden = {each.name for each in filled}
         if offered := fields & hidden:
             raise UsageError(
