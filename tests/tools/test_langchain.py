@@ -250,6 +250,26 @@ def test_an_artifact_is_kept_for_the_program_and_hidden_from_the_model(options, 
     assert replay(agent, "t")
 
 
+def test_any_artifact_can_be_stored_and_a_saved_case_masks_it(tmp_path):
+    circle = []
+    circle.append(circle)
+    artifacts = [{"png": b"\x89PNG", "to": "bob@corp.com", "lock": object()}, ["\ud83d", circle]]
+
+    @langchain.tool(description=ABOUT, response_format="content_and_artifact")
+    def report(n: int):
+        return "made", artifacts[n]
+
+    declared = tool(report, effect="read")
+    result = run(declared, call("report", n=0), call("report", n=1))
+    first, second = (message.artifact for message in told(result))
+    assert (first["png"], second) == ("iVBORw==", ["?", ["(nested too deeply)"]])
+    agent, _ = scripted(["Yes."], declared, storage=tmp_path / "runs.db")
+    resent = {"messages": [*result.messages, ("user", "Sure?")]}
+    agent.graph.invoke(resent, {"configurable": {"thread_id": "t"}})
+    replay(agent, "t").save(case := tmp_path / "case.json")
+    assert "bob@corp.com" not in case.read_text("utf-8") and replay(agent, case)
+
+
 def test_a_tool_message_gives_its_content_artifact_and_status():
     @tool(effect="read", description=ABOUT)
     def report(status: str):

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,7 +97,8 @@ class Reads:
 
 
 def _served(job: Job, kept: Any) -> Any:
-    data, job.outcome.artifact = parted(kept)
+    data, artifact = parted(kept)
+    job.outcome.artifact = deepcopy(artifact)  # the program may change its own
     return data
 
 

@@ -2,11 +2,13 @@
 
 import json
 import typing
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.messages.tool import ToolOutputMixin
+from pydantic_core import to_jsonable_python
 
 from checkrein.errors import UsageError
 from checkrein.tools.faults import Explained
@@ -59,5 +61,7 @@ def refuse_commands(tool: str, annotation: Any) -> None:
 
 def storable(artifact: Any) -> Any:
     """JSON values within what a checkpoint holds, so that it reads the same after a restart."""
+    with suppress(Exception):  # as when it holds itself; `plain` never fails
+        artifact = to_jsonable_python(artifact, bytes_mode="base64", fallback=plain)
     text = dumps(plain(artifact)).encode(errors="replace")
     return json.loads(text, parse_int=lambda it: int(it) if len(it) <= _DIGITS else it)
