@@ -9,7 +9,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from support.agents import codes, lookup_tool, results, scripted
 
 from checkrein import Budget, CheckreinError, Principal, ToolContext, tool
-from checkrein.evals import replay
+from checkrein.evals import Case, evaluate, replay
 from checkrein.testing import call
 
 ANN = Principal("ann", "north")
@@ -138,3 +138,25 @@ def test_a_bad_option_is_refused_before_anything_is_stored(options, cause):
     with pytest.raises(CheckreinError, match=cause):
         agent.run("Hi.", **options)
     assert agent.storage.threads() == []
+
+
+def test_replay_and_evaluation_give_their_deps_to_hooks_and_tools(tmp_path):
+    @tool(effect="read", rule=lambda args, ctx: args["order"] in ctx.deps)
+    def status(order: str, ctx: ToolContext) -> str:
+        """Say where one of the customer's orders is."""
+        return ctx.deps[order]
+
+    def script(messages):
+        return messages[-1].text if messages[-1].type == "tool" else call("status", order="A")
+
+    async def orders(who):
+        return {"A": f"with {who.id}"}
+
+    agent, _ = scripted(script, status)
+    agent.run("Where is it?", thread_id="t", deps={"A": "shipped"})
+    replay(agent, "t", deps={"A": ""}).save(tmp_path / "case.json")
+    assert replay(agent, tmp_path / "case.json", deps={"A": ""}) and not replay(agent, "t", deps={})
+    cases = [Case(id="a", task="Where?", principal="ann", expect={"contains": "with ann"})]
+    assert evaluate(agent, cases, trials=1, deps_for=orders).passed
+    assert evaluate(agent, cases, trials=1, deps={"A": "with ann"}).passed
+    assert not evaluate(agent, cases, trials=1, deps={"A": "lost"}).passed

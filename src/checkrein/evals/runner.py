@@ -19,6 +19,7 @@ from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
 from checkrein.evals.scores import Sample, sample_of, score
 from checkrein.evals.trial import run_trial
+from checkrein.restart import DepsFor
 from checkrein.state.budget import Stop
 from checkrein.storage import Storage
 
@@ -38,6 +39,8 @@ def evaluate(
     out: File | None = None,
     fresh: bool = False,
     progress: Callable[[int, int], object] | None = None,
+    deps: Any = None,
+    deps_for: DepsFor | None = None,
 ) -> Report:
     """Evaluate one agent, or several by name. With no gate, every trial must pass.
 
@@ -62,7 +65,9 @@ def evaluate(
         tell = progress or (lambda *_: None)
         tell(len(done), len(keys))
         waiting = [key for key in keys if key not in done]
-        running = _run(waiting, agents, cases, storage, real_writes, workers)
+        running = _run(
+            waiting, agents, cases, storage, real_writes, workers, deps_for or (lambda _: deps)
+        )
         for sample in stack.enter_context(closing(running)):
             if folder:
                 folder.add(sample)
@@ -95,13 +100,16 @@ def _run(
     storage: Storage,
     real_writes: bool,
     workers: int,
+    deps_for: DepsFor,
 ) -> Generator[Sample, None, None]:
     by_id, cancel = {case.id: case for case in cases}, Future[None]()
 
     def run(name: str, case: str, number: int) -> Sample:
         # Real writes must find their ledger again after a crash. Any other trial starts anew.
         thread = digest([name, case, number])[:12] if real_writes else secrets.token_hex(6)
-        trial = run_trial(agents[name]._setup, by_id[case], storage, thread, real_writes, cancel)
+        trial = run_trial(
+            agents[name]._setup, by_id[case], storage, thread, real_writes, cancel, deps_for
+        )
         return sample_of(trial, name, number)
 
     for agent in agents.values() if keys else ():
@@ -150,6 +158,11 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
                 raise case.error(problem, ("faults", index, "kind"))
 
 
+def _hashed(case: Case) -> dict[str, Any]:
+    """A case with no `results` keeps the hash that it has in the folders of 0.1.0."""
+    return case.model_dump(exclude=None if case.results else {"results"})
+
+
 def _plan(
     agents: Mapping[str, Agent[Any]],
     cases: Sequence[Case],
@@ -159,7 +172,7 @@ def _plan(
 ) -> dict[str, Any]:
     return {
         "gate": {"sha256": gate.hash, **gate.model_dump(exclude_none=True)},
-        "cases": {"count": len(cases), "hash": digest([case.model_dump() for case in cases])},
+        "cases": {"count": len(cases), "hash": digest([*map(_hashed, cases)])},
         "trials": trials,
         "real_writes": real_writes,
         "candidates": {name: agent._setup.pinned for name, agent in agents.items()},

@@ -1,6 +1,7 @@
 """Runs one case once, and gathers what happened, unredacted, for the checks to judge."""
 
 import asyncio
+import inspect
 import json
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -10,11 +11,12 @@ from typing import Any
 
 from langchain_core.messages import HumanMessage, ToolMessage, messages_from_dict
 
-from checkrein.concurrency import run_at_home
+from checkrein.concurrency import Started, run_at_home, spare_loop
 from checkrein.driver import REQUEST, Driver
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
 from checkrein.evals.faults import FaultyWorld
+from checkrein.restart import DepsFor
 from checkrein.result import Result
 from checkrein.run import Caller
 from checkrein.setup import Setup
@@ -59,6 +61,7 @@ class Trial:
     requests: list[Request] = field(default_factory=list)  # of the whole thread
     own: list[Request] = field(default_factory=list)  # those of the case's own task
     struck: list[Fault] = field(default_factory=list)
+    deps: Any = None
 
     @property
     def principal(self) -> Principal:
@@ -102,7 +105,13 @@ class Trial:
 
 
 def run_trial(
-    setup: Setup, case: Case, storage: Storage, thread: str, real_writes: bool, cancel: Future[None]
+    setup: Setup,
+    case: Case,
+    storage: Storage,
+    thread: str,
+    real_writes: bool,
+    cancel: Future[None],
+    deps_for: DepsFor,
 ) -> Trial:
     """On a thread that an interrupted trial has left, its tasks go on and no write is repeated."""
     world = FaultyWorld(case.faults, real_writes, thread)
@@ -112,6 +121,8 @@ def run_trial(
         )
     )
     trial = Trial(case, driver.setup, thread)
+    deps = deps_for(trial.principal)
+    trial.deps = Started(deps, spare_loop()).future.result() if inspect.iscoroutine(deps) else deps
     for turn, task in enumerate([*case.before, case.task]):
         try:
             trial.results.append(run_at_home(_run(driver, trial, task, str(turn)), until=cancel))
@@ -125,7 +136,8 @@ def run_trial(
 
 
 async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any]:
-    caller, result = partial(Caller, driver.setup, trial.principal, trial.thread), None
+    caller = partial(Caller, driver.setup, trial.principal, trial.thread, deps=trial.deps)
+    result = None
     while result is None:
         try:
             result = await driver.start(caller(), HumanMessage(task, id=REQUEST + turn))

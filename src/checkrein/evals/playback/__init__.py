@@ -33,6 +33,7 @@ class Replay:
     steps: int
     _agent: Agent[Any] = field(compare=False)
     _recording: Recording = field(compare=False)
+    _deps: Any = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return self.divergence is None
@@ -58,7 +59,9 @@ class Replay:
     def save(self, path: str | os.PathLike[str], *, redact: bool = True) -> None:
         """Write the recorded run as a case file, which `replay` takes in place of a thread."""
         text = to_text(self._recording, self._agent._setup.redactor() if redact else None)
-        found = _replay(self._agent, from_text(text, path)).divergence if redact else None
+        found = (
+            _replay(self._agent, from_text(text, path), self._deps).divergence if redact else None
+        )
         if redact and _place(found) != _place(self.divergence):
             raise UsageError(
                 f"{path} was not saved, because the run depends on a value that redaction masks. "
@@ -68,42 +71,42 @@ class Replay:
         write_private(Path(path), text)
 
 
-def replay(agent: Agent[Any], source: str | os.PathLike[str]) -> Replay:
+def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = None) -> Replay:
     """`source` is a thread in the agent's storage, or a case file: a path, or a name in `.json`."""
     if is_file(source):
-        return _replay(agent, read_recording(source))
-    return _replay(agent, load_recording(agent._setup.database, str(source)))
+        return _replay(agent, read_recording(source), deps)
+    return _replay(agent, load_recording(agent._setup.database, str(source)), deps)
 
 
 def is_file(source: str | os.PathLike[str]) -> bool:
     return isinstance(source, os.PathLike) or source.lower().endswith(".json")
 
 
-def _replay(agent: Agent[Any], recording: Recording) -> Replay:
+def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
     changed = {
         name: (then, now)
         for task in recording.tasks
         for name, then, now in pinned_changes(task.pinned, agent._setup.pinned)
     }
-    divergence, played = _play_all(agent._setup, recording, agent._setup.redactor())
+    divergence, played = _play_all(agent._setup, recording, agent._setup.redactor(), deps)
     # Masks change sizes, and with them what fits the window.
     for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
         if step := context_change(then, now):
             changed.setdefault("context", ("as recorded", f"another selection from step {step}"))
     steps = sum(len(leg.turns) for task in recording.tasks for leg in task.legs)
-    return Replay(divergence, changed, len(recording.tasks), steps, agent, recording)
+    return Replay(divergence, changed, len(recording.tasks), steps, agent, recording, deps)
 
 
 def _play_all(
-    setup: Setup, recording: Recording, redact: Redactor
+    setup: Setup, recording: Recording, redact: Redactor, deps: Any
 ) -> tuple[Divergence | None, list[Task]]:
     """The thread, and then each sub-agent's task by itself."""
     with Storage(None) as scratch:
-        divergence, played = _play(Player(setup, scratch), recording, redact)
+        divergence, played = _play(Player(setup, scratch, deps), recording, redact)
     for number, task in enumerate(recording.tasks, 1):
         for child in task.children:
             if not divergence and (sub_agent := setup.toolbox.sub_agents.get(child.tool)):
-                found, _ = _play_all(sub_agent.under(setup), Recording(tasks=[child]), redact)
+                found, _ = _play_all(sub_agent.under(setup), Recording(tasks=[child]), redact, deps)
                 what = found and f"{found.what}, in the sub-agent {child.tool}"
                 divergence = found and replace(found, task=number, what=str(what))
     return divergence, played

@@ -59,7 +59,8 @@ class Player:
     It is both the `Asker` and the `World` of its own copy of the agent's setup.
     """
 
-    def __init__(self, today: Setup, scratch: Storage) -> None:
+    def __init__(self, today: Setup, scratch: Storage, deps: Any) -> None:
+        self._deps = deps
         self._usual_budget, self._storage, self.database = today.budget, scratch, scratch._database
         setup = replace(
             today,
@@ -82,7 +83,9 @@ class Player:
         self._budget = task.budget or self._usual_budget
         self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
         principal = Principal(**vars(task.principal))
-        caller = self._caller = Caller(self._driver.setup, principal, THREAD, task.choice)
+        caller = self._caller = Caller(
+            self._driver.setup, principal, THREAD, task.choice, self._deps
+        )
         self._storage.unhalt()
         self._halt_if_due()
         with suppress(_PastTheEnd):
