@@ -97,6 +97,7 @@ class SubAgent:
             loop=parent.loop,
             lease=store.lease,
             parent=job,
+            root=parent.root or parent,
             redact=parent.redact,
         )
 

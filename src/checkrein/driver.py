@@ -78,6 +78,7 @@ class Driver:
             return await self._drive(caller, {"messages": [*history, request]})
 
     async def resume(self, caller: Caller, decisions: Decisions | None) -> Result[Any]:
+        caller.committed = decisions is not None
         async with holding(caller, claim=False):
             found = await caller.storing(self.snapshot, caller)
             named = [each.action_id for each in decisions.decisions] if decisions else []
@@ -106,6 +107,7 @@ class Driver:
         return result or await self._go_on(replace(caller), found, None)
 
     async def deliver(self, caller: Caller, results: Mapping[str, Any]) -> Result[Any]:
+        caller.committed = True
         async with holding(caller, claim=False):
             found = await caller.storing(self.snapshot, caller)
             waits = await self._waits(caller, "result", [*results])

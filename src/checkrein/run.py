@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -67,6 +67,7 @@ class Run:
     terms: TaskContract
     history: Callable[[list[Any]], History]
     feed: Feed | None
+    before_step: Callable[[], Awaitable[None]]
     place: Place
     chat_ui: bool  # its caller is a stock chat client
 
@@ -94,6 +95,8 @@ class Caller:
     lease: Lease | None = None
     brief: Brief | None = None  # of the task that it opens, once that is known
     parent: Job | None = None  # the call by which a sub-agent is asked
+    committed: bool = False  # it acts on a decision or a result, which a Stop must not throw away
+    root: "Caller | None" = None  # for a sub-agent: the host's
     shared: bool = False  # other agents or branches write in its task too
     redact: Redactor | None = None
 
@@ -125,8 +128,18 @@ class Caller:
     def stop(self) -> None:
         """End the run as `cancelled`, as soon as it has a task to end."""
         self.stopping = True
-        if self.driving and self.opened.done() and not self.driving.cancelling():
+        due = self.opened.done() and not self.committed
+        if due and self.driving and not self.driving.cancelling():
             self.driving.cancel()
+
+    async def _before_step(self, store: TaskStore) -> None:
+        root = self.root or self
+        root.committed = False
+        if root.stopping:
+            root.stop()
+            await asyncio.sleep(0)  # where it arrives
+        if self.feed:
+            await self.feed.keep_pace(store.deadline)
 
     async def prepare(self) -> Brief:
         """Instructions that are a function are asked for once, when a task opens."""
@@ -299,6 +312,7 @@ class Caller:
             history=self.history,
             approvals=Approvals(toolbox, scope),
             feed=self.feed,
+            before_step=partial(self._before_step, store),
             place=self.place,
             chat_ui=setup.chat_ui and not self.lease,
         )

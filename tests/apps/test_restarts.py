@@ -9,6 +9,7 @@ import pytest
 from support.agents import results, scripted
 
 from checkrein import CheckreinError, Principal, ToolContext, tool
+from checkrein.evals import replay
 from checkrein.testing import call
 
 WORKER = """
@@ -49,7 +50,7 @@ def test_workers_recover_each_of_their_agents_tasks_once_under_its_own_principal
         return agent.recover(deps_for=lambda who: who.id.upper())
 
     with ThreadPoolExecutor(3) as pool:
-        found = [result for results in pool.map(worker, range(3)) for result in results]
+        found = [result for some in pool.map(worker, range(3)) for result in some]
     assert sorted((each.thread_id, each.answer) for each in found) == [(t, "Done.") for t in "abc"]
     assert sorted(seen) == [("a", "A"), ("b", "B"), ("c", "C")]
     assert worker(0) == []
@@ -73,6 +74,22 @@ def test_deps_for_may_be_async_and_runs_on_the_callers_loop():
     events.close()
     [result] = asyncio.run(agent.arecover(deps_for=deps_for))
     assert results(result.messages)[-1]["data"] is True
+
+
+def test_a_new_message_has_a_write_in_doubt_reconciled(location):
+    known = {}
+
+    @tool(effect="write", reconcile=lambda key: known["answer"])
+    def refund() -> str:
+        """Pay the order's price back."""
+        raise TimeoutError
+
+    agent, _ = scripted([call("refund"), "It is paid."], refund, writes="allow", storage=location)
+    assert agent.run("Refund.", thread_id="t").stop == "outcome_unknown"
+    known["answer"] = "paid"
+    assert results(agent.run("Well?", thread_id="t"))[0]["data"] == "paid"
+    assert agent.storage.unsettled() == []
+    replay(agent, "t").check()
 
 
 def test_threads_are_found_by_principal_tenant_and_stop_a_page_at_a_time(location):

@@ -1,5 +1,6 @@
 """A second person's approval, the inbox, and what the model hears of each action."""
 
+import threading
 import time
 from datetime import timedelta
 
@@ -155,6 +156,40 @@ def test_an_expired_action_is_not_listed_and_never_runs(location, then):
     assert "expired and was not done" in desk.heard()[0]
     assert (desk.done, desk.inbox()) == ([], again.pending)
     assert again.pending[0].id != action.id
+    replay(agent, "t").check()
+
+
+@pytest.mark.parametrize("moved_on", [False, True])
+def test_the_customers_stop_does_not_throw_a_decision_away(tmp_path, moved_on):
+    deciding = []
+
+    def stop_meanwhile(who, args):
+        if deciding:
+            stopping = threading.Thread(target=agent.cancel, args=["t"], kwargs={"principal": ANN})
+            stopping.start()
+            stopping.join(0.3)
+        return True
+
+    desk = Desk(tmp_path / "runs.db", authorize=stop_meanwhile)
+    [action] = desk.agent(REFUND).run("Refund A.", **HERS).pending
+    if moved_on:
+        desk.agent("Soon.").run("How long?", **HERS)
+    agent = desk.agent("Done.")
+    deciding.append(True)
+    result = agent.resume("t", approve=[action.id], approver=BOSS, principal=ANN)
+    assert (result.stop, desk.done, result.actions[0].principal) == ("cancelled", ["A"], ANN)
+
+
+def test_an_approved_write_that_was_never_made_goes_back_to_the_inbox(desk):
+    [action] = desk.agent(REFUND).run("Refund A.", **HERS).pending
+    agent, yes = desk.agent("Soon.", "Done."), {"approve": [action.id], "approver": BOSS}
+    agent.storage.halt("refund")
+    assert agent.resume("t", **yes, principal=ANN).stop == "halted"
+    agent.storage.unhalt("refund")
+    agent.run("How long?", **HERS)
+    assert "awaits a person" in desk.heard()[0]
+    assert [each.id for each in desk.inbox()] == [action.id]
+    assert (agent.resume("t", **yes, principal=ANN).answer, desk.done) == ("Done.", ["A"])
     replay(agent, "t").check()
 
 

@@ -137,9 +137,9 @@ def test_a_kill_inside_a_sub_agent_or_a_tool_node_repeats_no_write(service, host
     assert total(survived(trials, service), "kills") == 2
 
 
-def test_a_tool_node_warns_before_a_settled_write_is_approved_again(service):
+def test_a_tool_node_gives_a_settled_writes_result_without_asking_again(service):
     trial = Trial(Scenario("tool-node", "plain", "approval"), (Fault(at="after effect #1"),))
-    assert total(survived([trial], service), "warned") == 1
+    assert total(survived([trial], service), "effects") == 1
 
 
 def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):

@@ -15,7 +15,7 @@ from checkrein.state.ledger import Action
 from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
 from checkrein.tools.returns import parted
-from checkrein.tools.scope import Job
+from checkrein.tools.scope import Job, Scope
 from checkrein.tools.values import dumps, embedded_json, plain
 from checkrein.tools.world import RealWorld
 
@@ -42,6 +42,9 @@ class FaultyWorld:
 
     async def write(self, job: Job, action: Action) -> Any:
         return await self._real.write(replace(job, contract=self._rigged(job.contract)), action)
+
+    async def reconcile(self, action: Action, contract: Contract, scope: Scope) -> None:
+        await self._real.reconcile(action, self._rigged(contract), scope)
 
     def _rigged(self, contract: Contract) -> Contract:
         if contract.fallback:

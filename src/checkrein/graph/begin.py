@@ -21,13 +21,12 @@ async def begin(state: State, caller: Caller) -> Update:
     await caller.prepare()
     task = await caller.storing(open_task, state, request, caller)
     run, history = await caller.enter(task), caller.history(messages)
+    left = [*map(load, state.get("calls") or ())]
+    await run.executor.tidy(left)
     await run.store.run(record_start, state, task, request, caller, run.store)
     caller.began = True
     caller.note_opened()
-    left, why = (
-        [*map(load, state.get("calls") or ())],
-        "A new message came before this call was run.",
-    )
+    why = "A new message came before this call was run."
     added = [
         *await run.executor.close(history, left, earlier, why),
         *await with_stopped_reply(state, request, run),

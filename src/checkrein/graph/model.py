@@ -21,8 +21,7 @@ _MARGIN = 1.1  # what comes next may be denser than what has been measured
 async def model(state: State, run: Run) -> Update:
     task, history = state["task"].copy(), run.history(state["messages"])
     update: Update = {"task": task}
-    if run.feed:
-        await run.feed.keep_pace(run.store.deadline)
+    await run.before_step()
     reply = await run.model.agreed(
         task["step"] + 1, lambda: _ask(state, task, history, run, update)
     )

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from checkrein.state.attachments import with_references
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease, holder_of
-from checkrein.state.principal import Principal
+from checkrein.state.principal import ANONYMOUS, Principal
 
 Status = Literal["pending", "started", "done", "not_done", "unknown", "shadowed"]
 UNSETTLED = "status IN ('started', 'unknown')"
@@ -32,8 +32,8 @@ class Action:
     settled_by: str | None = None
     claims: int = field(default=0, repr=False)  # how often it was started
     reason: str | None = None  # why it needs approval, while it is pending
-    # While it is pending: who asked for it, and two times in seconds since the epoch.
-    principal: Principal | None = field(default=None, repr=False, compare=False)
+    principal: Principal = field(default=ANONYMOUS, repr=False, compare=False)  # who asked for it
+    # While it is pending, in seconds since the epoch.
     created: float | None = field(default=None, repr=False, compare=False)
     expires: float | None = field(default=None, repr=False, compare=False)
 
@@ -44,11 +44,13 @@ class Action:
 
 def find_actions(database: Database, where: str, *values: Any) -> list[Action]:
     """Oldest first. `where` is our own SQL, never a caller's text."""
-    query = f"SELECT {_COLUMNS}, claims FROM rein_actions WHERE {where} ORDER BY seq"
-    return [
-        Action(id, tool, json.loads(args), status, json.loads(result or "null"), *rest)
-        for id, tool, args, status, result, *rest in database.rows(query, values)
-    ]
+    whose = ", ".join(f"(SELECT {c} FROM rein_tasks WHERE id = task)" for c in ("owner", "roles"))
+    query = f"SELECT {_COLUMNS}, claims, {whose} FROM rein_actions WHERE {where} ORDER BY seq"
+    found = []
+    for id, tool, args, status, result, *rest, owner, roles in database.rows(query, values):
+        action = Action(id, tool, json.loads(args), status, json.loads(result or "null"), *rest)
+        found.append(replace(action, principal=Principal.stored(owner, roles)))
+    return found
 
 
 def get_action(database: Database, action_id: str) -> Action | None:

@@ -37,6 +37,10 @@ class Principal:
         tenant, name = json.loads(key)
         return cls(name, tenant, roles)
 
+    @classmethod
+    def stored(cls, owner: str | None, roles: str) -> "Principal":
+        return cls.of(owner, json.loads(roles)) if owner else ANONYMOUS
+
 
 def tenant_key(tenant: object) -> str:
     return json.dumps(tenant, ensure_ascii=False, default=str)

@@ -61,7 +61,7 @@ def find_tasks(
     for task, thread, stop, stored, updated, owner, roles, *spent in rows:
         ending = json.loads(stored or "{}")
         usage = Usage(*spent, **ending.get("tokens", {}))
-        who = Principal.of(owner, json.loads(roles)) if owner else ANONYMOUS
+        who = Principal.stored(owner, roles)
         tasks.append(
             TaskInfo(task, thread, stop and Stop(stop), ending, updated, usage, who, waits[task])
         )

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from checkrein.state.database import Database
-from checkrein.state.ledger import Action
-from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
+from checkrein.state.ledger import UNSETTLED, Action, find_actions
+from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.schema import StoredCall
 
 OPEN = "w.status = 'open' AND (w.expires IS NULL OR w.expires > {now})"
 ANY_PLACE = "*"  # of a wait from storage format 1, which did not record it
+_NOT_MADE = """NOT EXISTS (SELECT 1 FROM rein_actions AS a
+    WHERE a.id = rein_waits.id AND a.status <> 'not_done')"""
 _ASKED = ("tool", "args", "note", "approvers", "answers", "via", "own")
 
 
@@ -82,7 +84,7 @@ def find_waits(database: Database, where: str, *values: Any) -> list[Wait]:
             status=status,
             thread_id=thread,
             task_id=task,
-            principal=Principal.of(owner, json.loads(roles)) if owner else ANONYMOUS,
+            principal=Principal.stored(owner, roles),
             lasting=bool(lasting),
             verdict=json.loads(verdict or "null"),
             outcome=json.loads(outcome or "null"),
@@ -115,11 +117,24 @@ def open_wait(
     database.rows(
         "UPDATE rein_waits SET status = 'open', outcome = NULL, asked = ?, "
         f"expires = CASE WHEN kind = 'approval' THEN expires ELSE {expires} END "
-        "WHERE id = ? AND kind = ? AND (kind <> 'approval' OR id NOT IN "
-        "(SELECT id FROM rein_actions WHERE rein_actions.id = rein_waits.id))",
+        f"WHERE id = ? AND kind = ? AND (kind <> 'approval' OR {_NOT_MADE})",
         (asked, expires_in, wait.id, wait.kind),
     )
     return False
+
+
+def ask_again(database: Database, action: str) -> None:
+    database.rows(
+        "UPDATE rein_waits SET status = 'open' "
+        f"WHERE id = ? AND kind = 'approval' AND lasting = 1 AND {_NOT_MADE}",
+        (action,),
+    )
+
+
+def in_doubt(database: Database, thread: str) -> list[Action]:
+    """The thread's unsettled actions, but for jobs whose result is still to come."""
+    awaited = f"SELECT 1 FROM rein_waits AS w WHERE w.id = rein_actions.id AND {OPEN}"
+    return find_actions(database, f"thread = ? AND {UNSETTLED} AND NOT EXISTS ({awaited})", thread)
 
 
 def close_wait(database: Database, wait_id: str, kind: str, outcome: Any = None) -> None:

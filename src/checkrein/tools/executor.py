@@ -20,6 +20,7 @@ from checkrein.state.history import History, receipt
 from checkrein.state.records import Called
 from checkrein.state.schema import Task
 from checkrein.state.tasks import note_outside
+from checkrein.state.waits import ask_again, in_doubt
 from checkrein.tools.arguments import Values
 from checkrein.tools.dispatch import Conversation, Dispatch
 from checkrein.tools.gates import Gates, Situation, Writes, twin_of
@@ -28,7 +29,7 @@ from checkrein.tools.recovery import late_results, recorded_result
 from checkrein.tools.results import shape
 from checkrein.tools.scope import Outcome, Scope
 from checkrein.tools.toolbox import Toolbox
-from checkrein.tools.verdicts import Call, Verdict
+from checkrein.tools.verdicts import Call, Judged, Verdict
 from checkrein.tools.waits import waits_by_ticket
 from checkrein.tools.world import World
 
@@ -105,7 +106,7 @@ class Executor:
             dispatch.after_write |= any(map(self._may_write, batch))
         return finished
 
-    def _may_write(self, verdict: Verdict) -> bool:
+    def _may_write(self, verdict: Judged) -> bool:
         return verdict.intent is not None or verdict.call.tool in self.toolbox.sub_agents
 
     def _batches(self, verdicts: Sequence[Verdict]) -> Iterator[list[Verdict]]:
@@ -186,6 +187,22 @@ class Executor:
         )
         store.journal.add(entry)
         return message
+
+    async def tidy(self, left: Sequence[Call | Verdict]) -> None:
+        """Before a new task displaces these calls, whose run was cut off.
+
+        A write in doubt is asked after. One that a second person approved, and that was never
+        made, goes back to the inbox.
+        """
+        store = self.scope.store
+        if not (writes := [v for v in left if isinstance(v, Judged) and self._may_write(v)]):
+            return
+        for action in await store.run(in_doubt, store.database, store.thread):
+            for contract in self.toolbox.anywhere(action.tool):
+                await self.world.reconcile(action, contract, self.scope)
+        for each in writes:
+            if each.intent and each.gates["approve"] in ("approve", "edit"):
+                await store.run(ask_again, store.database, each.intent.action)
 
     async def close(
         self, history: History, left: Sequence[Call | Verdict], task: Task | None, why: str

@@ -150,9 +150,6 @@ class Gates:
         # Never from the call id, which providers reuse and a replayed reply may change.
         own = digest([store.id, self.situation.step, ready.call.source, key])
         first = None if contract.repeatable else self._planned.written.get(key)
-        if self.scope.writing and not contract.repeatable:
-            done = await store.run(ledger.done_twin, store.database, self.scope.root.id, key)
-            first = first or (done.id if done else None)
         action, reason = await store.run(self._begun, own, contract, values), None
         if isinstance(action, Wait):
             waiting = ToolError(
@@ -161,6 +158,10 @@ class Gates:
             return Refused(
                 **findings(ready, gates=ready.gates | {"approve": "pending"}), error=waiting
             )
+        if not action and not first and self.scope.writing and not contract.repeatable:
+            # This model has not heard that it was done, so it cannot mean a second one.
+            done = await store.run(ledger.done_twin, store.database, self.scope.root.id, key)
+            action = done.id if done else None
         if not action:
             planted = await self._planted(ready, contract, values)
             if planted and self.scope.unattended:
@@ -178,7 +179,7 @@ class Gates:
         )
         if not reason:
             return replace(ready, intent=intent)
-        if first and (self.scope.writing or key in self.situation.history.task.written):
+        if first and key in self.situation.history.task.written:
             reason += " An identical write was already done in this task."
         gates = ready.gates | {"approve": "ask"}
         return Awaiting(**findings(ready, intent=intent, gates=gates), reason=reason)

@@ -12,7 +12,7 @@ from checkrein.state.ledger import Action, find_actions, get_action, was_followe
 from checkrein.state.schema import Task
 from checkrein.state.store import TaskStore
 from checkrein.state.waits import Wait
-from checkrein.tools.results import shape
+from checkrein.tools.results import result_id, shape
 from checkrein.tools.scope import Outcome
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.verdicts import Awaiting, Call, Intent, Judged, Refused, Verdict, load_verdict
@@ -67,6 +67,11 @@ def late_results(
             never_ran = waited and call_id in known
             error = ToolError("rejected", why) if never_ran else ToolError("unavailable", _CUT_OFF)
             closed.append(recorded_result(judged, recorded) or result(judged, error))
+    answered = known.keys() - history.waiting.keys() - {each.tool_call_id for each in closed}
+    for judged in (known[call_id] for call_id in sorted(answered)):
+        # It was held up for another reason, and has gone back to the inbox.
+        if task and "waiting" in receipt(told := result(judged, ToolError("rejected", why))):
+            closed.append(told.model_copy(update={"id": result_id(task["id"], judged.call.id)}))
     for old in history.unknown.values():
         settled = result(
             _of(old), ToolError("rejected", "It was found that this did not take effect.")

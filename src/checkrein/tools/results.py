@@ -47,7 +47,7 @@ def shape(
         notes["outside"] = True
     message = ToolMessage(
         as_data({"source": call.source, "tool": call.tool, **notes, **shown}),
-        id=f"{store.id[:12]}:{call.id}",  # fixed, so that it replaces whatever stood in for it
+        id=result_id(store.id, call.id),
         tool_call_id=call.id,
         name=call.tool,
         status="error" if error else "success",
@@ -56,6 +56,11 @@ def shape(
     return (
         message if error or outcome.artifact is None else with_artifact(message, outcome.artifact)
     )
+
+
+def result_id(task: str, call: str) -> str:
+    """Fixed, so that a result replaces whatever stood in for it."""
+    return f"{task[:12]}:{call}"
 
 
 def _bounded(

@@ -116,6 +116,12 @@ class Toolbox:
         below = self.sub_agents.get(via[0][0])
         return below.setup.toolbox.reached(via[1:]) if below else {}
 
+    def anywhere(self, name: str) -> list[Contract]:
+        """The tool of this name, here or in a sub-agent. If several differ, it cannot be told."""
+        found = [self.contracts[name]] if name in self.contracts else []
+        found += [c for each in self.sub_agents.values() for c in each.setup.toolbox.anywhere(name)]
+        return found[:1] if len({*found}) == 1 else []
+
     def permitted(self, principal: Principal) -> list[str]:
         """In the order of declaration, so that the prompt's prefix stays the same."""
         return [contract.name for contract in self._usable if contract.open_to(principal)]

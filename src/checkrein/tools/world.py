@@ -3,9 +3,10 @@
 from typing import Any, Protocol
 
 from checkrein.state.ledger import Action
+from checkrein.tools.contract import Contract
 from checkrein.tools.reads import Reads
-from checkrein.tools.scope import Job
-from checkrein.tools.writes import Write
+from checkrein.tools.scope import Job, Scope
+from checkrein.tools.writes import Write, reconcile
 
 
 class World(Protocol):
@@ -15,6 +16,8 @@ class World(Protocol):
 
     async def write(self, job: Job, action: Action) -> Any:
         """It keeps the ledger, which the gates consult."""
+
+    async def reconcile(self, action: Action, contract: Contract, scope: Scope) -> None: ...
 
 
 class RealWorld:
@@ -26,3 +29,6 @@ class RealWorld:
 
     async def write(self, job: Job, action: Action) -> Any:
         return await Write(job, action).carry_out()
+
+    async def reconcile(self, action: Action, contract: Contract, scope: Scope) -> None:
+        await reconcile(action, contract, scope)

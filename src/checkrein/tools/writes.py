@@ -17,12 +17,14 @@ from checkrein.concurrency import WIND_DOWN, ended, on_thread, spawn
 from checkrein.errors import IN_DOUBT, StorageError, ThreadBusy, ToolError
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped
+from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.ledger import Action, Status
 from checkrein.tools.attempt import Attempt, pause_for_retry
 from checkrein.tools.checks import ask_hook, authorise
+from checkrein.tools.contract import Contract
 from checkrein.tools.later import Later
-from checkrein.tools.scope import Job
+from checkrein.tools.scope import Job, Scope
 from checkrein.tools.values import plain
 
 _GRACE = 0.1  # seconds for a tool to heed its cancel signal
@@ -46,7 +48,9 @@ class Write:
         """The result, a `ToolError` when it is certainly not done, or `Stopped`."""
         error: ToolError | None = None
         while True:
-            action = await self._reconciled()
+            if (action := await self._store.run(self._current)).unsettled:
+                await reconcile(action, self._job.contract, self._job.scope)
+                action = await self._store.run(self._current)
             if action.status == "done":
                 return action.result
             if action.status == "shadowed":
@@ -73,28 +77,6 @@ class Write:
 
     def _current(self) -> Action:
         return ledger.get_action(self._database, self._proposed.id) or self._proposed
-
-    async def _reconciled(self) -> Action:
-        store, scope, contract = self._store, self._job.scope, self._job.contract
-        action = await store.run(self._current)
-        if not action.unsettled or contract.reconcile is None:
-            return action
-        # Looked at first: "not done" means nothing while an earlier attempt may yet do it.
-        running = await store.run(ledger.is_running, self._database, action)
-        grace = max(0.0, 1.0 - store.deadline.left())  # worth a second, even if the time is up
-        try:
-            found = await ask_hook(
-                contract.reconcile, action.id, scope=scope, timeout=contract.timeout, grace=grace
-            )
-        except Exception as error:
-            await scope.report(f"Reconciling {contract.name}", error)
-            return await store.run(self._current)
-        if found is None or found is False:
-            if not running:
-                await store.run(self._conclude, action, "not_done", None, "reconcile")
-        elif (result := await on_thread(plain, found, contract.fields)) not in ([], {}, "", 0):
-            await store.run(self._conclude, action, "done", result, "reconcile")
-        return await store.run(self._current)
 
     async def _attempt(self, before: Action) -> ToolError | Later | None:
         """Claim the action, run its tool once, and store what became of it."""
@@ -137,27 +119,50 @@ class Write:
             with suppress(ThreadBusy):
                 running.callback(Lease(self._database, ledger.running_name(before.id)).release)
             if not attempt.has_time:
-                self._conclude(_claimed(before), "unknown")
+                _conclude(self._database, _claimed(before), "unknown")
         finally:
             attempt.future.add_done_callback(lambda _: spawn(record_late))
 
     def _record(self, attempt: Attempt, before: Action) -> None:
         if attempt.future.exception() is None:
             if not isinstance(result := attempt.future.result(), Later):  # or it is still going on
-                self._conclude(_claimed(before), "done", result)
+                _conclude(self._database, _claimed(before), "done", result)
             return
         # A refusal speaks for this attempt alone, not for an earlier one that is in doubt.
         certain = (
             attempt.refused or attempt.interrupted or not attempt.began
         ) and not before.unsettled
-        self._conclude(_claimed(before), "not_done" if certain else "unknown")
+        _conclude(self._database, _claimed(before), "not_done" if certain else "unknown")
 
-    def _conclude(
-        self, action: Action, status: Status, result: Any = None, by: str | None = None
-    ) -> None:
-        if status != "not_done":
-            ledger.advance_epoch(self._database)
-        ledger.conclude(self._database, action, status, result, by)
+
+async def reconcile(action: Action, contract: Contract, scope: Scope) -> None:
+    """Ask the tool's service what became of an unsettled action, if it can be asked."""
+    store = scope.store
+    if not action.unsettled or contract.reconcile is None:
+        return
+    # Looked at first: "not done" means nothing while an earlier attempt may yet do it.
+    running = await store.run(ledger.is_running, store.database, action)
+    grace = max(0.0, 1.0 - store.deadline.left())  # worth a second, even if the time is up
+    try:
+        found = await ask_hook(
+            contract.reconcile, action.id, scope=scope, timeout=contract.timeout, grace=grace
+        )
+    except Exception as error:
+        await scope.report(f"Reconciling {contract.name}", error)
+        return
+    if found is None or found is False:
+        if not running:
+            await store.run(_conclude, store.database, action, "not_done", None, "reconcile")
+    elif (result := await on_thread(plain, found, contract.fields)) not in ([], {}, "", 0):
+        await store.run(_conclude, store.database, action, "done", result, "reconcile")
+
+
+def _conclude(
+    database: Database, action: Action, status: Status, result: Any = None, by: str | None = None
+) -> None:
+    if status != "not_done":
+        ledger.advance_epoch(database)
+    ledger.conclude(database, action, status, result, by)
 
 
 def _claimed(action: Action) -> Action:

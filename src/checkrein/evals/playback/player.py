@@ -151,6 +151,9 @@ class Player:
     async def write(self, job: Job, action: Action) -> Any:
         return await self.database.threads.run(self._write, job, action)
 
+    async def reconcile(self, *_: Any) -> None:
+        """What it found is in the recording's `open_writes`."""
+
     def _decisions(self, task: TaskInfo, caller: Caller) -> Any:
         leg, pending, who = self._leg, task.pending, caller.principal
         roles = [role for decision in leg.decisions for role in decision.roles]
