@@ -139,7 +139,7 @@ def test_a_kill_inside_a_sub_agent_or_a_tool_node_repeats_no_write(service, host
 
 def test_a_tool_node_gives_a_settled_writes_result_without_asking_again(service):
     trial = Trial(Scenario("tool-node", "plain", "approval"), (Fault(at="after effect #1"),))
-    assert total(survived([trial], service), "effects") == 1
+    assert total(survived([trial], service), "effects") == len(trial.scenario.wanted)
 
 
 def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):
