@@ -19,7 +19,7 @@ from benchmarks.crash.trials import FAILURES, Trial, takeover
 from benchmarks.workers.processes import Servers
 
 OURS = get_args(Ours)
-PRICES = ("operator", "warned", "held", "storage_errors")
+PRICES = ("operator", "held", "storage_errors")
 COLUMNS = ("trials", "kills", "effects", "replays", *FAILURES, *PRICES)
 TAKEOVER_SECONDS = 15
 # Each kind of tool meets each shape in the other trials; the sweep takes these.

@@ -12,7 +12,17 @@ from langgraph.types import Command
 
 from benchmarks.crash.faults import Boundaries
 from benchmarks.crash.scenario import REJECTED, TASK, Job, delegate
-from checkrein import Agent, CheckreinError, Stop, Storage, ThreadBusy, ToolContext, tool, tool_node
+from checkrein import (
+    Agent,
+    Budget,
+    CheckreinError,
+    Stop,
+    Storage,
+    ThreadBusy,
+    ToolContext,
+    tool,
+    tool_node,
+)
 from checkrein.testing import ScriptedModel
 
 PURPOSE = "Send the customer of an order a notice. Use it once for each order that has shipped."
@@ -154,15 +164,12 @@ class BareGraph(Facade):
         given: Any = None
         if state.interrupts and state.next:
             asked = state.interrupts[0].value["action_requests"]
-            decisions = [{"type": self.decide(a), "action_id": a["id"]} for a in asked]
+            decisions = [{"type": self.verdict(a["args"]), "action_id": a["id"]} for a in asked]
             given = Command(resume={"decisions": decisions})
         elif not state.tasks:
             given = {"messages": []} if state.values.get("messages") else self.request
         stop = self.stop_of(graph.invoke(given, self.config, durability=self.durability))
         return self.ended(stop)
-
-    def decide(self, request: dict[str, Any]) -> str:
-        return self.verdict(request["args"])
 
     def stop_of(self, output: dict[str, Any]) -> str:
         return Stop.awaiting_approval if "__interrupt__" in output else output["stop"]
@@ -193,18 +200,13 @@ class ToolNode(BareGraph):
             return END if any("outcome_unknown" in each.text for each in results) else "model"
 
         graph = StateGraph(MessagesState).add_node(model).add_edge(START, "model")
-        graph.add_node("tools", tool_node([send], writes=writes, storage=self.storage))
+        budget = Budget(repeats=10)  # the model asks again after each unknown outcome
+        graph.add_node(
+            "tools", tool_node([send], writes=writes, storage=self.storage, budget=budget)
+        )
         graph.add_conditional_edges("model", tools_condition)
         graph.add_conditional_edges("tools", after_tools)
         self.graph = graph.compile(self.storage._database.saver)
-
-    def decide(self, request: dict[str, Any]) -> str:
-        """Its model never hears that a write was settled, and asks again. To approve that would
-        be to order a second write, so the person heeds the warning that comes with it."""
-        if "already done" in request["description"]:
-            self.world.ask("note", "warned")
-            return "reject"
-        return super().decide(request)
 
     def stop_of(self, output: dict[str, Any]) -> str:
         answered = output["messages"][-1].type == "ai"

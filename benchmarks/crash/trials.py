@@ -75,7 +75,6 @@ def run_trial(trial: Trial, service: Service) -> Finding:
         unapproved=sum(asks and f"approved {order}" not in notes for order in done),
         diverged=len(finding.divergences),
         operator="operator" in notes,
-        warned="warned" in notes,
         held="held" in hows,
         storage_errors=hows.count("storage"),
     )
