@@ -181,3 +181,35 @@ def test_it_can_be_invoked_by_itself():
     assert json.loads(answers[0].text)["data"] == "value of a"
     with pytest.raises(CheckreinError, match="holds a model's reply"):
         node.invoke({"history": []})
+
+
+@pytest.mark.parametrize("first", ["retry", "approval"])
+def test_two_branches_that_each_hold_an_approval_for_one_write_make_it_once(first):
+    outage, paid = [ToolError("outcome_unknown")], []
+
+    @tool(effect="write")
+    def pay(order: str) -> str:
+        """Pay for an order."""
+        if outage:
+            raise outage.pop()
+        paid.append(order)
+        return "paid"
+
+    def settling(node):
+        def tools(state, config):
+            for action in node.storage.unsettled():
+                node.storage.settle(action.id, done=False)
+            return node.invoke(state, config)
+
+        return tools
+
+    wanted = call("pay", order="A")
+    graph = Shop().graph([wanted, wanted], pay, writes="ask", around=settling)
+    paused = graph.invoke(ask(), CONFIG)
+    before = graph.get_state(CONFIG).config
+    paused = graph.invoke(decide(paused), CONFIG)  # its outcome is unknown, so the model asks anew
+    later = graph.get_state(CONFIG).config
+    branches = {"retry": (None, before), "approval": (decide(paused), later)}
+    for given, config in (branches.pop(first), *branches.values()):
+        graph.invoke(given, config, interrupt_after=["tools"])
+    assert paid == ["A"]

@@ -146,6 +146,7 @@ class StoredCall(TypedDict):
     shown: NotRequired[dict[str, Any]]  # what the tool is to get
     contract: NotRequired[str]  # the hash of the tool as it was judged
     repeat: NotRequired[bool]  # an earlier call has asked for this very action
+    again: NotRequired[bool]  # the model asks a second time, knowing of the first
     mode: NotRequired[str]  # the write mode under which it was judged
     ask: NotRequired[str]  # why a person must approve it, until one has decided
     approver: NotRequired[str]

@@ -176,6 +176,7 @@ class Gates:
             shown=values.shown,
             contract=contract.hash,
             repeat=action != own,
+            again=bool(first),
         )
         if not reason:
             return replace(ready, intent=intent)
@@ -234,9 +235,11 @@ def _unattended(ready: Ready, planted: str) -> Refused:
 def twin_of(verdict: Verdict, contract: Contract, scope: Scope) -> ledger.Action | None:
     """The same write, if another agent of the task has begun it since this one was judged."""
     database, key, intent = scope.store.database, verdict.fingerprint or "", verdict.intent
-    if not intent or ledger.get_action(database, intent.action):
+    if not intent:
         return None
-    meant_again = contract.repeatable or verdict.gates["approve"] != "pass"
+    if (own := ledger.get_action(database, intent.action)) and own.status != "not_done":
+        return None
+    meant_again = contract.repeatable or (intent.again and verdict.gates["approve"] != "pass")
     done = None if meant_again else ledger.done_twin(database, scope.root.id, key)
     return ledger.unsettled_twin(database, scope.store.thread, contract.name, key) or done
 

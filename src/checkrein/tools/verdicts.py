@@ -32,6 +32,7 @@ class Intent:
     shown: dict[str, Any] | None  # the values that the tool is to get
     contract: str | None  # the tool's hash
     repeat: bool = False  # an earlier call has asked for this very action
+    again: bool = False  # the model asks for a write a second time, knowing of the first
     approver: str | None = None
 
 
