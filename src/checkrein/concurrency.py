@@ -11,12 +11,12 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 from checkrein.errors import UsageError
 
@@ -247,3 +247,13 @@ def run_at_home(coroutine: Coroutine[Any, Any, T], *, until: Future[Any] | None 
         work.cancel()
         wait([work.future], WIND_DOWN)
     return work.future.result(0)
+
+
+class Turns:
+    """One lock for each name that is in use. For the home loop."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+    def turn(self, name: Hashable) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())

@@ -71,19 +71,19 @@ class SubAgent:
         result = await driver.delegated(caller, request)
         if await store.run(outside_tool, store.database, store.thread):
             outcome.served_by = replace(job.contract, outside=True)
-        if result.stop in RESUMABLE:
-            raise Stopped(result.stop, f"{job.call.tool}: {result.detail}")
         done = await store.run(writes_so_far, store, [job.scope.root.id])
         outcome.wrote = bool(done)
         if result.stop == Stop.answered:
             outcome.notes |= {"unverified": True} if result.unverified else {}
             return _answer(result)
         outcome.notes |= done
+        if result.stop in RESUMABLE:
+            raise Stopped(result.stop, f"{job.call.tool}: {result.detail}")
         why = f"It stopped with {result.stop}. {result.detail or ''} {result.summary or ''}"
         raise ToolError(_CODES.get(result.stop, "budget_exhausted"), why.strip())
 
     def _caller(self, setup: Setup, job: Job, parent: Caller) -> Caller:
-        store, budget = job.scope.store, self.budget or job.scope.budget
+        store, budget = job.scope.store, self.budget or replace(job.scope.budget, summary=False)
         if budget.cost is not None or job.scope.budget.cost is not None:
             setup.lineup.require_prices()
         return Caller(
@@ -91,7 +91,7 @@ class SubAgent:
             parent.principal,
             store.thread,
             deps=parent.deps,
-            budget=replace(budget, calls=int(min(budget.calls, store.meter.left("calls"), 1e9))),
+            budget=budget,
             config=_observers(job.call.tool),
             feed=parent.feed and SubFeed(parent.feed, job.step, job.call.id),
             loop=parent.loop,

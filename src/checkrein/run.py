@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 
-from checkrein.concurrency import on_thread
+from checkrein.concurrency import Turns, on_thread
 from checkrein.context import attachments, prompt
 from checkrein.context.answers import Answers
 from checkrein.context.evidence import read_pins
@@ -262,7 +262,7 @@ class Caller:
             f"principal:{self.principal.key}": setup.principal_limit,
         }
         above: tuple[Job, ...] = ()
-        writing = asyncio.Lock() if toolbox.sub_agents or self.shared else None
+        writing = Turns() if toolbox.sub_agents or self.shared else None
         origins = Origins(
             OriginIndex(store.database, store.thread),
             toolbox.sensitive,

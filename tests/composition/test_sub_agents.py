@@ -2,15 +2,17 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
+from langchain_core.messages import AIMessage
 from langgraph.types import Command
 from pydantic import BaseModel
 from support.agents import assert_valid, codes, lookup_tool, results, scripted
 
-from checkrein import Budget, CheckreinError, Principal, ToolContext, ToolError, tool
+from checkrein import Agent, Budget, CheckreinError, Price, Principal, ToolContext, ToolError, tool
 from checkrein.evals import replay
-from checkrein.testing import call
+from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import ask_user
 
 ANN = Principal("ann", "north")
@@ -289,3 +291,93 @@ def test_what_cannot_work_is_refused_when_it_is_declared():
     with pytest.raises(CheckreinError, match="at most 4 deep"):
         for _ in range(4):
             clerk = scripted([], clerk)[0].as_tool(name="clerk", description="Passes work on.")
+
+
+def both(_):
+    return [call("clerk", task="Refund A"), call("clerk", task="Refund B")]
+
+
+def together(ask):
+    """Neither sub-agent's model replies before the other has been asked."""
+    barrier = threading.Barrier(2)
+
+    def asked(task):
+        barrier.wait(10)
+        return ask(task)
+
+    return asked
+
+
+def test_a_rule_is_asked_again_when_another_sub_agent_may_have_written():
+    judged = threading.Barrier(2)
+    asked = []
+
+    def only_one(args):
+        asked.append(args)
+        if len(asked) <= 2:
+            judged.wait(10)
+        return not firm.paid
+
+    firm = Firm(rule=only_one)
+    assert firm.front(ask=both).run("Help.").stop == "answered"
+    assert len(firm.paid) == 1
+
+
+def test_an_independent_write_is_not_made_by_two_sub_agents_at_once():
+    firm = Firm(independent=True, authorize=lambda *_: not time.sleep(0.05))
+    clerk = firm.clerk(together(lambda _: call("refund", order="A")))
+    assert firm.front(clerk, ask=both).run("Help.").stop == "answered"
+    assert firm.paid == ["A"]
+
+
+@pytest.mark.parametrize("limit", [{"tokens": 6_000}, {"cost": 0.006}])
+def test_replies_that_are_written_side_by_side_share_what_is_left(limit):
+    started = threading.Barrier(2)
+
+    class Wordy(ScriptedModel):
+        max_tokens: int | None = None
+
+        def _reply(self, messages, bound):
+            started.wait(10)
+            most = bound.get("max_tokens") or self.max_tokens
+            usage = {"input_tokens": 50, "output_tokens": most, "total_tokens": 50 + most}
+            return AIMessage("Many words.", usage_metadata=usage)
+
+    prices = dict.fromkeys(("Wordy", "ScriptedModel"), Price(input=1, output=1))
+    clerk = Agent(Wordy([]), prices=prices, window=100_000)
+    clerk = clerk.as_tool(name="clerk", description="Writes at great length.")
+    result = Firm().front(clerk, ask=both, budget=Budget(**limit), prices=prices).run("Help.")
+    assert result.stop == "answered" and 3_000 < result.usage.tokens <= 6_000
+
+
+@pytest.mark.parametrize("budget", [Budget(calls=5), Budget(steps=6, summary=True)])
+def test_sub_agents_that_spend_the_budget_leave_the_summary_its_step_and_replay(budget):
+    child, _ = scripted(lambda seen: call("lookup", key=f"{len(seen)}"), lookup_tool())
+    clerk = child.as_tool(name="clerk", description="Looks things up without end.")
+    agent, _ = scripted([both(""), "So far."], clerk, budget=budget)
+    result = agent.run("Help.", **HERS)
+    assert (result.summary if budget.summary else result.answer) == "So far."
+    assert ("steps=6" if budget.summary else "calls=5") in results(result)[0]["error"]["message"]
+    replay(agent, "t").check()
+
+
+def test_an_approval_beside_an_unknown_outcome_loses_neither_sub_agent():
+    firm = Firm(approval=lambda who, args: args["order"] == "B")
+    firm.fail, agent = ToolError("timeout"), firm.front(ask=both)
+    paused = agent.run("Help.", **HERS)
+    firm.fail = None
+    doubt = agent.resume("t", approve=[paused.pending[0].id], principal=ANN)
+    assert (doubt.stop, doubt.task_id) == ("outcome_unknown", paused.task_id)
+    agent.storage.settle(agent.storage.unsettled()[0].id, done=False)
+    done = agent.resume("t", principal=ANN)
+    assert [each["data"] for each in results(done)] == ["refunded A", "refunded B"]
+
+
+def test_while_a_sub_agent_waits_the_model_is_told_what_it_has_done():
+    firm = Firm(approvers=["supervisor"], approval=lambda who, args: args["order"] == "B")
+    script = [call("refund", order="A"), call("refund", order="B")]
+    child, _ = scripted(script, firm.refund, writes="allow")
+    agent = firm.front(child.as_tool(name="clerk", description="Handles refunds of orders."))
+    agent.run("Help.", **HERS)
+    [told] = results(agent.run("When?", **HERS))
+    assert (told["error"]["code"], told["writes_so_far"][0]["args"]) == ("pending", {"order": "A"})

@@ -3,18 +3,20 @@
 import asyncio
 import json
 import operator
+import time
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import tools_condition
-from langgraph.types import Command, RetryPolicy, interrupt
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.prebuilt import create_react_agent, tools_condition
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 from support.agents import codes, lookup_tool, results, scripted
 
-from checkrein import CheckreinError, NotOwner, Principal, ToolError, tool, tool_node
+from checkrein import Budget, CheckreinError, NotOwner, Principal, ToolError, tool, tool_node
 from checkrein.testing import ScriptedModel, call
+from checkrein.tools.builtin import ask_user
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 ANN, BOSS = Principal("ann", "north"), Principal("bo", "north", ["supervisor"])
@@ -213,3 +215,151 @@ def test_two_branches_that_each_hold_an_approval_for_one_write_make_it_once(firs
     for given, config in (branches.pop(first), *branches.values()):
         graph.invoke(given, config, interrupt_after=["tools"])
     assert paid == ["A"]
+
+
+def loop(think, node, *, state=MessagesState, route=tools_condition, saver=None):
+    graph = StateGraph(state).add_node("model", think).add_node("tools", node)
+    graph.add_edge(START, "model").add_conditional_edges("model", route)
+    return graph.add_edge("tools", "model").compile(saver)
+
+
+def fanned(inner, sent):
+    """A graph that runs `inner` once for each input that `sent(state)` gives, all at once."""
+    graph = StateGraph(MessagesState).add_node("worker", inner)
+    graph.add_conditional_edges(START, lambda state: [Send("worker", s) for s in sent(state)])
+    return graph.compile(InMemorySaver())
+
+
+def test_calls_that_share_an_id_each_run_as_asked_and_keep_their_results():
+    shop, same = Shop(), {"id": "call_0"}
+    state = shop.graph([[A | same, B | same], call("refund", order="C") | same]).invoke(
+        ask(), CONFIG
+    )
+    assert shop.paid == ["A", "B", "C"]
+    assert [each["data"][-1] for each in results(state["messages"])] == ["A", "B", "C"]
+    assert {m.tool_call_id for m in state["messages"] if m.type == "tool"} == {"call_0"}
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_a_task_outlasts_the_trimming_of_its_request(kept):
+    shop, seen = Shop(), []
+    reads = [call("lookup", key=key) for key in "abcd"]
+    model = ScriptedModel([A, *reads[:2], A, *reads[2:], "Done."])
+
+    def think(state):
+        old = [RemoveMessage(each.id) for each in state["messages"][:-kept]]
+        return {"messages": [*old, model.invoke(state["messages"])]}
+
+    node = tool_node([shop.refund, lookup_tool(seen)], writes="allow", budget=Budget(calls=5))
+    loop(think, node, saver=InMemorySaver()).invoke(ask(), CONFIG)
+    assert (shop.paid, seen, len(node.storage.tasks("t"))) == (["A"], ["a", "b", "c"], 1)
+
+
+def test_with_no_thread_and_no_ids_one_run_is_still_one_task():
+    seen = []
+    model = ScriptedModel([*(call("lookup", key=key) for key in "abc"), "Done."] * 2)
+    node = tool_node([lookup_tool(seen)], budget=Budget(attempts=2))
+
+    def tools(state):
+        return node.invoke({"messages": [HumanMessage("Help."), *state["messages"][1:]]})
+
+    graph = loop(lambda state: {"messages": [model.invoke(state["messages"])]}, tools)
+    graph.invoke(ask())
+    graph.invoke(ask())
+    assert seen == [*"abab"]
+
+
+def test_a_reply_that_comes_alone_is_not_taken_for_an_earlier_one():
+    shop = Shop()
+    node = tool_node([shop.refund], writes="allow")
+    for name in ("one", "one", "two"):
+        node.invoke([AIMessage("", tool_calls=[A | {"id": "1"}], id=name)], CONFIG)
+    assert shop.paid == ["A", "A"]
+
+
+def test_calls_that_are_sent_one_by_one_share_the_budget_the_ledger_and_their_rule():
+    balance = [100]
+
+    @tool(effect="write", rule=lambda args: args["amount"] <= balance[0])
+    def withdraw(amount: int) -> str:
+        """Take money out of the account."""
+        time.sleep(0.05)
+        balance[0] -= amount
+        return "taken"
+
+    def each_call(state):
+        *before, reply = state["messages"]
+        alone = [AIMessage("", tool_calls=[each]) for each in reply.tool_calls]
+        return [Send("tools", {"messages": [*before, each]}) for each in alone] or END
+
+    shop, takes = Shop(), [call("withdraw", amount=amount) for amount in (60, 70)]
+    model = ScriptedModel([[*takes, A], [A], [B], "Done."])
+    node = tool_node([withdraw, shop.refund], writes="allow", budget=Budget(calls=4))
+    graph = loop(lambda s: {"messages": [model.invoke(s["messages"])]}, node, route=each_call)
+    state = graph.invoke(ask(), CONFIG)
+    assert balance[0] in (30, 40) and shop.paid == ["A"]
+    assert codes(state["messages"])[-1] == "budget_exhausted"
+
+
+def test_subgraphs_that_work_on_one_request_take_turns_to_write(location):
+    class Item(MessagesState):
+        order: Annotated[str, lambda _, new: new]
+
+    def think(state):
+        first = state["messages"][-1].type == "human"
+        asked = [call("refund", order=state["order"]) | {"id": "1"}] if first else []
+        return {"messages": [AIMessage("Done.", tool_calls=asked)]}
+
+    shop = Shop(rule=lambda _: time.sleep(0.02))
+    inner = loop(think, tool_node([shop.refund], writes="allow", storage=location), state=Item)
+    graph = fanned(inner, lambda state: [state | {"order": order} for order in "ABC"])
+    told = results(graph.invoke(ask(), CONFIG)["messages"])
+    assert sorted(shop.paid) == sorted(each["data"][-1] for each in told) == [*"ABC"]
+
+
+def test_a_request_withdraws_what_came_before_it_but_not_what_runs_beside_it():
+    def script(messages):
+        return call("ask_user", question=messages[0].text) if len(messages) == 1 else "Done."
+
+    model, node = ScriptedModel(script), tool_node([ask_user])
+    inner = loop(lambda state: {"messages": [model.invoke(state["messages"])]}, node)
+    graph = fanned(inner, lambda state: map(ask, state["messages"][-1].text))
+    graph.invoke(ask("ab"), CONFIG)
+    pauses = graph.invoke(ask("cd"), CONFIG)["__interrupt__"]
+    assert sorted(wait.note for wait in node.storage.waiting()) == ["c", "d"]
+    pauses = graph.invoke(Command(resume={p.id: "Yes." for p in pauses}), CONFIG)["__interrupt__"]
+    assert all('"results"' in pause.value["detail"] for pause in pauses)
+    answers = {p.id: {"results": {p.value["waiting"][0]["id"]: "Yes."}} for p in pauses}
+    told = results(graph.invoke(Command(resume=answers), CONFIG)["messages"])
+    assert [each["data"] for each in told] == ["Yes.", "Yes."]
+
+
+@pytest.mark.parametrize("writes", ["allow", "ask"])
+def test_a_write_that_was_settled_as_done_is_not_made_again_by_a_model_that_never_heard_so(writes):
+    shop = Shop(fail=ToolError("timeout"))
+    graph = shop.graph([A], writes=writes)
+    state = graph.invoke(ask(), CONFIG)
+    if writes == "ask":
+        graph.invoke(decide(state), CONFIG)
+    [action] = shop.node.storage.unsettled()
+    shop.node.storage.settle(action.id, done=True, result="refunded")
+    told = results(graph.invoke(ask("Try again."), CONFIG)["messages"])[-1]
+    assert (told["data"], "already_done" in told, shop.paid) == ("refunded", True, ["A"])
+
+
+def test_a_sub_agent_whose_model_fails_says_so_and_lists_its_writes():
+    shop = Shop()
+    child, _ = scripted([A, ValueError("It is down.")], shop.refund, writes="allow")
+    clerk = child.as_tool(name="clerk", description="Handles refunds for one order.")
+    state = shop.graph([call("clerk", task="Refund A")], clerk).invoke(ask(), CONFIG)
+    [told] = results(state["messages"])
+    assert (told["error"]["code"], told["writes_so_far"][0]["status"]) == ("unavailable", "done")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_where_it_cannot_stand_it_says_what_to_do():
+    node = tool_node([lookup_tool()])
+    with pytest.raises(CheckreinError, match=r"checkrein\.Agent"):
+        create_react_agent(ScriptedModel([]), node)
+    with pytest.raises(CheckreinError, match="not bare calls"):
+        node.invoke([call("lookup", key="a")])

@@ -71,7 +71,10 @@ class Model:
         prompt = int(request.estimated_tokens * task["scale"])
         async with self.allowance.held(request, prompt, self.store, self.budget) as hold:
             with during(self.store.id, "model"):
-                return await self._ask(hold, task["step"] + 1, purpose, plan)
+                try:
+                    return await self._ask(hold, task["step"] + 1, purpose, plan)
+                finally:
+                    self.store.meter.promised.pop(self.store.meter, None)
 
     async def _ask(self, hold: Hold, step: int, purpose: Purpose, plan: Plan | None) -> Reply:
         store, retries = self.store, list[str]()
@@ -110,12 +113,15 @@ class Model:
         capped = meter.left("cost") < math.inf
         cost = self.prices.most_cost(prompt, LEAST_REPLY) if capped else 0.0
         reserved = Usage(steps=1, input_tokens=prompt, output_tokens=LEAST_REPLY, cost=cost)
-        meter.reserve(reserved)
-        dollars = meter.left("cost")
-        affordable = self.prices.affordable(prompt, dollars) if capped else math.inf
-        left = min(meter.left("tokens"), affordable) + LEAST_REPLY
-        if left < (request.max_tokens or math.inf):
-            request = replace(request, max_tokens=int(left))
+        with meter.lock:
+            meter.reserve(reserved)
+            affordable = self.prices.affordable(prompt, meter.share("cost")) if capped else math.inf
+            left = min(meter.share("tokens"), affordable) + LEAST_REPLY
+            if left < (request.max_tokens or math.inf):
+                request = replace(request, max_tokens=int(left))
+            if most := request.max_tokens:
+                dollars = self.prices.most_cost(prompt, most) - cost if capped else 0.0
+                meter.promised[meter] = Usage(output_tokens=most - LEAST_REPLY, cost=dollars)
         return request, reserved
 
     def _failed(self, failure: ModelFailure, reserved: Usage, asked: dict[str, Any]) -> Stopped:

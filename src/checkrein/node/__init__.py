@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
@@ -25,6 +25,12 @@ class GovernedTools(Runnable[Any, Any]):
     def __init__(self, agent: Agent[Any], name: str, messages_key: str) -> None:
         self.name, self.storage = name, agent.storage
         self._setup, self._key = agent._setup, messages_key
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError(
+            "tool_node is a node for a StateGraph, and not a list of tools. In place of "
+            "create_agent or create_react_agent, use checkrein.Agent(model, tools).graph."
+        )
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
         return run_at_home(self._answer(input, ensure_config(config), None))

@@ -1,12 +1,23 @@
-"""The reply that a `tool_node` answers: which task and step it is, and which calls it holds."""
+"""The reply that a `tool_node` answers: which task and step it is, and which calls it holds.
+
+The messages are the host's. It may have trimmed them, given them no ids, or sent them down several
+branches, so whatever must last is kept in the storage or in the receipts of our results.
+"""
 
 import asyncio
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, convert_to_messages
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    ToolMessage,
+    convert_to_messages,
+)
 from langchain_core.runnables import RunnableConfig
 
 from checkrein.digests import digest
@@ -15,18 +26,23 @@ from checkrein.graph.entry import CALLER, find_caller
 from checkrein.setup import Setup
 from checkrein.state import gauges
 from checkrein.state.database import FORMAT
-from checkrein.state.history import is_request
+from checkrein.state.history import is_request, receipt
 from checkrein.state.schema import Task
 from checkrein.state.tasks import Opening, check_owner, open_task
-from checkrein.tools.verdicts import Call
+from checkrein.state.waits import withdraw_waits
+from checkrein.tools.verdicts import Call, dump
 
 
 def messages_of(state: Any, key: str) -> list[BaseMessage]:
     found = state.get(key) if isinstance(state, Mapping) else getattr(state, key, state)
-    messages = convert_to_messages(found) if isinstance(found, list) else []
-    if not any(isinstance(message, AIMessage) for message in messages):
-        raise UsageError(f"tool_node needs a state whose {key!r} holds a model's reply.")
-    return messages
+    with suppress(ValueError):
+        messages = convert_to_messages(found) if isinstance(found, list) else []
+        if any(isinstance(message, AIMessage) for message in messages):
+            return messages
+    raise UsageError(
+        f"tool_node needs a state whose {key!r} holds a model's reply. "
+        "Give it the messages, and not bare calls."
+    )
 
 
 class Reply:
@@ -39,41 +55,70 @@ class Reply:
         config: RunnableConfig,
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
-        at, self._message = [(i, m) for i, m in enumerate(messages) if isinstance(m, AIMessage)][-1]
+        at, reply = [(i, m) for i, m in enumerate(messages) if isinstance(m, AIMessage)][-1]
         self.messages = messages[: at + 1]
-        self.asks = [*self._message.tool_calls, *self._message.invalid_tool_calls]
+        self.asks = [*reply.tool_calls, *reply.invalid_tool_calls]
         settings = config.get("configurable", {})
         caller = self.caller = find_caller(setup, {"configurable": settings | {CALLER: None}}, loop)
         path = config.get("metadata", {}).get("langgraph_path", ())
-        self._levels = settings.get("checkpoint_ns", "").split("|")
-        branch = "".join(f"[{step}]" for step in path if type(step) is int)
-        caller.place = replace(caller.place, parents=tuple(self._levels), branch=branch)
+        self._branch = "".join(f"[{step}]" for step in path if type(step) is int)
+        self._checkpoint = settings.get("checkpoint_map", {}).get("") or secrets.token_hex(8)
+        levels = settings.get("checkpoint_ns", "").split("|")
+        first = max((i for i, m in enumerate(self.messages) if is_request(m)), default=0)
+        self.request = self.messages[first] if at else HumanMessage("(none)")
+        self._request = self._name_request(first, levels[0])
+        caller.place = replace(caller.place, parents=tuple(levels), branch=f"[{self._request}]")
         caller.shared = True  # the model is not ours, and may ask otherwise after a rewind
-        self._first = max((i for i, m in enumerate(self.messages) if is_request(m)), default=0)
-        self.request = self.messages[self._first] if at else HumanMessage("(none)")
+        self.calls = self._calls()
+
+    def _name_request(self, first: int, node: str) -> str:
+        opening = self.messages[first]
+        if opening.id and is_request(opening):
+            return opening.id
+        for message in reversed(self.messages[first:]):
+            if heard := receipt(message).get("request"):
+                return heard
+        if opening.id:
+            return opening.id
+        if self.caller.thread_id and is_request(opening):
+            return digest([first, opening.content])
+        return digest(node or secrets.token_hex(8))  # it lasts for this node's tries
+
+    def _calls(self) -> list[Call]:
+        sources = (int(receipt(each).get("source", "S0")[1:]) for each in self.messages)
+        before = max([self.caller.history(self.messages).calls - len(self.asks), *sources])
+        calls: dict[str, Call] = {}
+        for number, asked in enumerate(self.asks, before + 1):
+            source = f"S{number}"
+            name = asked["id"] or source
+            call = Call(
+                f"{name}:{source}" if name in calls else name, asked["name"] or "", {}, source
+            )
+            calls[call.id] = _with_arguments(call, asked)
+        return [*calls.values()]
 
     def open(self) -> Task:
-        """It uses the database."""
+        """All branches of a request share its task. It uses the database."""
         caller, database = self.caller, self.caller.setup.database
-        request = self.request.id or digest([self._first, self.request.content])
-        # With no thread, a request's id names one. Failing that, it lasts for this node's tries.
-        known = self.request.id or self._levels[0] or secrets.token_hex(8)
-        thread = caller.thread_id or digest([caller.principal.key, known])[:16]
+        thread = caller.thread_id or digest([caller.principal.key, self._request])[:16]
         check_owner(database, thread, caller.principal, claim=True)
-        name = "|".join(caller.place.path) + caller.place.branch + request
+        node = "|".join(caller.place.path)
+        name = node + caller.place.branch
         task = open_task(database, Opening(thread=thread, name=name, principal=caller.principal))
-        before = self.calls()[0].source
+        if not gauges.read(database, f"steps:{task}"):
+            self._displace_earlier(thread, node, task)
+        position = self._branch + self.calls[0].source
 
         def number(steps: Any, _: float) -> tuple[list[str], int]:
-            steps = [*dict.fromkeys([*(steps or ()), before])]
-            return steps, steps.index(before) + 1
+            steps = [*dict.fromkeys([*(steps or ()), position])]
+            return steps, steps.index(position) + 1
 
         return Task(
             format=FORMAT,
             id=task,
             thread=thread,
             owner=caller.principal.key,
-            request=request,
+            request=self._request,
             step=gauges.change(database, f"steps:{task}", number, thread),
             choice="auto",
             corrections=0,
@@ -81,13 +126,46 @@ class Reply:
             direct=True,
         )
 
-    def calls(self) -> list[Call]:
-        first = self.caller.history(self.messages).calls - len(self.asks) + 1
-        return [_call(asked, f"S{number}") for number, asked in enumerate(self.asks, first)]
+    def _displace_earlier(self, thread: str, node: str, task: str) -> None:
+        """Withdraw what waits for this node's earlier requests, but not for those beside it."""
+        database, name = self.caller.setup.database, f"requests:{digest([thread, node])}"
+        for place, checkpoint in (gauges.read(database, name) or {}).items():
+            if checkpoint != self._checkpoint:
+                withdraw_waits(database, thread, place, task)
+
+        def join(places: Any, _: float) -> tuple[dict[str, str], None]:
+            beside = {p: at for p, at in (places or {}).items() if at == self._checkpoint}
+            return beside | {node + self.caller.place.branch: self._checkpoint}, None
+
+        gauges.change(database, name, join, thread)
+
+    def mark(self, task: Task) -> str:
+        """Equal only for this very reply, when the node is run again."""
+        return digest([task["id"], task["step"], [*map(dump, self.calls)]])
+
+    def count(self, task: Task) -> int:
+        """The task's calls up to the last of this reply. It uses the database."""
+        mark = self.mark(task)
+
+        def add(counts: Any, _: float) -> tuple[dict[str, int], int]:
+            counts = counts or {}
+            counts.setdefault(mark, max(counts.values(), default=0) + len(self.calls))
+            return counts, counts[mark]
+
+        return gauges.change(self.caller.setup.database, f"asked:{task['id']}", add, task["thread"])
+
+    def answer(self, index: int, result: ToolMessage, task: Task) -> ToolMessage:
+        """Providers reuse the ids of calls, and a message with a known id replaces the old one."""
+        call = self.calls[index]
+        receipt(result)["request"] = self._request
+        ids = {
+            "id": f"{self.mark(task)[:12]}:{call.id}",
+            "tool_call_id": self.asks[index]["id"] or call.id,
+        }
+        return result.model_copy(update=ids)
 
 
-def _call(asked: Mapping[str, Any], source: str) -> Call:
-    call = Call(asked["id"] or source, asked["name"] or "", {}, source)
+def _with_arguments(call: Call, asked: Mapping[str, Any]) -> Call:
     if "error" in asked:
         return replace(call, problem="The arguments are not one JSON object. Send them again.")
     return replace(call, args=asked["args"])

@@ -2,6 +2,7 @@
 so what has been judged and decided is kept in the storage."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
@@ -10,7 +11,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import interrupt
 
-from checkrein.concurrency import on_thread
+from checkrein.concurrency import Turns, on_thread
 from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
 from checkrein.interrupts import answering
@@ -31,6 +32,8 @@ from checkrein.tools.scope import Outcome
 from checkrein.tools.values import MAX_CHARACTERS
 from checkrein.tools.verdicts import Verdict, dump, load_verdict
 from checkrein.tools.waits import deliver
+
+_BRANCHES = Turns()  # those of one task spend its calls, and write, one at a time
 
 
 class _Whole:
@@ -55,14 +58,19 @@ class Turn:
         self._reply, self._caller = reply, reply.caller
 
     async def results(self) -> list[ToolMessage]:
-        await self._judge()
+        self._task = await self._caller.storing(self._reply.open)
+        async with _BRANCHES.turn((self._task["id"], "judge")):
+            await self._judge()
         asked, detail, config = count(), None, ensure_config()
         while True:
             self._verdicts = await self._run.approvals.expire(self._verdicts)
             if not approval.pending(self._verdicts) and not _waits(
                 finished := await self._execute()
             ):
-                return [await self._with_files(each.message) for each in finished]
+                return [
+                    await self._with_files(self._reply.answer(index, each.message, self._task))
+                    for index, each in enumerate(finished)
+                ]
             waits = await self._pause()
             var_child_runnable_config.set(config)
             while True:
@@ -81,17 +89,19 @@ class Turn:
         return result.model_copy(update={"content": [text, *blocks]})
 
     async def _judge(self) -> None:
-        reply, caller = self._reply, self._caller
-        task = self._task = await caller.storing(reply.open)
+        reply, caller, task = self._reply, self._caller, self._task
         run = self._run = await caller.enter(task)
         state: Any = {"messages": reply.messages, "task": task}
         await run.store.run(record_start, state, task, reply.request, caller, run.store)
-        calls = reply.calls()
-        self._name = f"judged:{digest([task['id'], task['step'], [*map(dump, calls)]])}"
+        self._name = f"judged:{reply.mark(task)}"
         if not (stored := await run.store.run(gauges.read, run.store.database, self._name)):
             offered = run.executor.toolbox.permitted(caller.principal)
             history = caller.history(reply.messages)
-            verdicts = await run.executor.judge(calls, task["step"], offered, history)
+            history.task.calls = await run.store.run(reply.count, task)
+            verdicts = await run.executor.judge(reply.calls, task["step"], offered, history)
+            for each in verdicts:
+                if "hint" in each.notes:  # the gates' own says that the task would end
+                    each.notes["hint"] = "You have asked this before. Do not ask again."
             mine = {"verdicts": [*map(dump, verdicts)], "heard": []}
             stored = await self._change(lambda first, _: (first or mine, first or mine))
         self._verdicts, self._heard = [*map(load_verdict, stored["verdicts"])], stored["heard"]
@@ -108,7 +118,9 @@ class Turn:
             )
         await self._run.store.reopen()
         executor = injecting(self._run.executor, lambda: self._state, self._config)
-        finished = await executor.run(self._verdicts, self._task["step"], _Whole())
+        writes = any(map(executor.may_write, self._verdicts))
+        async with _BRANCHES.turn((self._task["id"], "write")) if writes else nullcontext():
+            finished = await executor.run(self._verdicts, self._task["step"], _Whole())
         await self._caller.storing(self._caller.count_time)
         if stopped := first_stop(finished):
             await self._run.store.stop(self._task["step"], stopped.stop, Ending(stopped.detail))
@@ -128,6 +140,8 @@ class Turn:
         try:
             if isinstance(answer, Mapping) and isinstance(answer.get("results"), Mapping):
                 await self._deliver(answer["results"], waits)
+            elif all(wait.kind == "result" for wait in waits):
+                raise UsageError('Nothing was changed. Send {"results": {"<id>": <the result>}}.')
             else:
                 self._verdicts = await self._run.approvals.take(
                     self._verdicts, answer, self._task["step"]

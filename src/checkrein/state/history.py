@@ -30,6 +30,7 @@ class Receipt(TypedDict, total=False):
 
     source: str
     task: str
+    request: str  # the user's message, for a `tool_node`, whose graph may trim that away
     fingerprint: str
     error: str
     action: str  # the write that this result confirms
@@ -133,6 +134,7 @@ class History:
         self.foreign: dict[str, None] = {}  # tools whose results a host sent, with no receipt
         self.known_tools: dict[str, None] = {}  # tools that were used or found, oldest first
         self.unknown: dict[str, ToolMessage] = {}  # results of unknown writes, by call id
+        self.doubted: dict[str, str] = {}  # writes last heard of as unknown, by fingerprint
         self.waiting: dict[str, ToolMessage] = {}  # stand-ins for later results, by call id
         self.paged = False
         self.has_attachments = False
@@ -205,6 +207,9 @@ class History:
             entry.kind = "results"
         if "unknown" in facts:
             self.unknown[message.tool_call_id] = message
+            self.doubted[facts.get("fingerprint", "")] = facts["unknown"]
+        else:
+            self.doubted.pop(facts.get("fingerprint", ""), None)
         if "waiting" in facts:
             self.waiting[message.tool_call_id] = message
         if "source" in facts:

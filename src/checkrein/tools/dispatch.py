@@ -27,7 +27,7 @@ from checkrein.tools.writes import unknown
 
 _CODES: dict[Stop, Code] = {
     Stop.outcome_unknown: "outcome_unknown",
-    Stop.halted: "unavailable",
+    **dict.fromkeys((Stop.halted, Stop.model_error, Stop.cancelled), "unavailable"),
     Stop.deadline: "timeout",
     **dict.fromkeys(WAITING, "pending"),
 }
@@ -81,7 +81,10 @@ class Dispatch:
             outcome.error = error
         except Stopped as stopped:
             if stopped.stop in WAITING:
-                outcome = Outcome(waiting=ticket, attempts=outcome.attempts, later=outcome.later)
+                notes = outcome.notes if outcome.wrote else {}  # what a sub-agent has done so far
+                outcome = Outcome(
+                    waiting=ticket, notes=notes, attempts=outcome.attempts, later=outcome.later
+                )
             outcome.stopped = stopped
             outcome.error = ToolError(_CODES.get(stopped.stop, "budget_exhausted"), stopped.detail)
         if isinstance(verdict, Refused) and verdict.stop:
@@ -191,7 +194,9 @@ class Dispatch:
                 f"{contract.name} has changed since this was approved, so it was not run. "
                 "Request it again.",
             )
-        recheck = unasked and not known and self.after_write
+        if shared := self.scope.writing is not None and not known:  # others write meanwhile
+            await check_rule(contract, job.values, self.scope)
+        recheck = unasked and not known and (self.after_write or shared)
         if recheck and await holds(contract.approval, contract, job.values, job.scope, safe=True):
             raise ToolError(
                 "rejected", "After the last write, this needs approval. Request it again."

@@ -46,8 +46,11 @@ class Finished:
 
 
 def first_stop(finished: Sequence[Finished]) -> Stopped | None:
-    """A write in doubt comes first, then a person's decision, then whatever can be resumed."""
-    ranks = ({Stop.outcome_unknown}, {Stop.awaiting_approval}, RESUMABLE)
+    """A person's decision comes first, since only a task that is paused for it can take one.
+
+    Then comes a write in doubt, and then whatever can be resumed.
+    """
+    ranks = ({Stop.awaiting_approval}, {Stop.outcome_unknown}, RESUMABLE)
     stops = [each.stopped for each in finished if each.stopped]
     return min(stops, key=lambda each: [each.stop not in rank for rank in ranks], default=None)
 
@@ -89,7 +92,7 @@ class Executor:
     ) -> list[Finished]:
         """One result for each call, in order. A call that is held also holds those after it."""
         store = self.scope.store
-        if not store.lease and any(map(self._may_write, verdicts)):
+        if not store.lease and any(map(self.may_write, verdicts)):
             async with store.held() as held:
                 holder = replace(self, scope=replace(self.scope, store=held))
                 return await holder.run(verdicts, step, conversation)
@@ -101,12 +104,13 @@ class Executor:
         )
         finished: list[Finished] = []
         for batch in self._batches(verdicts):
+            store.meter.sharers = len(batch)
             finished += await _together([self._finish(each, dispatch, recorded) for each in batch])
             dispatch.held_by = next((each.stopped for each in finished if each.held), None)
-            dispatch.after_write |= any(map(self._may_write, batch))
+            dispatch.after_write |= any(map(self.may_write, batch))
         return finished
 
-    def _may_write(self, verdict: Judged) -> bool:
+    def may_write(self, verdict: Judged) -> bool:
         return verdict.intent is not None or verdict.call.tool in self.toolbox.sub_agents
 
     def _batches(self, verdicts: Sequence[Verdict]) -> Iterator[list[Verdict]]:
@@ -115,7 +119,7 @@ class Executor:
         def company(each: Verdict) -> object:
             contract = self.toolbox.contracts.get(each.call.tool)
             if each.intent is None:
-                return "sub-agents" if self._may_write(each) else "reads"
+                return "sub-agents" if self.may_write(each) else "reads"
             return (
                 "writes" if contract and contract.independent and not each.intent.repeat else each
             )
@@ -149,10 +153,10 @@ class Executor:
         """Agents that share a task write one at a time, so that each sees what the others did."""
         store, intent = self.scope.store, verdict.intent
         contract = self.toolbox.contracts.get(verdict.call.tool)
-        if not (self.scope.writing and intent and contract) or contract.independent:
+        if not (self.scope.writing and intent and contract):
             yield verdict
             return
-        async with self.scope.writing:
+        async with self.scope.writing.turn(verdict.fingerprint if contract.independent else None):
             if twin := await store.run(twin_of, verdict, contract, self.scope):
                 verdict = replace(verdict, intent=replace(intent, action=twin.id, repeat=True))
             yield verdict
@@ -195,7 +199,7 @@ class Executor:
         made, goes back to the inbox.
         """
         store = self.scope.store
-        if not (writes := [v for v in left if isinstance(v, Judged) and self._may_write(v)]):
+        if not (writes := [v for v in left if isinstance(v, Judged) and self.may_write(v)]):
             return
         for action in await store.run(in_doubt, store.database, store.thread):
             for contract in self.toolbox.anywhere(action.tool):

@@ -196,6 +196,10 @@ class Gates:
         twin = ledger.unsettled_twin(
             store.database, store.thread, tool, values.fingerprint, values.args, values.shown
         )
+        if not twin and (doubted := self.situation.history.doubted.get(values.fingerprint)):
+            settled = ledger.get_action(store.database, doubted)  # and the model has not heard so
+            if settled and (settled.status, settled.thread_id) == ("done", store.thread):
+                twin = settled
         return twin.id if twin else None
 
     async def _planted(self, ready: Ready, contract: Contract, values: Values) -> str | None:

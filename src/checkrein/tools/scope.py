@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from checkrein.concurrency import Turns
 from checkrein.errors import ToolError
 from checkrein.state.budget import Budget, Stopped
 from checkrein.state.ledger import Action
@@ -42,7 +43,7 @@ class Scope:
     delegate: Callable[["Job"], Awaitable[Any]]  # runs a call to a sub-agent
     runtime: Callable[[str], Any] | None = None  # makes LangGraph's `ToolRuntime` for a call's id
     above: tuple["Job", ...] = ()  # the calls by which this task was delegated, outermost first
-    writing: asyncio.Lock | None = None  # set when several agents share the task
+    writing: Turns | None = None  # set when several agents share the task
 
     @property
     def root(self) -> TaskStore:

@@ -6,7 +6,7 @@ crash made the agent do again.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -67,8 +67,9 @@ class Call(_Part):
     message: str = ""
     origins: list[Origin] = []
     outside: bool = False
-    wrote: bool = False  # it is a sub-agent's, as is the count of all calls by its end
+    wrote: bool = False  # it is a sub-agent's, as are the task's counts by its end
     calls: int = 0
+    steps: int = 0
     later: Literal["result", "question", "interrupt"] | None = None
     stop: Stop | None = None
 
@@ -190,6 +191,8 @@ class _Reader:
             self._add(task.legs, *entry)
         if asked := start.data.get("delegated"):
             task.tool, task.outside, task.open_writes = asked["tool"], raw["outside"], []
+            if task.budget and info.stop == Stop.max_calls:  # the other agents had the rest
+                task.budget = replace(task.budget, calls=info.usage.calls)
         below = find_tasks(self.database, "parent = ?", info.id)
         children = (_Reader(self.database, self.thread).task(child) for child in below)
         task.children = [*filter(None, children)]
@@ -258,6 +261,7 @@ class _Reader:
             outside=facts.get("outside", False),
             wrote=facts.get("wrote", False),
             calls=data["usage"]["calls"],
+            steps=data["usage"]["steps"],
             later=data.get("later"),
             stop=data["stop"],
         )
