@@ -255,7 +255,7 @@ def test_a_task_outlasts_the_trimming_of_its_request(kept):
     assert (shop.paid, seen, len(node.storage.tasks("t"))) == (["A"], ["a", "b", "c"], 1)
 
 
-def test_with_no_thread_and_no_ids_one_run_is_still_one_task():
+def test_a_request_that_is_built_anew_at_each_step_is_still_one_task():
     seen = []
     model = ScriptedModel([*(call("lookup", key=key) for key in "abc"), "Done."] * 2)
     node = tool_node([lookup_tool(seen)], budget=Budget(attempts=2))
@@ -267,6 +267,27 @@ def test_with_no_thread_and_no_ids_one_run_is_still_one_task():
     graph.invoke(ask())
     graph.invoke(ask())
     assert seen == [*"abab"]
+
+
+@pytest.mark.parametrize("said", [("user", "Help."), {"role": "user", "content": "Help."}])
+def test_a_request_that_is_no_message_object_is_one_task_through_a_pause_and_a_retry(said):
+    shop, tries = Shop(), []
+
+    def tools(state):
+        update = node.invoke(state)
+        tries.append(1)
+        if len(tries) == 1:
+            raise ConnectionError
+        return update
+
+    node, model = tool_node([shop.refund], writes="ask"), ScriptedModel([A, "Done."] * 2)
+    graph = StateGraph(Appended).add_edge(START, "model").add_edge("tools", "model")
+    graph.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    graph.add_node("tools", tools, retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+    graph = graph.add_conditional_edges("model", tools_condition).compile(InMemorySaver())
+    for paid in ("A", "AA"):
+        done = graph.invoke(decide(graph.invoke({"messages": [said]}, CONFIG)), CONFIG)
+        assert (done["messages"][-1].text, "".join(shop.paid)) == ("Done.", paid)
 
 
 def test_a_reply_that_comes_alone_is_not_taken_for_an_earlier_one():

@@ -73,8 +73,6 @@ class Reply:
 
     def _name_request(self, first: int, node: str) -> str:
         opening = self.messages[first]
-        if opening.id and is_request(opening):
-            return opening.id
         for message in reversed(self.messages[first:]):
             if heard := receipt(message).get("request"):
                 return heard
