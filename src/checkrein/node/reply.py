@@ -6,7 +6,7 @@ branches, so whatever must last is kept in the storage or in the receipts of our
 
 import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -152,15 +152,17 @@ class Reply:
 
         return gauges.change(self.caller.setup.database, f"asked:{task['id']}", add, task["thread"])
 
-    def answer(self, index: int, result: ToolMessage, task: Task) -> ToolMessage:
+    def sign(self, task: Task, result: ToolMessage) -> ToolMessage:
         """Providers reuse the ids of calls, and a message with a known id replaces the old one."""
-        call = self.calls[index]
         receipt(result)["request"] = self._request
-        ids = {
-            "id": f"{self.mark(task)[:12]}:{call.id}",
-            "tool_call_id": self.asks[index]["id"] or call.id,
-        }
-        return result.model_copy(update=ids)
+        return result.model_copy(update={"id": f"{self.mark(task)[:12]}:{result.tool_call_id}"})
+
+    def answers(self, task: Task, results: Iterable[ToolMessage]) -> list[ToolMessage]:
+        """Under the ids that the model gave. One from the journal may be another branch's."""
+        return [
+            self.sign(task, each).model_copy(update={"tool_call_id": asked["id"] or call.id})
+            for each, asked, call in zip(results, self.asks, self.calls, strict=True)
+        ]
 
 
 def _with_arguments(call: Call, asked: Mapping[str, Any]) -> Call:

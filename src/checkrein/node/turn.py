@@ -3,6 +3,8 @@ so what has been judged and decided is kept in the storage."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -67,10 +69,8 @@ class Turn:
             if not approval.pending(self._verdicts) and not _waits(
                 finished := await self._execute()
             ):
-                return [
-                    await self._with_files(self._reply.answer(index, each.message, self._task))
-                    for index, each in enumerate(finished)
-                ]
+                answers = self._reply.answers(self._task, (each.message for each in finished))
+                return [await self._with_files(each) for each in answers]
             waits = await self._pause()
             var_child_runnable_config.set(config)
             while True:
@@ -118,6 +118,7 @@ class Turn:
             )
         await self._run.store.reopen()
         executor = injecting(self._run.executor, lambda: self._state, self._config)
+        executor = replace(executor, sign=partial(self._reply.sign, self._task))
         writes = any(map(executor.may_write, self._verdicts))
         async with _BRANCHES.turn((self._task["id"], "write")) if writes else nullcontext():
             finished = await executor.run(self._verdicts, self._task["step"], _Whole())

@@ -62,6 +62,7 @@ class Executor:
     world: World
     scope: Scope
     emit: Callable[[Event], None] | None = None
+    sign: Callable[[ToolMessage], ToolMessage] | None = None  # a result, before anyone sees it
     _values: dict[str, Values] = field(default_factory=dict)  # from judging to running, by call id
 
     async def judge(
@@ -168,6 +169,7 @@ class Executor:
         message = shape(
             verdict, outcome, dispatch.conversation.limit, store, dispatch.conversation.page
         )
+        message = self.sign(message) if self.sign else message
         if self.toolbox.sensitive:
             store.learn(outcome.data)  # all of it, and not only the page shown
         if self.scope.origins.tracked and outcome.served_by and not outcome.error:
