@@ -245,8 +245,9 @@ class Player:
     def _delegated(self, job: Job, call: Call) -> None:
         """A sub-agent is replayed by itself. Its parent gets what it got then."""
         meter, outcome = job.scope.store.meter, job.outcome
-        calls, steps = call.calls - meter.usage.calls, call.steps - meter.usage.steps
-        meter.add(Usage(calls=max(0, calls), steps=max(0, steps)))
+        with meter.lock:  # those beside it are replayed at the same time
+            calls, steps = call.calls - meter.usage.calls, call.steps - meter.usage.steps
+            meter.add(Usage(calls=max(0, calls), steps=max(0, steps)))
         outcome.served_by, outcome.wrote = replace(job.contract, outside=call.outside), call.wrote
         close_wait(self.database, job.ticket, "approval")
         if call.stop in WAITING:  # so that a later task can take it up
