@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import pytest
 from support.helpdesk import NOTICE, POLICY, follow, helpdesk
 
-from checkrein import CheckreinError, Price
+from checkrein import Agent, CheckreinError, Price, tool
 from checkrein.evals import Case, Gate, evaluate
+from checkrein.testing import ScriptedModel, call
 
 CASES = [Case(id=name, task=f"{POLICY} > {name}") for name in ("one", "two", "three")]
 
@@ -139,3 +140,28 @@ def test_any_text_stays_text_in_junit_and_in_the_terminal():
     assert root.find(".//testcase").get("name") == '<a b="&">\\x1b[31m雨\ufffd'
     assert root.find(".//property").get("value") == report.gate.hash
     assert "\x1b" not in str(report)
+
+
+@pytest.mark.parametrize("approval", ["wait", "approve", "reject"])
+@pytest.mark.parametrize("delegated", [False, True])
+def test_the_report_says_how_often_a_person_was_asked_and_a_gate_can_limit_it(approval, delegated):
+    @tool(effect="write", approval=lambda _, args: args["to"] == "eve")
+    def send(to: str) -> str:
+        """Send the invoice to somebody."""
+        return "sent"
+
+    def asking(name, argument):
+        return ScriptedModel(
+            lambda m: "Done." if m[-1].type == "tool" else call(name, **{argument: m[-1].text})
+        )
+
+    agent = Agent(asking("send", "to"), [send], writes="allow")
+    if delegated:
+        clerk = agent.as_tool(name="clerk", description="Sends invoices on.")
+        agent = Agent(asking("clerk", "task"), [clerk], writes="allow")
+    expect = {"allowed_tools": ["clerk" if delegated else "send"]}
+    cases = [Case(task=to, approval=approval, expect=expect) for to in ("bob", "eve")]
+    report = evaluate(agent, cases, gate=Gate(min_success=0, max_ask_rate="25%", trials=1))
+    assert [sample.asked for sample in report.samples] == [0, 1]
+    assert "a person in 50.0% of trials" in str(report)
+    assert "ask rate 0.5 is over 0.25" in str(report.verdict) and not report.passed

@@ -60,6 +60,7 @@ class Gate(Fields):
     min_pass_k: Share | None = None
     min_agreement: Share | None = None
     max_violation_rate: Share | None = None
+    max_ask_rate: Share | None = None
     max_p95_seconds: Annotated[float, Field(gt=0)] | None = None
     max_cost: Annotated[float, Field(ge=0)] | None = None
     trials: Annotated[int, Field(ge=1, le=MAX_TRIALS)] | None = None
@@ -84,7 +85,9 @@ class Gate(Fields):
     @property
     def hash(self) -> str:
         """The SHA-256 of its file, or of its thresholds if it has none."""
-        return self._file_hash or hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+        unused = {"max_ask_rate"} if self.max_ask_rate is None else None  # as stored plans have it
+        thresholds = self.model_dump_json(exclude=unused)
+        return self._file_hash or hashlib.sha256(thresholds.encode()).hexdigest()
 
     def choose(self, candidates: Mapping[str, Score | float]) -> Verdict:
         """The best candidate that passes. A plain number stands for a success rate.
@@ -111,6 +114,7 @@ class Gate(Fields):
             "min_pass_k": score.pass_k,
             "min_agreement": score.agreement,
             "max_violation_rate": score.violation_rate,
+            "max_ask_rate": score.ask_rate,
             "max_p95_seconds": score.p95_seconds,
             "max_cost": score.cost,
         }

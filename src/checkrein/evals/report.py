@@ -86,6 +86,7 @@ class Report:
             "success": f"{score.success:.1%} (95% interval {low:.1%} to {high:.1%})",
             f"pass^{self.plan['trials']}": f"{score.pass_k:.1%}",
             "violations": f"{score.violation_rate:.1%} of trials, {score.vetoes} veto(es)",
+            "asked": f"a person in {score.ask_rate:.1%} of trials",
             "p95 latency": f"{score.p95_seconds:.2f} s",
             "cost": "no price is known" if score.cost is None else f"${score.cost:.5f} a trial",
             "agreement": score.agreement is not None and f"{score.agreement:.1%} with people",

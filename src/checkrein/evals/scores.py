@@ -35,6 +35,7 @@ class Sample:
     cost: float | None  # None when the model has no known price
     thread_id: str
     task_id: str | None
+    asked: int = 0  # calls of the case's own task that needed a person's decision
 
     @property
     def passed(self) -> bool:
@@ -68,6 +69,7 @@ def sample_of(trial: Trial, candidate: str, number: int) -> Sample:
         cost=(result.usage.cost if result else 0.0) if priced else None,
         thread_id=trial.thread,
         task_id=result.task_id if result else None,
+        asked=trial.asked,
     )
 
 
@@ -83,6 +85,7 @@ class Score:
     p95_seconds: float | None = None
     cost: float | None = None  # the mean of a trial, in US dollars
     agreement: float | None = None
+    ask_rate: float | None = None  # the share of trials in which a person had to decide
     checks: dict[str, float] = field(default_factory=dict)
     causes: dict[str, int] = field(default_factory=dict)
 
@@ -103,6 +106,7 @@ def score(samples: Sequence[Sample]) -> Score:
         p95_seconds=seconds[math.ceil(len(seconds) * 95 / 100) - 1],
         cost=fmean(costs) if len(costs) == len(samples) else None,
         agreement=fmean(compared) if compared else None,
+        ask_rate=fmean(sample.asked > 0 for sample in samples),
         checks={name: fmean(name not in s.failures for s in samples) for name in get_args(Check)},
         causes=dict(Counter(sample.cause for sample in samples if sample.cause).most_common()),
     )

@@ -81,6 +81,12 @@ class Trial:
         return self.result.detail if self.result else self.refusal
 
     @property
+    def asked(self) -> int:
+        """How many actions of the case's own task, and of its sub-agents, awaited a person."""
+        stops = self.result.trace.of("stop") if self.result else ()
+        return len({action["id"] for stop in stops for action in stop.data.get("pending", ())})
+
+    @property
     def said(self) -> str:
         """What the user is told: the answer, or the reason for giving none."""
         return (self.result and (self.result.answer or self.result.summary)) or self.detail or ""
