@@ -13,36 +13,57 @@ _PIECES = re.compile(rf"([{_HAN}]+)|[^\W_{_HAN}]+")
 _LEAST_DIGITS = 5
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
-_LABEL = rf"(?:[^\W_{_HAN}]|-){{1,63}}+"
-_DOT = r"(?:\.|[。．](?=[a-z]))"  # browsers take the wide ones too
-_HOST = rf"(?:{_LABEL}{_DOT}){{1,12}}[^\W\d_{_HAN}]{_LABEL}|\d{{1,3}}(?:\.\d{{1,3}}){{3}}"
+_LETTER = rf"(?:[^\W{_HAN}]|-)"
+_DOT = r"(?:\.|[。．｡](?=[a-z]))"  # browsers take the wide ones too
+_HOST = (
+    rf"(?:{_LETTER}++{_DOT}){{1,12}}[^\W\d_{_HAN}](?:[^\W_{_HAN}]|-)++"
+    r"|\d{1,3}(?:\.\d{1,3}){3}"
+)
 _REST = r"[^\s<>\"'`()\[\]{}，。；、！？（）【】“”]*+"
 _MAIL = re.compile(rf"[\w.+%'-]{{1,64}}+@(?:{_HOST})")
 _URL = re.compile(rf"(?i:https?://)?(?P<host>{_HOST})(?P<rest>(?:[:/?#]\S*)?)")
-_LINKED = rf"(?<![A-Za-z0-9])(?:[A-Za-z][A-Za-z0-9+.-]{{0,20}}://|(?i:www)\.){_REST}"
+_SCHEME = "[A-Za-z][A-Za-z0-9+.-]{0,20}:"
+_LOGIN = "(?:[!-.0-;=?A-~]{0,256}+@)?"  # what looks like the host may be a user name before it
+_LINKED = rf"(?<![A-Za-z0-9])(?:{_SCHEME}//|(?i:www)\.){_LOGIN}{_REST}"
 _ADDRESS = re.compile(
     rf"{_LINKED}|(?<![A-Za-z0-9_.+%-])[A-Za-z0-9_.+%-]{{1,64}}+@(?:{_HOST})"
-    rf"|(?<![A-Za-z0-9_-])(?:{_HOST})(?:(?:[/?#]|:\d){_REST})?"
+    rf"|(?<!{_LETTER})(?:{_HOST})(?:(?:[/?#]|:\d){_REST})?"
 )
 # No country or registry has these endings, so such a name is a file's.
 _FILE = re.compile(
-    r"[^/@]+\.(txt|pdf|csv|json|xml|html?|docx?|xlsx?|pptx?|png|jpe?g|gif|log)", re.I
+    r"(?:[^/@?#:.]++\.){1,8}(?:txt|pdf|[ct]sv|jsonl?|xml|html?|docx?|xlsx?|pptx?|rtf|wps|ofd|eml"
+    r"|ics|png|jpe?g|gif|svg|webp|mp[34]|wav|log|ya?ml|toml|ini|sql|[jt]s|css|gz|tar|rar)",
+    re.IGNORECASE,
 )
+_AWAY = re.compile(rf"[/\\]{{2}}|{_SCHEME}")
 _LINK = re.compile(
-    r"\]\(\s*<?([^\s<>)]+)|^ {0,3}\[[^\]\n]{1,999}\]:\s*<?([^\s<>]*[/:.][^\s<>]+)"
-    rf"""|\b(?i:src|srcset|href|action|poster)\s*=\s*["']?([^\s"'<>]+)|({_LINKED})""",
-    re.MULTILINE,
+    r"\]\(\s*+(?:<(?P<angled>[^<>\n]++)|(?P<inline>[^\s<>)]++))"
+    rf"|\]:\s*+<?(?P<defined>(?:{_AWAY.pattern})[^\s<>]++)"
+    r"|\b(?i:src|href|action|poster|background|(?P<set>srcset))\s*+=\s*+"
+    r"""(?:"(?P<double>[^"]++)"|'(?P<single>[^']++)'|["']?(?P<bare>[^\s<>]++))"""
+    rf"|(?P<plain>{_LINKED})"
 )
+_ENTITY = re.compile(r"&(?:#\w{1,32};?|\w{1,32};)")  # with no `;`, `&region=` is no entity
+_TRAILING = ".,;:!?*_"
+MAX_LENGTH = 4_000  # of a value that is looked for in a text
 
 
 def stands_whole(value: str, text: str) -> bool:
     """No letter, digit or underscore touches it, directly or through a joining mark."""
-    joiners = _JOINERS + "'" * bool(_MAIL.fullmatch(value))
-    for match in re.finditer(f"(?=({_pattern(value)}))", text) if value else ():
-        before, after = text[max(0, match.start() - 64) : match.start()], text[match.end(1) :][:64]
-        if not _WORD.match(before.rstrip(joiners)[-1:]) and not _WORD.match(after.lstrip(_JOINERS)):
+    leading = _JOINERS + "'" * bool(_MAIL.fullmatch(value))
+    for match in re.finditer(f"(?<!{_WORD.pattern})(?=({_pattern(value)}))", text) if value else ():
+        start, end = match.span(1)
+        before, after = text[max(0, start - 64) : start], text[end : end + 64]
+        if not _WORD.match(before.rstrip(leading)[-1:]) and not _WORD.match(after.lstrip(_JOINERS)):
             return True
     return False
+
+
+def is_part_of(value: str, text: str) -> bool:
+    """Whether a tool could cut it out of the text, as it might `x` out of `name:X`."""
+    if is_small_number(value):  # which a date or a time does not hold
+        return stands_whole(value, text)
+    return bool(re.search(rf"{re.escape(canonical(value).lower())}(?![a-z0-9])", text.lower()))
 
 
 def _pattern(value: str) -> str:
@@ -56,7 +77,7 @@ def _pattern(value: str) -> str:
 
 def is_small_number(value: str) -> bool:
     """Such numbers stand everywhere: in dates, counts and prices."""
-    return bool(_NUMBER.fullmatch(value)) and sum(map(str.isdigit, value)) < _LEAST_DIGITS
+    return bool(_NUMBER.fullmatch(value.strip())) and sum(map(str.isdigit, value)) < _LEAST_DIGITS
 
 
 def canonical(value: str) -> str:
@@ -81,14 +102,22 @@ def pieces(text: str) -> list[str]:
 def addresses(text: str) -> Iterator[str]:
     """Its URLs, hosts and mail addresses."""
     for match in _ADDRESS.finditer(text):
-        if not _FILE.fullmatch(address := match[0].rstrip(".,;:!?*_")):
+        if not _FILE.fullmatch(address := match[0].rstrip(_TRAILING).lstrip("_-")):
             yield address
+    yield from filter(_AWAY.match, links(text))
 
 
 def links(text: str) -> list[str]:
     """Where its links and images lead, be it Markdown, HTML or plain text."""
-    found = (
-        html.unescape(match[match.lastindex or 0].rstrip(".,;:!?*_" if match[4] else ""))
-        for match in _LINK.finditer(text)
-    )
-    return [link for link in dict.fromkeys(found) if not link.startswith("#")]
+    found: list[str] = []
+    for match in _LINK.finditer(text):
+        link = _ENTITY.sub(lambda entity: html.unescape(entity[0]), match[match.lastgroup or 0])
+        if match["set"]:
+            found += [image.strip().partition(" ")[0] for image in link.split(",")]
+        else:
+            found.append(link.rstrip(_TRAILING) if match["plain"] else link.strip())
+    return [link for link in dict.fromkeys(found) if _leads_somewhere(link)]
+
+
+def _leads_somewhere(link: str) -> bool:
+    return not link.startswith("#") and any(mark in link for mark in "/\\:.")

@@ -45,7 +45,7 @@ class Result(Generic[OutputT]):
     unverified: bool  # the answer was given although a read had failed
     sources: Sequence[Source]
     unknown_links: Sequence[str] = ()  # links and images of the answer that have no origin
-    pending: Sequence[Action]  # writes that await a decision
+    pending: Sequence[Action]  # writes, and reads with a target, that await a decision
     waiting: Sequence[Wait] = ()  # calls whose result is to come later
     actions: Sequence[Action]  # writes that were started or shadowed, and any still unsettled
     usage: Usage

@@ -265,7 +265,7 @@ class Caller:
         writing = Turns() if toolbox.sub_agents or self.shared else None
         origins = Origins(
             OriginIndex(store.database, store.thread),
-            toolbox.sensitive,
+            toolbox.all_sensitive,
             tracked=bool(toolbox.targets),
             hears_user=not any(node.startswith(CALL) for node in self.place.nodes),
         )

@@ -68,7 +68,7 @@ class Storage:
         raise UsageError(f"There is no thread {thread_id!r} in this storage.")
 
     def pending(self, *, tenant: str | EllipsisType | None = ...) -> list[Action]:
-        """Writes that await a decision, oldest first. `tenant=None` is those with no tenant."""
+        """Calls that await a decision, oldest first. `tenant=None` is those with no tenant."""
         return [wait.action for wait in self._open("approval", tenant)]
 
     def waiting(self, *, tenant: str | EllipsisType | None = ...) -> list[Wait]:

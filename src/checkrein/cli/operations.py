@@ -70,7 +70,7 @@ def threads(
 def pending(
     tenant: Tenant = None, storage: flag.Location = None, as_json: flag.AsJson = False
 ) -> None:
-    """List the writes that await a decision, and the calls that wait for a result."""
+    """List the calls that await a decision or a result."""
     opened, whose = flag.open_storage(storage), ... if tenant is None else tenant
     waits = [*opened._open("approval", whose), *opened._open("result", whose)]
     # The arguments are unredacted: nobody can approve what they cannot see.

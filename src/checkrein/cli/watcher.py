@@ -121,6 +121,8 @@ class Watcher:
             say(answer)
         if result.unverified:
             note("unverified: a tool failed before this answer was given", "yellow")
+        for link in result.unknown_links:
+            note(f"link with no origin: {self._redact(link)}", "yellow")
         for action in result.actions:
             if action.status == "shadowed":
                 note(
@@ -202,6 +204,7 @@ def as_json(result: Result[Any]) -> dict[str, Any]:
         "summary": result.summary,
         "unverified": result.unverified,
         "sources": [{"id": source.id, "tool": source.tool} for source in result.sources],
+        "unknown_links": [*result.unknown_links],
         "pending": [*map(brief, result.pending)],
         "waiting": [
             {name: getattr(wait, name) for name in ("id", "tool", "args", "note")}

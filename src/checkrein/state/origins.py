@@ -5,10 +5,11 @@ beside the messages, which a host may trim and which a sub-agent does not have.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from checkrein.addresses import canonical, pieces, stands_whole
+from checkrein.addresses import MAX_LENGTH, canonical, is_part_of, pieces, stands_whole
 from checkrein.digests import digest
 from checkrein.state.database import Database
 
@@ -28,7 +29,7 @@ class OriginIndex:
         return bool(self.database.rows(query, (self.thread, name)))
 
     def add_words(self, speaker: Speaker, name: str, texts: Sequence[str]) -> None:
-        body = "\n".join(texts).encode(errors="replace").decode()
+        body = _storable("\n".join(texts))
         tokens = [*pieces(body), *(_whole(text) for text in texts if speaker == "model")]
         self._add((f"{speaker}:{token}", name, None) for token in tokens)
         self.database.rows(  # last, since it says that the rest is there
@@ -41,7 +42,7 @@ class OriginIndex:
         self._add((f"field:{digest(canonical(value))}", arg, note) for value, arg, note in fields)
 
     def add_secrets(self, values: Iterable[str]) -> None:
-        self._add(("secret", digest(value), value) for value in values)
+        self._add(("secret", digest(value), _storable(value)) for value in values)
 
     def _add(self, rows: Iterable[tuple[str, str, str | None]]) -> None:
         left = [(self.thread, *row) for row in dict.fromkeys(rows)]
@@ -54,6 +55,8 @@ class OriginIndex:
             )
 
     def user_said(self, value: str) -> bool:
+        if len(value) > MAX_LENGTH:
+            return False
         found = self._candidates("user", pieces(canonical(value)), None)
         return any(stands_whole(value, text) for texts in found for text in texts)
 
@@ -74,9 +77,7 @@ class OriginIndex:
         found = [*self._candidates("model", pieces(canonical(value)), before)]
         texts = min(found, key=len, default=[])
         # With too many to read, it may have.
-        return len(texts) > _CANDIDATES or any(
-            stands_whole(value.lower(), t.lower()) for t in texts
-        )
+        return len(texts) > _CANDIDATES or any(is_part_of(value[:MAX_LENGTH], t) for t in texts)
 
     def _candidates(
         self, speaker: Speaker, tokens: Sequence[str], before: int | None
@@ -97,4 +98,12 @@ class OriginIndex:
 
 
 def _whole(value: str) -> str:
-    return f"={digest(canonical(value.strip()).casefold())}"
+    """Equal for the spellings that a tool is likely to take for one value."""
+    value = canonical(value.strip()).casefold()
+    with suppress(ValueError):
+        value = str(float(value)) if len(value) < 16 else value
+    return f"={digest(value)}"
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode()

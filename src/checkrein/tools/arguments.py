@@ -30,6 +30,11 @@ class Values:
     args: dict[str, Any]  # JSON to store: validating it again gives the same values
     shown: dict[str, Any]  # JSON of what the tool gets, defaults included
     _keywords: dict[str, Any]
+    _request: dict[str, Any]
+
+    def filled(self) -> dict[str, Any]:
+        """`shown` without the defaults, whichever alias the model has used for an argument."""
+        return dict(forms.filled(self._request))
 
     def copy(self) -> dict[str, Any]:
         """The function's keywords, for one rule, judge or attempt to do with as it likes."""
@@ -70,7 +75,7 @@ class Arguments:
         key = fingerprint(tool, [request, *marks] if marks else request)
         shown = forms.shown(forms.keyed(parsed, dict(parsed)))
         keywords = {self._keywords.get(name, name): item for name, item in parsed}
-        return Values(key, _pinned(given, parsed), shown, keywords)
+        return Values(key, _pinned(given, parsed), shown, keywords, forms.keyed(parsed, request))
 
     def instance(self, args: Mapping[str, Any]) -> BaseModel:
         return self._by_model(self._given(args))
@@ -92,8 +97,9 @@ class Arguments:
         values = schemas.with_defaults(given, self.schema)
         if values != given and self._checker.errors(values):  # its defaults break its own rules
             values = given
-        key = fingerprint(tool, schemas.without_defaults(given, self.schema))
-        return Values(key, given, deepcopy(values), deepcopy(values))
+        request = schemas.without_defaults(given, self.schema)
+        key = fingerprint(tool, request)
+        return Values(key, given, deepcopy(values), deepcopy(values), request)
 
     def _by_model(self, given: dict[str, Any]) -> BaseModel:
         assert self.model

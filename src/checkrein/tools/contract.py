@@ -12,6 +12,7 @@ from checkrein.tools.arguments import Arguments
 from checkrein.tools.context import ToolContext
 from checkrein.tools.injection import FROM_GRAPH, Injected
 from checkrein.tools.limits import Service
+from checkrein.tools.schemas import declares
 from checkrein.tools.settings import (
     COUNT,
     FLAG,
@@ -164,10 +165,9 @@ class Contract:
                 if effect != self.effect and getattr(self, name):
                     return f'{name} applies only to effect="{effect}"'
         for target in self.targets:
-            if target.partition(".")[0] not in (
-                known := self.arguments.schema.get("properties", {})
-            ):
-                return f"the target {target!r} is none of its arguments ({', '.join(known)})"
+            if not declares(schema := self.arguments.schema, target):
+                known = ", ".join(schema.get("properties", {}))
+                return f"the target {target!r} is none of its arguments ({known})"
         if self.sub_agent and self.trusted_fields:
             return "a sub-agent's answer is a model's words, so none of its fields can be trusted"
         seen = [each.name for each in self.injected if each.kind in FROM_GRAPH]

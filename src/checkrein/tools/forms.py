@@ -162,6 +162,15 @@ def stated(model: BaseModel, whole: bool = True) -> dict[str, Any]:
     }
 
 
+def filled(value: Any) -> Any:
+    """As `shown`, without the fields that were left at their defaults, at any depth."""
+    value = unwrapped(value)
+    value = keyed(value, stated(value, False)) if isinstance(value, BaseModel) else opened(value)
+    if isinstance(value, dict):
+        return shown({key: filled(item) for key, item in value.items()})
+    return [*map(filled, value)] if isinstance(value, list) else shown(value)
+
+
 def _is_patch(model: BaseModel) -> bool:
     """Where every field defaults to None, a null clears a field and its absence leaves it alone."""
     return all(field.default is None for field in type(model).model_fields.values())

@@ -142,7 +142,9 @@ class Gates:
             return _unattended(ready, planted)
         call = replace(ready.call, ticket=ready.ticket(self.scope.store.id))
         gates = ready.gates | {"approve": "ask"}
-        return Awaiting(**findings(ready, call=call, gates=gates), reason=planted)
+        return Awaiting(
+            **findings(ready, call=call, gates=gates), reason=_reason([planted], values)
+        )
 
     async def _plan(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """Name the action that a write stands for, and say whether a person must approve it."""
@@ -226,9 +228,13 @@ class Gates:
         elif await holds(contract.approval, contract, values, self.scope, safe=True):
             reasons.append(f"{contract.name} demands approval for these arguments.")
         reasons += [planted] if planted else []
-        if reasons and (hidden := hidden_in(values.shown)):
-            reasons.append(f"The arguments hold invisible characters: {' '.join(hidden[:10])}.")
-        return " ".join(reasons) or None
+        return _reason(reasons, values) if reasons else None
+
+
+def _reason(reasons: list[str], values: Values) -> str:
+    if hidden := hidden_in(values.shown):
+        reasons = [*reasons, f"The arguments hold invisible characters: {' '.join(hidden[:10])}."]
+    return " ".join(reasons)
 
 
 def _unattended(ready: Ready, planted: str) -> Refused:

@@ -1,21 +1,26 @@
 """Where each target of a call came from. The rules are in `docs/security.md`."""
 
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_core.messages import BaseMessage, ToolMessage
+from langchain_core.messages import BaseMessage
 
-from checkrein.addresses import addresses, is_small_number, links
+from checkrein.addresses import addresses, canonical, is_small_number, links
+from checkrein.attachments import is_media
 from checkrein.digests import digest
+from checkrein.errors import ToolError
 from checkrein.redaction import Redactor, printable
 from checkrein.state.history import History, is_said_by_user
 from checkrein.state.origins import OriginIndex
+from checkrein.state.results import whole_result
 from checkrein.state.schema import Origin
 from checkrein.tools.arguments import Values
 from checkrein.tools.contract import Contract
-from checkrein.tools.values import embedded_json
+from checkrein.tools.control import READ_RESULT
+from checkrein.tools.schemas import key_names
+from checkrein.tools.values import dumps, embedded_json
 
 USER = "the user's words"
 SENSITIVE = "It carries a sensitive value."
@@ -36,19 +41,21 @@ class Origins:
     def note(self, messages: Sequence[BaseMessage]) -> None:
         """Index what the user and the model have said since the last time."""
         new = []
-        for message in reversed(messages):
+        for back, message in enumerate(reversed(messages)):
             user = self.hears_user and is_said_by_user(message)
             asked = [call["args"] for call in getattr(message, "tool_calls", ())]
             if texts := [message.text] if user else [*_leaves(asked, keys=True)]:
-                if self.index.has(name := digest([message.id, texts])):
+                if self.index.has(name := digest([message.id or len(messages) - back, texts])):
                     break
                 new.append((user, name, texts))
+            # A host may have sent this result, so that no call of ours has brought it.
+            self._note_secrets(message.text if message.type == "tool" else asked)
         for user, name, texts in reversed(new):
             self.index.add_words("user" if user else "model", name, texts)
 
     def note_answer(self, answer: Any) -> None:
-        """What the user has said to a question."""
-        self.index.add_words("user", digest(answer), [*_leaves(answer)])
+        """What the user has said to a question. A file in it is not their words."""
+        self.index.add_words("user", digest(answer), [*_leaves(_without_files(answer))])
 
     def note_result(self, contract: Contract, source: str, data: Any) -> None:
         self.index.add_fields(
@@ -57,37 +64,42 @@ class Origins:
             for value in _field(embedded_json(data), name)
             for argument in arguments
         )
-        if self.sensitive:
+        self._note_secrets(data)
+
+    def _note_secrets(self, data: Any) -> None:
+        if self.sensitive and self.tracked and data:
             (probe := Redactor(self.sensitive)).learn(data)
             self.index.add_secrets(probe.remembered())
 
     def trace(self, contract: Contract, given: Mapping[str, Any], values: Values) -> list[Origin]:
         """Each target that the model has filled, and each address in its other arguments."""
-        shown = {name: values.shown.get(name, raw) for name, raw in given.items()}
+        filled, keys = values.filled(), key_names(contract.arguments.schema)
         found: list[Origin] = []
+        targets: set[tuple[str, str]] = set()
         for name in contract.targets:
+            final, written = ([*_target(args, name, keys)] for args in (filled, {**given}))
+            origins = self._traced(name, final)
             # What a validator has made of a value comes from where that value does.
-            final, written = self._of_target(name, shown), self._of_target(name, {**given})
-            found += written if written and _is_known(written) and not _is_known(final) else final
-        targets = {v for t in contract.targets for v in _field([shown, {**given}], t, deep=True)}
+            if not _is_known(origins) and len({*written}) >= len({*final}):
+                origins = before if _is_known(before := self._traced(name, written)) else origins
+            found += origins
+            targets |= {(name.partition(".")[0], value) for value in (*final, *written)}
         others = (
             (name, address)
-            for name in given
-            for text in _leaves([shown[name], given[name]], keys=True)
-            for address in (
-                [] if text in targets and _is_under(name, contract) else addresses(text)
-            )
+            for name, value in filled.items()
+            for text in _leaves([value, given.get(name)], keys=True)
+            if (name, text) not in targets
+            for address in addresses(text)
         )
         for name, address in [*dict.fromkeys(others)][: MAX_VALUES + 1]:
-            origin = USER if self.index.user_said(address) else None
+            origin = USER if self.index.user_said(address.removeprefix("mailto:")) else None
             found.append(Origin(argument=name, value=address, origin=origin, target=False))
         return found[: MAX_VALUES + 1]
 
-    def _of_target(self, name: str, args: Mapping[str, Any]) -> list[Origin]:
-        values = [*dict.fromkeys(_field([args], name, deep=True))][: MAX_VALUES + 1]
+    def _traced(self, name: str, values: Sequence[str]) -> list[Origin]:
         return [
-            Origin(argument=name, value=v, origin=self._origin(v, name), target=True)
-            for v in values
+            Origin(argument=name, value=value, origin=self._origin(value, name), target=True)
+            for value in [*dict.fromkeys(values)][: MAX_VALUES + 1]
         ]
 
     def _origin(self, value: str, argument: str | None) -> str | None:
@@ -99,7 +111,8 @@ class Origins:
     def doubts(self, origins: Sequence[Origin], values: Values, history: History) -> list[str]:
         """Why a call with these origins needs a person after outside content, if it does."""
         strange = [each for each in origins if each["origin"] is None]
-        doubts = [self._explained(each, history) for each in strange[:_TOLD]]
+        results = self._results(history) if strange else {}
+        doubts = [self._explained(each, results) for each in strange[:_TOLD]]
         if len(strange) > _TOLD or len(origins) > MAX_VALUES:
             doubts.append("More values have no origin, or were too many to look up.")
         if not any(each["target"] for each in origins):
@@ -114,14 +127,23 @@ class Origins:
             probe.remember(secret)
         return "field" in probe.found(values.shown)
 
-    def _explained(self, each: Origin, history: History) -> str:
+    def _results(self, history: History) -> dict[str, str]:
+        """The whole text of the newest results, by the words for each."""
+        texts = {}
+        for source, message in [*history.sources.items()][-_SEARCHED:]:
+            if message.name != READ_RESULT.name:  # a page of one of the others
+                with suppress(ToolError, ValueError):  # a host may have changed the message
+                    whole = whole_result(self.index.database, message)
+                    texts[f"{source}, from `{message.name}`"] = dumps(whole).lower()
+        return texts
+
+    def _explained(self, each: Origin, results: Mapping[str, str]) -> str:
         value, argument = each["value"], each["argument"]
         named = f"`{argument}`: {printable(value[:200]).replace(chr(10), ' ')}"
         if each["target"] and (where := self.index.field(value, argument)[0]):
             return f"{named} is {where}, but the model wrote it first."
-        results: list[tuple[str, ToolMessage]] = [*history.sources.items()][-_SEARCHED:]
-        escaped = json.dumps(value, ensure_ascii=False)[1:-1].lower()
-        holding = [f"{s}, from `{m.name}`" for s, m in results if escaped in m.text.lower()]
+        escaped = dumps(canonical(value))[1:-1].lower()
+        holding = [where for where, text in results.items() if escaped in text]
         if holding and not is_small_number(value):
             return f"{named} stands only in {'; '.join(holding[:3])}."
         return f"{named} is not in the user's words or in a trusted field."
@@ -130,15 +152,19 @@ class Origins:
         found = [*dict.fromkeys(link for text in _leaves(answer) for link in links(text))]
         if found:
             self.note(messages)
-        return [x for n, x in enumerate(found) if n >= MAX_VALUES or not self._origin(x, None)]
+        known = {x for x in found[:MAX_VALUES] if self._origin(x.removeprefix("mailto:"), None)}
+        return [link for link in found if link not in known]
 
 
 def _is_known(origins: Sequence[Origin]) -> bool:
     return all(each["origin"] for each in origins)
 
 
-def _is_under(argument: str, contract: Contract) -> bool:
-    return any(target.partition(".")[0] == argument for target in contract.targets)
+def _without_files(value: Any) -> Any:
+    if isinstance(value, dict):
+        is_file = is_media(value) or "mime_type" in value
+        return None if is_file else [*map(_without_files, value.values())]
+    return [*map(_without_files, value)] if isinstance(value, list) else value
 
 
 def _leaves(value: Any, *, keys: bool = False) -> Iterator[str]:
@@ -151,19 +177,31 @@ def _leaves(value: Any, *, keys: bool = False) -> Iterator[str]:
         yield str(value)
 
 
-def _field(data: Any, path: str, *, deep: bool = False) -> Iterator[str]:
-    """The values under `a` or `a.b` in each record. If `deep`, also those inside an object."""
+def _target(value: Any, path: str, declared: Collection[str]) -> Iterator[str]:
+    """All that stands under `a` or `a.b`. A key that the schema does not declare is a value too."""
     name, _, rest = path.partition(".")
-    if isinstance(data, dict) and name not in data and not deep:  # an envelope around the records
+    if isinstance(value, list):
+        for item in value:
+            yield from _target(item, path, declared)
+    elif not isinstance(value, dict):  # also a plain value where an object could have stood
+        yield from _leaves(value)
+    elif path:
+        yield from _target(value.get(name), rest, declared)
+    else:
+        yield from (key for key in value if key not in declared)
+        yield from _target([*value.values()], path, declared)
+
+
+def _field(data: Any, path: str) -> Iterator[str]:
+    """The values under `a` or `a.b` in each record of a result."""
+    name, _, rest = path.partition(".")
+    if isinstance(data, dict) and name not in data:  # an envelope around the records
         lists = (data[key] for key in data if path != "*" or key == "items")
         data = [item for each in lists if isinstance(each, list) for item in each]
     for record in data if isinstance(data, list) else [data] * (path != "*"):
         found = record if path == "*" else record.get(name) if isinstance(record, dict) else None
+        items = found if isinstance(found, list) and path != "*" else [found]
         if rest:
-            for inner in found if isinstance(found, list) else [found]:
-                yield from _field([inner], rest, deep=deep)
-        elif deep:
-            yield from _leaves(found)
+            yield from _field(items, rest)
         else:
-            items = found if isinstance(found, list) and path != "*" else [found]
             yield from (str(x) for x in items if type(x) in (str, int, float) and x != "")

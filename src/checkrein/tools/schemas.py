@@ -99,6 +99,38 @@ def without_defaults(value: Any, schema: Any) -> Any:
     }
 
 
+def key_names(schema: Any) -> set[str]:
+    """The keys that it declares, at any depth."""
+    return {name for _, part in nodes(schema) for name in _properties(part)}
+
+
+def declares(schema: dict[str, Any], path: str) -> bool:
+    """Whether it lists the argument `a`, or the key `a.b` in an object or a list of objects."""
+    first, *rest = path.split(".")
+    found = [schema["properties"][first]] if first in schema.get("properties", {}) else []
+    for name in rest:
+        objects = [each for rule in found for each in _alternatives(rule, schema, set())]
+        if any(each.get("type") == "object" and "properties" not in each for each in objects):
+            return True  # its keys are free
+        found = [_properties(each)[name] for each in objects if name in _properties(each)]
+    return bool(found)
+
+
+def _alternatives(rule: Any, root: dict[str, Any], seen: set[str]) -> Iterator[dict[str, Any]]:
+    """The rule, and those that it refers to or has for its items."""
+    if not isinstance(rule, dict):
+        return
+    yield rule
+    lists = (rule.get(word, ()) for word in ("anyOf", "oneOf", "allOf", "prefixItems"))
+    inner = [rule.get("items"), *(each for some in lists for each in some)]
+    if (reference := rule.get("$ref")) and reference not in seen:
+        seen.add(reference)
+        path = tuple(reference.split("/")[1:])
+        inner += [part for place, part in nodes(root) if place == path]
+    for each in inner:
+        yield from _alternatives(each, root, seen)
+
+
 def describe(error: Any) -> str:
     if error.validator in ("required", "additionalProperties"):
         return re.sub(r"(?s)any of the regexes.*", "a pattern for keys", error.message)
@@ -107,7 +139,8 @@ def describe(error: Any) -> str:
 
 def _properties(schema: Any) -> dict[str, dict[str, Any]]:
     listed = schema.get("properties", {}) if isinstance(schema, dict) else {}
-    return {name: rule for name, rule in listed.items() if isinstance(rule, dict)}
+    pairs = listed.items() if isinstance(listed, dict) else ()
+    return {name: rule for name, rule in pairs if isinstance(rule, dict)}
 
 
 def _closed(schema: Any, top: bool = False) -> Any:

@@ -37,10 +37,13 @@ class Toolbox:
         self.outside = {c.name for c in self._with_fallbacks() if c.outside}
         self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
         self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
-        self.targets = {name for c in self.contracts.values() for name in c.targets}
-        self.targets.update(*(each.setup.toolbox.targets for each in self.sub_agents.values()))
         self.injects = bool(self.sub_agents) or any(c.injected for c in self._with_fallbacks())
         self._direct = {name for name, c in self.contracts.items() if c.return_direct}
+        self.targets: set[str] = {name for c in self.contracts.values() for name in c.targets}
+        self.all_sensitive = {*self.sensitive}  # like the targets, with those of sub-agents
+        for below in (each.setup.toolbox for each in self.sub_agents.values()):
+            self.targets |= below.targets
+            self.all_sensitive |= below.all_sensitive
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         if self._direct and self.final_answer:
             warnings.warn(

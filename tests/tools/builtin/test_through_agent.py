@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from checkrein import Agent, tool
+from checkrein import Agent, CheckreinError, tool
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import (
     calculator,
@@ -77,3 +77,12 @@ def test_an_mcp_write_whose_server_dies_is_not_repeated(shop):
     agent = Agent(ScriptedModel([call("add_note", text="crash")]), tools=shop, writes="allow")
     run = agent.run("Go")
     assert (run.stop, run.usage.attempts) == ("outcome_unknown", 1)
+
+
+def test_an_mcp_tool_can_be_given_targets():
+    tools = mcp_tools(SHOP, trusted=True, targets={"add_note": ["text"]})
+    script = [call("shop_status"), *(call("add_note", text=text) for text in ("茶叶", "咖啡"))]
+    run = Agent(ScriptedModel(script), tools=tools, writes="allow").run("记下茶叶")
+    assert [action.args["text"] for action in (*run.actions, *run.pending)] == ["茶叶", "咖啡"]
+    with pytest.raises(CheckreinError, match="targets names 'note', but the tools are: shop_"):
+        mcp_tools(SHOP, targets={"note": ["text"]})

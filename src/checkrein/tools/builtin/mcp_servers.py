@@ -5,7 +5,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
@@ -34,11 +34,13 @@ def mcp_tools(
     headers: Mapping[str, str] | None = None,
     auth: "Auth | Callable[[], str | Awaitable[str]] | None" = None,
     timeout: float = 30,
+    targets: Mapping[str, Collection[str]] | None = None,
 ) -> list[StructuredTool]:
     """The tools of `server`: a command line, a URL, or the path of an `mcpServers` JSON file.
 
     Every tool counts as a write, unless the server is `trusted` and marks it read-only.
     `auth` is a function that gives the current token, or an object of `mcp.client.oauth`.
+    `targets` gives, by a tool's name, the arguments whose values must have an origin.
     A server stays connected for as long as any of its tools is in use.
     """
     try:
@@ -64,11 +66,25 @@ def mcp_tools(
                 except UsageError as error:
                     message = f"Left out {spec.name!r} of MCP server {name!r}: {error}"
                     warnings.warn(printable(message), stacklevel=2)
+        return _with_targets(tools, targets or {})
     except BaseException:
         for session in sessions:
             session.close()
         raise
-    return tools
+
+
+def _with_targets(tools: list[Any], targets: Mapping[str, Collection[str]]) -> list[StructuredTool]:
+    names = [each.name for each in tools]
+    if not isinstance(targets, Mapping):
+        raise UsageError('targets is a dict from tools to their arguments: {"send": ["to"]}.')
+    if strange := [name for name in targets if name not in names]:
+        raise UsageError(f"targets names {strange[0]!r}, but the tools are: {', '.join(names)}.")
+    return [
+        tool(each, effect=each.contract.effect, targets=targets[each.name])
+        if each.name in targets
+        else each
+        for each in tools
+    ]
 
 
 def _declare(

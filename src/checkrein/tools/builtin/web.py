@@ -6,7 +6,7 @@ import socket
 import ssl
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -28,9 +28,16 @@ _READABLE = ("text/", "json", "xml", "yaml", "pdf")
 
 
 def http_reader(
-    allowed_hosts: Iterable[str] = (), *, max_bytes: int = 2_000_000, timeout: float = 20
+    allowed_hosts: Iterable[str] = (),
+    *,
+    max_bytes: int = 2_000_000,
+    timeout: float = 20,
+    targets: Collection[str] = (),
 ) -> StructuredTool:
-    """The tool `read_url`. It fetches from `allowed_hosts` alone, redirects included."""
+    """The tool `read_url`. It fetches from `allowed_hosts` alone, redirects included.
+
+    With `targets=["url"]`, a URL that has no origin needs approval after outside content.
+    """
     hosts = AllowList(allowed_hosts)
     tls = httpx.create_ssl_context()
 
@@ -50,7 +57,14 @@ def http_reader(
     description = (
         f"Fetch a web page or JSON document and return its text. Allowed hosts: {allowed}."
     )
-    return tool(read_url, effect="read", description=description, outside=True, timeout=timeout)
+    return tool(
+        read_url,
+        effect="read",
+        description=description,
+        outside=True,
+        timeout=timeout,
+        targets=targets,
+    )
 
 
 async def _read(
