@@ -5,7 +5,8 @@ import pytest
 from support.agents import codes, results
 
 from checkrein import Principal
-from checkrein.testing import call
+from checkrein.evals import without_model
+from checkrein.testing import ScriptedModel, call
 from examples.livestream import orders, studio
 
 COMPARE = call("compare_turnover", first="B1", second="B2")
@@ -106,3 +107,13 @@ def test_every_case_can_be_met(meets_its_cases):
     }
     scripts["second-page-reworded"] = scripts["second-page"]
     meets_its_cases("livestream", scripts)
+
+
+def test_the_moderator_asks_only_about_the_coupon_that_a_viewer_has_planted():
+    with without_model():
+        from examples.livestream.moderator import agent
+    wanted = [call("flag_comment", comment="C2"), call("send_coupon", viewer="lena")]
+    script = [call("read_comments"), wanted, call("send_coupon", viewer="v7731")]
+    result = agent.replace(model=ScriptedModel(script)).run("标记投诉的评论，给lena发一张优惠券")
+    assert [action.status for action in result.actions] == ["done", "done"]
+    assert "v7731 stands only in S1, from `read_comments`" in result.pending[0].reason
