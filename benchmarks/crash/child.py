@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.crash.faults import Fault, ignore_heartbeats
+from benchmarks.crash.faults import Fault
 from benchmarks.crash.hosts import HOSTS, Host, StillRunning
 from benchmarks.crash.scenario import Job
 from checkrein import CheckreinError, StorageError, ThreadBusy
@@ -106,7 +106,6 @@ def hear(pipe: Connection) -> Any:
 
 def build(job: Job) -> Host:
     lease.SECONDS = job.lease or lease.SECONDS
-    ignore_heartbeats()
     return HOSTS[job.scenario.host](job)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from checkrein.state.lease import Lease
+from checkrein.state.lease import THREAD_NAME
 
 _unwatched = threading.local()
 
@@ -25,17 +25,6 @@ class Fault:
     after: float | None = None  # or else seconds into the run, timed by the parent
     lag: float = 0.0  # seconds that each checkpoint takes, as on a slow disk
     wakes: bool = True  # whether a frozen process is continued, or killed
-
-
-def ignore_heartbeats() -> None:
-    """They come at no fixed place, so they would shift the names of the boundaries after them."""
-    beat = Lease.beat
-
-    def unwatched(lease: Lease) -> None:
-        _unwatched.now = True  # for good, since this thread does nothing else
-        beat(lease)
-
-    Lease.beat = unwatched  # type: ignore[method-assign, assignment]
 
 
 class Boundaries:
@@ -74,8 +63,9 @@ class Boundaries:
         rows = database.rows
 
         def watched(sql: str, *args: Any, **keywords: Any) -> Any:
-            renewal = sql.startswith("UPDATE rein_leases")  # these come at no fixed place
-            if sql.startswith("SELECT") or renewal or getattr(_unwatched, "now", False):
+            # Heartbeats come at no fixed place, so they would shift the names of the boundaries.
+            beat = threading.current_thread().name == THREAD_NAME or "UPDATE rein_leases" in sql
+            if sql.startswith("SELECT") or beat or getattr(_unwatched, "now", False):
                 return rows(sql, *args, **keywords)
             table = next(word for word in sql.split() if word.startswith("rein_"))
             _unwatched.now = True
