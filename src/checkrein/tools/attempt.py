@@ -28,7 +28,15 @@ from checkrein.timing import backoff
 from checkrein.tools.faults import classify
 from checkrein.tools.injection import runtime
 from checkrein.tools.later import Later, interruption
-from checkrein.tools.limits import Slot, Turn, enclosing, pass_breaker, report_health
+from checkrein.tools.limits import (
+    POOL,
+    Slot,
+    Turn,
+    enclosing,
+    pass_breaker,
+    report_health,
+    thread_limits,
+)
 from checkrein.tools.refusals import is_refusal, refusal
 from checkrein.tools.returns import parted, storable
 from checkrein.tools.scope import Job
@@ -45,6 +53,7 @@ class Attempt:
         self._job, self._key, self._store = job, key, job.scope.store
         service = job.contract.service
         limits = {**job.scope.limits, **({f"service:{service.name}": service} if service else {})}
+        limits |= {} if job.contract.is_async else thread_limits(job.contract.name)
         self._slot, self._turn = Slot(limits), Turn(self._store, limits)
         self._coroutine: Started[Any] | None = None
         self._settings: dict[str, Any] = {}  # LangChain's, where they differ from the run's
@@ -210,6 +219,7 @@ class Attempt:
 
     def _give_up(self) -> None:
         if not self.future.done():
+            self._slot.leave(POOL)
             self._context.cancelled.set()
             if self._coroutine:
                 self._coroutine.cancel()

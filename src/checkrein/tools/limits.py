@@ -7,7 +7,7 @@ in this process, because only here can a slot be held until its thread has reall
 import asyncio
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
@@ -54,6 +54,14 @@ class Service(Limit):
         check_settings("Service", vars(self), name=TEXT, failures=COUNT, recovery=SECONDS)
 
 
+POOL = "threads"
+
+
+def thread_limits(tool: str) -> dict[str, Limit]:
+    """For a sync tool. A call that hangs leaves the `POOL`, and then holds up only its own tool."""
+    return {f"{POOL}:{tool}": Limit(concurrency=64), POOL: Limit(concurrency=256)}
+
+
 class Slot:
     """One place under each concurrency limit, taken all at once so that waiters cannot deadlock.
 
@@ -62,7 +70,7 @@ class Slot:
     """
 
     taken: ClassVar[dict[str, list["Slot"]]] = {}
-    waiting: ClassVar[set[Future[None]]] = set()
+    waiting: ClassVar[dict["Slot", Future[None]]] = {}  # in the order of arrival
 
     def __init__(self, limits: Mapping[str, Limit]) -> None:
         self.due = math.inf  # when its attempt should have ended
@@ -74,36 +82,44 @@ class Slot:
         """Whatever comes of it, `release` must follow."""
         if self._outer:
             self._outer._inner.add(self)
-            self._wake()
-        while holders := self._blockers():
-            hung = Deadline(max(slot.due for slot in holders) + patience)
+            self._admit(self.waiting)
+        granted = self.waiting[self] = Future[None]()
+        self._admit([self])
+        while not granted.done():
+            hung = Deadline(max(slot.due for slot in self._blockers()) + patience)
             if (left := min(hung, deadline).left()) <= 0:
                 raise ToolError("unavailable", "Earlier calls are still using the service.")
-            self.waiting.add(freed := Future[None]())
-            await ended(freed, min(left, patience))
-        for name in self._caps:
-            self.taken.setdefault(name, []).append(self)
+            await ended(granted, min(left, patience))
 
     def _blockers(self) -> list["Slot"]:
         for name, cap in self._caps.items():
-            holders = [s for s in self.taken.get(name, ()) if not (self._outer and s._inner)]
+            holders = self.taken.get(name, [])
+            holders = [each for each in holders if not each._inner] if self._outer else holders
             if len(holders) >= cap:
                 return holders
         return []
 
     def release(self) -> None:
+        self.waiting.pop(self, None)
         if self._outer:
             self._outer._inner.discard(self)
-        for name in self._caps:
+        self.leave(*self._caps)
+
+    def leave(self, *names: str) -> None:
+        """Give up the places under these limits."""
+        for name in names:
             if self in (holders := self.taken.get(name, [])):
                 holders.remove(self)
                 if not holders:
                     del self.taken[name]
-        self._wake()
+        self._admit(self.waiting)
 
-    def _wake(self) -> None:
-        while self.waiting:
-            self.waiting.pop().set_result(None)
+    def _admit(self, slots: Iterable["Slot"]) -> None:
+        for slot in [*slots]:
+            if not slot._blockers():
+                for name in slot._caps:
+                    self.taken.setdefault(name, []).append(slot)
+                self.waiting.pop(slot).set_result(None)
 
 
 enclosing: ContextVar[Slot | None] = ContextVar("checkrein_slot", default=None)  # a tool's own
