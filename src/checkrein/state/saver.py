@@ -1,14 +1,15 @@
 """Lets a synchronous checkpoint saver serve `ainvoke` too, from any event loop."""
 
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, DeltaChannelHistory
 
 from checkrein.concurrency import Pool
+from checkrein.state.recent import recent
 
 LEASE = "__checkrein_lease"  # the key under which a run's configuration holds its lease
 
@@ -56,6 +57,19 @@ class AnyLoopSaver(BaseCheckpointSaver[str]):
         if lease := config["configurable"].get(LEASE):
             lease.check()
         return super().put(config, *args, **kwargs)
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        stock, settings = super().get_delta_channel_history, config["configurable"]
+        if [*channels] != ["messages"]:
+            return stock(config=config, channels=channels)
+
+        def read_all() -> DeltaChannelHistory:
+            return stock(config=config, channels=channels)["messages"]
+
+        key = (id(self), settings["thread_id"], settings.get("checkpoint_ns", ""))
+        return {"messages": recent.history(key, config, "messages", self.get_tuple, read_all)}
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         """Each checkpoint holds some twenty of these, and the stock ones are three times as long.
