@@ -3,7 +3,7 @@ import shutil
 import signal
 
 import pytest
-from support.postgres import empty_database
+from support.postgres import empty_database, pooled
 
 os.environ.update(
     LANGGRAPH_CLI_NO_ANALYTICS="1",
@@ -45,10 +45,11 @@ def address():
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.real)])
 def location(request, tmp_path):
-    """Where to store, on each back end in turn."""
+    """Where to store, on each back end in turn. A test can also ask for "pgbouncer"."""
     if request.param == "sqlite":
         return str(tmp_path / "runs.db")
-    return request.getfixturevalue("address")
+    address = request.getfixturevalue("address")
+    return pooled(address) if request.param == "pgbouncer" else address
 
 
 @pytest.fixture(scope="module")

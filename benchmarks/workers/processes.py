@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -14,19 +15,20 @@ ROOT = Path(__file__).parents[2]
 
 
 class Servers:
-    """`names` are postgres, redis or both. `.ci/services.sh install` provides the programs."""
+    """`names` are postgres, pgbouncer or redis. `.ci/services.sh install` provides them."""
 
     def __init__(self, *names: str) -> None:
         self._names = names
         self._folder = tempfile.TemporaryDirectory()
         self.folder = Path(self._folder.name)
-        with (
-            socket.create_server(("127.0.0.1", 0)) as a,
-            socket.create_server(("127.0.0.1", 0)) as b,
-        ):
-            ports = {"POSTGRES_PORT": a.getsockname()[1], "REDIS_PORT": b.getsockname()[1]}
-        self._env = {"SERVICES_DIR": str(self.folder)} | {k: str(v) for k, v in ports.items()}
-        self.postgres, self.redis = (line.partition("=")[2] for line in self.do("env").splitlines())
+        self._env = {"SERVICES_DIR": str(self.folder)}
+        with ExitStack() as bound:
+            for name in ("POSTGRES", "PGBOUNCER", "REDIS"):
+                free = bound.enter_context(socket.create_server(("127.0.0.1", 0)))
+                self._env[f"{name}_PORT"] = str(free.getsockname()[1])
+        addresses = (line.partition("=")[2] for line in self.do("env").splitlines())
+        self.postgres, self.pgbouncer, self.redis = addresses
+        self.for_workers = self.pgbouncer if "pgbouncer" in names else self.postgres
 
     def do(self, *words: str) -> str:
         command = ["bash", str(ROOT / ".ci" / "services.sh"), *words]

@@ -152,6 +152,11 @@ def test_a_fork_in_the_middle_of_a_write_disturbs_neither_side(tmp_path, locatio
 
 
 @pytest.mark.parametrize("then", ["wakes", "dies"])
+@pytest.mark.parametrize(
+    "location",
+    ["sqlite", *(pytest.param(name, marks=pytest.mark.real) for name in ("postgres", "pgbouncer"))],
+    indirect=True,
+)
 def test_a_holder_that_is_frozen_inside_a_write_is_not_taken_for_dead(
     tmp_path, location, then, monkeypatch
 ):

@@ -29,3 +29,8 @@ def empty_database(options=""):
         yield f"{server.rpartition('/')[0]}/{name}"
     finally:
         sql(server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+def pooled(address):
+    """The same database, through PgBouncer in transaction mode."""
+    return f"{service('PGBOUNCER').rpartition('/')[0]}/{address.rpartition('/')[2]}"

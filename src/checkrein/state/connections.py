@@ -35,11 +35,20 @@ _DEFAULTS = {
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
-_SESSION = """
-    SET default_transaction_isolation = 'read committed';
-    SET lock_timeout = '8s';
-    SELECT set_config('synchronous_commit', 'on', false)
+_SETTINGS = """
+    SET {scope} lock_timeout = '8s';
+    SELECT set_config('synchronous_commit', 'on', {local})
     WHERE current_setting('synchronous_commit') = 'off'"""
+_FOR_SESSION = "SET default_transaction_isolation = 'read committed';" + _SETTINGS.format(
+    scope="SESSION", local="false"
+)
+_FOR_TRANSACTION = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; "
+    "SET LOCAL idle_in_transaction_session_timeout = '8s';"  # a frozen process frees its rows
+) + _SETTINGS.format(scope="LOCAL", local="true")
+_SERVER = """
+    SELECT pg_backend_pid(), current_setting('default_transaction_isolation') = 'read committed'
+    AND current_setting('synchronous_commit') <> 'off' AND current_setting('lock_timeout') <> '0'"""
 _UNREACHABLE = "Check the server and the address. Nothing is written meanwhile; resume afterwards."
 _ADVICE = {
     "25006": "It is read-only; name the primary server.",
@@ -57,16 +66,30 @@ class Connections:
         self._pools: dict[tuple[str, int], _Pool] = {}  # by purpose and process
         self._closed = False
         self._down_since = -PATIENCE  # a wrong address is no outage, and is reported at once
+        self._unset: weakref.WeakSet[Connection[Any]] = weakref.WeakSet()  # they lack our settings
 
-    def one(self) -> AbstractContextManager[Connection[Any]]:
-        return self._borrow("statements", SIZE)
+    @contextmanager
+    def one(self) -> Iterator[Connection[Any]]:
+        with self.bare() as connection:
+            if connection not in self._unset:
+                yield connection
+                return
+            connection.execute(_FOR_TRANSACTION)
+            yield connection
+            connection.execute("COMMIT")
+
+    def bare(self) -> AbstractContextManager[Connection[Any]]:
+        """For statements that cannot stand in a transaction."""
+        return self._borrow("statements", SIZE, TransactionStatus.IDLE)
 
     def lasting(self) -> AbstractContextManager[Connection[Any]]:
         """The one connection that holds this process's locks, for as long as it lasts."""
-        return self._borrow("locks", 1)
+        return self._borrow("locks", 1, TransactionStatus.IDLE, TransactionStatus.INTRANS)
 
     @contextmanager
-    def _borrow(self, purpose: str, size: int) -> Iterator[Connection[Any]]:
+    def _borrow(
+        self, purpose: str, size: int, *reusable: TransactionStatus
+    ) -> Iterator[Connection[Any]]:
         if self._closed:
             raise StorageError(f"{self.name} has been closed. Open it again.")
         key, connection = (purpose, os.getpid()), None
@@ -83,8 +106,10 @@ class Connections:
             # Not chained: psycopg's error holds the connection, and so the password.
             raise StorageError(f"{self.name} cannot be used: {cause}. {advice}".strip()) from None
         finally:
-            if connection is not None:
-                pool.give_back(connection, keep=not self._closed)
+            if connection and not self._closed and connection.pgconn.transaction_status in reusable:
+                pool.idle.append(connection)
+            elif connection:
+                connection.close()
             pool.places.release()
 
     def close(self) -> None:
@@ -98,7 +123,7 @@ class Connections:
             try:
                 connection = psycopg.connect(autocommit=True, **self._settings)
                 _made.add(connection)
-                connection.execute(_SESSION)
+                self._adjust(connection)
             except psycopg.OperationalError:
                 self._down_since = min(self._down_since, time.monotonic())
                 if time.monotonic() > self._down_since + PATIENCE:
@@ -107,6 +132,17 @@ class Connections:
             else:
                 self._down_since = float("inf")
                 return connection
+
+    def _adjust(self, connection: Connection[Any]) -> None:
+        """A pooler greets with a process id of its own. Behind one, the session is not ours: the
+        next statement may reach another, which has none of our settings or prepared statements."""
+        [(process, suitable)] = connection.execute(_SERVER).fetchall()
+        if process == connection.info.backend_pid:
+            connection.execute(_FOR_SESSION)
+            return
+        connection.prepare_threshold = None
+        if not suitable:
+            self._unset.add(connection)
 
 
 class _Pool:
@@ -126,13 +162,6 @@ class _Pool:
                 selector.register(connection.fileno(), selectors.EVENT_READ)
                 if not selector.select(0):
                     return connection
-            connection.close()
-
-    def give_back(self, connection: Connection[Any], *, keep: bool) -> None:
-        state = connection.pgconn
-        if keep and state.transaction_status == TransactionStatus.IDLE:
-            self.idle.append(connection)
-        else:
             connection.close()
 
 

@@ -11,12 +11,14 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from psycopg import Connection
+from psycopg.sql import SQL, Composed, Identifier
 
 from checkrein.concurrency import Pool
 from checkrein.errors import StorageError
@@ -28,7 +30,7 @@ _NOW = "date_part('epoch', clock_timestamp())"
 _SERIAL = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
 _SET_UP_LOCK = int.from_bytes(b"checkrei")
 _SET_UP_SECONDS = 60.0
-_KEY = "hashtextextended(%s, 0)"
+_HOLD = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 0"
 
 
 class PostgresDatabase:
@@ -36,8 +38,9 @@ class PostgresDatabase:
         self._connections = Connections(address)
         self.name, self.connection = self._connections.name, self._connections.one
         self.threads = Pool(THREADS)
+        self._locks: WeakKeyDictionary[Connection[Any], set[str]] = WeakKeyDictionary()
         try:
-            with self.connection() as connection:
+            with self._connections.bare() as connection:
                 self._set_up(connection, create)
         except BaseException:
             self.close()
@@ -53,20 +56,31 @@ class PostgresDatabase:
         return [tuple(map(_unescaped, row)) for row in rows]
 
     def lock(self, name: str) -> Callable[[], object]:
+        """A transaction stays open while any is held, so that a pooler keeps us on one session.
+
+        It has no snapshot and changes no row, so it holds nothing else up. With parameters in
+        place of literals, it would keep a snapshot.
+        """
         with self._connections.lasting() as holder:
-            holder.execute(f"SELECT pg_advisory_lock({_KEY})", [name])
+            if not (held := self._locks.setdefault(holder, set())):
+                holder.execute(_HOLD)
+            holder.execute(_on_lock("pg_advisory_lock", name), prepare=False)
+            held.add(name)
 
         def unlock() -> None:
-            # A connection that broke holds nothing any more.
-            with suppress(StorageError), self._connections.lasting() as holder:
-                holder.execute(f"SELECT pg_advisory_unlock({_KEY})", [name])
+            with suppress(StorageError), self._connections.lasting() as now:
+                if now is holder:  # a connection that broke holds nothing any more
+                    held.discard(name)
+                    holder.execute(_on_lock("pg_advisory_unlock", name), prepare=False)
+                    if not held:
+                        holder.execute("COMMIT")
 
         return unlock
 
     def is_locked(self, name: str) -> bool:
         with self.connection() as connection:
-            query = f"SELECT pg_try_advisory_xact_lock_shared({_KEY})"
-            return not connection.execute(query, [name]).fetchall()[0][0]
+            query = _on_lock("pg_try_advisory_xact_lock_shared", name)
+            return not connection.execute(query).fetchall()[0][0]
 
     def scrub(self) -> None:
         """Vacuuming and the log are the server's own business."""
@@ -79,18 +93,19 @@ class PostgresDatabase:
             raise StorageError(f"{self.name} cannot hold all text. Use one with ENCODING 'UTF8'.")
         give_up = time.monotonic() + _SET_UP_SECONDS
         while not self._is_ready(connection, create):
-            # Polled, because a statement that waited for the lock would deadlock with the
-            # holder's CREATE INDEX CONCURRENTLY.
-            if _value(connection, f"SELECT pg_try_advisory_lock({_SET_UP_LOCK})"):
-                stock_saver(connection).setup()
-                with connection.transaction():
-                    for statement in upgrades(_version(connection), _SERIAL):
-                        connection.execute(statement)
-                connection.execute(f"SELECT pg_advisory_unlock({_SET_UP_LOCK})")
-            elif time.monotonic() > give_up:
-                raise StorageError(f"{self.name} is still being set up by another process.")
-            else:
-                time.sleep(0.05)
+            with self._connections.lasting() as holder:
+                holder.execute(_HOLD)
+                # Polled, because a statement that waited for the lock would deadlock with the
+                # holder's CREATE INDEX CONCURRENTLY.
+                if _value(holder, f"SELECT pg_try_advisory_xact_lock({_SET_UP_LOCK})"):
+                    stock_saver(connection).setup()
+                    with connection.transaction():
+                        for statement in upgrades(_version(connection), _SERIAL):
+                            connection.execute(statement)
+                elif time.monotonic() > give_up:
+                    raise StorageError(f"{self.name} is still being set up by another process.")
+                holder.execute("COMMIT")
+            time.sleep(0.05)
 
     def _is_ready(self, connection: Connection[Any], create: bool) -> bool:
         """Only reads, so that a role that may not create tables can use those that exist."""
@@ -108,7 +123,11 @@ def _version(connection: Connection[Any]) -> int:
 
 
 def _value(connection: Connection[Any], sql: str) -> Any:
-    return connection.execute(sql).fetchall()[0][0]
+    return connection.execute(sql, prepare=False).fetchall()[0][0]
+
+
+def _on_lock(function: str, name: str) -> Composed:
+    return SQL("SELECT {}(hashtextextended({}, 0))").format(Identifier(function), name)
 
 
 @lru_cache(256)
