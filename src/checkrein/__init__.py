@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from checkrein.agent import Agent
     from checkrein.context.policy import ContextPolicy, TaskContract
-    from checkrein.errors import CheckreinError, NotOwner, StorageError, ThreadBusy, ToolError
+    from checkrein.errors import (
+        CheckreinError,
+        NotOwner,
+        Overloaded,
+        StorageError,
+        ThreadBusy,
+        ToolError,
+    )
     from checkrein.models.prices import Price
     from checkrein.node import tool_node
     from checkrein.result import Result
@@ -30,6 +37,7 @@ __all__ = [
     "Later",
     "Limit",
     "NotOwner",
+    "Overloaded",
     "Page",
     "Price",
     "Principal",
@@ -51,7 +59,7 @@ __all__ = [
 # Names load on first use: importing LangGraph takes a second, and `checkrein --help` needs none.
 _HOMES = {
     "agent": "Agent",
-    "errors": "CheckreinError NotOwner StorageError ThreadBusy ToolError",
+    "errors": "CheckreinError NotOwner Overloaded StorageError ThreadBusy ToolError",
     "context.policy": "ContextPolicy TaskContract",
     "models.prices": "Price",
     "node": "tool_node",

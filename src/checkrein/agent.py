@@ -2,7 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Annotated, Any, Generic, Self, Unpack, cast
@@ -41,7 +49,7 @@ from checkrein.options import (
 from checkrein.restart import DepsFor, recover
 from checkrein.result import Result
 from checkrein.run import Caller
-from checkrein.setup import Instructions, Setup, ToolChoice, fill_toolbox
+from checkrein.setup import CAPACITY, Instructions, Setup, ToolChoice, fill_toolbox
 from checkrein.state.budget import Budget
 from checkrein.state.caps import Spending
 from checkrein.state.ledger import Action
@@ -53,12 +61,14 @@ from checkrein.tools.approval import decisions_from
 from checkrein.tools.declare import Target, tool
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
-from checkrein.tools.settings import PERIOD, Kind, check_settings, instance_of
+from checkrein.tools.paging import page_for
+from checkrein.tools.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
 from checkrein.transcript import conversation
 
 _TASK = "What to do, with all that it needs to know. It sees nothing else of this conversation."
 _KINDS = {
     "model_timeout": PERIOD,
+    "window": COUNT | NONE,
     "prices": Kind(
         "a Price for each model's name",
         lambda v: isinstance(v, Mapping) and all(isinstance(p, Price) for p in v.values()),
@@ -99,6 +109,7 @@ class Agent(Generic[OutputT]):
         caps: Caps = (),
         chat_ui: bool = False,
         store: BaseStore | None = None,
+        capacity: int = CAPACITY,
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool) or isinstance(fallback_models, str):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
@@ -116,6 +127,7 @@ class Agent(Generic[OutputT]):
             prices=prices,
             provider_tools=provider_tools,
         )
+        window = lineup.window if window is None else window
         self._setup = Setup(
             lineup=lineup,
             toolbox=fill_toolbox(tools, writes, output, context.pins, contract),
@@ -123,7 +135,9 @@ class Agent(Generic[OutputT]):
             instructions=instructions,
             budget=budget or Budget(),
             caps=caps or (),
-            window=lineup.window if window is None else window,
+            window=window,
+            page=page_for(window),
+            capacity=capacity,
             writes=writes,
             tool_choice=tool_choice,
             principal=principal or ANONYMOUS,
@@ -221,6 +235,13 @@ class Agent(Generic[OutputT]):
         caller, work = self._start(task, options)
         return await awaited(caller, partial(launched, caller, work))
 
+    def accept(self, task: Task, **options: Unpack[RunOptions]) -> str:
+        """Store a task for `resume` or `recover` to run, in any process. Gives its thread's id."""
+        return run_at_home(self._accept(task, options)[1]())
+
+    async def aaccept(self, task: Task, **options: Unpack[RunOptions]) -> str:
+        return await awaited(*self._accept(task, options))
+
     def attach(
         self, thread_id: str, *, principal: Principal | None = None
     ) -> Iterator[EventOf[OutputT]]:
@@ -242,16 +263,16 @@ class Agent(Generic[OutputT]):
         await at_home(cancel(self._caller(thread_id, principal)))
 
     def recover(
-        self, *, deps: Any = None, deps_for: DepsFor | None = None
+        self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
     ) -> list[Result[OutputT]]:
-        """Resume each task whose process died, under its own principal."""
-        return run_at_home(recover(self._driver, deps_for or (lambda _: deps), None))
+        """Resume each task that nobody is running, under its own principal."""
+        return run_at_home(recover(self._driver, deps_for or (lambda _: deps), idle_for, None))
 
     async def arecover(
-        self, *, deps: Any = None, deps_for: DepsFor | None = None
+        self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
     ) -> list[Result[OutputT]]:
         loop = asyncio.get_running_loop()
-        return await at_home(recover(self._driver, deps_for or (lambda _: deps), loop))
+        return await at_home(recover(self._driver, deps_for or (lambda _: deps), idle_for, loop))
 
     def history(self, thread_id: str, *, principal: Principal | None = None) -> list[BaseMessage]:
         """What the user and the agent have said to each other. It checks the thread's owner."""
@@ -308,6 +329,14 @@ class Agent(Generic[OutputT]):
         caller = caller_of(self._setup, options.get("thread_id"), options)
         request, history = request_of(task, options), history_of(options)
         return caller, partial(self._driver.start, caller, request, history, first=bool(history))
+
+    def _accept(
+        self, task: Task, options: RunOptions
+    ) -> tuple[Caller, Callable[[], Coroutine[Any, Any, str]]]:
+        check_keywords(options, RunOptions)
+        caller = caller_of(self._setup, options.get("thread_id"), options)
+        request, history = request_of(task, options), history_of(options)
+        return caller, partial(self._driver.accept, caller, request, history)
 
     def _call(
         self, tool: str, args: Mapping[str, Any] | None, options: CallOptions

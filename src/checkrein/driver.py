@@ -1,8 +1,8 @@
 """Drives the graph for the facade: starts or resumes a task, and gives its result."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -56,6 +56,32 @@ class Driver:
         first: bool = False,
     ) -> Result[Any]:
         """With `first`, the thread must be new."""
+        async with self._opening(caller, request, history, first) as (found, given):
+            if found:
+                return await self._redelivered(caller, found, request)
+            return await self._drive(caller, given)
+
+    async def accept(
+        self, caller: Caller, request: BaseMessage, history: Sequence[BaseMessage]
+    ) -> str:
+        """Stores the task, and leaves it as a crash just after its opening would."""
+        async with self._opening(caller, request, history, bool(history)) as (found, given):
+            unrun = (f"thread = ? AND stop IS NULL AND {LATEST}", caller.thread_id)
+            unended = await caller.storing(find_tasks, self._database, *unrun)
+            if unended and not found:
+                raise ThreadBusy(
+                    f"Thread {caller.thread_id!r} has a task that has not ended, and a new one "
+                    "would take its place. Try again when it has ended, or cancel it."
+                )
+            if not found or not _is_opened(found):
+                await self._run_graph(caller, None if found else given, until=["begin"])
+        return str(caller.thread_id)
+
+    @asynccontextmanager
+    async def _opening(
+        self, caller: Caller, request: BaseMessage, history: Sequence[BaseMessage], first: bool
+    ) -> AsyncIterator[tuple[StateSnapshot | None, dict[str, Any]]]:
+        """Holds the thread. Gives its state if it has this request, and the graph's input."""
         brief, alone, files = await caller.prepare(), History(), Bodies()
         if any(isinstance(each.content, list) for each in (*history, request)):
             stored, files = await on_thread(admit, [*history, request], self.setup.lineup)
@@ -66,8 +92,9 @@ class Driver:
         async with holding(caller, claim=True):
             named = str(request.id).startswith(REQUEST)
             found = await self.graph.aget_state(_config(caller)) if named or first else None
-            if found and (result := await self._redelivered(caller, found, request)):
-                return result
+            if found and _holds(found, request):
+                yield found, {}
+                return
             if found and found.values and first:
                 raise UsageError(
                     f"history is for a new thread, and thread {caller.thread_id!r} has its own "
@@ -75,7 +102,7 @@ class Driver:
                 )
             if files:
                 await caller.storing(keep_bodies, self._database, str(caller.thread_id), files)
-            return await self._drive(caller, {"messages": [*history, request]})
+            yield None, {"messages": [*history, request]}
 
     async def resume(self, caller: Caller, decisions: Decisions | None) -> Result[Any]:
         caller.committed = decisions is not None
@@ -172,16 +199,12 @@ class Driver:
 
     async def _redelivered(
         self, caller: Caller, found: StateSnapshot, message: BaseMessage
-    ) -> Result[Any] | None:
+    ) -> Result[Any]:
         """The task that this request has started before, finished if it was not."""
-        messages = found.values.get("messages", [])
-        if (first := next((m for m in messages if m.id == message.id), None)) is None:
-            return None
-        if first.content != message.content:
-            raise UsageError("This request id has been used for a different task. Use a new one.")
+        messages = found.values["messages"]
         if message.id == next(m.id for m in reversed(messages) if is_request(m)):
             return await self._go_on(caller, found, None)
-        opened = ("thread = ? AND opening = ?", caller.thread_id, first.id)
+        opened = ("thread = ? AND opening = ?", caller.thread_id, message.id)
         for task in await caller.storing(find_tasks, self._database, *opened):
             if task.stop and task.stop not in RESUMABLE:
                 return await self.result(task.id, messages)
@@ -240,11 +263,18 @@ class Driver:
                 raise
         return await self.result(values["task"]["id"], values["messages"])
 
-    async def _run_graph(self, caller: Caller, given: Any) -> dict[str, Any]:
+    async def _run_graph(
+        self, caller: Caller, given: Any, until: Sequence[str] = ()
+    ) -> dict[str, Any]:
         var_child_runnable_config.set(None)  # called from a tool or a node, it is still no subgraph
         config, values = _config(caller), {}
         stream: Any = self.graph.astream(
-            given, config, stream_mode="values", output_keys=["messages", "task"], durability="sync"
+            given,
+            config,
+            stream_mode="values",
+            output_keys=["messages", "task"],
+            durability="sync",
+            interrupt_after=until,
         )
         async with aclosing(stream):
             async for latest in stream:
@@ -269,6 +299,13 @@ class Driver:
         typed = self.setup.toolbox.final_answer
         parse = typed.arguments.instance if typed else None
         return await self._database.threads.run(load_result, self._database, task, messages, parse)
+
+
+def _holds(found: StateSnapshot, request: BaseMessage) -> bool:
+    first = next((each for each in found.values.get("messages", ()) if each.id == request.id), None)
+    if first and first.content != request.content:
+        raise UsageError("This request id has been used for a different task. Use a new one.")
+    return first is not None
 
 
 def _is_opened(found: StateSnapshot) -> bool:

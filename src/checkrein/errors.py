@@ -38,6 +38,10 @@ class ThreadBusy(CheckreinError):
     """Another run holds the thread."""
 
 
+class Overloaded(CheckreinError):
+    """The agent's queue is full. Nothing was started."""
+
+
 class NotOwner(CheckreinError, PermissionError):
     """The thread belongs to another principal."""
 

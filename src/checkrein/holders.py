@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
+from checkrein.capacity import queued
 from checkrein.concurrency import WIND_DOWN, at_fork, ended, home_loop
 from checkrein.errors import StorageError, ThreadBusy, UsageError
 from checkrein.redaction import Redactor
@@ -55,6 +56,14 @@ def no_thread(caller: Caller) -> UsageError:
 
 @asynccontextmanager
 async def holding(caller: Caller, *, claim: bool) -> AsyncIterator[None]:
+    """A run holds its thread while it waits for a place, so that it can be found and stopped."""
+    with queued(caller.setup) as place:
+        async with _leased(caller, claim), place:
+            yield
+
+
+@asynccontextmanager
+async def _leased(caller: Caller, claim: bool) -> AsyncIterator[None]:
     database, thread, home = caller.setup.database, str(caller.thread_id), home_loop()
 
     def take() -> Lease:

@@ -18,6 +18,7 @@ from checkrein.state.principal import Principal
 from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
 from checkrein.timing import Deadline
 from checkrein.tools.checks import awaited_hook
+from checkrein.tools.settings import SECONDS, check_settings
 
 DepsFor = Callable[[Principal], Any]
 AT_ONCE = 16  # tasks that one worker recovers at a time
@@ -25,15 +26,17 @@ AT_ONCE = 16  # tasks that one worker recovers at a time
 log = logging.getLogger("checkrein")
 
 
-def interrupted(setup: Setup) -> list[TaskInfo]:
+def interrupted(setup: Setup, idle_for: float = 0) -> list[TaskInfo]:
     """The agent's tasks that have no stop. Some may still be running."""
-    return find_tasks(setup.database, f"stop IS NULL AND agent = ? AND {LATEST}", setup.name)
+    where = f"stop IS NULL AND agent = ? AND updated <= {{now}} - ? AND {LATEST}"
+    return find_tasks(setup.database, where, setup.name, idle_for)
 
 
 async def recover(
-    driver: Driver, deps_for: DepsFor, loop: asyncio.AbstractEventLoop | None
+    driver: Driver, deps_for: DepsFor, idle_for: float, loop: asyncio.AbstractEventLoop | None
 ) -> list[Result[Any]]:
     """The results of the tasks that this worker got. Another may be taking the rest."""
+    check_settings("recover", {"idle_for": idle_for}, idle_for=SECONDS)
     database, places = driver.setup.database, asyncio.Semaphore(AT_ONCE)
     # By then, the lease of any process that is dead now has lapsed.
     give_up = time.monotonic() + lease.SECONDS + 2 * POLL
@@ -57,5 +60,5 @@ async def recover(
             log.exception("Thread %r could not be recovered; the others go on.", task.thread_id)
         return None
 
-    tasks = await database.threads.run(interrupted, driver.setup)
+    tasks = await database.threads.run(interrupted, driver.setup, idle_for)
     return [result for result in await asyncio.gather(*map(one, tasks)) if result]

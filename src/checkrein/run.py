@@ -220,6 +220,7 @@ class Caller:
         typed = setup.toolbox.final_answer is not None
         return Window(
             size=setup.window,
+            page=setup.page,
             system=prompt.system_text(self.instructed(brief), setup.contract, typed, day),
             offer=Offer(setup.toolbox, self.principal, choice, setup.context.max_tools),
             policy=setup.context,

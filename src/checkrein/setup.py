@@ -26,6 +26,7 @@ from checkrein.tools import control
 from checkrein.tools.declare import Target
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
+from checkrein.tools.paging import SMALL_PAGE
 from checkrein.tools.settings import (
     COUNT,
     FLAG,
@@ -39,6 +40,7 @@ from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.world import RealWorld, World
 from checkrein.trace.records import announce
 
+CAPACITY = 1_000
 ToolChoice = str | Sequence[str]
 Instructions = str | Callable[[Principal, Any], str | Awaitable[str]]
 INSTRUCTIONS = TEXT | function_of("principal", "deps")
@@ -51,6 +53,7 @@ _KINDS = {
     "store": instance_of(BaseStore) | NONE,
     "budget": instance_of(Budget),
     "window": COUNT,
+    "capacity": COUNT,
     "principal": instance_of(Principal),
     "task_limit": instance_of(Limit),
     "principal_limit": instance_of(Limit),
@@ -79,6 +82,8 @@ class Setup:
     on_pending: Callable[[Action], object] | None
     store: BaseStore | None  # LangGraph's, for tools that ask for it
     chat_ui: bool
+    page: int = SMALL_PAGE
+    capacity: int = CAPACITY
 
     # The ways out of the program. Replay and evaluation make a copy with others in their place.
     open_database: Callable[[], Database]
@@ -150,6 +155,7 @@ class Setup:
             "tools": {name: each.hash for name, each in self.toolbox.contracts.items()},
             "budget": vars(self.budget),
             "window": self.window,
+            "page": self.page,
             "writes": self.writes,
             "tool_choice": self.checked_choice(None),
         }

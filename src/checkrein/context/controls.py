@@ -18,7 +18,6 @@ from checkrein.state.schema import Plan
 from checkrein.state.store import TaskStore
 from checkrein.tools import control
 from checkrein.tools.paging import page
-from checkrein.tools.results import MAX_TOKENS
 from checkrein.tools.scope import Outcome
 
 _ENDINGS = {
@@ -43,7 +42,10 @@ class Controls:
     window: Window
     terms: TaskContract
     store: TaskStore
-    page: int = MAX_TOKENS
+
+    def page(self, tool: str) -> int:
+        contract = self.window.offer.toolbox.contracts.get(tool)
+        return (contract and contract.page_tokens) or self.window.page
 
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:
         if tool == control.READ_RESULT.name:
@@ -64,7 +66,7 @@ class Controls:
             raise ToolError("not_found", f"This thread has no result {source[:20]}.")
         whole = whole_result(self.store.database, message)
         self.store.learn(whole)
-        shown = page(whole, source, min(self.limit, MAX_TOKENS), path, offset)
+        shown = page(whole, source, min(self.limit, self.page(message.name or "")), path, offset)
         outside = {"outside": True} if receipt(message).get("outside") else {}
         return Outcome(shown.pop("data"), notes={"of": source, **outside, **shown}, path=path)
 

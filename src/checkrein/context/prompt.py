@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
@@ -73,7 +74,11 @@ def _stub(message: ToolMessage) -> ToolMessage:
     if message.status == "error" or not facts:
         return message
     source = facts["source"]
-    stub = {"source": source, "covers": facts.get("covers") or _extent(message.text)}
+    data = json.loads(message.text).get("data")
+    stub: dict[str, Any] = {"source": source, "covers": facts.get("covers") or _extent(data)}
+    if kept := _kept(data, facts.get("kept", ())):
+        stub |= {"outside": True} if facts.get("outside") else {}
+        stub["kept"] = kept
     content = as_data({**stub, "left_out": {"read_result": {"source": source}}})
     if len(content) >= len(message.text) and "attachments" not in facts:
         return message
@@ -81,8 +86,16 @@ def _stub(message: ToolMessage) -> ToolMessage:
     return message.model_copy(update={"content": content, **bare})
 
 
-def _extent(content: str) -> str:
-    data = json.loads(content).get("data")
+def _kept(data: Any, names: Sequence[str]) -> Any:
+    """These fields of an object, or their different combinations in a list of objects."""
+    if isinstance(data, dict):
+        return {name: data[name] for name in names if name in data}
+    records = data if names and isinstance(data, list) else ()
+    parts = (_kept(each, names) for each in records if isinstance(each, dict))
+    return [*{as_data(part): part for part in parts if part}.values()]
+
+
+def _extent(data: Any) -> str:
     if isinstance(data, dict):
         return "fields " + ", ".join(list(data)[:8])[:100]
     unit = "items" if isinstance(data, list) else "characters"

@@ -28,6 +28,7 @@ class Window:
     """Of one task."""
 
     size: int
+    page: int  # tokens of a result that are shown at once
     system: str
     offer: Offer
     policy: ContextPolicy

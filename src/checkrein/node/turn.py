@@ -41,7 +41,10 @@ _BRANCHES = Turns()  # those of one task spend its calls, and write, one at a ti
 class _Whole:
     """The executor's `Conversation`. The graph's own model has no `read_result`, so no paging."""
 
-    limit = page = 2 * MAX_CHARACTERS
+    limit = 2 * MAX_CHARACTERS
+
+    def page(self, tool: str) -> int:
+        return self.limit
 
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:
         raise ToolError("unknown_tool")

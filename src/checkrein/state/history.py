@@ -43,6 +43,7 @@ class Receipt(TypedDict, total=False):
     outside: bool
     paged: bool  # the whole result is in the results table
     covers: str
+    kept: list[str]  # the fields that stay when it is shrunk
     path: str  # the part of another result that this page shows
     found: list[str]  # tools that this result puts on offer
     more: bool  # it holds files that did not go with it

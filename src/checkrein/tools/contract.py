@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     repeats: int
     service: Service | str | None
     fields: Collection[str]
+    kept_fields: Collection[str]
+    page_tokens: int | None
     sensitive: Collection[str]
     outside: bool
     targets: Collection[str]
@@ -73,7 +75,7 @@ _ONLY_FOR = {
         *("reconcile", "honours_key", "trust_refusals", "repeatable", "independent"),
     ),
 }
-_NAME_LISTS = ("roles", "fields", "sensitive", "approvers")
+_NAME_LISTS = ("roles", "fields", "kept_fields", "sensitive", "approvers")
 _JUDGE = hook_of("principal", "args")
 _KINDS = {
     **dict.fromkeys(_NAME_LISTS, NAMES),
@@ -94,6 +96,7 @@ _KINDS = {
     "expires_in": PERIOD | NONE,
     "attempts": COUNT,
     "repeats": COUNT | NONE,
+    "page_tokens": COUNT | NONE,
     "service": instance_of(Service) | NONE,
     "data_version": hook_of() | NONE,
     "reconcile": hook_of("key") | NONE,
@@ -124,6 +127,8 @@ class Contract:
     repeats: int | None = None
     service: Service | None = None
     fields: Collection[str] = frozenset()
+    kept_fields: Collection[str] = frozenset()
+    page_tokens: int | None = None
     sensitive: Collection[str] = frozenset()
     outside: bool = False
     targets: Collection[str] = ()
@@ -168,6 +173,8 @@ class Contract:
             if not declares(schema := self.arguments.schema, target):
                 known = ", ".join(schema.get("properties", {}))
                 return f"the target {target!r} is none of its arguments ({known})"
+        if self.fields and (lost := {*self.kept_fields} - {*self.fields}):
+            return f"kept_fields names {min(lost)!r}, which fields leaves out"
         if self.sub_agent and self.trusted_fields:
             return "a sub-agent's answer is a model's words, so none of its fields can be trusted"
         seen = [each.name for each in self.injected if each.kind in FROM_GRAPH]

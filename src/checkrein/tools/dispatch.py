@@ -40,8 +40,7 @@ class Conversation(Protocol):
     def limit(self) -> int:
         """The tokens that one result may show."""
 
-    @property
-    def page(self) -> int:
+    def page(self, tool: str) -> int:
         """How many of them may be text."""
 
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:

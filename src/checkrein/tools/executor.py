@@ -166,9 +166,8 @@ class Executor:
         self, verdict: Verdict, outcome: Outcome, dispatch: Dispatch, seconds: float
     ) -> ToolMessage:
         store, call = self.scope.store, verdict.call
-        message = shape(
-            verdict, outcome, dispatch.conversation.limit, store, dispatch.conversation.page
-        )
+        conversation = dispatch.conversation
+        message = shape(verdict, outcome, conversation.limit, store, conversation.page(call.tool))
         message = self.sign(message) if self.sign else message
         if self.toolbox.sensitive:
             store.learn(outcome.data)  # all of it, and not only the page shown

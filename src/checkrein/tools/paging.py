@@ -8,7 +8,13 @@ from checkrein.errors import ToolError
 from checkrein.tokens import estimate_tokens
 from checkrein.tools.values import as_data, coverage, embedded_json
 
+SMALL_PAGE, _LARGE_PAGE = 4_000, 50_000
 _FRAME = 70  # tokens that the statement of coverage takes
+
+
+def page_for(window: int) -> int:
+    """The tokens of a result's text that are shown at once, unless its tool says otherwise."""
+    return min(max(SMALL_PAGE, (window - 24_000) // 2), _LARGE_PAGE)
 
 
 def size(value: Any, limit: int) -> float:

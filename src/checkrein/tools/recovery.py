@@ -53,7 +53,7 @@ def late_results(
             outcome.error = ToolError("outcome_unknown", unknown(action).detail)
         elif action and action.status == "done" and not _is_stale(judged, action, store):
             outcome = Outcome(action.result, served_by=toolbox.contracts.get(judged.call.tool))
-        return shape(judged, outcome, _TOKENS, store)
+        return shape(judged, outcome, _TOKENS, store, _TOKENS)
 
     waits = waits_by_ticket(store) if calls or history.waiting else {}
     owners = [receipt(old)["task"] for old in history.waiting.values()]

@@ -16,13 +16,10 @@ from checkrein.tools.scope import Outcome
 from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, as_data, dumps
 from checkrein.tools.verdicts import Judged
 
-MAX_TOKENS = 4_000  # of a result's text, shown at once
 _MESSAGE_CHARACTERS = 1_000
 
 
-def shape(
-    judged: Judged, outcome: Outcome, limit: int, store: TaskStore, most: int = MAX_TOKENS
-) -> ToolMessage:
+def shape(judged: Judged, outcome: Outcome, limit: int, store: TaskStore, most: int) -> ToolMessage:
     """Shows about `limit` tokens, `most` of them text. The rest is stored, and read by the page."""
     call, intent = judged.call, judged.intent
     facts = Receipt(task=store.id, source=call.source, fingerprint=judged.fingerprint or "")
@@ -37,6 +34,7 @@ def shape(
             facts["unknown"] = intent.action
     if contract := outcome.served_by:
         facts["outside"] = contract.outside or facts.get("outside", False)
+        facts["kept"] = sorted(contract.kept_fields)
         if not intent:
             facts["read"], facts["empty"] = True, outcome.empty
         elif not error and "shadow" not in outcome.notes:

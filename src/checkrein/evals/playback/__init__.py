@@ -20,6 +20,7 @@ from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
 from checkrein.setup import Setup
 from checkrein.storage import Storage
+from checkrein.tools.paging import SMALL_PAGE
 from checkrein.trace.export import write_private
 
 
@@ -101,6 +102,8 @@ def _play_all(
     setup: Setup, recording: Recording, redact: Redactor, deps: Any
 ) -> tuple[Divergence | None, list[Task]]:
     """The thread, and then each sub-agent's task by itself."""
+    if any("page" not in task.pinned for task in recording.tasks):  # as in storage format 1
+        setup = replace(setup, page=SMALL_PAGE)
     with Storage(None) as scratch:
         divergence, played = _play(Player(setup, scratch, deps), recording, redact)
     for number, task in enumerate(recording.tasks, 1):
