@@ -1,7 +1,9 @@
 """Usage: python -m benchmarks.workers faults [--tasks N] [--seed N]
        python -m benchmarks.workers throughput [--workers N ...] [--threads N ...]
+       python -m benchmarks.workers statements
 
-Each starts a PostgreSQL and a Redis of its own. `faults` exits with 1 if a promise was broken.
+Each starts its own servers, with --pgbouncer a pooler too.
+`faults` exits with 1 if a promise was broken.
 """
 
 import argparse
@@ -11,12 +13,14 @@ from itertools import product
 from benchmarks.crash.service import Service
 from benchmarks.workers.faults import survive
 from benchmarks.workers.processes import Servers
+from benchmarks.workers.statements import count
 from benchmarks.workers.throughput import measure
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(usage=str(__doc__).removeprefix("Usage: "))
-    parser.add_argument("what", choices=["faults", "throughput"])
+    parser.add_argument("what", choices=["faults", "throughput", "statements"])
+    parser.add_argument("--pgbouncer", action="store_true")
     parser.add_argument("--tasks", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
@@ -24,7 +28,11 @@ def main() -> int:
     given = parser.parse_args()
     if given.tasks < 50 or min(given.workers + given.threads) < 1:
         parser.error("it takes at least 50 tasks, 1 worker and 1 thread")
-    with Servers("postgres", "redis") as servers, Service() as world:
+    names = ["postgres", "redis", *["pgbouncer"] * given.pgbouncer]
+    with Servers(*names) as servers, Service() as world:
+        if given.what == "statements":
+            print(count(servers))
+            return 0
         if given.what == "faults":
             found = survive(servers, world, given.tasks, given.seed)
             for name, value in (found.events | found.failures).items():

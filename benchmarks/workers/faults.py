@@ -2,6 +2,7 @@
 
 import random
 import re
+import threading
 import time
 from bisect import bisect_left
 from collections import Counter
@@ -31,7 +32,9 @@ def survive(servers: Servers, world: Service, tasks: int, seed: int) -> Findings
     crash = rng.randrange(tasks // 3, tasks * 2 // 3)
     with Fleet(servers, world, WORKERS, THREADS, RATE) as fleet:
         fleet.await_workers()
-        fleet.send(orders)
+        unsent = {*rng.sample(orders, tasks // 50)}
+        front = threading.Thread(target=fleet.submit, args=(orders, 2 * RATE, unsent), daemon=True)
+        front.start()
         for writes, what in sorted([(crash, "crash"), *((at, "kill") for at in kills)]):
             if not wait_until(lambda n=writes: len(fleet.effects) >= n, PATIENCE, 0.002):
                 raise RuntimeError(f"Stalled at {len(fleet.effects)}:\n{fleet.logs()[-4000:]}")
@@ -41,12 +44,15 @@ def survive(servers: Servers, world: Service, tasks: int, seed: int) -> Findings
                 continue
             wait_until(lambda: any(worker.is_ready() for worker in fleet.workers), PATIENCE)
             fleet.kill_and_replace(rng.choice([w for w in fleet.workers if w.is_ready()]))
+        front.join()
         wait_until(fleet.is_idle, PATIENCE)
-        # Celery takes a job off Redis's list and only then notes that it holds it, so a kill can
-        # drop one. A caller that gets no result sends its request again.
-        fleet.send(dropped := fleet.unanswered(orders))
-        wait_until(fleet.is_idle, PATIENCE)
-    faults = {"workers killed": len(kills), "jobs that the queue dropped, sent again": len(dropped)}
+        wait_until(lambda: not fleet.sql("SELECT 1 FROM rein_tasks WHERE stop IS NULL"), PATIENCE)
+    faults = {
+        "workers killed": len(kills),
+        "jobs that were never sent": len(unsent),
+        # It takes a job off Redis's list and only then notes that it holds it.
+        "jobs that Celery dropped": len({*fleet.unanswered(orders)} - unsent),
+    }
     return _count(fleet, orders, faults, outage)
 
 
@@ -66,7 +72,7 @@ def _count(
         threads, actions = storage.threads(), storage.actions()
         unsettled = storage.unsettled()
     [(stored,)] = fleet.sql("SELECT count(*) FROM rein_tasks")
-    [(resumed,)] = fleet.sql("SELECT count(DISTINCT task) FROM rein_trace WHERE kind = 'resume'")
+    again = "SELECT task FROM rein_trace WHERE kind = 'resume' GROUP BY task HAVING count(*) > 1"
     answered = {task.id for task in threads if task.stop == "answered"}
     sent = Counter(effect.order for effect in fleet.effects)
     finished = {a.args["order"] for a in actions if a.task_id in answered} & sent.keys()
@@ -78,7 +84,7 @@ def _count(
     events = {
         "tasks": len(orders),
         **faults,
-        "tasks resumed after a kill or the outage": resumed,
+        "tasks resumed after a kill or the outage": len(fleet.sql(again)),
         "writes settled by reconcile": sum(a.settled_by == "reconcile" for a in actions),
         "effects": sent.total(),
         f"most effects in any second (limit {RATE})": busiest,

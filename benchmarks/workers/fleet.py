@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from contextlib import suppress
 from typing import Any, Self
 
 import psycopg
@@ -11,6 +12,8 @@ from redis import Redis
 
 from benchmarks.crash.service import Effect, Service
 from benchmarks.workers.processes import Servers, Worker, wait_until
+from checkrein import Agent, Principal, StorageError, ThreadBusy
+from checkrein.testing import ScriptedModel
 
 REDELIVER_SECONDS = 15
 _JOB = "examples.workers.jobs.start"
@@ -26,13 +29,14 @@ class Fleet:
         with psycopg.connect(servers.postgres, autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {self._name}")
         self.address = f"{servers.postgres.rpartition('/')[0]}/{self._name}"
+        self._storage = f"{servers.for_workers.rpartition('/')[0]}/{self._name}"
         self.effects: list[Effect] = world.effects[self._name]
         self._redis = Redis.from_url(servers.redis)
         self._redis.flushall()
         self._queue = Celery(broker=servers.redis, backend=servers.redis, set_as_current=False)
         self._folder, self._threads = servers.folder, threads
         self._env = {
-            "CHECKREIN_STORAGE": self.address,
+            "CHECKREIN_STORAGE": self._storage,
             "REDIS_URL": servers.redis,
             "REDELIVER_SECONDS": str(REDELIVER_SECONDS),
             "WORLD_PORT": str(world.port),
@@ -54,6 +58,18 @@ class Fleet:
     def await_workers(self) -> None:
         if not wait_until(lambda: all(worker.is_ready() for worker in self.workers), 180):
             raise RuntimeError(f"The workers did not start:\n{self.logs()}")
+
+    def submit(self, orders: Iterable[str], rate: float, dropped: Container[str]) -> None:
+        """As a web service would. The `dropped` are accepted, but their jobs are never sent."""
+        ann = Principal("ann", tenant="north")
+        with Agent(ScriptedModel([]), storage=self._storage) as front:
+            for order in orders:
+                while True:
+                    time.sleep(1 / rate)
+                    with suppress(StorageError, ThreadBusy):
+                        front.accept(order, request_id=order, principal=ann)
+                        break
+                self.send([] if order in dropped else [order])
 
     def send(self, orders: Iterable[str]) -> None:
         for order in orders:

@@ -1,14 +1,19 @@
-"""Two Celery jobs. Any worker can run either, and either can be delivered any number of times."""
+"""Celery jobs. Any worker can run any of them, and each can be delivered any number of times."""
 
+import logging
 import os
+import threading
+import time
 from functools import cache
 from typing import Any
 
 from celery import Celery
+from celery.signals import worker_ready
 
-from checkrein import Agent, Principal, Result, StorageError, ThreadBusy
+from checkrein import Agent, Overloaded, Principal, Result, StorageError, ThreadBusy
 
 REDIS = os.environ["REDIS_URL"]
+REDELIVER_SECONDS = int(os.getenv("REDELIVER_SECONDS", "60"))
 # Stands for your directory. A job names its user, and gets the roles that they have when it runs.
 STAFF = {"ann": Principal("ann", tenant="north", roles={"support", "sender"})}
 
@@ -19,7 +24,7 @@ app.conf.update(
     task_reject_on_worker_lost=True,
     broker_transport_options={
         # This may be shorter than a task: a second delivery finds the thread busy, and waits.
-        "visibility_timeout": int(os.getenv("REDELIVER_SECONDS", "60")),
+        "visibility_timeout": REDELIVER_SECONDS,
         "unacked_restore_interval": 2,
         "unacked_restore_throttle": 1,
         # A worker that dies with this lock stops all redelivery, by default for five minutes.
@@ -29,7 +34,7 @@ app.conf.update(
     worker_prefetch_multiplier=1,
 )
 job = app.task(
-    autoretry_for=(ThreadBusy, StorageError),
+    autoretry_for=(ThreadBusy, Overloaded, StorageError),
     max_retries=None,
     retry_backoff=True,
     retry_backoff_max=10,
@@ -42,6 +47,28 @@ def agent() -> Agent[Any]:
     from examples.tickets.agent import agent as tickets
 
     return tickets.replace(storage=os.environ["CHECKREIN_STORAGE"])
+
+
+def submit(request_id: str, user: str, task: str) -> str:
+    """For your web service. Once this has returned a thread's id, the task cannot be lost."""
+    thread = agent().accept(task, request_id=request_id, principal=STAFF[user])
+    start.delay(request_id, user, task)
+    return thread
+
+
+@worker_ready.connect
+def sweep_in_background(**_: object) -> None:
+    """Celery can drop a job whose worker dies as it fetches it. Its task is then run from here."""
+
+    def sweep() -> None:
+        while True:
+            time.sleep(REDELIVER_SECONDS)
+            try:
+                agent().recover(idle_for=2 * REDELIVER_SECONDS)
+            except StorageError as error:
+                logging.getLogger(__name__).warning("Nothing was recovered: %s", error)
+
+    threading.Thread(target=sweep, daemon=True).start()
 
 
 @job

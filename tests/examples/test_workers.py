@@ -8,8 +8,9 @@ from redis import Redis
 from support.endpoint import Endpoint, calls
 from support.postgres import empty_database, service
 
-from benchmarks.workers.processes import Worker
-from checkrein import Storage
+from benchmarks.workers.processes import Worker, wait_until
+from checkrein import Agent, Principal, Storage
+from checkrein.testing import ScriptedModel
 from examples.tickets import desk
 
 pytestmark = pytest.mark.real
@@ -85,3 +86,13 @@ def test_a_notice_goes_out_once_through_repeated_jobs_and_a_killed_worker(site):
         [task], [stored] = storage.tasks(paused["thread"]), storage.actions()
     # The desk would drop a repeated key, so the attempts are what shows that none was made.
     assert (task.usage.attempts, stored.approver) == (1, "bo")
+
+
+def test_an_accepted_task_whose_job_is_lost_is_run_by_a_worker(site):
+    start_worker, _, _, address = site
+    ann = Principal("ann", tenant="north", roles={"support", "sender"})
+    with Agent(ScriptedModel([]), storage=address) as front:
+        thread = front.accept(TASK, request_id="request-1", principal=ann)
+        start_worker()
+        assert wait_until(lambda: front.storage.tasks(thread)[0].stop, 120)
+        assert [action.tool for action in front.storage.pending()] == ["send_notice"]
