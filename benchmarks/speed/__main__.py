@@ -5,7 +5,7 @@ import asyncio
 import json
 from typing import Any
 
-from benchmarks.speed import load
+from benchmarks.speed import chats, load
 from benchmarks.speed.contenders import BARE, CONTENDERS, OURS
 from benchmarks.speed.rounds import cpu_per_round, interleaved, stored
 
@@ -57,13 +57,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--chart")
+    parser.add_argument("--runs", type=int, default=1000, help="that are started at once")
+    parser.add_argument("--turns", type=int, default=300, help="of the long chat")
     given = parser.parse_args()
     parts = {
         "rounds": lambda: rounds(given.chart),
         "growth": growth,
         "stored": lambda: {length: stored(length) for length in (50, 500, 1000)},
         "parallel": load.parallel_calls,
-        "concurrent": lambda: asyncio.run(load.concurrent_runs()),
+        "concurrent": lambda: asyncio.run(load.concurrent_runs(given.runs)),
+        "chat": lambda: chats.cpu_per_turn(given.turns),
+        "document": chats.whole_document,
         "huge": load.huge_result,
         "life": lambda: load.long_life(10_000),
         "help": load.help_seconds,

@@ -39,7 +39,7 @@ class FloorState(TypedDict):
 def our_agent(work: Work, path: Path | None) -> Agent[Any]:
     """The defaults, but for a budget that is large enough for the work."""
     budget = Budget(steps=_LIMIT, calls=_LIMIT, attempts=_LIMIT, seconds=_LIMIT)
-    return Agent(Model(work=work), [tool(read_page, effect="read")], budget=budget, storage=path)
+    return Agent(Model(work=work), [tool(work.tool, effect="read")], budget=budget, storage=path)
 
 
 def checkrein(work: Work, path: Path) -> Runner:
@@ -58,7 +58,7 @@ def peer_graph(work: Work, saver: Any, guards: bool, delta: bool) -> Any:
     ]
     return create_agent(
         Model(work=work),
-        [read_page],
+        [work.tool],
         middleware=stock if guards else [],
         state_schema=DeltaState if delta else None,
         checkpointer=saver,

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from collections.abc import Awaitable, Callable
@@ -75,32 +76,35 @@ def huge_result() -> dict[str, dict[str, float]]:
     return figures
 
 
-async def _runs_per_second(run: Callable[[str], Awaitable[Any]], runs: int) -> dict[str, float]:
+async def _crowd(run: Callable[[str], Awaitable[Any]], runs: int) -> dict[str, float]:
     await run("warm-up")
-    started = time.perf_counter()
-    answers = await asyncio.gather(*(run(str(n)) for n in range(runs)), return_exceptions=True)
-    seconds = time.perf_counter() - started
-    return {"runs/s": runs / seconds, "errors": sum(answer != "done" for answer in answers)}
+    started, threads = time.perf_counter(), 0
+    answers = asyncio.gather(*(run(str(n)) for n in range(runs)), return_exceptions=True)
+    while not answers.done():
+        threads = max(threads, threading.active_count())
+        await asyncio.wait([answers], timeout=0.05)
+    errors = sum(answer != "done" for answer in answers.result())
+    return {"s": time.perf_counter() - started, "threads": threads, "errors": errors}
 
 
-async def concurrent_runs(runs: int = 200) -> dict[str, dict[str, float]]:
-    """Each run is three rounds and an answer, on one file, with the model at 200 ms."""
-    work, figures = Work(3, model_seconds=0.2), {}
+async def concurrent_runs(runs: int) -> dict[str, dict[str, float]]:
+    """Each run is one async call and an answer, on one file, with the model at 2 s."""
+    work, figures = Work(1, model_seconds=2, async_tool=True), {}
     with tempfile.TemporaryDirectory() as folder:
+        async with aiosqlite.connect(Path(folder) / "peer.db") as connection:
+            await connection.executescript(PRAGMAS)
+            graph = peer_graph(work, AsyncSqliteSaver(connection), guards=False, delta=False)
+
+            async def peer(thread: str) -> Any:
+                return (await graph.ainvoke(**graph_arguments(thread)))["messages"][-1].content
+
+            figures["create_agent"] = await _crowd(peer, runs)
         agent = our_agent(work, Path(folder) / "ours.db")
 
         async def ours(thread: str) -> str | None:
             return (await agent.arun("Read the report.", thread_id=thread)).answer
 
-        figures["checkrein"] = await _runs_per_second(ours, runs)
-        async with aiosqlite.connect(Path(folder) / "peer.db") as connection:
-            await connection.executescript(PRAGMAS)
-            graph = peer_graph(work, AsyncSqliteSaver(connection), guards=True, delta=False)
-
-            async def peer(thread: str) -> Any:
-                return (await graph.ainvoke(**graph_arguments(thread)))["messages"][-1].content
-
-            figures["create_agent, guards"] = await _runs_per_second(peer, runs)
+        figures["checkrein"] = await _crowd(ours, runs)
     return figures
 
 

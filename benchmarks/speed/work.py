@@ -3,8 +3,9 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -25,6 +26,15 @@ def read_page(page: int) -> str:
 class Work:
     rounds: int
     model_seconds: float = 0
+    async_tool: bool = False
+
+    @property
+    def tool(self) -> Callable[[int], Any]:
+        @wraps(read_page)
+        async def awaitable(page: int) -> str:
+            return read_page(page)
+
+        return awaitable if self.async_tool else read_page
 
     def next_page(self, last_result: str | None) -> int | None:
         """The page to ask for after this result, or None when it is time to answer."""
