@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 TASK ?= Within how many days can I return a kettle?
 DOCS ?= examples/documents/policies
+
+# The tests start hundreds of processes, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo desk test lint studio pins
 
