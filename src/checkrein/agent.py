@@ -21,20 +21,16 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.store.base import BaseStore
 from pydantic import Field
 
-from checkrein.attach import follow
 from checkrein.concurrency import at_home, run_at_home
 from checkrein.context.evidence import pin
 from checkrein.context.policy import ContextPolicy, TaskContract
-from checkrein.delegation import SubAgent
-from checkrein.driver import Driver
 from checkrein.errors import ToolError, UsageError
 from checkrein.events import EventOf, OutputT
-from checkrein.holders import cancel
-from checkrein.models.allowance import Caps
-from checkrein.models.lineup import Lineup
-from checkrein.models.prices import Price
-from checkrein.opening import call_request
-from checkrein.options import (
+from checkrein.facade.attach import follow
+from checkrein.facade.delegation import SubAgent
+from checkrein.facade.driver import Driver
+from checkrein.facade.holders import cancel
+from checkrein.facade.options import (
     CallOptions,
     ResumeOptions,
     RunOptions,
@@ -46,24 +42,28 @@ from checkrein.options import (
     message_id,
     request_of,
 )
-from checkrein.restart import DepsFor, recover
+from checkrein.facade.restart import DepsFor, recover
+from checkrein.facade.streaming import Work, astreamed, awaited, launched, streamed
+from checkrein.facade.transcript import conversation
+from checkrein.models.allowance import Caps
+from checkrein.models.lineup import Lineup
+from checkrein.models.prices import Price
 from checkrein.result import Result
-from checkrein.run import Caller
-from checkrein.setup import CAPACITY, Instructions, Setup, ToolChoice, fill_toolbox
+from checkrein.runs.opening import call_request
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import CAPACITY, Instructions, Setup, ToolChoice, fill_toolbox
 from checkrein.state.budget import Budget
 from checkrein.state.caps import Spending
 from checkrein.state.ledger import Action
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.records import Brief
 from checkrein.storage import Storage
-from checkrein.streaming import Work, astreamed, awaited, launched, streamed
 from checkrein.tools.approval import decisions_from
 from checkrein.tools.declare import Target, tool
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
 from checkrein.tools.paging import page_for
 from checkrein.tools.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
-from checkrein.transcript import conversation
 
 _TASK = "What to do, with all that it needs to know. It sees nothing else of this conversation."
 _KINDS = {

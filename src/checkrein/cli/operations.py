@@ -104,7 +104,7 @@ def pending(
 def cancel(thread: flag.Thread, storage: flag.Location = None) -> None:
     """Stop a thread's run, in whichever process it is. A started write still finishes."""
     from checkrein.concurrency import run_at_home
-    from checkrein.holders import cancel_elsewhere
+    from checkrein.facade.holders import cancel_elsewhere
 
     opened = flag.open_storage(storage)
     before = opened.tasks(thread)[-1].stop

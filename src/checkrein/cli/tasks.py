@@ -102,7 +102,7 @@ def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
     """Resume each of an agent's tasks whose process died, under its own principal."""
     from checkrein.cli.agents import build_agent, check_flags
     from checkrein.cli.watcher import as_json as described
-    from checkrein.restart import interrupted
+    from checkrein.facade.restart import interrupted
 
     if not flags.agent:
         raise UsageError("Name the agent whose tasks are to go on: --agent FILE.py:NAME.")

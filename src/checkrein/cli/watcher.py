@@ -15,7 +15,7 @@ from checkrein.cli.console import note, prompt, say
 from checkrein.cli.options import TaskFlags, local_user
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent, Event, ResultEvent, StopEvent, TextEvent
-from checkrein.options import Task
+from checkrein.facade.options import Task
 from checkrein.redaction import Redactor
 from checkrein.result import Result
 from checkrein.state.ledger import Action

@@ -19,7 +19,7 @@ from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
 from checkrein.evals.scores import Sample, sample_of, score
 from checkrein.evals.trial import run_trial
-from checkrein.restart import DepsFor
+from checkrein.facade.restart import DepsFor
 from checkrein.state.budget import Stop
 from checkrein.storage import Storage
 

@@ -12,14 +12,14 @@ from typing import Any
 from langchain_core.messages import HumanMessage, ToolMessage, messages_from_dict
 
 from checkrein.concurrency import Started, run_at_home, spare_loop
-from checkrein.driver import REQUEST, Driver
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
 from checkrein.evals.faults import FaultyWorld
-from checkrein.restart import DepsFor
+from checkrein.facade.driver import REQUEST, Driver
+from checkrein.facade.restart import DepsFor
 from checkrein.result import Result
-from checkrein.run import Caller
-from checkrein.setup import Setup
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import Setup
 from checkrein.state.budget import Stop
 from checkrein.state.journal import read_journal
 from checkrein.state.principal import Principal

@@ -7,11 +7,11 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
-from checkrein import chat
 from checkrein.concurrency import at_home, run_at_home
 from checkrein.graph.entry import find_caller
-from checkrein.run import Caller, Run
-from checkrein.setup import Setup
+from checkrein.runs import chat
+from checkrein.runs.run import Caller, Run
+from checkrein.runs.setup import Setup
 from checkrein.state.budget import Stopped
 from checkrein.state.schema import State, Update
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from langgraph.types import interrupt
 
-from checkrein import chat
 from checkrein.errors import UsageError
-from checkrein.run import Run
+from checkrein.runs import chat
+from checkrein.runs.run import Run
 from checkrein.state.budget import Stop
 from checkrein.state.schema import State, Update
 from checkrein.tools.approval import NO_DECISION, Decisions, pending, question

@@ -1,7 +1,7 @@
 """Chooses the least that the model needs for its next step, and stores the choice."""
 
 from checkrein.context.summaries import summarise_evicted
-from checkrein.run import Run
+from checkrein.runs.run import Run
 from checkrein.state.schema import State, Update
 
 

@@ -2,8 +2,8 @@
 
 from checkrein.context.window import still_holds
 from checkrein.errors import UsageError
-from checkrein.opening import given_calls, open_task, record_start, with_stopped_reply
-from checkrein.run import Caller
+from checkrein.runs.opening import given_calls, open_task, record_start, with_stopped_reply
+from checkrein.runs.run import Caller
 from checkrein.state.budget import RESUMABLE
 from checkrein.state.history import is_request
 from checkrein.state.schema import State, Update

@@ -3,7 +3,7 @@
 from langchain_core.messages import HumanMessage
 
 from checkrein.events import TextEvent
-from checkrein.run import Run
+from checkrein.runs.run import Run
 from checkrein.state.budget import Budget, Stop, Stopped
 from checkrein.state.history import FEEDBACK
 from checkrein.state.records import Corrected

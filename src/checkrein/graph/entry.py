@@ -11,15 +11,15 @@ from langchain_core.messages import convert_to_messages
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.graph.state import CompiledStateGraph
 
-from checkrein import chat
-from checkrein.place import Place
-from checkrein.run import Caller
-from checkrein.runtime import runtime_in
-from checkrein.setup import Setup
+from checkrein.runs import chat
+from checkrein.runs.place import Place
+from checkrein.runs.run import Caller
+from checkrein.runs.runtime import runtime_in
+from checkrein.runs.setup import Setup
+from checkrein.runs.uploads import check_input
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.schema import UNNAMED
 from checkrein.state.tasks import check_owner
-from checkrein.uploads import check_input
 
 CALLER = "__checkrein_caller"  # the key under which the facade passes its `Caller`
 _PLACE = "__checkrein_place"

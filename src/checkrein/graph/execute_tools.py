@@ -6,8 +6,8 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 
 from checkrein.context.controls import Controls, result_limit
-from checkrein.run import Run
-from checkrein.runtime import injecting
+from checkrein.runs.run import Run
+from checkrein.runs.runtime import injecting
 from checkrein.state.budget import Stop
 from checkrein.state.history import without_notices
 from checkrein.state.results import whole_result

@@ -1,9 +1,9 @@
 """Ends the run: every call has its result, and the stop is stored and recorded."""
 
-from checkrein import chat
 from checkrein.context.evidence import cited
 from checkrein.context.summaries import summarise_task
-from checkrein.run import Run
+from checkrein.runs import chat
+from checkrein.runs.run import Run
 from checkrein.state.budget import Stop
 from checkrein.state.records import Ending
 from checkrein.state.schema import State, Update

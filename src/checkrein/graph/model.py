@@ -9,7 +9,7 @@ from checkrein.events import CallEvent
 from checkrein.graph.correction import correct
 from checkrein.models.reading import Reading, stored_message
 from checkrein.models.step import Overflow, Reply
-from checkrein.run import Run
+from checkrein.runs.run import Run
 from checkrein.state.budget import Stop, exhausted
 from checkrein.state.history import History
 from checkrein.state.schema import Plan, State, Task, Update

@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage
 from checkrein.errors import ToolError
 from checkrein.graph.approve import pause_if_needed
 from checkrein.graph.correction import correct, count_correction
-from checkrein.run import Run
+from checkrein.runs.run import Run
 from checkrein.state.budget import Stop
 from checkrein.state.history import History
 from checkrein.state.schema import Plan, State, StoredCall, Task, Update

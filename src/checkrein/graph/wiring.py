@@ -14,7 +14,7 @@ from checkrein.graph.execute_tools import execute_tools
 from checkrein.graph.finish import finish
 from checkrein.graph.model import model
 from checkrein.graph.validate_tools import validate_tools
-from checkrein.setup import Setup
+from checkrein.runs.setup import Setup
 from checkrein.state.schema import Input, Output, State
 
 

@@ -23,7 +23,7 @@ from langchain_core.runnables import RunnableConfig
 from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.graph.entry import CALLER, find_caller
-from checkrein.setup import Setup
+from checkrein.runs.setup import Setup
 from checkrein.state import gauges
 from checkrein.state.database import FORMAT
 from checkrein.state.history import is_request, receipt

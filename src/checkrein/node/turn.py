@@ -16,11 +16,11 @@ from langgraph.types import interrupt
 from checkrein.concurrency import Turns, on_thread
 from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
-from checkrein.interrupts import answering
 from checkrein.node.reply import Reply
-from checkrein.opening import record_start
-from checkrein.run import Run
-from checkrein.runtime import injecting
+from checkrein.runs.interrupts import answering
+from checkrein.runs.opening import record_start
+from checkrein.runs.run import Run
+from checkrein.runs.runtime import injecting
 from checkrein.state import gauges
 from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import WAITING

@@ -18,7 +18,7 @@ from checkrein.evals.playback.files import from_text, read_recording, to_text
 from checkrein.evals.playback.player import THREAD, Player
 from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
-from checkrein.setup import Setup
+from checkrein.runs.setup import Setup
 from checkrein.storage import Storage
 from checkrein.tools.paging import SMALL_PAGE
 from checkrein.trace.export import write_private

@@ -11,13 +11,13 @@ from typing import Any
 from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
 from checkrein.concurrency import run_at_home
-from checkrein.driver import Driver
 from checkrein.errors import ToolError
 from checkrein.evals.playback.recording import Call, Leg, Task
+from checkrein.facade.driver import Driver
 from checkrein.models.request import Answered, ModelFailure
-from checkrein.opening import call_request, delegated_request, news_request
-from checkrein.run import Caller
-from checkrein.setup import Setup
+from checkrein.runs.opening import call_request, delegated_request, news_request
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import Setup
 from checkrein.state import ledger
 from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped, Usage, exhausted
 from checkrein.state.caps import SpendCap

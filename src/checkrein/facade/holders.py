@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from checkrein.capacity import queued
 from checkrein.concurrency import WIND_DOWN, at_fork, ended, home_loop
 from checkrein.errors import StorageError, ThreadBusy, UsageError
+from checkrein.facade.capacity import queued
 from checkrein.redaction import Redactor
-from checkrein.run import Caller
+from checkrein.runs.run import Caller
 from checkrein.state import gauges, lease
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database

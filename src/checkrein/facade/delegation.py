@@ -7,13 +7,13 @@ from typing import Any, get_args
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.runnables import RunnableConfig, ensure_config
 
-from checkrein.driver import Driver
 from checkrein.errors import Code, ToolError, UsageError
-from checkrein.feed import SubFeed
-from checkrein.opening import delegated_request
+from checkrein.facade.driver import Driver
 from checkrein.result import Result
-from checkrein.run import Caller
-from checkrein.setup import Setup
+from checkrein.runs.feed import SubFeed
+from checkrein.runs.opening import delegated_request
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import Setup
 from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped
 from checkrein.state.gauges import check_halt
 from checkrein.state.tasks import outside_tool

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from checkrein.concurrency import at_fork
 from checkrein.errors import Overloaded
-from checkrein.setup import Setup
+from checkrein.runs.setup import Setup
 from checkrein.tools.limits import enclosing
 
 _WAITING = 10  # runs that may wait, for each that may go on

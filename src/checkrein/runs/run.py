@@ -21,14 +21,14 @@ from checkrein.context.policy import TaskContract
 from checkrein.context.window import Window
 from checkrein.errors import NotOwner, UsageError
 from checkrein.events import Event
-from checkrein.feed import Feed
-from checkrein.interrupts import answering
 from checkrein.models.allowance import Allowance
 from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
-from checkrein.place import Place
 from checkrein.redaction import Redactor
-from checkrein.setup import Instructions, Setup, ToolChoice
+from checkrein.runs.feed import Feed
+from checkrein.runs.interrupts import answering
+from checkrein.runs.place import Place
+from checkrein.runs.setup import Instructions, Setup, ToolChoice
 from checkrein.state.backlog import Backlog
 from checkrein.state.budget import Budget
 from checkrein.state.database import check_format

@@ -14,13 +14,14 @@ from langgraph.types import Command, StateSnapshot
 from checkrein.attachments import Bodies
 from checkrein.concurrency import on_thread
 from checkrein.errors import StorageError, ThreadBusy, UsageError
+from checkrein.facade.holders import check_thread, holding, no_thread
 from checkrein.graph.entry import CALLER
 from checkrein.graph.wiring import build_graph
-from checkrein.holders import check_thread, holding, no_thread
-from checkrein.opening import news_request, note_shown
 from checkrein.result import Result, load_result
-from checkrein.run import Caller
-from checkrein.setup import Setup
+from checkrein.runs.opening import news_request, note_shown
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import Setup
+from checkrein.runs.uploads import admit
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.state.history import History, is_request, is_said_by_user
@@ -32,7 +33,6 @@ from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.approval import NO_DECISION, Decisions, check_in_time, pending
 from checkrein.tools.verdicts import load_verdict
 from checkrein.tools.waits import deliver
-from checkrein.uploads import admit
 
 REQUEST = "request:"  # starts the id of a message that came with a `request_id`
 

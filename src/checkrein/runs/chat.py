@@ -15,8 +15,8 @@ from langgraph.graph import END
 from langgraph.types import Command
 
 from checkrein.errors import UsageError
-from checkrein.place import Place
-from checkrein.run import Caller, Run
+from checkrein.runs.place import Place
+from checkrein.runs.run import Caller, Run
 from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.state.history import FEEDBACK, HIDDEN, NOTICE, is_request, receipt
 from checkrein.state.schema import State, Task, Update, call_ids

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from checkrein.concurrency import WIND_DOWN, Started, at_home, ended, home_loop, start_at_home
 from checkrein.events import Event, StopEvent
-from checkrein.feed import Feed
 from checkrein.result import Result
-from checkrein.run import Caller
+from checkrein.runs.feed import Feed
+from checkrein.runs.run import Caller
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, Result[Any]]]

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from checkrein.driver import Driver
 from checkrein.errors import ThreadBusy
-from checkrein.holders import POLL, local_holder
+from checkrein.facade.driver import Driver
+from checkrein.facade.holders import POLL, local_holder
 from checkrein.result import Result
-from checkrein.run import Caller
-from checkrein.setup import Setup
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import Setup
 from checkrein.state import lease
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import LATEST, TaskInfo, find_tasks

@@ -10,10 +10,10 @@ from pydantic_core import to_jsonable_python
 
 from checkrein.attachments import is_media
 from checkrein.digests import digest
-from checkrein.driver import REQUEST
 from checkrein.errors import UsageError
-from checkrein.run import Caller
-from checkrein.setup import INSTRUCTIONS, Instructions, Setup, ToolChoice
+from checkrein.facade.driver import REQUEST
+from checkrein.runs.run import Caller
+from checkrein.runs.setup import INSTRUCTIONS, Instructions, Setup, ToolChoice
 from checkrein.state.budget import Budget
 from checkrein.state.principal import Principal
 from checkrein.tools.settings import NONE, check_settings, instance_of

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 
 from checkrein.attachments import references
 from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
-from checkrein.opening import stopped_reply
+from checkrein.runs.opening import stopped_reply
 from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database

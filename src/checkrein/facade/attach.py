@@ -5,16 +5,16 @@ import time
 from typing import Any
 
 from checkrein.concurrency import ended
-from checkrein.driver import Driver
 from checkrein.errors import UsageError
-from checkrein.feed import Feed
-from checkrein.holders import POLL, check_thread, local_holder
+from checkrein.facade.driver import Driver
+from checkrein.facade.holders import POLL, check_thread, local_holder
+from checkrein.facade.transcript import task_events
 from checkrein.result import Result
-from checkrein.run import Caller
+from checkrein.runs.feed import Feed
+from checkrein.runs.run import Caller
 from checkrein.state import lease
 from checkrein.state.lease import holder_of
 from checkrein.state.tasks import LATEST, find_tasks
-from checkrein.transcript import task_events
 
 
 async def follow(driver: Driver, caller: Caller) -> Result[Any]:

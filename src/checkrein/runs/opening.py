@@ -11,7 +11,7 @@ from checkrein.attachments import Bodies, detached
 from checkrein.context.prompt import today
 from checkrein.digests import digest
 from checkrein.events import CallEvent
-from checkrein.run import Caller, Run
+from checkrein.runs.run import Caller, Run
 from checkrein.state import gauges, tasks
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.database import FORMAT, Database
