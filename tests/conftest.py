@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -20,6 +21,11 @@ for name in list(os.environ):
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """All that has been imported stays, so the collector need not go over it again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from benchmarks.speed import chats, load
 from benchmarks.speed.contenders import BARE, CONTENDERS, OURS
 from benchmarks.speed.rounds import cpu_per_round, interleaved, stored
 
-LENGTHS = {10: 5, 100: 3, 500: 1}  # rounds, and how often each contender runs them
+LENGTHS = {10: 9, 100: 5, 500: 1}  # rounds, and how often each contender runs them
 
 
 def rounds(chart: str | None) -> dict[str, Any]:

@@ -90,9 +90,12 @@ def dying_before(number, location):
         connection.set_trace_callback(watch)
         return connection
 
+    def executed(connection, text, *rest, **more):
+        watch(text)
+        return execute(connection, text, *rest, **more)
+
     def child():
-        sqlite3.connect = watched
-        psycopg.Connection.execute = lambda c, text, *rest: watch(text) or execute(c, text, *rest)
+        sqlite3.connect, psycopg.Connection.execute = watched, executed
         Storage(location)
 
     return child
