@@ -65,7 +65,7 @@ def test_recovery_can_leave_fresh_tasks_to_their_jobs(worker):
 def test_an_accepted_task_is_not_pushed_aside_by_the_next_or_by_a_stranger(worker, sent):
     agent, _ = worker()
     agent.accept("First.", thread_id="t", request_id="r1", principal=ANN)
-    with pytest.raises(ThreadBusy, match="has not ended"):
+    with pytest.raises(ThreadBusy, match="has not stopped"):
         agent.accept("Second.", thread_id="t", principal=ANN)
     with pytest.raises(CheckreinError, match="different task"):
         agent.accept("Other words.", thread_id="t", request_id="r1", principal=ANN)
@@ -74,3 +74,12 @@ def test_an_accepted_task_is_not_pushed_aside_by_the_next_or_by_a_stranger(worke
     agent.cancel("t", principal=ANN)
     agent.accept("Second.", thread_id="t", principal=ANN)
     assert [each.stop for each in agent.recover()] == ["answered"] and sent == [1]
+
+
+def test_a_job_that_comes_after_the_users_stop_does_not_undo_it(worker, sent):
+    agent, model = worker()
+    thread = agent.accept("Greet.", request_id="r1", principal=ANN)
+    agent.cancel(thread, principal=ANN)
+    assert agent.run("Greet.", request_id="r1", principal=ANN).stop == "cancelled"
+    assert not model.requests and not sent
+    assert agent.resume(thread, principal=ANN).stop == "answered" and sent == [1]

@@ -70,16 +70,21 @@ def test_a_waiting_run_holds_its_thread_spends_no_time_and_can_be_stopped():
         short = asyncio.create_task(agent.arun("Go.", thread_id="short", budget=Budget(seconds=2)))
         stopped = asyncio.create_task(agent.arun("Go.", thread_id="stopped"))
         left = asyncio.create_task(agent.arun("Go.", thread_id="left"))
+        unheard = asyncio.create_task(agent.astart("Go.", thread_id="unheard"))
         await asyncio.sleep(1)
         with pytest.raises(ThreadBusy):
             await agent.arun("Again.", thread_id="short")
         left.cancel()
-        await agent.acancel("stopped")  # gives up waiting after more than the short budget
+        unheard.cancel()
+        await agent.acancel("stopped")
+        assert (await stopped).stop == "cancelled"
+        assert await agent.aaccept("Later.", thread_id="later") == "later"
+        await asyncio.sleep(1.2)  # by now the short budget would be over
         gate.opened.set()
-        return await asyncio.gather(first, short, stopped, agent.arun("Go.", thread_id="left"))
+        return await asyncio.gather(first, short, agent.arun("Go.", thread_id="left"))
 
-    stops = [each.stop for each in asyncio.run(main())]
-    assert stops == ["answered", "answered", "cancelled", "answered"]
+    assert [each.stop for each in asyncio.run(main())] == ["answered"] * 3
+    assert "unheard" not in {task.thread_id for task in agent.storage.threads()}
 
 
 def test_a_tool_that_runs_its_own_agent_does_not_wait_for_its_own_place():

@@ -1,8 +1,8 @@
 """Drives the graph for the facade: starts or resumes a task, and gives its result."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ from langgraph.types import Command, StateSnapshot
 from checkrein.attachments import Bodies
 from checkrein.concurrency import on_thread
 from checkrein.errors import StorageError, ThreadBusy, UsageError
-from checkrein.facade.holders import check_thread, holding, no_thread
+from checkrein.facade.holders import check_thread, holding, leased, no_thread
 from checkrein.graph.entry import CALLER
 from checkrein.graph.wiring import build_graph
 from checkrein.result import Result, load_result
@@ -28,7 +28,7 @@ from checkrein.state.history import History, is_request, is_said_by_user
 from checkrein.state.records import Ending, Resumed
 from checkrein.state.saver import LEASE
 from checkrein.state.schema import State
-from checkrein.state.tasks import LATEST, find_tasks
+from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
 from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.approval import NO_DECISION, Decisions, check_in_time, pending
 from checkrein.tools.verdicts import load_verdict
@@ -56,53 +56,71 @@ class Driver:
         first: bool = False,
     ) -> Result[Any]:
         """With `first`, the thread must be new."""
-        async with self._opening(caller, request, history, first) as (found, given):
-            if found:
+        messages, files = await self._checked(caller, request, history)
+        async with holding(caller, claim=True):
+            if found := await self._seen_before(caller, messages[-1], first):
                 return await self._redelivered(caller, found, request)
-            return await self._drive(caller, given)
+            return await self._drive(caller, await self._input(caller, messages, files))
 
     async def accept(
         self, caller: Caller, request: BaseMessage, history: Sequence[BaseMessage]
     ) -> str:
         """Stores the task, and leaves it as a crash just after its opening would."""
-        async with self._opening(caller, request, history, bool(history)) as (found, given):
-            unrun = (f"thread = ? AND stop IS NULL AND {LATEST}", caller.thread_id)
-            unended = await caller.storing(find_tasks, self._database, *unrun)
-            if unended and not found:
+        messages, files = await self._checked(caller, request, history)
+        async with leased(caller, claim=True):
+            if found := await self._seen_before(caller, messages[-1], bool(history)):
+                if not _is_opened(found):
+                    await self._run_graph(caller, None, until=["begin"])
+            elif (latest := await self._latest(caller)) and not latest.stop:
                 raise ThreadBusy(
-                    f"Thread {caller.thread_id!r} has a task that has not ended, and a new one "
-                    "would take its place. Try again when it has ended, or cancel it."
+                    f"Thread {caller.thread_id!r} has a task that has not stopped, and a new one "
+                    "would take its place. Try again when it has stopped, or cancel it."
                 )
-            if not found or not _is_opened(found):
-                await self._run_graph(caller, None if found else given, until=["begin"])
+            else:
+                given = await self._input(caller, messages, files)
+                await self._run_graph(caller, given, until=["begin"])
         return str(caller.thread_id)
 
-    @asynccontextmanager
-    async def _opening(
-        self, caller: Caller, request: BaseMessage, history: Sequence[BaseMessage], first: bool
-    ) -> AsyncIterator[tuple[StateSnapshot | None, dict[str, Any]]]:
-        """Holds the thread. Gives its state if it has this request, and the graph's input."""
-        brief, alone, files = await caller.prepare(), History(), Bodies()
-        if any(isinstance(each.content, list) for each in (*history, request)):
-            stored, files = await on_thread(admit, [*history, request], self.setup.lineup)
-            history, request = stored[:-1], stored[-1]
+    async def _checked(
+        self, caller: Caller, request: BaseMessage, history: Sequence[BaseMessage]
+    ) -> tuple[Sequence[BaseMessage], Bodies]:
+        """The messages as they are to be stored, and their files."""
+        brief, alone = await caller.prepare(), History()
+        messages, files = [*history, request], Bodies()
+        if any(isinstance(each.content, list) for each in messages):
+            messages, files = await on_thread(admit, messages, self.setup.lineup)
         if is_said_by_user(request):
-            alone.extend([request])
+            alone.extend(messages[-1:])
             caller.window(self.setup.checked_choice(caller.choice), brief).check_fits(alone)
-        async with holding(caller, claim=True):
-            named = str(request.id).startswith(REQUEST)
-            found = await self.graph.aget_state(_config(caller)) if named or first else None
-            if found and _holds(found, request):
-                yield found, {}
-                return
-            if found and found.values and first:
-                raise UsageError(
-                    f"history is for a new thread, and thread {caller.thread_id!r} has its own "
-                    "messages. Leave it out, or use a new thread id."
-                )
-            if files:
-                await caller.storing(keep_bodies, self._database, str(caller.thread_id), files)
-            yield None, {"messages": [*history, request]}
+        return messages, files
+
+    async def _seen_before(
+        self, caller: Caller, request: BaseMessage, first: bool
+    ) -> StateSnapshot | None:
+        """The thread's state, if it holds this request."""
+        if not first and not str(request.id).startswith(REQUEST):
+            return None
+        found = await self.graph.aget_state(_config(caller))
+        same = next((m for m in found.values.get("messages", ()) if m.id == request.id), None)
+        if same and same.content != request.content:
+            raise UsageError("This request id has been used for a different task. Use a new one.")
+        if not same and found.values and first:
+            raise UsageError(
+                f"history is for a new thread, and thread {caller.thread_id!r} has its own "
+                "messages. Leave it out, or use a new thread id."
+            )
+        return found if same else None
+
+    async def _input(
+        self, caller: Caller, messages: Sequence[BaseMessage], files: Bodies
+    ) -> dict[str, Any]:
+        if files:
+            await caller.storing(keep_bodies, self._database, str(caller.thread_id), files)
+        return {"messages": [*messages]}
+
+    async def _latest(self, caller: Caller) -> TaskInfo | None:
+        where = (f"thread = ? AND {LATEST}", caller.thread_id)
+        return next(iter(await caller.storing(find_tasks, self._database, *where)), None)
 
     async def resume(self, caller: Caller, decisions: Decisions | None) -> Result[Any]:
         caller.committed = decisions is not None
@@ -202,12 +220,16 @@ class Driver:
     ) -> Result[Any]:
         """The task that this request has started before, finished if it was not."""
         messages = found.values["messages"]
-        if message.id == next(m.id for m in reversed(messages) if is_request(m)):
-            return await self._go_on(caller, found, None)
         opened = ("thread = ? AND opening = ?", caller.thread_id, message.id)
-        for task in await caller.storing(find_tasks, self._database, *opened):
-            if task.stop and task.stop not in RESUMABLE:
+        tasks = await caller.storing(find_tasks, self._database, *opened)
+        is_newest = message.id == next(m.id for m in reversed(messages) if is_request(m))
+        for task in tasks:
+            # A queue's delivery must not undo the user's Stop. Only `resume` does.
+            final = task.stop and task.stop not in RESUMABLE
+            if task.stop == Stop.cancelled or (final and not is_newest):
                 return await self.result(task.id, messages)
+        if is_newest:
+            return await self._go_on(caller, found, None)
         raise UsageError("This request was left unfinished, and its thread has since moved on.")
 
     async def _go_on(
@@ -299,13 +321,6 @@ class Driver:
         typed = self.setup.toolbox.final_answer
         parse = typed.arguments.instance if typed else None
         return await self._database.threads.run(load_result, self._database, task, messages, parse)
-
-
-def _holds(found: StateSnapshot, request: BaseMessage) -> bool:
-    first = next((each for each in found.values.get("messages", ()) if each.id == request.id), None)
-    if first and first.content != request.content:
-        raise UsageError("This request id has been used for a different task. Use a new one.")
-    return first is not None
 
 
 def _is_opened(found: StateSnapshot) -> bool:

@@ -57,13 +57,15 @@ def no_thread(caller: Caller) -> UsageError:
 @asynccontextmanager
 async def holding(caller: Caller, *, claim: bool) -> AsyncIterator[None]:
     """A run holds its thread while it waits for a place, so that it can be found and stopped."""
-    with queued(caller.setup) as place:
-        async with _leased(caller, claim), place:
+    with queued(caller):
+        async with leased(caller, claim=claim):
+            if caller.turn:
+                await ended(caller.turn)
             yield
 
 
 @asynccontextmanager
-async def _leased(caller: Caller, claim: bool) -> AsyncIterator[None]:
+async def leased(caller: Caller, *, claim: bool) -> AsyncIterator[None]:
     database, thread, home = caller.setup.database, str(caller.thread_id), home_loop()
 
     def take() -> Lease:

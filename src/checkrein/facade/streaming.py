@@ -64,7 +64,11 @@ async def launched(caller: Caller, work: Work) -> str:
         caller.note_opened()
 
     running.future.add_done_callback(finish)
-    await ended(caller.opened)
+    try:
+        await ended(caller.opened)
+    finally:
+        if caller.turn and not caller.turn.done():  # its caller has gone, and never learns the id
+            running.cancel()
     if running.future.done():
         running.future.result()
     return str(caller.thread_id)

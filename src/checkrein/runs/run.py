@@ -105,6 +105,7 @@ class Caller:
         self._history = History(sent_texts)
         self.run: Run | None = None
         self.opened: Future[None] = Future()  # its task is stored, and so can be recovered
+        self.turn: Future[None] | None = None  # ends its wait in the agent's queue
         self.driving: asyncio.Task[Any] | None = None
         self.stopping = False
         self.began = False  # it has opened a task, and so its feed holds all of that task's events
@@ -125,9 +126,14 @@ class Caller:
             if self.stopping:
                 self.stop()
 
+    def end_wait(self) -> None:
+        if self.turn and not self.turn.done():
+            self.turn.set_result(None)
+
     def stop(self) -> None:
         """End the run as `cancelled`, as soon as it has a task to end."""
         self.stopping = True
+        self.end_wait()
         due = self.opened.done() and not self.committed
         if due and self.driving and not self.driving.cancelling():
             self.driving.cancel()
