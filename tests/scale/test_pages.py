@@ -5,7 +5,7 @@ import json
 import pytest
 from support.agents import results, scripted
 
-from checkrein import CheckreinError, ContextPolicy, tool
+from checkrein import CheckreinError, ContextPolicy, Page, tool
 from checkrein.evals import replay
 from checkrein.testing import call
 from checkrein.tokens import estimate_tokens
@@ -64,16 +64,18 @@ ROWS = [{"day": day, "value": day * 7, "unit": "元"} for day in range(60)]
     [
         (
             {"unit": "元", "definition": "不含退款", "rows": ROWS},
-            {"unit": "元", "definition": "不含退款"},
+            {"unit": "元", "definition": "不含退款", "rows": [{"unit": "元"}]},
         ),
-        ({"unit": "元", "rows": ROWS * 50}, {"unit": "元"}),
+        ({"unit": "元", "rows": ROWS * 50}, {"unit": "元", "rows": [{"unit": "元"}]}),
+        (Page(ROWS, total=60), {"items": [{"unit": "元"}]}),
+        ({"about": {"zone": "UTC", "by": "x" * 300}, "zone": 0}, {"about": {"zone": "UTC"}}),
         ([*ROWS, {"unit": "件"}, "a remark"], [{"unit": "元"}, {"unit": "件"}]),
         ("no fields " * 100, None),
     ],
 )
 def test_kept_fields_stay_in_a_shrunk_result(value, kept):
     shrinking = ContextPolicy(select=lambda items, room: ["shrink"] * len(items))
-    report = returning(value, kept_fields=["unit", "definition"], outside=True)
+    report = returning(value, kept_fields=["unit", "definition", "about.zone"], outside=True)
     agent, model = scripted([call("report"), "Read.", "Yes."], report, context=shrinking)
     agent.run("Read.", thread_id="t")
     agent.run("In yuan?", thread_id="t")

@@ -87,12 +87,18 @@ def _stub(message: ToolMessage) -> ToolMessage:
 
 
 def _kept(data: Any, names: Sequence[str]) -> Any:
-    """These fields of an object, or their different combinations in a list of objects."""
-    if isinstance(data, dict):
-        return {name: data[name] for name in names if name in data}
-    records = data if names and isinstance(data, list) else ()
-    parts = (_kept(each, names) for each in records if isinstance(each, dict))
-    return [*{as_data(part): part for part in parts if part}.values()]
+    """These fields of an object, and their different combinations in each list of objects."""
+    if names and isinstance(data, list):
+        parts = (_kept(each, names) for each in data)
+        return [*{as_data(part): part for part in parts if part}.values()]
+    kept = {}
+    for key, value in data.items() if names and isinstance(data, dict) else ():
+        below = [name.removeprefix(f"{key}.") for name in names]
+        if key in names:
+            kept[key] = value
+        elif part := _kept(value, below):
+            kept[key] = part
+    return kept
 
 
 def _extent(data: Any) -> str:

@@ -173,7 +173,8 @@ class Contract:
             if not declares(schema := self.arguments.schema, target):
                 known = ", ".join(schema.get("properties", {}))
                 return f"the target {target!r} is none of its arguments ({known})"
-        if self.fields and (lost := {*self.kept_fields} - {*self.fields}):
+        shown = {part for name in self.fields for part in name.split(".")}
+        if shown and (lost := [n for n in self.kept_fields if not shown & {*n.split(".")}]):
             return f"kept_fields names {min(lost)!r}, which fields leaves out"
         if self.sub_agent and self.trusted_fields:
             return "a sub-agent's answer is a model's words, so none of its fields can be trusted"
