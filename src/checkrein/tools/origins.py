@@ -144,9 +144,13 @@ class Origins:
             return f"{named} is {where}, but the model wrote it first."
         escaped = dumps(canonical(value))[1:-1].lower()
         holding = [where for where, text in results.items() if escaped in text]
-        if holding and not is_small_number(value):
+        if is_small_number(value):
+            return f"{named} is in no trusted field, and is too short to look for in any words."
+        if holding:
             return f"{named} stands only in {'; '.join(holding[:3])}."
-        return f"{named} is not in the user's words or in a trusted field."
+        if not each["target"]:
+            return f"{named} looks like an address, and does not stand whole in the user's words."
+        return f"{named} does not stand whole in the user's words or in a trusted field."
 
     def unknown_links(self, answer: Any, messages: Sequence[BaseMessage]) -> list[str]:
         found = [*dict.fromkeys(link for text in _leaves(answer) for link in links(text))]
