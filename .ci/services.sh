@@ -102,7 +102,7 @@ stop_pgbouncer() {
 # The id counts only while it is still the Redis on our port.
 redis_runs() {
     [ -f "$dir/redis.pid" ] && redis-cli -h 127.0.0.1 -p "$redis_port" info server 2>/dev/null |
-        tr -d '\r' | grep -x "process_id:$(cat "$dir/redis.pid")" >/dev/null
+        tr -d '\r' | grep -x "process_id:$(cat "$dir/redis.pid" 2>/dev/null)" >/dev/null
 }
 
 start_redis() {
