@@ -1,8 +1,13 @@
-"""Continuing a long thread reads only what is new, and gives what reading it all would."""
+"""Opening a long thread reads few checkpoints, and gives what reading them all would."""
 
 import random
+import sqlite3
+from contextlib import closing
 
 from langchain_core.messages import HumanMessage
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.types import Overwrite
 from support.agents import lookup_tool, scripted
 
 from checkrein.testing import call
@@ -19,22 +24,53 @@ def chatting(location):
 
 
 def stored(location, config=THREAD):
-    """As an agent sees it that remembers nothing."""
-    with chatting(location) as fresh:
-        return fresh.graph.get_state(config).values["messages"]
+    """As LangGraph's own saver reads it, from every checkpoint."""
+    stock = PostgresSaver if str(location).startswith("postgres") else SqliteSaver
+    with stock.from_conn_string(str(location)) as saver:
+        graph = chatting(None).server_graph.copy({"checkpointer": saver})
+        return graph.get_state(config).values["messages"]
 
 
-def test_a_late_turn_decodes_no_more_from_the_storage_than_an_early_one(location, monkeypatch):
+def test_a_new_worker_reads_only_the_newest_checkpoints_of_a_long_thread(location, monkeypatch):
+    with chatting(location) as first:
+        for turn in range(45):
+            first.run(f"Message {turn}", thread_id="t")
     agent, decoded = chatting(location), []
     serde = agent.graph.checkpointer.serde
     loads = serde.loads_typed
     monkeypatch.setattr(serde, "loads_typed", lambda data: decoded.append(1) or loads(data))
-    counts = []
-    for turn in range(45):
-        decoded.clear()
-        agent.run(f"Message {turn}", thread_id="t")
-        counts.append(len(decoded))
-    assert counts[5] < counts[10] and counts[25] == counts[-1]
+    read = agent.graph.checkpointer.get_tuple
+    visits = []
+    monkeypatch.setattr(
+        agent.graph.checkpointer, "get_tuple", lambda c: visits.append(1) or read(c)
+    )
+
+    messages = agent.graph.get_state(THREAD).values["messages"]
+
+    assert len(messages) == 90 and 0 < len(visits) < 25
+    assert len(decoded) < 45 * 6  # the thread has so many checkpoints, each with several writes
+
+
+def test_a_snapshot_in_a_long_thread_replaces_all_before_it(location):
+    agent = chatting(location)
+    for turn in range(30):
+        if turn == 24:
+            kept = Overwrite([HumanMessage("A summary.", id="summary")])
+            agent.graph.update_state(THREAD, {"messages": kept}, as_node="finish")
+        result = agent.run(f"Message {turn}", thread_id="t")
+    assert result.messages == stored(location)
+    assert [each.text for each in result.messages[:2]] == ["A summary.", "Message 24"]
+
+
+def test_deleting_a_long_threads_checkpoints_leaves_no_copy_of_its_messages(tmp_path):
+    with chatting(tmp_path / "runs.db") as agent:
+        for turn in range(25):
+            agent.run(f"Message {turn}", thread_id="t")
+        with closing(sqlite3.connect(tmp_path / "runs.db")) as file:
+            packs = "SELECT count(*) FROM rein_gauges WHERE name LIKE 'pack:%'"
+            assert file.execute(packs).fetchall() != [(0,)]
+            agent.graph.checkpointer.delete_thread("t")
+            assert file.execute(packs).fetchall() == [(0,)]
 
 
 def test_workers_branches_and_edits_by_the_host_never_leave_a_stale_thread(location):

@@ -65,7 +65,7 @@ def shrunk(entry: Entry, history: History) -> Entry:
         messages = [_stub(m) if isinstance(m, ToolMessage) else m for m in entry.messages]
         if entry.kind == "answer" and len(text := messages[0].text) > _TAIL:
             messages = [AIMessage(f"…{text[-_TAIL:]}")]
-        entry.stub = Entry(entry.kind, messages, sum(map(history.size, messages)))
+        entry.stub = Entry(entry.kind, messages, history.size)
     return entry.stub
 
 

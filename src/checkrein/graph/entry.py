@@ -36,8 +36,9 @@ def guarded(graph: Graph, setup: Setup) -> Graph:
             yield from super().stream(input, config, **more)
 
         async def astream(self, input: Any, config: Any = None, **more: Any) -> AsyncIterator[Any]:
-            admitting = (self, setup, input, config, more.get("context"))
-            input, config = await setup.database.threads.run(_admit, *admitting)
+            if not _is_facade(self, config):
+                admitting = (self, setup, input, config, more.get("context"))
+                input, config = await setup.database.threads.run(_admit, *admitting)
             stream: Any = super().astream(input, config, **more)
             async with aclosing(stream):
                 async for chunk in stream:
@@ -66,6 +67,12 @@ def _settings(graph: Graph, config: Any) -> dict[str, Any]:
     return settings
 
 
+def _is_facade(graph: Graph, config: Any) -> bool:
+    """It has checked its caller. A graph inside one of its tools only inherits the key."""
+    settings = _settings(graph, config)
+    return CALLER in settings and not runtime_in(settings)
+
+
 def _admit_update(graph: Graph, setup: Setup, config: Any) -> None:
     """`update_state` takes no context. If nothing names a principal, the program itself calls."""
     settings = _settings(graph, config)
@@ -77,8 +84,6 @@ def _admit_update(graph: Graph, setup: Setup, config: Any) -> None:
 def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) -> tuple[Any, Any]:
     own, settings = (config or {}).get("configurable", {}), _settings(graph, config)
     parent = runtime_in(settings)
-    if CALLER in settings and not parent:
-        return given, config
     if (thread := settings.get("thread_id")) is not None:
         context = parent.context if parent and context is None else context
         check_owner(setup.database, str(thread), _principal(setup, settings, context), claim=True)

@@ -94,9 +94,16 @@ class Entry:
 
     kind: Kind
     messages: list[BaseMessage]
-    tokens: int
+    size: Callable[[BaseMessage], int]
     stub: "Entry | None" = None  # its shrunk form, once that has been needed
     open_calls: dict[str, str] = field(default_factory=dict)  # their tools, by call id
+    _sizes: list[int] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        """Counted on first use, since most of a long thread has left the window for good."""
+        self._sizes += map(self.size, self.messages[len(self._sizes) :])
+        return sum(self._sizes)
 
 
 @dataclass
@@ -154,7 +161,7 @@ class History:
                 if asked is not None:
                     self._add_result(message)
                     continue
-            self.entries.append(entry := Entry(self._open(message), [message], self.size(message)))
+            self.entries.append(entry := Entry(self._open(message), [message], self.size))
             if isinstance(message, AIMessage):
                 requests = (*message.tool_calls, *message.invalid_tool_calls)
                 entry.open_calls = {call["id"] or "": call["name"] or "" for call in requests}
@@ -202,7 +209,6 @@ class History:
     def _add_result(self, message: ToolMessage) -> None:
         entry, facts, tool = self.entries[-1], receipt(message), message.name or ""
         entry.messages.append(message)
-        entry.tokens += self.size(message)
         # An unknown write is no error to forget: the model must go on knowing that it may be done.
         if message.status != "error" or "unknown" in facts or "waiting" in facts:
             entry.kind = "results"

@@ -205,4 +205,4 @@ class _PooledSaver(BaseCheckpointSaver[str]):
 class _Saver(AnyLoopSaver, _PooledSaver):
     def __init__(self, database: PostgresDatabase) -> None:
         _PooledSaver.__init__(self, database.connection)
-        self.threads = database.threads
+        self.database = database

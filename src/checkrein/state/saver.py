@@ -8,15 +8,15 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, DeltaChannelHistory
 
-from checkrein.concurrency import Pool
-from checkrein.state.recent import recent
+from checkrein.state.database import Database
+from checkrein.state.packs import CHANNEL, Packs, delete_packs
 
 LEASE = "__checkrein_lease"  # the key under which a run's configuration holds its lease
 
 
 def _in_thread(name: str) -> Callable[..., Any]:
     async def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return await self.threads.run(getattr(self, name), *args, **kwargs)
+        return await self.database.threads.run(getattr(self, name), *args, **kwargs)
 
     return method
 
@@ -24,7 +24,7 @@ def _in_thread(name: str) -> Callable[..., Any]:
 class AnyLoopSaver(BaseCheckpointSaver[str]):
     """Goes first among the bases. LangGraph's own async savers are tied to one loop."""
 
-    threads: Pool
+    database: Database
 
     aget_tuple = _in_thread("get_tuple")
     adelete_thread = _in_thread("delete_thread")
@@ -47,7 +47,7 @@ class AnyLoopSaver(BaseCheckpointSaver[str]):
         if lease and (lease.name, "") == (settings["thread_id"], settings["checkpoint_ns"]):
             lease.backlog.add(job)
         else:
-            await self.threads.run(job)
+            await self.database.threads.run(job)
 
     def put(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> RunnableConfig:
         """The newest id is a thread's head, so a holder that was overtaken must store no more.
@@ -61,15 +61,14 @@ class AnyLoopSaver(BaseCheckpointSaver[str]):
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        stock, settings = super().get_delta_channel_history, config["configurable"]
-        if [*channels] != ["messages"]:
-            return stock(config=config, channels=channels)
+        stock = partial(super().get_delta_channel_history, config=config, channels=channels)
+        if [*channels] != [CHANNEL]:
+            return stock()
+        return {CHANNEL: Packs(self.database, self, config).history(lambda: stock()[CHANNEL])}
 
-        def read_all() -> DeltaChannelHistory:
-            return stock(config=config, channels=channels)["messages"]
-
-        key = (id(self), settings["thread_id"], settings.get("checkpoint_ns", ""))
-        return {"messages": recent.history(key, config, "messages", self.get_tuple, read_all)}
+    def delete_thread(self, thread_id: str) -> None:
+        super().delete_thread(thread_id)
+        delete_packs(self.database, str(thread_id))
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         """Each checkpoint holds some twenty of these, and the stock ones are three times as long.
@@ -80,5 +79,5 @@ class AnyLoopSaver(BaseCheckpointSaver[str]):
         return f"{number:09}.{random.getrandbits(24):06x}"
 
     async def alist(self, *args: Any, **kwargs: Any) -> AsyncIterator[CheckpointTuple]:
-        for item in await self.threads.run(lambda: [*self.list(*args, **kwargs)]):
+        for item in await self.database.threads.run(lambda: [*self.list(*args, **kwargs)]):
             yield item

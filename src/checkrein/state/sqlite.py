@@ -224,12 +224,12 @@ at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_
 class _Saver(AnyLoopSaver, SqliteSaver):
     def __init__(self, database: SqliteDatabase, connection: sqlite3.Connection) -> None:
         SqliteSaver.__init__(self, connection)
-        self._database, self.threads = database, database.threads
+        self.database, self._connection = database, database.connection
         self.is_setup = True
 
     @contextmanager
     def cursor(self, transaction: bool = True) -> Iterator[sqlite3.Cursor]:
-        with self._database.connection() as connection, closing(connection.cursor()) as cursor:
+        with self._connection() as connection, closing(connection.cursor()) as cursor:
             self.conn = connection
             if not transaction:
                 yield cursor

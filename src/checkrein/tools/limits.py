@@ -86,18 +86,21 @@ class Slot:
         granted = self.waiting[self] = Future[None]()
         self._admit([self])
         while not granted.done():
-            hung = Deadline(max(slot.due for slot in self._blockers()) + patience)
+            full, holders = self._blockers()
+            hung = Deadline(max(slot.due for slot in holders) + patience)
             if (left := min(hung, deadline).left()) <= 0:
-                raise ToolError("unavailable", "Earlier calls are still using the service.")
+                what = "the service" if full.startswith("service:") else "every place for this tool"
+                raise ToolError("unavailable", f"Earlier calls are still using {what}.")
             await ended(granted, min(left, patience))
 
-    def _blockers(self) -> list["Slot"]:
+    def _blockers(self) -> tuple[str, list["Slot"]]:
+        """The first limit that is full, and its holders."""
         for name, cap in self._caps.items():
             holders = self.taken.get(name, [])
             holders = [each for each in holders if not each._inner] if self._outer else holders
             if len(holders) >= cap:
-                return holders
-        return []
+                return name, holders
+        return "", []
 
     def release(self) -> None:
         self.waiting.pop(self, None)
@@ -116,7 +119,7 @@ class Slot:
 
     def _admit(self, slots: Iterable["Slot"]) -> None:
         for slot in [*slots]:
-            if not slot._blockers():
+            if not slot._blockers()[1]:
                 for name in slot._caps:
                     self.taken.setdefault(name, []).append(slot)
                 self.waiting.pop(slot).set_result(None)
