@@ -70,5 +70,6 @@ class ToolError(Exception):
 def missing_extra(extra: str, feature: str) -> CheckreinError:
     return CheckreinError(
         f"{feature} needs the '{extra}' extra. "
-        f"Install it from your checkout of checkrein: pip install '.[{extra}]'"
+        f"Install it with pip install '.[{extra}]' in a checkout of checkrein, "
+        f"or with pip install 'checkrein[{extra}] @ URL' from its git URL or wheel."
     )

@@ -1,11 +1,13 @@
 """The `checkrein` command. Commands import the library when they run, so `--help` is quick."""
 
 from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, operations, replay, show, tasks
-from checkrein.cli.console import guarded
+from checkrein.cli import copy, evaluation, init, operations, replay, show, tasks
+from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
     help="Run a tool-calling agent under a budget, and look after what it has stored.",
@@ -16,6 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 COMMANDS: dict[str, Callable[..., None]] = {
+    "init": init.init,
     "run": tasks.run,
     "chat": tasks.chat,
     "resume": tasks.resume,
@@ -37,6 +40,22 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in COMMANDS.items():
     app.command(name)(guarded(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(f"checkrein {version('checkrein')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

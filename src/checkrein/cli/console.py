@@ -27,21 +27,6 @@ def note(text: str, colour: str | None = None, *, end: str = "\n") -> None:
     typer.secho(visible(text) + end, err=True, nl=False, fg=colour, dim=colour is None)
 
 
-def prompt(question: str, at_end: str) -> str:
-    """A line from the person, or `at_end` when there are no more."""
-    if sys.stdin.isatty() and sys.stdout.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing, history and lines of any length)
-        try:
-            return input(question).strip()
-        except EOFError:
-            note("")
-            return at_end
-    note(question, "green", end="")
-    line = sys.stdin.readline()
-    return line.strip() if line else at_end
-
-
 def say_json(value: Any) -> None:
     text = json.dumps(value, ensure_ascii=False, default=str)
     # Escaped the JSON way, so that the object is unchanged and a terminal is safe all the same.

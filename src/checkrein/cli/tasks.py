@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from checkrein.cli import options as flag
-from checkrein.cli.console import note, output_diverted, prompt, say_json, say_table
+from checkrein.cli.console import note, output_diverted, say_json, say_table
+from checkrein.cli.keyboard import message
 from checkrein.errors import ThreadBusy, ToolError, UsageError
 from checkrein.state.principal import Principal
 
@@ -132,7 +133,7 @@ def chat(
     """Hold a conversation. Ctrl-C stops a task; Ctrl-D or /exit ends the chat."""
     watcher = _watcher(context, flags, thread)
     note(f"Thread {watcher.thread}. {_CHAT_HELP}")
-    while (line := prompt("> ", "/exit")) != "/exit":
+    while (line := message("> ", "/exit")) != "/exit":
         try:
             if line == "/resume":
                 watcher.resume()

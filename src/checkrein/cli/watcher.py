@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from checkrein.cli.advice import Advice
 from checkrein.cli.agents import build_agent, check_flags
-from checkrein.cli.console import note, prompt, say
+from checkrein.cli.console import note, say
+from checkrein.cli.keyboard import prompt
 from checkrein.cli.options import TaskFlags, local_user
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent, Event, ResultEvent, StopEvent, TextEvent
