@@ -45,4 +45,6 @@ def test_the_links_on_a_page_lead_somewhere(page):
     for path, anchor in LINK.findall(FENCED.sub("", text(page))):
         target = page.parent / path if path else page
         assert target.exists(), path
+        if anchor.startswith("checkrein."):  # made from a docstring, and checked by `make docs`
+            continue
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -2,15 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Coroutine,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Annotated, Any, Generic, Self, Unpack, cast
@@ -38,9 +30,8 @@ from checkrein.facade.options import (
     arguments_of,
     caller_of,
     check_keywords,
-    history_of,
     message_id,
-    request_of,
+    opening_of,
 )
 from checkrein.facade.restart import DepsFor, recover
 from checkrein.facade.streaming import Work, astreamed, awaited, launched, streamed
@@ -79,7 +70,45 @@ _KINDS = {
 
 
 class Agent(Generic[OutputT]):
-    """A model, its tools and their limits. One agent serves any number of threads at once."""
+    """A model with its tools and their limits. One agent can serve many threads at once.
+
+    Each method that waits has an async form: `arun`, `astream`, `aresume`, `astream_resume`,
+    `acall`, `astart`, `aaccept`, `aattach`, `acancel`, `arecover`, `ahistory` and `aspending`.
+
+    Args:
+        model: `"provider:name"`, `"local"`, or any LangChain chat model.
+        tools: A tool that was not declared with `tool` counts as a write.
+        instructions: The system prompt, or a function `(principal, deps)` that returns it.
+        output: A pydantic model class that the answer must fit.
+        budget: The limits of each task.
+        window: The most tokens in one request. By default it follows the model, or is 32,000.
+        writes: `"off"`, `"shadow"`, `"ask"` or `"allow"`.
+        storage: A SQLite path, a `postgresql://` address or an open `Storage`. With `None`,
+            nothing outlives the process.
+        tool_choice: `"none"` forbids tools, and a list of names allows only those. `"required"`
+            or one name forces the first call. With `output`, `"required"` holds at every step.
+        principal: The principal of runs that name none.
+        fallback_models: They are asked in order when the model fails.
+        model_timeout: The seconds for which the model may send nothing.
+        prices: A `Price` for each model's name, without its provider.
+        task_limit: A limit on the attempts of one task. The default is 32 at once.
+        principal_limit: A limit on the attempts of one principal.
+        context: How the messages and tools of each request are chosen.
+        contract: What an answer must be based on.
+        redact: Your own masking of traces, from text to text. If it raises, all is masked.
+        provider_tools: Tools that the provider runs itself, in the provider's format.
+        name: Agents that share a storage need different names to recover only their own tasks.
+        unattended: Refuse a call that outside content may have caused, and ask nobody.
+        on_pending: It is called once with each new pending `Action`, and has 10 seconds.
+        caps: A list of `SpendCap`, or a function of the principal that returns one.
+        chat_ui: Make the graphs suit chat clients such as Agent Chat UI.
+        store: A LangGraph store, for tools that ask for one.
+        capacity: The most runs at once in this process. Ten times as many may wait.
+
+    Attributes:
+        graph: The compiled graph. With a `storage` it has a checkpointer and needs a `thread_id`.
+        server_graph: The graph with no checkpointer, for a LangGraph server.
+    """
 
     def __init__(
         self,
@@ -154,23 +183,25 @@ class Agent(Generic[OutputT]):
             asker=lineup,
         )
         self._driver = Driver(self._setup)
-        #: The graph with no checkpointer, for a LangGraph server, which brings its own.
         self.server_graph = self._driver.server_graph
-        #: A plain compiled graph. It has a checkpointer if the agent was given a `storage`.
         bare = self.server_graph.copy({"store": store}) if store else self.server_graph
         self.graph = bare if storage is None else self._driver.graph
 
     @cached_property
     def storage(self) -> Storage:
+        """The `Storage` that holds this agent's threads."""
         given = self._given["storage"]
         return given if isinstance(given, Storage) else Storage(given)
 
     def replace(self, **changes: Any) -> "Agent[Any]":
-        """A new agent with some of this one's arguments changed."""
+        """Return a new agent with some arguments changed.
+
+        To share a storage that is only in memory, also pass `storage=agent.storage`.
+        """
         return Agent(**self._given | changes)
 
     def as_tool(self, *, name: str, description: str) -> StructuredTool:
-        """This agent as a tool of another, whose budget, principal and storage it shares."""
+        """Return this agent as a tool for another agent. Its one argument is `task`."""
 
         def delegate(task: Annotated[str, Field(pattern=r"\S", description=_TASK)]) -> str:
             raise UsageError(
@@ -186,21 +217,45 @@ class Agent(Generic[OutputT]):
         return cast(StructuredTool, made)
 
     def run(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
-        """Run one task to its stop."""
+        """Run one task until it stops. `task` is a text, or a list of texts and attachments.
+
+        Keyword Args:
+            thread_id: The thread to start or continue: 1 to 256 printable characters.
+            principal: The user for whom the task runs.
+            request_id: If this id comes again, the first task continues or returns its result.
+            deps: Any object, which tools get as `ctx.deps`. It is never stored.
+            instructions: They are added to the agent's, and stored with the task.
+            budget: It replaces the agent's, and is stored with the task.
+            history: Earlier messages, for a new thread.
+            tool_choice: It replaces the agent's.
+            config: LangChain's `callbacks`, `tags`, `metadata`, `run_name`, `run_id` and
+                `configurable`. It is never stored.
+        """
         return run_at_home(self._start(task, options)[1]())
 
     async def arun(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
         return await awaited(*self._start(task, options))
 
     def stream(self, task: Task, **options: Unpack[RunOptions]) -> Iterator[EventOf[OutputT]]:
-        """Run one task and yield its events. Closing the iterator cancels the run."""
+        """Run one task as `run` does, and yield its events. Closing the iterator ends the run."""
         return streamed(*self._start(task, options))
 
     def astream(self, task: Task, **options: Unpack[RunOptions]) -> AsyncIterator[EventOf[OutputT]]:
         return astreamed(*self._start(task, options))
 
     def resume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
-        """Go on after a pause, a crash, a halt or a settled action."""
+        """Continue a task after a pause, a crash, a halt or a settled action.
+
+        Give `principal`, `deps` and `config` again. Send decisions and results in separate calls.
+        An old, repeated or malformed decision raises `CheckreinError` and changes nothing.
+
+        Keyword Args:
+            approve: The ids of actions to run.
+            reject: A reason for each action id, or only the ids.
+            edit: All the new arguments for each action id. They are checked, and then it runs.
+            approver: Who decided. A tool with `approvers` needs a `Principal`, and not a name.
+            results: A result or a `ToolError` for the id of each call that waits.
+        """
         return run_at_home(self._resume(thread_id, options)[1]())
 
     async def aresume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
@@ -209,6 +264,7 @@ class Agent(Generic[OutputT]):
     def stream_resume(
         self, thread_id: str, **options: Unpack[ResumeOptions]
     ) -> Iterator[EventOf[OutputT]]:
+        """Continue a task as `resume` does, and yield its events."""
         return streamed(*self._resume(thread_id, options))
 
     def astream_resume(
@@ -219,7 +275,10 @@ class Agent(Generic[OutputT]):
     def call(
         self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
     ) -> Result[Any]:
-        """Make one call through the gates, the ledger and approval, with no model."""
+        """Make one call through the gates, approval and the ledger, with no model.
+
+        It takes `thread_id`, `principal`, `request_id`, `deps`, `budget` and `config`.
+        """
         return run_at_home(self._call(tool, args, options)[1]())
 
     async def acall(
@@ -228,7 +287,7 @@ class Agent(Generic[OutputT]):
         return await awaited(*self._call(tool, args, options))
 
     def start(self, task: Task, **options: Unpack[RunOptions]) -> str:
-        """Run a task in the background. Gives its thread's id once the task is stored."""
+        """Run a task in the background. Return the thread's id once the task is stored."""
         return run_at_home(launched(*self._start(task, options)))
 
     async def astart(self, task: Task, **options: Unpack[RunOptions]) -> str:
@@ -236,16 +295,17 @@ class Agent(Generic[OutputT]):
         return await awaited(caller, partial(launched, caller, work))
 
     def accept(self, task: Task, **options: Unpack[RunOptions]) -> str:
-        """Store a task for `resume` or `recover` to run, in any process. Gives its thread's id."""
-        return run_at_home(self._accept(task, options)[1]())
+        """Store a task without running it, and return the thread's id. Any process can run it."""
+        return run_at_home(self._driver.accept(*opening_of(self._setup, task, options)))
 
     async def aaccept(self, task: Task, **options: Unpack[RunOptions]) -> str:
-        return await awaited(*self._accept(task, options))
+        caller, request, history = opening_of(self._setup, task, options)
+        return await awaited(caller, partial(self._driver.accept, caller, request, history))
 
     def attach(
         self, thread_id: str, *, principal: Principal | None = None
     ) -> Iterator[EventOf[OutputT]]:
-        """The events of the thread's newest task, from its start. Leaving does nothing to it."""
+        """Yield the events of the thread's newest task from its start. Leaving does not stop it."""
         caller = self._caller(thread_id, principal)
         return streamed(caller, partial(follow, self._driver, caller))
 
@@ -256,7 +316,7 @@ class Agent(Generic[OutputT]):
         return astreamed(caller, partial(follow, self._driver, caller))
 
     def cancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
-        """Stop the thread's run, in whichever process it is. A started write still finishes."""
+        """Stop the thread's run, in any process. A write that has started still finishes."""
         run_at_home(cancel(self._caller(thread_id, principal)))
 
     async def acancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
@@ -265,7 +325,13 @@ class Agent(Generic[OutputT]):
     def recover(
         self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
     ) -> list[Result[OutputT]]:
-        """Resume each task that nobody is running, under its own principal."""
+        """Resume each interrupted task under its own principal, and return the results.
+
+        Args:
+            deps: The `deps` of all the tasks.
+            deps_for: A function, sync or async, that makes `deps` from a task's principal.
+            idle_for: Skip tasks that were accepted or worked on within so many seconds.
+        """
         return run_at_home(recover(self._driver, deps_for or (lambda _: deps), idle_for, None))
 
     async def arecover(
@@ -275,7 +341,10 @@ class Agent(Generic[OutputT]):
         return await at_home(recover(self._driver, deps_for or (lambda _: deps), idle_for, loop))
 
     def history(self, thread_id: str, *, principal: Principal | None = None) -> list[BaseMessage]:
-        """What the user and the agent have said to each other. It checks the thread's owner."""
+        """Return what the user and the agent said to each other, not redacted and not paged.
+
+        Each message has its task's id in `response_metadata["task_id"]`.
+        """
         caller = self._caller(thread_id, principal)
         state: Any = self._driver.snapshot(caller).values
         return conversation(state, self._setup.database, str(caller.thread_id))
@@ -286,7 +355,7 @@ class Agent(Generic[OutputT]):
         return await self._setup.database.threads.run(self.history, thread_id, principal=principal)
 
     def spending(self, principal: Principal | None = None) -> list[Spending]:
-        """For each of the principal's caps: what is spent, what is left, and when it resets."""
+        """Return `cap`, `spent`, `left` and `resets` for each of the principal's spend caps."""
         return run_at_home(
             caller_of(self._setup, None, {"principal": principal}).allowance().spending()
         )
@@ -304,7 +373,10 @@ class Agent(Generic[OutputT]):
         source: str,
         principal: Principal | None = None,
     ) -> None:
-        """Keep a finding in every later request of the thread, with the words that support it."""
+        """Keep a finding in every later request of the thread. `quotation` must be in `source`.
+
+        A thread holds up to 20 pins, in a quarter of the window. They cannot be removed.
+        """
         caller, setup = self._caller(thread_id, principal), self._setup
         history = caller.history(self._driver.snapshot(caller).values["messages"])
         note = {"finding": finding, "quotation": quotation, "source": source}
@@ -314,7 +386,7 @@ class Agent(Generic[OutputT]):
             raise UsageError(f"The finding was not pinned: {error.message}") from None
 
     def close(self) -> None:
-        """Close the storage, unless it was passed in open."""
+        """Close the storage, unless you passed in an open one. A `with` block does this too."""
         if self.storage is not self._given["storage"]:
             self.storage.close()
 
@@ -325,18 +397,8 @@ class Agent(Generic[OutputT]):
         self.close()
 
     def _start(self, task: Task, options: RunOptions) -> tuple[Caller, Work]:
-        check_keywords(options, RunOptions)
-        caller = caller_of(self._setup, options.get("thread_id"), options)
-        request, history = request_of(task, options), history_of(options)
+        caller, request, history = opening_of(self._setup, task, options)
         return caller, partial(self._driver.start, caller, request, history, first=bool(history))
-
-    def _accept(
-        self, task: Task, options: RunOptions
-    ) -> tuple[Caller, Callable[[], Coroutine[Any, Any, str]]]:
-        check_keywords(options, RunOptions)
-        caller = caller_of(self._setup, options.get("thread_id"), options)
-        request, history = request_of(task, options), history_of(options)
-        return caller, partial(self._driver.accept, caller, request, history)
 
     def _call(
         self, tool: str, args: Mapping[str, Any] | None, options: CallOptions

@@ -23,7 +23,7 @@ IN_DOUBT: frozenset[str] = frozenset({"timeout", "outcome_unknown", "internal"})
 
 
 class CheckreinError(Exception):
-    """Misuse or a broken set-up. The message says what happened and what to do next."""
+    """The base of the errors below. The message says what happened and what to do next."""
 
 
 class UsageError(CheckreinError, ValueError):
@@ -47,10 +47,10 @@ class NotOwner(CheckreinError, PermissionError):
 
 
 class ToolError(Exception):
-    """Raised by a tool to give the model a stable code and a short message.
+    """A tool raises this to give the model an error code and a message of up to 1,000 characters.
 
-    From a write, every code but `timeout`, `outcome_unknown` and `internal` states that
-    nothing was changed.
+    From a write, every code except `timeout`, `outcome_unknown` and `internal` states that nothing
+    was changed. `retry_after` is the least number of seconds before a retry.
     """
 
     def __init__(self, code: Code, message: str = "", retry_after: float | None = None) -> None:

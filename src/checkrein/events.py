@@ -15,7 +15,7 @@ OutputT = TypeVar("OutputT", default=Any)
 
 @dataclass(frozen=True)
 class TextEvent:
-    """A piece of the model's prose. It is provisional: only the result holds the answer.
+    """A piece of the model's text. It may still be corrected: only the result holds the answer.
 
     With `retract`, `text` is empty, and all the text of this step so far is taken back.
     """
@@ -28,14 +28,17 @@ class TextEvent:
 
 @dataclass(frozen=True)
 class CallEvent:
-    """The model has requested a call. No gate has judged it yet."""
+    """The model has requested a call. No gate has judged it yet.
+
+    If a sub-agent made the request, `parent` is the id of the call to that sub-agent.
+    """
 
     type: ClassVar[Literal["call"]] = "call"
     step: int
     id: str
     tool: str
     args: dict[str, Any]
-    parent: str | None = field(default=None, kw_only=True)  # if a sub-agent asks: the call to it
+    parent: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class ResultEvent:
 
 @dataclass(frozen=True)
 class StopEvent(Generic[OutputT]):
-    """Always the last event."""
+    """The run has ended with `result`. This is always the last event."""
 
     type: ClassVar[Literal["stop"]] = "stop"
     result: "Result[OutputT]"

@@ -37,17 +37,39 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Generic[OutputT]):
+    """How a run ended. In a notebook, it is displayed as its trace.
+
+    Attributes:
+        stop: Why the run ended.
+        answer: The answer. It is `None` unless `stop` is `answered`.
+        output: The typed answer, or the result of `Agent.call`.
+        detail: The reason for any other stop, in words.
+        summary: What is known so far, with `Budget(summary=True)`.
+        unverified: Whether the answer was given after a read had failed.
+        sources: The results that the answer cites, each with `id`, `tool` and `read()`.
+        unknown_links: The answer's links and images that have no origin.
+        pending: The actions that await a decision.
+        waiting: The calls whose result comes later, each with `id`, `tool`, `args`, `note`,
+            `thread_id`, `task_id`, `principal`, `created` and `expires`.
+        actions: This task's writes in the ledger, and any unsettled ones of the thread.
+        usage: What the task has spent.
+        thread_id: The thread's id.
+        task_id: The task's id.
+        messages: All messages of the thread.
+        trace: The task's redacted records.
+    """
+
     stop: Stop
-    answer: str | None  # None unless `stop` is `answered`
+    answer: str | None
     output: OutputT | None
-    detail: str | None  # the reason for any other stop, in words
-    summary: str | None  # what is known, when `Budget.summary` spent a step on saying so
-    unverified: bool  # the answer was given although a read had failed
+    detail: str | None
+    summary: str | None
+    unverified: bool
     sources: Sequence[Source]
-    unknown_links: Sequence[str] = ()  # links and images of the answer that have no origin
-    pending: Sequence[Action]  # writes, and reads with a target, that await a decision
-    waiting: Sequence[Wait] = ()  # calls whose result is to come later
-    actions: Sequence[Action]  # writes that were started or shadowed, and any still unsettled
+    unknown_links: Sequence[str] = ()
+    pending: Sequence[Action]
+    waiting: Sequence[Wait] = ()
+    actions: Sequence[Action]
     usage: Usage
     thread_id: str
     task_id: str
@@ -56,7 +78,7 @@ class Result(Generic[OutputT]):
 
     @property
     def context(self) -> list[dict[str, Any]]:
-        """For each step: the tools on offer, and what was shrunk or dropped, and why."""
+        """For each step: the `tools` on offer, the `tokens`, and the `spans` that were cut."""
         turns = [record for record in self.trace.of("model") if record.data["context"]]
         return [{"step": record.step, **record.data["context"]} for record in turns]
 

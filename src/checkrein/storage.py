@@ -33,7 +33,12 @@ _PARTS = {  # of a thread, by table, in the order in which they are deleted
 
 
 class Storage:
-    """`location` is None, a SQLite path or a PostgreSQL address."""
+    """Stored threads, as an operator sees them. Its methods block, and check no principal.
+
+    Args:
+        location: A SQLite path, a `postgresql://` address, or `None` for a temporary storage.
+        create: Whether to create a storage that does not exist.
+    """
 
     def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
         self._database = open_database(location, create=create)
@@ -49,8 +54,10 @@ class Storage:
         after: str | None = None,
         newest_first: bool = False,
     ) -> list[TaskInfo]:
-        """The latest task of each thread, oldest first. For the next page, `after` is the `id`
-        of the last task of this one."""
+        """Return the latest task of each thread, in the order in which those tasks began.
+
+        For the next page, pass the `id` of this page's last task as `after`.
+        """
         kinds = {"principal": instance_of(Principal) | NONE, "limit": COUNT | NONE}
         check_settings("threads()", locals(), **kinds, after=TEXT | NONE)
         if stop is not None and stop not in [*Stop]:
@@ -63,16 +70,24 @@ class Storage:
         return latest_tasks(self._database, filters, limit, after, newest_first)
 
     def tasks(self, thread_id: str) -> list[TaskInfo]:
+        """Return all tasks of a thread.
+
+        Each has `id`, `thread_id`, `principal`, `stop`, `pending`, `waiting`, `usage` and
+        `updated`. `stop` is `None` while a task runs, and after its process has died.
+        """
         if found := find_tasks(self._database, "thread = ? AND parent IS NULL", thread_id):
             return found
         raise UsageError(f"There is no thread {thread_id!r} in this storage.")
 
     def pending(self, *, tenant: str | EllipsisType | None = ...) -> list[Action]:
-        """Calls that await a decision, oldest first. `tenant=None` is those with no tenant."""
+        """Return the actions that await a decision, oldest first. The list is not paged.
+
+        Without `tenant`, it covers all tenants. `tenant=None` selects principals who have none.
+        """
         return [wait.action for wait in self._open("approval", tenant)]
 
     def waiting(self, *, tenant: str | EllipsisType | None = ...) -> list[Wait]:
-        """Calls whose result is to come later, oldest first."""
+        """Return the calls that wait for a result, oldest first."""
         return self._open("result", tenant)
 
     def _open(self, kind: str, tenant: object) -> list[Wait]:
@@ -82,17 +97,19 @@ class Storage:
         return find_waits(self._database, f"{where} AND w.tenant = ?", kind, tenant_key(tenant))
 
     def trace(self, task_id: str) -> Trace:
+        """Return the trace of a task."""
         if trace := load_trace(self._database, task_id):
             return trace
         raise UsageError(f"There is no task {task_id!r} in this storage.")
 
     def actions(self, thread_id: str | None = None) -> list[Action]:
+        """Return the ledger, or one thread's part of it."""
         if thread_id is None:
             return ledger.find_actions(self._database, "1 = 1")
         return ledger.find_actions(self._database, "thread = ?", thread_id)
 
     def unsettled(self) -> list[Action]:
-        """Writes whose outcome is unknown. Those that are being carried out are left out."""
+        """Return the writes whose outcome is unknown, but not those that are still running."""
         live = (
             "SELECT 1 FROM rein_leases WHERE expires >= {now} "
             "AND name IN (thread, thread || '/' || task, 'action:' || id) UNION ALL "
@@ -104,7 +121,7 @@ class Storage:
     def settle(
         self, action_id: str, *, done: bool, result: Any = None, by: str | None = None
     ) -> None:
-        """Say what became of an unknown write. If it was not done, resuming carries it out."""
+        """Record whether an unknown write took effect. If it did not, `resume` runs it."""
         if not isinstance(done, bool):
             raise UsageError(f"done is True or False, not {done!r}.")
         database = self._database
@@ -131,26 +148,27 @@ class Storage:
         gauges.change(self._database, gauges.HALT, lambda old, _: ((old or {}) | entry, None))
 
     def unhalt(self, tool: str | None = None) -> None:
-        def lift(halts: Any, now: float) -> tuple[Any, None]:
-            return {
-                k: v for k, v in (halts or {}).items() if k != (tool or gauges.EVERYTHING)
-            }, None
+        """Lift the halt of all work, or of one tool."""
+
+        def lift(halts: Any, _: float) -> tuple[Any, None]:
+            (halts := halts or {}).pop(tool or gauges.EVERYTHING, None)
+            return halts, None
 
         gauges.change(self._database, gauges.HALT, lift)
 
     def halts(self) -> dict[str, str]:
-        """The reason for each halt, by tool. `*` stands for all work."""
+        """Return the reason for each halt, by tool. `*` stands for all work."""
         return gauges.read(self._database, gauges.HALT) or {}
 
     def delete(self, thread_id: str) -> None:
-        """Erase a thread: its checkpoints, results, traces and actions."""
+        """Erase a thread with everything that belongs to it, unless it has an unsettled action."""
         self.tasks(thread_id)
         if not self._delete(thread_id):
             raise UsageError(f"Thread {thread_id!r} has an unsettled action. Settle it first.")
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
-        """Erase threads that have been idle so long, but none in which a call still waits."""
+        """Erase idle threads, except those with a waiting or unsettled call. Return their ids."""
         idle = self._database.rows(
             "SELECT thread, max(updated) FROM rein_tasks GROUP BY thread "
             "HAVING max(updated) <= {now} - ?",

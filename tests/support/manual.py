@@ -11,7 +11,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 def pages(root):
     return sorted(
-        [*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("examples/**/README.md")]
+        [*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("examples/**/README.md")]
     )
 
 

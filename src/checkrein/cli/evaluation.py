@@ -148,7 +148,7 @@ def add_case(
     thread: flag.Thread,
     cases: Annotated[
         Path | None,
-        Argument(metavar="[CASES]", help="A YAML or JSON Lines file. With none, it is printed."),
+        Argument(metavar="CASES", help="A YAML or JSON Lines file. With none, it is printed."),
     ] = None,
     task: Annotated[str, Option(metavar="N|ID|last", help="Which task, counted from 1.")] = "last",
     name: Annotated[str | None, Option("--id", help="What to call the case.")] = None,

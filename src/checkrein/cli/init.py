@@ -15,7 +15,7 @@ _NAMES = ("agent.py", "test_agent.py", "cases.yaml", "langgraph.json")
 
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="It is created if it does not exist.")
+        Path, typer.Argument(metavar="DIR", help="It is created if it does not exist.")
     ] = Path(),
 ) -> None:
     """Write a small working agent, with a test, a case file and langgraph.json."""

@@ -89,6 +89,12 @@ def open_storage(location: str | None) -> "Storage":
     return Storage(location, create=False) if location else Storage(default_location())
 
 
+def require_storage(location: str | None) -> None:
+    """For commands that build an agent: a mistyped path must not become a new file."""
+    if location:
+        open_storage(location).close()
+
+
 def local_user() -> str | None:
     try:
         return getpass.getuser()

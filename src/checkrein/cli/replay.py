@@ -38,8 +38,8 @@ def replay(
         raise UsageError("--unredacted says how a case is saved. Add --save FILE.json.")
     if playback.is_file(thread):
         flags = replace(flags, storage=":memory:")
-    elif flags.storage:
-        flag.open_storage(flags.storage).close()  # a mistyped path must not become a new file
+    else:
+        flag.require_storage(flags.storage)
     with output_diverted(as_json):
         with without_model():
             built = build_agent(flags)

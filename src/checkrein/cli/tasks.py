@@ -76,8 +76,7 @@ def resume(
     ] = None,
 ) -> None:
     """Go on after a pause, a crash or Ctrl-C. Give the flags that the run had."""
-    if flags.storage:
-        flag.open_storage(flags.storage).close()  # a mistyped path must not become a new file
+    flag.require_storage(flags.storage)
     results: dict[str, Any] = {
         **dict(_pair("--result", item) for item in result or ()),
         **dict(_json_pair("--result-json", item) for item in result_json or ()),
@@ -107,8 +106,7 @@ def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
 
     if not flags.agent:
         raise UsageError("Name the agent whose tasks are to go on: --agent FILE.py:NAME.")
-    if flags.storage:
-        flag.open_storage(flags.storage).close()
+    flag.require_storage(flags.storage)
     with output_diverted(as_json):
         agent = build_agent(flags)
         for task in interrupted(agent._setup):

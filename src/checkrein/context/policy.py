@@ -12,7 +12,20 @@ from checkrein.tools.settings import COUNT, NAMES, NONE, TEXT, check_settings, f
 
 @dataclass(frozen=True, kw_only=True)
 class ContextPolicy:
-    """How each request is chosen from the thread. `docs/context.md` explains each field."""
+    """How the messages and tools of each request are chosen.
+
+    Attributes:
+        select: `select(items, room)` returns `"keep"`, `"shrink"` or `"drop"` for each item.
+            An item has `messages`, `tokens`, `shrunk_tokens`, its previous `fate`, the flags
+            `required` and `obsolete`, and a `kind`: `system`, `user`, `answer`, `results`,
+            `errors`, `feedback` or `orphan`. Required items always stay, and a dropped one never
+            returns. If your choice is over `room` tokens, the default policy removes more.
+        summarise: The model summarises what leaves the window, in at most 600 tokens. Each
+            summary uses a step of the budget.
+        pins: Offer the model the tool `pin_finding`, which works like `Agent.pin`.
+        max_tools: If there are more tools than this, only some are offered.
+        timezone: The zone of today's date, such as `"Asia/Shanghai"`. By default, the machine's.
+    """
 
     select: Select = oldest_first
     summarise: bool = False
@@ -39,7 +52,18 @@ class ContextPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskContract:
-    """What an answer must rest on, and what happens when there is nothing to rest it on."""
+    """What an answer must be based on, and what happens when a read finds nothing.
+
+    Attributes:
+        cite: An answer must cite its sources.
+        on_empty: `"retry"` tells the model to try other words. `"refuse"` and `"handoff"` stop the
+            task, and let the model call `refuse` or `hand_off`. Empty means `None`, `""`, `[]`,
+            `{}`, an object whose first field is `[]`, or the error `not_found`.
+        empty_tries: How many empty reads of one tool cause that stop. A tool that has found
+            something in the task never causes it.
+        prefer: Tool names, the most trusted first. The model is told this order.
+        own_knowledge: After a failed read, the model may answer from what it knows.
+    """
 
     cite: bool = False
     on_empty: Literal["retry", "refuse", "handoff"] | None = None

@@ -25,7 +25,7 @@ from checkrein.runs.uploads import admit
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.state.history import History, is_request, is_said_by_user
-from checkrein.state.records import Ending, Resumed
+from checkrein.state.records import CANCELLED, Resumed
 from checkrein.state.saver import LEASE
 from checkrein.state.schema import State
 from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
@@ -313,8 +313,7 @@ class Driver:
             await store.run(note_shown, self._database, task, text)
         [stored] = await store.run(find_tasks, self._database, "id = ?", store.id)
         if caller.stopping and not stored.stop:
-            ending = Ending("The run was cancelled.")
-            await store.stop(task["step"] if task else 0, Stop.cancelled, ending)
+            await store.stop(task["step"] if task else 0, Stop.cancelled, CANCELLED)
         return {"task": {"id": store.id}, "messages": values["messages"]}
 
     async def result(self, task: str, messages: list[Any]) -> Result[Any]:

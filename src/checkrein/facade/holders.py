@@ -18,7 +18,7 @@ from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.journal import Journal
 from checkrein.state.lease import Lease, holder_of
-from checkrein.state.records import Ended, Ending
+from checkrein.state.records import CANCELLED, Ended
 from checkrein.state.tasks import LATEST, check_owner, find_tasks
 from checkrein.trace.records import announce
 
@@ -129,13 +129,12 @@ async def cancel_elsewhere(database: Database, thread: str) -> None:
 
 def _cancel_interrupted(database: Database, thread: str) -> None:
     """A task whose process has died must not be recovered after its user has stopped it."""
-    ending = Ending("The run was cancelled.")
     for (stopped,) in database.rows(
         f"UPDATE rein_tasks SET stop = ?, ending = ? WHERE thread = ? AND stop IS NULL "
         f"AND {LATEST} AND NOT EXISTS "
         "(SELECT 1 FROM rein_leases WHERE name = thread AND expires >= {now}) RETURNING id",
-        (Stop.cancelled.value, json.dumps(vars(ending)), thread),
+        (Stop.cancelled.value, json.dumps(vars(CANCELLED)), thread),
     ):
         [task] = find_tasks(database, "id = ?", stopped)
         journal = Journal(database, stopped, thread, Redactor(), announce)
-        journal.add(Ended(journal.last_step(), Stop.cancelled, ending, task.usage))
+        journal.add(Ended(journal.last_step(), Stop.cancelled, CANCELLED, task.usage))

@@ -1,4 +1,4 @@
-"""The keywords of a run, checked before anything is stored."""
+"""The keywords of a run, checked before anything is stored. `Agent.run` explains each."""
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,28 +25,28 @@ _ADDRESS = ("checkpoint_id", "checkpoint_ns", "checkpoint_map")
 
 class CommonOptions(TypedDict, total=False):
     principal: Principal | None
-    deps: Any  # `ctx.deps`; never stored, so a resume takes it again
-    config: RunnableConfig | None  # LangChain's callbacks, tags and metadata
+    deps: Any
+    config: RunnableConfig | None
 
 
 class CallOptions(CommonOptions, total=False):
     thread_id: str | None
-    request_id: str | None  # a request that is delivered again continues its first task
-    budget: Budget | None  # in place of the agent's, and kept with the task
+    request_id: str | None
+    budget: Budget | None
 
 
 class RunOptions(CallOptions, total=False):
     tool_choice: ToolChoice | None
-    instructions: Instructions | None  # added to the agent's, and kept with the task
-    history: Iterable[Any] | None  # earlier messages, for a new thread
+    instructions: Instructions | None
+    history: Iterable[Any] | None
 
 
 class ResumeOptions(CommonOptions, total=False):
     approve: Iterable[str]
-    reject: Mapping[str, str] | Iterable[str]  # a reason by action id, or just ids
-    edit: Mapping[str, Mapping[str, Any]]  # new arguments by action id
+    reject: Mapping[str, str] | Iterable[str]
+    edit: Mapping[str, Mapping[str, Any]]
     approver: str | Principal | None
-    results: Mapping[str, Any]  # by the id of each call that waits
+    results: Mapping[str, Any]
 
 
 def check_keywords(options: Mapping[str, Any], known: Any) -> None:
@@ -108,7 +108,16 @@ def message_id(options: Mapping[str, Any]) -> str:
     return REQUEST + request_id if request_id else secrets.token_hex(12)
 
 
-def request_of(task: Task, options: Mapping[str, Any]) -> HumanMessage:
+def opening_of(
+    setup: Setup, task: Task, options: RunOptions
+) -> tuple[Caller, HumanMessage, list[BaseMessage]]:
+    """Who starts a task, the request, and the history before it."""
+    check_keywords(options, RunOptions)
+    caller = caller_of(setup, options.get("thread_id"), options)
+    return caller, _request(task, options), _history(options)
+
+
+def _request(task: Task, options: Mapping[str, Any]) -> HumanMessage:
     """Its attachments are still inline. The driver checks and stores them."""
     parts = [*map(_part, task if isinstance(task, list | tuple) else [task])]
     parts = [part for part in parts if isinstance(part, dict) or part.strip()]
@@ -131,7 +140,7 @@ def _part(given: Any) -> str | dict[str, Any]:
     return text.encode(errors="replace").decode()
 
 
-def history_of(options: Mapping[str, Any]) -> list[BaseMessage]:
+def _history(options: Mapping[str, Any]) -> list[BaseMessage]:
     """Copies with new ids, so that none can replace another or pass for one of the program's."""
     given = options.get("history") or ()
     try:

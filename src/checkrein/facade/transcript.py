@@ -1,6 +1,5 @@
 """A thread as a person should see it: as messages, or as the events that made them."""
 
-import json
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -23,6 +22,7 @@ from checkrein.state.history import (
 from checkrein.state.schema import State
 from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.control import FINAL_ANSWER
+from checkrein.trace.story import as_text
 
 Questions = dict[str, list[Wait]]
 
@@ -76,13 +76,9 @@ def _visible(
 
 def _as_content(answer: Any) -> Any:
     if not references(answer):
-        return _as_text(answer)
+        return as_text(answer)
     parts = answer if isinstance(answer, list) else [answer]
-    return [p if isinstance(p, dict) and "type" in p else _as_text(p) for p in parts]
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return [p if isinstance(p, dict) and "type" in p else as_text(p) for p in parts]
 
 
 def _was_sent_back(after: BaseMessage | None) -> bool:
@@ -91,7 +87,7 @@ def _was_sent_back(after: BaseMessage | None) -> bool:
 
 def _said(reply: AIMessage, after: BaseMessage | None) -> str:
     if isinstance(after, ToolMessage) and (after.name, after.status) == (FINAL_ANSWER, "success"):
-        return _as_text(reply.tool_calls[0]["args"])
+        return as_text(reply.tool_calls[0]["args"])
     return reply.text.removesuffix(STOPPED_HERE)
 
 

@@ -7,12 +7,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import convert_to_messages
+from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.graph.state import CompiledStateGraph
 
 from checkrein.runs import chat
-from checkrein.runs.place import Place
+from checkrein.runs.place import Place, branch_of
 from checkrein.runs.run import Caller
 from checkrein.runs.runtime import runtime_in
 from checkrein.runs.setup import Setup
@@ -87,10 +87,9 @@ def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) ->
     if (thread := settings.get("thread_id")) is not None:
         context = parent.context if parent and context is None else context
         check_owner(setup.database, str(thread), _principal(setup, settings, context), claim=True)
-    check_input(given, setup.lineup)
-    path = ensure_config(config)["metadata"].get("langgraph_path", ()) if parent else ()
+    check_input(_messages(given), setup.lineup)
     place = Place(
-        branch="".join(f"[{step}]" for step in path if type(step) is int),
+        branch=branch_of(ensure_config(config)) if parent else "",
         checkpoint=settings.get("checkpoint_map", {}).get("", "") if parent else "",
         retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
         remembers=bool(graph.checkpointer),
@@ -103,11 +102,15 @@ def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) ->
     return given, {**(config or {}), "configurable": own | {_PLACE: place, CALLER: None}}
 
 
+def _messages(given: Any) -> list[BaseMessage]:
+    sent = given.get("messages") if isinstance(given, dict) else None
+    return convert_to_messages(sent if isinstance(sent, list) else [sent]) if sent else []
+
+
 def _named(given: Any) -> Any:
     """LangGraph would give a message with no id one that looks like the caller's own."""
-    if not isinstance(given, dict) or not (sent := given.get("messages")):
+    if not (messages := _messages(given)):
         return given
-    messages = convert_to_messages(sent if isinstance(sent, list) else [sent])
     for message in messages:
         message.id = message.id or UNNAMED + secrets.token_hex(12)
     return {**given, "messages": messages}

@@ -14,6 +14,7 @@ from checkrein.state.results import whole_result
 from checkrein.state.schema import State, Update
 from checkrein.tools.executor import first_stop
 from checkrein.tools.verdicts import load_verdict
+from checkrein.trace.story import as_text
 
 
 async def execute_tools(state: State, run: Run) -> Update:
@@ -49,5 +50,4 @@ async def _direct_ending(result: ToolMessage, run: Run) -> Update:
 
 
 def _answer(output: Any) -> Update:
-    answer = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
-    return {"stop": Stop.answered.value, "output": output, "answer": answer}
+    return {"stop": Stop.answered.value, "output": output, "answer": as_text(output)}

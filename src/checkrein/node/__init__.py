@@ -60,7 +60,11 @@ def tool_node(
     name: str = "tools",
     messages_key: str = "messages",
 ) -> GovernedTools:
-    """A node in place of LangGraph's `ToolNode`. It answers the calls of the newest reply."""
+    """Return a node to use in place of LangGraph's `ToolNode`. Its `.storage` is its `Storage`.
+
+    `name` and `messages_key` are as for `ToolNode`, and the others as for `Agent`. Of the budget,
+    only `calls`, `attempts`, `repeats` and the `seconds` in this node count.
+    """
     if not isinstance(name, str) or not isinstance(messages_key, str):
         raise UsageError("name and messages_key are strings.")
     agent: Agent[Any] = Agent(

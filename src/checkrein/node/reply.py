@@ -23,6 +23,7 @@ from langchain_core.runnables import RunnableConfig
 from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.graph.entry import CALLER, find_caller
+from checkrein.runs.place import branch_of
 from checkrein.runs.setup import Setup
 from checkrein.state import gauges
 from checkrein.state.database import FORMAT
@@ -60,8 +61,7 @@ class Reply:
         self.asks = [*reply.tool_calls, *reply.invalid_tool_calls]
         settings = config.get("configurable", {})
         caller = self.caller = find_caller(setup, {"configurable": settings | {CALLER: None}}, loop)
-        path = config.get("metadata", {}).get("langgraph_path", ())
-        self._branch = "".join(f"[{step}]" for step in path if type(step) is int)
+        self._branch = branch_of(config)
         self._checkpoint = settings.get("checkpoint_map", {}).get("") or secrets.token_hex(8)
         levels = settings.get("checkpoint_ns", "").split("|")
         first = max((i for i, m in enumerate(self.messages) if is_request(m)), default=0)
@@ -106,18 +106,13 @@ class Reply:
         if not gauges.read(database, f"steps:{task}"):
             self._displace_earlier(thread, node, task)
         position = self._branch + self.calls[0].source
-
-        def number(steps: Any, _: float) -> tuple[list[str], int]:
-            steps = [*dict.fromkeys([*(steps or ()), position])]
-            return steps, steps.index(position) + 1
-
         return Task(
             format=FORMAT,
             id=task,
             thread=thread,
             owner=caller.principal.key,
             request=self._request,
-            step=gauges.change(database, f"steps:{task}", number, thread),
+            step=gauges.position(database, f"steps:{task}", position, thread) + 1,
             choice="auto",
             corrections=0,
             scale=1.0,

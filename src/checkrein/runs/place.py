@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
 
 from checkrein.digests import digest
 from checkrein.state.schema import CALL, UNNAMED
@@ -54,6 +55,12 @@ class Place:
         # The branches of levels further in show only in what they send.
         sent = [_words(messages)] if len(path) > 1 else []
         return "|".join([*path, *sent]) + self.branch + name
+
+
+def branch_of(config: RunnableConfig) -> str:
+    """Which of a fan-out's `Send`s the node with this config is."""
+    path = config.get("metadata", {}).get("langgraph_path", ())
+    return "".join(f"[{step}]" for step in path if type(step) is int)
 
 
 def _words(messages: Sequence[BaseMessage]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from langchain_core.messages import BaseMessage, convert_to_messages
+from langchain_core.messages import BaseMessage
 
 from checkrein.attachments import (
     MAX_COUNT,
@@ -42,12 +42,10 @@ def admit(
     return stored, bodies
 
 
-def check_input(given: Any, lineup: Lineup) -> None:
+def check_input(messages: Sequence[BaseMessage], lineup: Lineup) -> None:
     """A bare graph's input stays as it was sent, since chat clients show uploads from there."""
-    if isinstance(given, dict) and (sent := given.get("messages")):
-        messages = convert_to_messages(sent if isinstance(sent, list) else [sent])
-        if requests := [*filter(is_request, messages)]:
-            admit(requests[-1:], lineup, links=True)
+    if requests := [*filter(is_request, messages)]:
+        admit(requests[-1:], lineup, links=True)
 
 
 def _stored(block: Any, bodies: Bodies, links: bool) -> Any:

@@ -52,7 +52,19 @@ class Stopped(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """The most that one task may spend, across pauses and restarts."""
+    """The most that one task may spend, across pauses and restarts.
+
+    Attributes:
+        steps: Replies of the model, including corrections and summaries.
+        calls: Tool requests, including refused and cached ones.
+        attempts: Executions of your tools, including retries and fallbacks.
+        seconds: Active time. Pauses, and loading the embedded model, do not count.
+        tokens: Input and output tokens. `None` means no limit.
+        cost: US dollars. `None` means no limit. Each model then needs a known price.
+        repeats: How often the model may make an identical request.
+        corrections: How many unusable replies in a row are sent back to the model.
+        summary: Keep the last step for a summary, in case a limit stops the task.
+    """
 
     steps: int = 40
     calls: int = 50
@@ -80,7 +92,11 @@ class Budget:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a task has spent. `cost` is in US dollars, and 0 when the model has no known price."""
+    """What a task has spent.
+
+    `cost` is in US dollars, and is 0 when the model has no known price. `cached_tokens` is a part
+    of `input_tokens`, and `reasoning_tokens` is a part of `output_tokens`.
+    """
 
     steps: int = 0
     calls: int = 0
@@ -89,11 +105,12 @@ class Usage:
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0
-    cached_tokens: int = 0  # the part of `input_tokens` that the provider read from its cache
-    reasoning_tokens: int = 0  # the part of `output_tokens` that the model spent on thinking
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
 

@@ -26,8 +26,21 @@ _LONGEST = 10**9  # seconds of a period
 
 @dataclass(frozen=True, kw_only=True)
 class SpendCap:
-    """The most that each principal or tenant may spend on the model in a period: `cost` in US
-    dollars, or `tokens`. A `period` is one of the calendar's, or a number of seconds."""
+    """The most that each principal or tenant may spend on the model in a period.
+
+    Caps with the same unit, `per` and `period` share one total, also across agents. Spending is
+    counted only while such a cap is set.
+
+    A request reserves its prompt and the limit of its reply. That limit is a tenth of what is left,
+    or 8,000 tokens if that is more. A failed request counts nothing. A cancelled one counts its
+    prompt and what was streamed. If its process dies, the whole reservation counts.
+
+    Attributes:
+        cost: The cap in US dollars.
+        tokens: The cap in input and output tokens. Give either this or `cost`.
+        per: `"principal"` or `"tenant"`. Principals with no tenant count as one tenant.
+        period: `"hour"`, `"day"` or `"month"` in `ContextPolicy.timezone`, or a number of seconds.
+    """
 
     cost: float | None = None
     tokens: int | None = None

@@ -44,6 +44,16 @@ def change(
             return verdict
 
 
+def position(database: Database, name: str, value: str, thread: str) -> int:
+    """The index of `value` among the different values that this gauge has been given."""
+
+    def add(earlier: Any, _: float) -> tuple[list[str], int]:
+        values = [*dict.fromkeys([*(earlier or ()), value])]
+        return values, values.index(value)
+
+    return change(database, name, add, thread)
+
+
 def check_halt(database: Database, tool: str = EVERYTHING) -> None:
     """Stop the task if an operator has halted all work, or this tool."""
     halts = read(database, HALT) or {}

@@ -17,7 +17,23 @@ _COLUMNS = "id, tool, args, status, result, thread, task, step, fingerprint, app
 
 @dataclass(frozen=True)
 class Action:
-    """One write. Its `id` is also its idempotency key."""
+    """One write, or one call that awaits a decision.
+
+    Attributes:
+        id: Its id, which is also its idempotency key.
+        tool: The tool's name.
+        args: The values that the tool gets, including defaults.
+        status: `pending`, `started`, `done`, `not_done`, `unknown` or `shadowed`.
+        result: What the tool returned.
+        thread_id: The thread's id.
+        task_id: The task's id.
+        approver: Who approved it.
+        settled_by: Who found out its outcome, or `"reconcile"`.
+        reason: Why it needs approval, while it is pending.
+        principal: The user who asked for it.
+        created: When it became pending, in seconds since the epoch.
+        expires: When it can no longer be approved.
+    """
 
     id: str
     tool: str
@@ -31,9 +47,8 @@ class Action:
     approver: str | None = None
     settled_by: str | None = None
     claims: int = field(default=0, repr=False)  # how often it was started
-    reason: str | None = None  # why it needs approval, while it is pending
-    principal: Principal = field(default=ANONYMOUS, repr=False, compare=False)  # who asked for it
-    # While it is pending, in seconds since the epoch.
+    reason: str | None = None
+    principal: Principal = field(default=ANONYMOUS, repr=False, compare=False)
     created: float | None = field(default=None, repr=False, compare=False)
     expires: float | None = field(default=None, repr=False, compare=False)
 

@@ -9,7 +9,10 @@ from checkrein.errors import UsageError
 
 @dataclass(frozen=True)
 class Principal:
-    """An identity that the host has authenticated. It never comes from the model."""
+    """A user whom your application has authenticated. The model can never set it.
+
+    A thread belongs to the `id` and `tenant` that started it. `roles` may change meanwhile.
+    """
 
     id: str
     tenant: str | None = None

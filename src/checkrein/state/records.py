@@ -298,6 +298,9 @@ class Ending:
     direct: bool = False  # the output is a tool's result, and not of the agent's type
 
 
+CANCELLED = Ending("The run was cancelled.")
+
+
 @dataclass(frozen=True)
 class Ended(Entry):
     kind = "stop"

@@ -153,13 +153,8 @@ def open_task(database: Database, opening: Opening) -> str:
     LangGraph names each `invocation` anew in the next. So the n-th stands for the n-th task.
     """
     thread, name, invocation = opening.thread, opening.name, opening.invocation
-
-    def number(earlier: Any, _: float) -> tuple[list[str], int]:
-        invocations = [*dict.fromkeys([*(earlier or ()), invocation])]
-        return invocations, invocations.index(invocation)
-
     gauge = f"sent:{digest([thread, name, opening.attempt])}"
-    if invocation and (index := gauges.change(database, gauge, number, thread)):
+    if invocation and (index := gauges.position(database, gauge, invocation, thread)):
         name = f"{index}|{name}"
     whose = (*opening.principal.columns, opening.agent, opening.parent)
     [(task, seq)] = database.rows(

@@ -14,22 +14,31 @@ DepsT = TypeVar("DepsT", default=Any, covariant=True)
 
 @dataclass(frozen=True, kw_only=True)
 class ToolContext(Generic[DepsT]):
-    """Given to any parameter of this type. The model neither sees nor sets it."""
+    """A tool gets this in any parameter of this type. The model cannot see or set it.
+
+    Attributes:
+        principal: The user for whom the call runs.
+        deps: What the run was given. Write `ToolContext[Shop]` to name its type.
+        thread_id: The thread's id.
+        task_id: The task's id.
+        attempt: 1, then 2 for the first retry. It starts again after a resume.
+        idempotency_key: For a write, the same in every retry and restart. Empty for a read.
+        wait_id: The id under which the result is delivered, if the tool returns `Later`.
+        deadline: When this attempt is given up, on the clock of `time.monotonic`.
+        cancelled: It is set once nobody waits for the result.
+    """
 
     principal: Principal = ANONYMOUS
-    deps: DepsT = field(default=cast(Any, None), repr=False)  # what the run was given
+    deps: DepsT = field(default=cast(Any, None), repr=False)
     thread_id: str = ""
     task_id: str = ""
     attempt: int = 1
-    # For a write: the same through every retry and restart of one action. Empty for a read.
     idempotency_key: str = ""
-    # The id under which the result is delivered, if the tool returns `Later`.
     wait_id: str = ""
-    # When the attempt is given up, on the clock of `time.monotonic`.
     deadline: float = field(default_factory=lambda: time.monotonic() + 30)
-    # Set once nobody waits for the result any more.
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     @property
     def seconds_left(self) -> float:
+        """The time until `deadline`. Pass it to your HTTP client as its timeout."""
         return max(0.0, self.deadline - time.monotonic())

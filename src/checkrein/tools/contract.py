@@ -35,7 +35,7 @@ Version = Callable[[], object] | Callable[[ToolContext], object]
 
 
 class Options(TypedDict, total=False):
-    """The keywords of `tool`. `docs/tools.md` explains each."""
+    """The keywords of `tool`, whose docstring explains each."""
 
     version: str
     roles: Collection[str]

@@ -128,7 +128,52 @@ def tool(
 def tool(
     target: Target | None = None, /, *, effect: Effect | None = None, **keywords: Any
 ) -> StructuredTool | Callable[[Target], StructuredTool]:
-    """Declare a tool. `effect` says whether it only reads, or changes something."""
+    """Declare a function or a LangChain tool as a tool. It also works as a decorator.
+
+    It returns a `StructuredTool`, whose own `invoke` validates the arguments and skips every other
+    gate. If you declare a tool again, the options that you leave out stay as they were.
+
+    The hooks (`rule`, `authorize`, `approval`, `vouch`, `reconcile` and `data_version`) may be
+    async, and get a `ToolContext` if they take one more argument. They can run several times for
+    one call, so they should change nothing.
+
+    Keyword Args:
+        effect: `"read"`, or `"write"` for a tool that changes anything. It is required.
+        name: Up to 64 letters of any script, digits, `_` or `-`. By default, the function's.
+        description: By default, the docstring.
+        args_schema: A pydantic model or a JSON schema. The function gets its fields as keywords.
+        version: Raise it when the tool's behaviour changes. That voids caches and approvals.
+        roles: The tool is offered only to a principal with one of these.
+        rule: `rule(args)` refuses by returning `False` or a message. `None` and `True` pass.
+        authorize: `authorize(principal, args)` returns whether the call is allowed.
+        timeout: The seconds for one attempt, and for each hook. The default is 30.
+        attempts: The most executions of one call. The default is 3.
+        repeats: It replaces `Budget.repeats`. Raise it for a tool that is polled.
+        service: A `Service` or its name, for shared limits and a circuit breaker.
+        fields: The only keys of each record that are kept. `"rows.id"` names a nested key.
+        kept_fields: Short fields that stay when an old result is shrunk, such as a unit.
+        page_tokens: How much of a result is shown at once. By default it follows the window.
+        sensitive: Fields that are masked in traces and logs. The model still sees them.
+        outside: Its results contain text that outsiders wrote.
+        targets: The arguments that name a recipient, an account, a URL or an id.
+        trusted_fields: For each field of its results that you trust, the targets that it may fill.
+        return_direct: Its result is the task's answer.
+        fresh_for: For a read, the seconds for which a result is reused.
+        stale_for: For a read, how old a result may be that is used after a failure.
+        data_version: For a read, a function whose value must be unchanged for any reuse.
+        fallback: For a read, another read tool that is tried after a failure.
+        approval: For a write, `True` or `approval(principal, args)`: ask a person.
+        approvers: For a write, the roles of which a second person needs one to decide.
+        expires_in: For a write, the seconds after which it can no longer be approved.
+        vouch: For a write, `True` or `vouch(principal, args)`: it is safe after outside content.
+        reconcile: For a write, `reconcile(key)` finds out whether it took effect.
+        honours_key: For a write, its service runs each idempotency key only once.
+        trust_refusals: For a write, HTTP 400, 401, 403, 404 and 422 mean that nothing changed.
+            That holds for `raise_for_status()` of httpx or requests after a POST, PUT, PATCH or
+            DELETE, unless it follows a redirect or another exception.
+        repeatable: For a write, the model may make the same write twice in one task.
+        independent: For a write, it may run in parallel with other independent writes.
+    """
     if effect is None:
         raise _MissingEffect('Say what the tool does: tool(effect="read") or tool(effect="write").')
     if target is None:

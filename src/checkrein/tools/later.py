@@ -9,10 +9,14 @@ from checkrein.tools.settings import FLAG, NONE, PERIOD, check_settings
 
 @dataclass(frozen=True)
 class Later:
-    """The task pauses until `resume(results=...)` gives this call its result.
+    """A tool returns this when its result is not ready. The task waits for `resume(results=...)`.
 
-    `note` tells the host what is waited for. A `question` is one that the user may also answer
-    with their next message, which then withdraws the call.
+    The tool does not run again. Its `fields` and `outside` apply to the delivered result.
+
+    Attributes:
+        note: Any JSON value that tells your application what the task waits for.
+        question: The user's next message withdraws the call. Otherwise the call keeps waiting.
+        expires_in: The seconds after which no result is accepted.
     """
 
     note: Any = None

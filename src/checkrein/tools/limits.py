@@ -41,8 +41,11 @@ class Limit:
 
 @dataclass(frozen=True)
 class Service(Limit):
-    """A downstream system that tools share. After `failures` in a row it rests for `recovery`
-    seconds, and then one attempt probes it."""
+    """A system that several tools call, with a shared `Limit` and a circuit breaker.
+
+    After `failures` attempts in a row end in `timeout` or `unavailable`, its tools fail with
+    `circuit_open` for `recovery` seconds. Then one attempt tests it.
+    """
 
     name: str
     _: KW_ONLY
