@@ -7,7 +7,7 @@ DOCS ?= examples/documents/policies
 # The tests start hundreds of processes, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo desk test lint studio pins
+.PHONY: demo desk test live lint docs studio pins
 
 demo: .venv/has-local
 	$(BIN)/checkrein run "$(TASK)" --docs "$(DOCS)"
@@ -17,6 +17,15 @@ desk: .venv/has-local .venv/has-desk
 
 test: .venv/has-dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
+
+# Asks the model that CHECKREIN_LIVE names.
+live: .venv/has-dev
+	@test -n "$$CHECKREIN_LIVE" || { echo "Name a model: CHECKREIN_LIVE=provider:name make live"; exit 2; }
+	$(BIN)/pytest tests/models/test_conformance.py
+
+# Builds the manual into site/.
+docs: .venv/has-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
