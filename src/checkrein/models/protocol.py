@@ -165,14 +165,14 @@ class TextProtocol(BaseChatModel):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         offer = Offer.take(kwargs)
-        prompt = _prompt(messages, offer)
+        prompt = text_prompt(messages, offer)
         return _read(self.model.invoke(prompt, {"callbacks": []}, stop=stop, **kwargs), offer)
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         offer = Offer.take(kwargs)
-        reply = self.model.ainvoke(_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs)
+        reply = self.model.ainvoke(text_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs)
         return _read(await reply, offer)
 
     def _stream(
@@ -181,7 +181,7 @@ class TextProtocol(BaseChatModel):
         offer = Offer.take(kwargs)
         gate = Holdback(prose=not offer.tools)
         # Without the caller's callbacks, or they would hear each reply twice.
-        prompt = _prompt(messages, offer)
+        prompt = text_prompt(messages, offer)
         for chunk in self.model.stream(prompt, {"callbacks": []}, stop=stop, **kwargs):
             yield _passed(chunk, gate)
         yield _rest(gate)
@@ -190,7 +190,7 @@ class TextProtocol(BaseChatModel):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
         offer = Offer.take(kwargs)
-        gate, prompt = Holdback(prose=not offer.tools), _prompt(messages, offer)
+        gate, prompt = Holdback(prose=not offer.tools), text_prompt(messages, offer)
         async for chunk in self.model.astream(prompt, {"callbacks": []}, stop=stop, **kwargs):
             yield _passed(chunk, gate)
         yield _rest(gate)
@@ -220,7 +220,7 @@ def _rest(gate: Holdback) -> ChatGenerationChunk:
     return ChatGenerationChunk(message=last)
 
 
-def _prompt(messages: Sequence[BaseMessage], offer: Offer) -> list[dict[str, str]]:
+def text_prompt(messages: Sequence[BaseMessage], offer: Offer) -> list[dict[str, str]]:
     system, written = instructions(messages), turns(messages)
     if offer.tools and not offer.forced and written and written[-1].role == "results":
         written.append(Turn("user", _GO_ON))

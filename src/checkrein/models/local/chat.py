@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from jinja2 import TemplateError
 from langchain_core.callbacks import AsyncCallbackManagerForLLMRun, CallbackManagerForLLMRun
 from langchain_core.exceptions import ContextOverflowError, ModelInvalidRequestError
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
@@ -47,7 +48,7 @@ class LocalModel(BaseChatModel):
     streaming: ClassVar[bool] = True
 
     def __init__(self, name: str | Path = DEFAULT, **fields: Any) -> None:
-        needed = () if unneeded.get() else ("mistralrs", "huggingface_hub", "filelock")
+        needed = () if unneeded.get() else ("mistralrs", "huggingface_hub", "gguf", "safetensors")
         if not all(map(find_spec, needed)):
             raise missing_extra("local", "The embedded model")
         profile = {"max_input_tokens": WINDOW, "tool_calling": True}
@@ -150,7 +151,7 @@ class LocalModel(BaseChatModel):
             return ChatGenerationChunk(message=message)
         try:
             job.outcome.result()
-        except EngineError as error:
+        except (EngineError, TemplateError) as error:
             too_long = _TOO_LONG.search(str(error))
             kind = ContextOverflowError if too_long else ModelInvalidRequestError
             raise kind(f"{self.name} could not reply: {error}") from error

@@ -8,12 +8,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from jinja2 import TemplateError
+
 from checkrein.concurrency import spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.local.process import EngineError, Event, Process
+from checkrein.models.local.template import ChatTemplate
 from checkrein.models.local.weights import prepare
 
 Ask = Callable[..., Event]
+Work = Callable[[ChatTemplate, Ask, Callable[[Any], None]], None]
 
 # On a CPU the engine keeps every prompt that it has read, in blocks of 100 MB, and never drops
 # one. Starting it anew is the only way to have the memory back.
@@ -31,6 +35,8 @@ def engine_for(name: str) -> "Engine":
 
 
 class Engine:
+    template: ChatTemplate  # once it is loaded
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._turn = threading.Lock()
@@ -65,9 +71,13 @@ class Engine:
 
     def _start(self) -> Process:
         folder = prepare(self.name)
+        try:
+            self.template = ChatTemplate(folder)
+        except TemplateError as error:
+            raise CheckreinError(f"Cannot chat with {self.name}: {error}.") from error
         process = Process()
         try:
-            process.ask("load", folder=str(folder))
+            process.ask("load", folder=str(folder), template=self.template.source)
         except BaseException as error:
             process.close()
             if not isinstance(error, EngineError):
@@ -82,10 +92,10 @@ class Engine:
 class Job:
     """Work that holds the engine on a thread of its own, so a slow reader holds up nobody.
 
-    `work` is given a function that asks the worker, and one that reports to the reader.
+    `work` is given the chat template, a way to ask the worker, and a way to report to the reader.
     """
 
-    def __init__(self, engine: Engine, work: Callable[[Ask, Callable[[Any], None]], None]) -> None:
+    def __init__(self, engine: Engine, work: Work) -> None:
         self.reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._guard = threading.Lock()
         self._cancelled = False
@@ -100,14 +110,14 @@ class Job:
             if self._busy:
                 self._busy.kill()
 
-    def _run(self, engine: Engine, work: Callable[[Ask, Callable[[Any], None]], None]) -> None:
+    def _run(self, engine: Engine, work: Work) -> None:
         with engine.turn() as process:
             with self._guard:
                 if self._cancelled:
                     return
                 self._busy = process
             try:
-                work(partial(engine.ask, process), self.reports.put)
+                work(engine.template, partial(engine.ask, process), self.reports.put)
             finally:
                 with self._guard:
                     self._busy = None

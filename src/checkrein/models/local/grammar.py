@@ -1,10 +1,11 @@
 """The grammar of a reply: free prose, or calls whose names and arguments fit the tools."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from checkrein.models.listing import Schema, parameters
+from checkrein.models.local.prompt import Prompt
 from checkrein.models.protocol import CLOSE, OPEN
 
 MAX_CALLS = 8  # in one reply; a small model that goes past this is looping
@@ -15,23 +16,27 @@ INVENTED = '"arguments": null}'
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def grammar(tools: Sequence[dict[str, Any]], opening: str | None, any_name: bool = False) -> str:
-    """A Lark grammar of calls, of prose that starts with `opening`, or of either.
+def grammar(prompt: Prompt, tokens: Mapping[str, int]) -> str:
+    """A Lark grammar of calls, of prose, or of either. With both, the first token decides.
 
-    With both, the first token decides. `any_name` lets a call be `INVENTED`.
+    `tokens` are those that were added to the model's vocabulary. A grammar names them by number.
     """
     choices, rules = [], []
-    if tools:
-        calls = [_call(tool) for tool in tools]
-        calls += [_closed({"type": "string"}, {"type": "null"})] if any_name else []
-        listed = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "maxItems": MAX_CALLS}
-        choices.append(f'"{OPEN}" calls "{CLOSE}"')
-        rules.append(f"calls: %json {json.dumps({'x-guidance': _SPACING, **listed})}")
-    if opening is not None:
-        # A reply that opens in lower case is a call without its tags, and one in quotes an echo.
-        first = json.dumps(opening, ensure_ascii=False) if opening else r"/[^<\x22a-z\s]/"
+    if prompt.prose is not None:
         choices.append("PROSE")
-        rules.insert(0, rf"PROSE: {first} /(.|\n)*/")
+        rules.append(f"PROSE: {prompt.prose}")
+    if prompt.tools:
+        calls = [_call(tool) for tool in prompt.tools]
+        calls += [_closed({"type": "string"}, {"type": "null"})] if prompt.any_name else []
+        start, end = (f"<[{tokens[tag]}]>" if tag in tokens else f'"{tag}"' for tag in (OPEN, CLOSE))
+        body: Schema = {"anyOf": calls}
+        if prompt.native:
+            choices.append(rf'call ("\n" call){{0,{MAX_CALLS - 1}}}')
+            rules.append(rf'call: {start} "\n" body "\n" {end}')
+        else:
+            choices.append(f"{start} body {end}")
+            body = {"type": "array", "items": body, "minItems": 1, "maxItems": MAX_CALLS}
+        rules.append(f"body: %json {json.dumps({'x-guidance': _SPACING, **body})}")
     return "\n".join([f"start: {' | '.join(choices)}", *rules])
 
 

@@ -9,9 +9,9 @@ import json
 import mmap
 import os
 import queue
-import re
 import signal
 import sys
+import tempfile
 import threading
 from contextlib import suppress
 from functools import partial
@@ -70,31 +70,35 @@ class Worker:
         return {"folder": cached()}
 
     def convert(self, source: str, target: str, quantisation: str) -> dict[str, Any]:
+        """The engine's own conversion, which knows more architectures than ours."""
         from mistralrs import Runner, Which
 
         which: Any = Which.Plain(model_id=source, write_uqff=str(Path(target, "model.uqff")))
         Runner(which, in_situ_quant=quantisation, token_source="none")
         return {}
 
-    def load(self, folder: str) -> dict[str, Any]:
+    def load(self, folder: str, template: str) -> dict[str, Any]:
         from mistralrs import Runner, Which
 
         shards = sorted(str(shard.resolve()) for shard in Path(folder).glob("*.uqff"))
         which: Any = Which.Plain(model_id=folder, from_uqff=shards)
-        self.runner = Runner(which, token_source="none")
+        with tempfile.TemporaryDirectory() as scratch:
+            # Prompts arrive rendered. The engine still looks in the template's text to learn how
+            # the model marks its reasoning, so that text stays, as a comment.
+            file, comment = Path(scratch, "template.jinja"), template.replace("#}", "")
+            file.write_text("{{ messages[0].content }}{# " + comment + " #}", encoding="utf-8")
+            self.runner = Runner(which, jinja_explicit=str(file), token_source="none")
         _release(shards)
-        added = json.loads(Path(folder, "tokenizer.json").read_bytes()).get("added_tokens", [])
-        special = [re.escape(token["content"]) for token in added if token.get("special")]
-        self.control = re.compile("|".join(special) or "(?!)")
         return {}
 
-    def generate(
-        self, messages: list[dict[str, str]], lean: dict[str, float], **request: Any
-    ) -> dict[str, Any]:
+    def generate(self, text: str, lean: dict[str, float], **settings: Any) -> dict[str, Any]:
         """`lean` is added to the logits of single tokens, which are given as text."""
-        bias = {self._tokens(text)[-1]: by for text, by in lean.items()}
-        kind = "lark" if request["grammar"] else None
-        for chunk in self._stream(messages, logit_bias=bias or None, grammar_type=kind, **request):
+        from mistralrs import ChatCompletionRequest
+
+        bias = {self.runner.tokenize_text(t, False, None)[-1]: by for t, by in lean.items()}
+        settings |= {"logit_bias": bias or None, "grammar_type": settings["grammar"] and "lark"}
+        request = ChatCompletionRequest(messages=text, model="default", stream=True, **settings)
+        for chunk in self.runner.send_chat_completion_request(request):
             choice = chunk.choices[0]
             self.send(text=choice.delta.content or "")
             if choice.finish_reason:
@@ -104,17 +108,6 @@ class Worker:
                     "output_tokens": chunk.usage.completion_tokens,
                 }
         raise RuntimeError("the engine stopped in the middle of a reply")
-
-    def _stream(self, messages: list[dict[str, str]], **settings: Any) -> Any:
-        from mistralrs import ChatCompletionRequest
-
-        for message in messages:
-            message["content"] = self.control.sub(_defuse, message["content"])
-        request = ChatCompletionRequest(messages=messages, model="default", stream=True, **settings)
-        return iter(self.runner.send_chat_completion_request(request))
-
-    def _tokens(self, text: str) -> list[int]:
-        return list(self.runner.tokenize_text(text, False, None))
 
 
 def _release(files: list[str]) -> None:
@@ -127,11 +120,6 @@ def _release(files: list[str]) -> None:
                 start, end = (int(address, 16) for address in span.split("-"))
                 size = ctypes.c_size_t(end - start)
                 ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
-
-
-def _defuse(token: "re.Match[str]") -> str:
-    """Text that spells a control token, such as the end of a turn, must not become one."""
-    return f"{token[0][0]} {token[0][1:]}"
 
 
 def _listen(requests: "queue.SimpleQueue[bytes]") -> None:

@@ -1,0 +1,59 @@
+"""Weights as Q4_K blocks, the one 4-bit format that the engine computes quickly on a CPU.
+
+A block has 8 groups of 32 weights. A weight is stored as a level from 0 to 15, and stands for
+`level * step - drop`. Each group has its own step and drop, of 6 bits each.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+BLOCK, _GROUP, _TOP = 256, 32, 15
+_REFITS = 2
+
+
+def q4_k(weights: Floats) -> Bytes:
+    """One row of 144 bytes for each block of `weights`."""
+    # With a group in each column, numpy works along long rows, which is several times quicker.
+    groups = np.ascontiguousarray(weights.reshape(-1, _GROUP).T)
+    step, drop = _fitted(groups)
+    step_unit, steps, step = _in_six_bits(step)
+    drop_unit, drops, drop = _in_six_bits(drop)
+    levels = _levels(groups, step, drop).astype(np.uint8)
+    paired = (levels[:, 0::2] | levels[:, 1::2] << 4).T.reshape(-1, BLOCK // 2)
+    # The last four steps and drops are split up, to fill the spare bits of the first four.
+    scales = [
+        steps[:, :4] | steps[:, 4:] >> 4 << 6,
+        drops[:, :4] | drops[:, 4:] >> 4 << 6,
+        steps[:, 4:] & 15 | drops[:, 4:] << 4,
+    ]
+    return np.hstack([step_unit, drop_unit, *scales, paired], dtype=np.uint8)
+
+
+def _fitted(groups: Floats) -> tuple[Floats, Floats]:
+    """Each group's step and drop: first from its range, then by least squares."""
+    drop = np.maximum(-groups.min(axis=0), 0)
+    step, mean = (groups.max(axis=0) + drop) / _TOP, groups.mean(axis=0)
+    for _ in range(_REFITS):
+        levels = _levels(groups, step, drop)
+        middle = levels.mean(axis=0)
+        levels -= middle
+        spread = np.einsum("ij,ij->j", levels, levels)
+        np.divide(np.einsum("ij,ij->j", levels, groups), spread, out=step, where=spread > 0)
+        drop = np.maximum(step * middle - mean, 0)
+    return step, drop
+
+
+def _levels(groups: Floats, step: Floats, drop: Floats) -> Floats:
+    levels: Floats = (groups + drop) / np.where(step > 0, step, np.inf)
+    return levels.round(out=levels).clip(0, _TOP, out=levels)
+
+
+def _in_six_bits(values: Floats) -> tuple[Bytes, Bytes, Floats]:
+    """For each block a 16-bit unit, its 8 values as multiples of that, and what those come to."""
+    blocks = values.reshape(-1, BLOCK // _GROUP)
+    unit = (blocks.max(axis=1, keepdims=True) / 63).astype(np.float16)
+    multiples = (blocks / np.where(unit > 0, unit, np.inf)).round().clip(0, 63)
+    return unit.view(np.uint8), multiples.astype(np.uint8), (multiples * unit).ravel()
