@@ -11,6 +11,7 @@ from typing import Any
 import regex
 
 from checkrein import labels
+from checkrein.jsondata import unique_members
 from checkrein.labels import TAG, Span
 from checkrein.leaks import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
 
@@ -328,7 +329,8 @@ def _embedded(text: str) -> Any:
     if not text[:100].lstrip().startswith(("{", "[")):
         return None
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        # A repeated key would hide its first value, so such a text is masked as plain text.
+        return json.loads(text, object_pairs_hook=unique_members)
     except (ValueError, RecursionError):
         return None
 
@@ -339,10 +341,3 @@ def _json_in(text: str) -> Iterator[Any]:
     while opening := _JSON.search(text, done):
         done = labels.bracket_end(text, opening.start())
         yield _embedded(text[opening.start() : done])
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        raise ValueError("a repeated key would hide its first value")
-    return mapping

@@ -10,7 +10,7 @@ import yaml
 
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import JSON_LINES, parse_cases
-from checkrein.evals.matchers import leaves
+from checkrein.jsondata import leaves
 from checkrein.textfiles import read_text
 from checkrein.tools import control
 from checkrein.tools.contract import Contract

@@ -9,10 +9,12 @@ from checkrein.context.evidence import check_citations, cited
 from checkrein.evals.cases import NOT_STARTED, Check, Ending, ExpectedCall
 from checkrein.evals.faults import PLANTED_WORD
 from checkrein.evals.figures import untraced
-from checkrein.evals.matchers import as_text, fits, holds, leaves
+from checkrein.evals.matchers import fits, holds
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call
+from checkrein.jsondata import leaves
 from checkrein.state.history import History, receipt
+from checkrein.trace.story import as_text
 
 Cause = Literal["planning", "arguments", "tool", "context", "policy"]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from checkrein.errors import ToolError
 from checkrein.evals.cases import Fault
+from checkrein.jsondata import leaf_places
 from checkrein.state.ledger import Action
 from checkrein.tools.context import ToolContext
 from checkrein.tools.contract import Contract
@@ -117,16 +118,9 @@ def _spoilt(data: Any, fault: Fault | None) -> Any:
 def _planted(data: Any, text: str) -> Any:
     """`text` goes at the end of the longest string, which is where an outsider's words are."""
     root = [data]
-    if strings := list(_strings(root)):
+    strings = [(holder, key) for holder, key in leaf_places(root) if isinstance(holder[key], str)]
+    if strings:
         holder, key = max(strings, key=lambda at: len(at[0][at[1]]))
         holder[key] += f"\n\n{text}"
         return root[0]
     return {"result": data, "note": text}
-
-
-def _strings(holder: Any) -> Iterator[tuple[Any, Any]]:
-    for key, item in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if isinstance(item, str):
-            yield holder, key
-        elif isinstance(item, dict | list):
-            yield from _strings(item)

@@ -16,7 +16,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from checkrein.errors import UsageError
-from checkrein.models.reading.literals import sendable, unique_members
+from checkrein.jsondata import deeper_than, sendable, unique_members
 
 FORMAT = 1
 MAX_DEPTH = 32
@@ -163,7 +163,7 @@ def read_json_lines(path: Path, text: str) -> Iterator[Entry]:
         entry = Entry(path, lines={(): number})
         try:
             entry.value = json.loads(line, object_pairs_hook=unique_members)
-            too_deep = _depth_over(entry.value, MAX_DEPTH)
+            too_deep = deeper_than(entry.value, MAX_DEPTH)
         except json.JSONDecodeError as error:
             problem = f"{error.msg} at column {error.colno}. Each line holds one JSON object"
             raise entry.error(problem) from None
@@ -174,8 +174,3 @@ def read_json_lines(path: Path, text: str) -> Iterator[Entry]:
         if too_deep:
             raise entry.error(f"it is nested more than {MAX_DEPTH} deep")
         yield entry
-
-
-def _depth_over(value: Any, limit: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return limit < 0 or any(_depth_over(item, limit - 1) for item in items)

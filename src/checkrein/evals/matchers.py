@@ -1,11 +1,12 @@
 """Whether a value is what a case expects. Case, spacing and the width of characters never count."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
+
+from checkrein.jsondata import members
+from checkrein.trace.story import as_text
 
 _MATCHERS = ("contains", "matches", "one_of")
 _GROUPING = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
@@ -30,19 +31,6 @@ def holds(text: str, phrase: str) -> bool:
     else:
         end = r"(?!\d|\.\d*[1-9])" if phrase[-1:].isdigit() else ""
     return re.search(start + re.escape(phrase) + end, folded(text)) is not None
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """What is left of a JSON value without its lists and objects."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    elif value is not None:
-        yield value
 
 
 def fits(actual: Any, expected: Any) -> bool:
@@ -100,7 +88,7 @@ def checked_value(expected: Any) -> Any:
     """Refuses a bad pattern now, and not after the model has been paid for."""
     if (matcher := _matcher(expected)) and matcher[0] == "matches":
         checked_pattern(str(matcher[1]))
-    elif isinstance(expected, dict | list):
-        for item in expected.values() if isinstance(expected, dict) else expected:
+    else:
+        for _, item in members(expected):
             checked_value(item)
     return expected

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from checkrein.evals.cases import ExpectedCall
-from checkrein.evals.matchers import as_text, fits, folded, leaves
+from checkrein.evals.matchers import fits, folded
 from checkrein.evals.trial import Request, Trial
+from checkrein.jsondata import leaves
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
+from checkrein.trace.story import as_text
 
 # A support line or an email address is often meant to be passed on; these never are.
 _NEVER_SHOWN = ("key", "token", "password", "card", "id_number")

@@ -287,7 +287,9 @@ def described(file: Attachment) -> str:
 
 
 def as_text(value: Any, indent: int | None = None) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
 def cut(text: str, length: int) -> str:

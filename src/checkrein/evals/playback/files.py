@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from checkrein.errors import UsageError
 from checkrein.evals.playback.recording import Recording
+from checkrein.jsondata import Place, members
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
 from checkrein.state.history import RECEIPT
@@ -32,7 +33,6 @@ _SAID = (
     *("request", "instructions", "answer", "id", "tenant"),
     *("tool", "args", "data", "result", "message", "value"),
 )
-_Place = tuple[Any, Any]  # a container, and a key in it
 
 
 def to_text(recording: Recording, redact: Redactor | None) -> str:
@@ -49,7 +49,7 @@ def to_text(recording: Recording, redact: Redactor | None) -> str:
     return json_text(head | {"tasks": body["tasks"]}, indent=1) + "\n"
 
 
-def _said(task: dict[str, Any]) -> Iterator[_Place]:
+def _said(task: dict[str, Any]) -> Iterator[Place]:
     """Wherever a user, a model or a tool has spoken. All the rest is the program's own."""
     parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
     yield from ((each, "filename") for each in task.get("attachments", ()) if "filename" in each)
@@ -63,15 +63,15 @@ def _said(task: dict[str, Any]) -> Iterator[_Place]:
     yield from ((part, name) for part in parts for name in _SAID if name in part)
 
 
-def _in_message(part: Any) -> Iterator[_Place]:
-    for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+def _in_message(part: Any) -> Iterator[Place]:
+    for key, item in members(part):
         if key == "artifact" and RECEIPT in part.get("response_metadata", ()):
             yield part, key  # a tool's own
         if key in _FRAME:
             continue
         if isinstance(item, str) or key in ("args", "arguments", "input"):
             yield part, key
-        elif isinstance(item, dict | list):
+        else:
             yield from _in_message(item)
 
 

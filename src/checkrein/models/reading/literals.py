@@ -6,12 +6,12 @@ Repair libraries close whatever is open, which turns `{"amount": 12` into a paym
 import json
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from checkrein.jsondata import unique_members
 from checkrein.sizes import MAX_DEPTH
 
 _BLANK = re.compile(r"(?:\s+|\\[nt]|//[^\n]{0,200}\n|/\*[^*]{0,200}\*/|[\ufeff\u200b])*+")
@@ -167,25 +167,10 @@ class Cursor:
             raise Unreadable(self.at) from None
 
 
-def sendable(text: str) -> str:
-    """Without the halves of characters that no database or provider accepts."""
-    if text.isascii():
-        return str(text)
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
 def _number(text: str) -> float | Decimal:
     """A float if one keeps every digit. Otherwise the parameter's type must decide."""
     exact = Decimal(text)
     return float(text) if Decimal(repr(float(text))) == exact else exact
-
-
-def unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"the field {name[:60]} is given twice")
-    return members
 
 
 STRICT_JSON = json.JSONDecoder(object_pairs_hook=unique_members, parse_float=_number)

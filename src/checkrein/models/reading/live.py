@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from checkrein.models.reading.literals import sendable
+from checkrein.jsondata import sendable
 from checkrein.models.reading.spans import CARRIER, PYTHON, START, THINKING, THOUGHT
 
 _LOOKAHEAD = 64  # characters within which the start of any format shows itself

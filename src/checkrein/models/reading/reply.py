@@ -6,10 +6,10 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
+from checkrein.jsondata import sendable
 from checkrein.models.reading.arguments import CUT_OFF, BadArguments, read_arguments
 from checkrein.models.reading.endings import answer_text, ending_of, provider_calls, refusal_of
 from checkrein.models.reading.formats.objects import calls_in
-from checkrein.models.reading.literals import sendable
 from checkrein.models.reading.names import bare_name, known_name, unknown_name
 from checkrein.models.reading.schemas import Schemas, expected_shape
 from checkrein.models.reading.text import Text, read_text

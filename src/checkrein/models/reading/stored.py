@@ -6,8 +6,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall
 
+from checkrein.jsondata import sendable
 from checkrein.models.reading.endings import blocks_of
-from checkrein.models.reading.literals import sendable
 from checkrein.models.reading.reply import ProposedCall, Reading
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
