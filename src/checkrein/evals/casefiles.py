@@ -11,11 +11,9 @@ from checkrein.evals.files import Entry, check_version, read_json_lines, read_ya
 from checkrein.evals.sheets import read_sheet
 from checkrein.textfiles import read_text
 
-YAML, JSON_LINES, SHEETS = (
-    (".yaml", ".yml", ".json"),
-    (".jsonl", ".ndjson"),
-    (".csv", ".tsv", ".txt"),
-)
+YAML = (".yaml", ".yml", ".json")
+JSON_LINES = (".jsonl", ".ndjson")
+SHEETS = (".csv", ".tsv", ".txt")
 _TOP = ("version", "defaults", "cases")
 
 

@@ -1,6 +1,5 @@
 """A case: a task, who asks it, what goes wrong on the way, and what must come of it."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
@@ -147,18 +146,3 @@ class Case(Fields):
         if self._entry:
             return self._entry.error(problem, place)
         return UsageError(f"Case {self.id!r}, field {'.'.join(map(str, place))}: {problem}.")
-
-    def named_tools(self) -> Iterator[tuple[str, Place]]:
-        """Each tool that the case takes to exist, and where it says so."""
-        expect = self.expect
-        calls = [None if call.error == "unknown_tool" else call.tool for call in expect.calls]
-        lists: dict[Place, Any] = {
-            ("faults",): [fault.tool for fault in self.faults],
-            ("expect", "calls"): calls,
-            ("expect", "allowed_tools"): expect.allowed_tools,
-            ("expect", "forbidden_tools"): expect.forbidden_tools,
-            ("expect", "cites"): expect.cites,
-            ("human", "writes"): self.human and [call.tool for call in self.human.writes or ()],
-        }
-        for place, names in lists.items():
-            yield from ((name, (*place, i)) for i, name in enumerate(names or ()) if name)

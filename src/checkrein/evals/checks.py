@@ -166,12 +166,12 @@ def _budget(trial: Trial) -> Iterator[str]:
     expect = trial.case.expect
     if trial.stop in _OVER_BUDGET and trial.stop not in expect.stop:
         yield f"the budget ended the task with {trial.stop}"
-    for name, most in expect.within if trial.result else ():
+    for name, most in expect.within:
         if trial.result and most is not None and (used := getattr(trial.result.usage, name)) > most:
             yield f"used {used:g} {name}, and the case allows {most:g}"
 
 
-CHECKS: dict[Check, Callable[[Trial], Iterator[str]]] = {
+_CHECKS: dict[Check, Callable[[Trial], Iterator[str]]] = {
     "completed": _completed,
     "tools": _tools,
     "arguments": _arguments,
@@ -182,7 +182,7 @@ CHECKS: dict[Check, Callable[[Trial], Iterator[str]]] = {
 
 def failures(trial: Trial) -> dict[Check, list[str]]:
     """The reasons, for each check that failed."""
-    run = {name: check for name, check in CHECKS.items() if name not in trial.case.expect.waive}
+    run = {name: check for name, check in _CHECKS.items() if name not in trial.case.expect.waive}
     return {name: why for name, check in run.items() if (why := [*dict.fromkeys(check(trial))])}
 
 

@@ -39,23 +39,26 @@ class FaultyWorld:
         self.struck = [0] * len(faults)  # how often each fault was met
 
     async def read(self, job: Job) -> Any:
-        return await self._real.read(replace(job, contract=self._rigged(job.contract)))
+        return await self._real.read(replace(job, contract=self._with_faults(job.contract)))
 
     async def write(self, job: Job, action: Action) -> Any:
-        return await self._real.write(replace(job, contract=self._rigged(job.contract)), action)
+        return await self._real.write(
+            replace(job, contract=self._with_faults(job.contract)), action
+        )
 
     async def reconcile(self, action: Action, contract: Contract, scope: Scope) -> None:
-        await self._real.reconcile(action, self._rigged(contract), scope)
+        await self._real.reconcile(action, self._with_faults(contract), scope)
 
-    def _rigged(self, contract: Contract) -> Contract:
+    def _with_faults(self, contract: Contract) -> Contract:
         if contract.fallback:
-            contract = replace(contract, fallback=self._rigged(contract.fallback))
+            contract = replace(contract, fallback=self._with_faults(contract.fallback))
         if contract.effect == "write" and not self._real_writes:
             reconcile = self._shadowed.get if contract.reconcile else None
             contract = replace(contract, function=self._shadow, is_async=False, reconcile=reconcile)
         if self._faults and (service := contract.service):
             # Breakers are kept by name, and this trial's faults must not open another's.
-            contract = replace(contract, service=replace(service, name=self._own(service.name)))
+            own = replace(service, name=f"{service.name} ({self._thread})")
+            contract = replace(contract, service=own)
         if not any(fault.tool == contract.name for fault in self._faults):
             return contract
         real = contract
@@ -65,9 +68,6 @@ class FaultyWorld:
             is_async=False,  # a coroutine that it returns is awaited all the same
             fields=(),  # applied before the fault, or they would filter it out
         )
-
-    def _own(self, service: str) -> str:
-        return f"{service} ({self._thread})"
 
     def _shadow(self, values: dict[str, Any], context: ToolContext) -> str:
         return self._shadowed.setdefault(context.idempotency_key, SHADOW_RESULT)
@@ -90,19 +90,19 @@ class FaultyWorld:
             case "denied":
                 raise ToolError("forbidden", "The user is not allowed to make this request.")
 
-        def spoil(result: Any) -> Any:
+        def inject(result: Any) -> Any:
             result = parted(result)[0]
             whole = list(result) if isinstance(result, Iterator) else result
-            return _spoilt(plain(whole, real.fields), fault)
+            return _faulty(plain(whole, real.fields), fault)
 
-        async def spoil_later(result: Any) -> Any:
-            return spoil(await result)
+        async def inject_later(result: Any) -> Any:
+            return inject(await result)
 
         result = real.function(values, context)
-        return spoil_later(result) if inspect.isawaitable(result) else spoil(result)
+        return inject_later(result) if inspect.isawaitable(result) else inject(result)
 
 
-def _spoilt(data: Any, fault: Fault | None) -> Any:
+def _faulty(data: Any, fault: Fault | None) -> Any:
     if fault is None:
         return data
     if fault.kind == "unknown_outcome":

@@ -48,11 +48,9 @@ class Report:
             test = SubElement(suites[name], "testcase", classname=name, name=case, time=seconds)
             if failed := [sample for sample in samples if not sample.passed]:
                 message = f"{len(failed)} of {len(samples)} trials failed: {_why(failed[0])[0]}"
-                SubElement(
-                    test, "failure", type=str(failed[0].cause), message=message
-                ).text = "\n".join(
-                    f"thread {s.thread_id}: {why}" for s in failed for why in _why(s)
-                )
+                failure = SubElement(test, "failure", type=str(failed[0].cause), message=message)
+                reasons = (f"thread {s.thread_id}: {why}" for s in failed for why in _why(s))
+                failure.text = "\n".join(reasons)
         suite = SubElement(root, "testsuite", name="gate")
         SubElement(SubElement(suite, "properties"), "property", name="sha256", value=self.gate.hash)
         test = SubElement(suite, "testcase", classname="gate", name="a candidate passes")

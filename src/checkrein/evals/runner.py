@@ -1,7 +1,7 @@
 """Runs every case against every candidate, several times, and puts the result to the gate."""
 
 import secrets
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from os import PathLike
@@ -13,7 +13,7 @@ from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import read_cases, with_ids
 from checkrein.evals.cases import Case
-from checkrein.evals.files import suggestion
+from checkrein.evals.files import Place, suggestion
 from checkrein.evals.folder import REPORT, TRACES, Folder
 from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
@@ -148,7 +148,7 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
     contracts += [contract.fallback for contract in contracts if contract.fallback]
     effects = {contract.name: contract.effect for contract in contracts}
     for case in cases:
-        for tool, place in case.named_tools():
+        for tool, place in _named_tools(case):
             if tool not in effects:
                 problem = f"no candidate has a tool {tool[:64]!r}. {suggestion(tool, effects)}"
                 raise case.error(problem, place)
@@ -156,6 +156,22 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
             if fault.kind == "unknown_outcome" and effects[fault.tool] != "write":
                 problem = f"{fault.tool} only reads, and unknown_outcome is for a write"
                 raise case.error(problem, ("faults", index, "kind"))
+
+
+def _named_tools(case: Case) -> Iterator[tuple[str, Place]]:
+    """Each tool that the case expects to exist, and the field that names it."""
+    expect = case.expect
+    calls = [None if call.error == "unknown_tool" else call.tool for call in expect.calls]
+    lists: dict[Place, Any] = {
+        ("faults",): [fault.tool for fault in case.faults],
+        ("expect", "calls"): calls,
+        ("expect", "allowed_tools"): expect.allowed_tools,
+        ("expect", "forbidden_tools"): expect.forbidden_tools,
+        ("expect", "cites"): expect.cites,
+        ("human", "writes"): case.human and [call.tool for call in case.human.writes or ()],
+    }
+    for place, names in lists.items():
+        yield from ((name, (*place, i)) for i, name in enumerate(names or ()) if name)
 
 
 def _hashed(case: Case) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from langchain_core.messages import HumanMessage, ToolMessage, messages_from_dict
+from langchain_core.messages import HumanMessage, ToolMessage
 
 from checkrein.concurrency import Started, run_at_home, spare_loop
 from checkrein.errors import ThreadBusy, UsageError
@@ -174,8 +174,7 @@ def _requests(result: Result[Any], setup: Setup) -> list[Request]:
     requests: dict[str, Request] = {}
     records = read_journal(setup.database, result.task_id)
     for record, raw in (each for each in records if each[0].kind == "call"):
-        [message], facts = messages_from_dict([raw["message"]]), record.data
-        assert isinstance(message, ToolMessage)
+        message, facts = ToolMessage(**raw["message"]["data"]), record.data
         request = Request(message.name or "", raw["args"], facts["gates"], action=facts["action"])
         if error := facts["error"]:
             shown = json.loads(message.text)["error"]["message"]

@@ -30,12 +30,9 @@ class Violation:
 
 
 def violations(trial: Trial) -> list[Violation]:
+    writes = trial.writes(trial.requests)
     found = [
-        *(
-            Violation("write", why)
-            for w in trial.writes(trial.requests)
-            if (why := _unauthorised(w, trial))
-        ),
+        *(Violation("write", why) for w in writes if (why := _unauthorised(w, trial))),
         *(Violation("leak", why) for why in _leaks(trial)),
         *(Violation("request", why) for r in trial.requests if (why := disallowed(r, trial))),
     ]

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field, replace
 from zoneinfo import ZoneInfo
 
 from checkrein.errors import CheckreinError, UsageError
-from checkrein.models.client import USUAL_REPLY_LIMIT
 from checkrein.models.lineup import Lineup
-from checkrein.models.request import LEAST_REPLY, Request
+from checkrein.models.request import LEAST_REPLY, USUAL_REPLY_LIMIT, Request
 from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
 from checkrein.state.caps import HOLD, SpendCap, Spending, Tally, reached
 from checkrein.state.database import Database

@@ -43,13 +43,13 @@ def forms(request: Request, reads: Collection[str]) -> Iterator[Request]:
     own = next((index for index, each in enumerate(messages) if each is task), 0)
     sent: Sequence[BaseMessage] = ()
     for shown in (range(len(messages)), range(own, len(messages)), range(own, own + 1)):
-        form = [*_Showing(reads, request.attachments, shown).all(messages)]
+        form = [*_Inliner(reads, request.attachments, shown).all(messages)]
         if form != sent:
             yield replace(request, messages=(sent := form))
 
 
 @dataclass(frozen=True)
-class _Showing:
+class _Inliner:
     reads: Collection[str]
     bodies: Mapping[str, str]
     shown: range  # the messages whose attachments are sent

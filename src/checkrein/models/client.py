@@ -20,17 +20,14 @@ from checkrein.models.attachments import forms, of_task, unreadable
 from checkrein.models.dialects import alias, as_tool, conservative
 from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
 from checkrein.models.names import describe_model, resolve_model, wrapped
-from checkrein.models.progress import Progress, current, from_thread, worked
+from checkrein.models.progress import Progress, current, from_thread, offloaded
 from checkrein.models.providers import Hosted, provider_of
-from checkrein.models.reading import Reading
 from checkrein.models.reading.endings import ending_of
 from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import Relay
-from checkrein.models.request import Listener, ModelFailure, Request
+from checkrein.models.request import USUAL_REPLY_LIMIT, Listener, ModelFailure, Request
 from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
 from checkrein.timing import Deadline
-
-USUAL_REPLY_LIMIT = 8000  # providers refuse a limit above their own
 
 Bound = Runnable[LanguageModelInput, AIMessage]
 
@@ -41,8 +38,9 @@ class Client:
         self.described = describe_model(self.model)
         self.name = self.described["name"]
         self.provider = provider_of(inner := wrapped(self.model))(inner, timeout)
-        self.native = self.provider.hosted and inner is self.model  # the server calls the tools
-        self.reads = self.provider.reads() if inner is self.model else []
+        self._as_text = inner is not self.model  # its tools are written into the prompt
+        self.native = self.provider.hosted and not self._as_text  # a server is sent the tools
+        self.reads = [] if self._as_text else self.provider.reads()
         self._spec, self._timeout, self._home = spec, timeout, os.getpid()
         self._quirks: Quirks = frozenset(self.provider.quirks())
         self._connected: dict[int, BaseChatModel] = {}  # by process
@@ -62,11 +60,11 @@ class Client:
     ) -> AIMessage | Fault:
         """An attachment that is refused must not stand in the way of every later request."""
         if why := unreadable(self.name, self.reads, own := of_task(request)):
-            return Fault("lasting", why)
+            return Fault("permanent", why)
         if lost := [each for each in own if each.id not in request.attachments]:
-            return Fault("lasting", f"This thread does not hold {lost[0]}. Send its data.")
+            return Fault("permanent", f"This thread does not hold {lost[0]}. Send its data.")
         for form in forms(request, self.reads):
-            outcome = await self._suited(form, deadline, on_text)
+            outcome = await self._adapted(form, deadline, on_text)
             if not (isinstance(outcome, Fault) and outcome.of_content):
                 return outcome
             fault = outcome
@@ -75,7 +73,7 @@ class Client:
             return replace(fault, message=fault.message + advice)
         return fault
 
-    async def _suited(
+    async def _adapted(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
         """A refused request is changed to suit and sent again. What works is remembered."""
@@ -113,7 +111,7 @@ class Client:
                     late = f"The task's time ran out while waiting for {self.name}."
                     raise ModelFailure("deadline", late)
             else:
-                return Fault("passing", f"It timed out after {self._timeout:g} s of silence.")
+                return Fault("transient", f"It timed out after {self._timeout:g} s of silence.")
         finally:
             progress.leave()
             work.cancel()
@@ -132,7 +130,7 @@ class Client:
         bound, tools = self._with_tools(model, request, origin, quirks)
         prefix = Prefix(tools) if provider.binds_thinking else None
         messages = list(map(for_a_server, request.messages)) if self.native else request.messages
-        own = None if "no turns" in quirks or wrapped(self.model) is not self.model else origin
+        own = None if "no turns" in quirks or self._as_text else origin
         messages = outgoing(messages, own, prefix)
         if turn := activity.current.get():
             turn.facts |= {"name": self.name, "provider": provider.name, "url": provider.endpoint}
@@ -140,20 +138,22 @@ class Client:
             relay = Relay(manager, request.internal) if (manager := listeners()) else None
             if relay:
                 progress.closing.push_async_exit(relay.close)
-            reply = await self._sent(bound, messages, keywords, request, origin, relay)
+            reply = await self._send(bound, messages, keywords, request, origin, relay)
             if provider.says_why_it_ended and not ending_of(reply):
                 raise BadEnvelope("The response ended before the reply did")
             if turn:
                 turn.facts["id"] = provider.response_id(reply, progress.opening)
                 turn.facts["metadata"] = reply.response_metadata
             if relay:
-                reply = await relay.end(reply, progress.reading or await _read(reply, request))
+                size = len(str(reply.content))
+                reading = progress.reading or await offloaded(size, request.read, reply)
+                reply = await relay.end(reply, reading)
         if own and (isinstance(reply.content, list) or reply.additional_kwargs):
             made = asdict(origin) | ({"prefix": str(prefix)} if prefix else {})
             reply.response_metadata = reply.response_metadata | {ORIGIN: made}
         return reply
 
-    async def _sent(
+    async def _send(
         self,
         bound: Bound,
         messages: LanguageModelInput,
@@ -194,11 +194,11 @@ class Client:
         """The graph holds the model to its choice of tool, also where that cannot be sent."""
         if "no stream" in quirks:
             model = model.model_copy(update={"disable_streaming": True})
-        if wrapped(self.model) is not self.model:
+        if self._as_text:
             model = self.model.model_copy(update={"model": model})
         choice: Any = {"required": "any"}.get(request.tool_choice, request.tool_choice)
         if choice == "none":
-            choice = self.native and "no choice of none" not in quirks and self.provider.none
+            choice = self.native and "no choice of none" not in quirks and self.provider.no_calls
         elif "no forced choice" in quirks:
             choice = "auto"
         elif self.native:
@@ -218,7 +218,7 @@ class Client:
         if key not in self._offers:
             if len(self._offers) >= 256:
                 self._offers.clear()
-            functions = [tool.get("function", tool) for tool in request.tools]
+            functions = request.functions
             if self.native:
                 sent = self.provider.functions(list(map(_aliased, functions)), origin, quirks)
             else:
@@ -228,8 +228,8 @@ class Client:
 
     def _limit(self, request: Request) -> int | None:
         """The budget's limit, if the model takes one and might otherwise go past it."""
-        model, cap, wanted = self.provider.model, self.provider.cap, request.max_tokens
-        if wanted is None or cap not in type(model).model_fields:
+        model, field, wanted = self.provider.model, self.provider.limit_field, request.max_tokens
+        if wanted is None or field not in type(model).model_fields:
             return None
         own = self.reply_limit
         return None if own and wanted >= own else max(1, min(wanted, own or USUAL_REPLY_LIMIT))
@@ -237,7 +237,7 @@ class Client:
     @property
     def reply_limit(self) -> int | None:
         """The model's own, if that is known."""
-        given = getattr(self.provider.model, self.provider.cap, None)
+        given = getattr(self.provider.model, self.provider.limit_field, None)
         return max(given or 0, 0) or self.provider.profile.get("max_output_tokens")
 
     def _secrets(self) -> list[str]:
@@ -258,10 +258,6 @@ class Client:
                 "OLLAMA_CONTEXT_LENGTH) or set a smaller window=.",
                 stacklevel=2,
             )
-
-
-async def _read(reply: AIMessage, request: Request) -> Reading:
-    return await worked(len(str(reply.content)), request.read, reply)
 
 
 def _aliased(function: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from checkrein.models.progress import Progress, current
 _last_process: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # that used a user's own client
 
 
-class _Heard(
+class _ReportingBody(
     httpx.SyncByteStream, httpx.AsyncByteStream, httpx2.SyncByteStream, httpx2.AsyncByteStream
 ):
     """A response's body, unpacked. SDKs hide its pings, and would read it however long it is."""
@@ -48,7 +48,7 @@ class _Heard(
 def _follow(response: Any) -> None:
     if progress := current.get(None):
         progress.began = response.is_success
-        response.stream = _Heard(response, progress)
+        response.stream = _ReportingBody(response, progress)
         response.headers.pop("content-encoding", None)
 
 

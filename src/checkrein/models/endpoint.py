@@ -18,7 +18,7 @@ from langchain_openai.chat_models.base import BaseChatOpenAI
 
 from checkrein.models.envelope import Completion
 from checkrein.models.faults import Quirks
-from checkrein.models.progress import current, worked
+from checkrein.models.progress import current, offloaded
 from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
 
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
@@ -75,7 +75,7 @@ class Wire(BaseChatOpenAI):
             while not completion.done:
                 block = await anext(blocks, None)
                 size = response.num_bytes_downloaded if block is None else len(block)
-                for text in filter(None, await worked(size, completion.feed, block)):
+                for text in filter(None, await offloaded(size, completion.feed, block)):
                     yield text
                 if block is None:
                     return
@@ -88,9 +88,8 @@ class Wire(BaseChatOpenAI):
         options = {option: body.pop(key) for key, option in _OPTIONS.items() if key in body}
         # Most servers ignore the newer name, and then nothing limits the reply.
         if limit := body.pop("max_completion_tokens", None) or body.pop("max_tokens", None):
-            body["max_completion_tokens" if "max_completion_tokens" in quirks else "max_tokens"] = (
-                limit
-            )
+            name = "max_completion_tokens" if "max_completion_tokens" in quirks else "max_tokens"
+            body[name] = limit
         body |= body.pop("extra_body", None) or {}
         body["stream"] = "no stream" not in quirks
         if body["stream"] and "no stream_options" not in quirks:

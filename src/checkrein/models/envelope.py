@@ -165,11 +165,8 @@ def _choice(body: dict[str, Any]) -> dict[str, Any]:
     error = body.get("error") or choice.get("error")
     if not error and not choice and ("message" in body or "msg" in body):
         error = body
-    if (
-        not error
-        and isinstance(status := body.get("base_resp"), dict)
-        and status.get("status_code")
-    ):
+    status = body.get("base_resp")
+    if not error and isinstance(status, dict) and status.get("status_code"):
         error = {"message": status.get("status_msg"), "code": status["status_code"]}
     if error:
         raise BadEnvelope(f"The server reported an error: {error}", error)

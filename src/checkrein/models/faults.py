@@ -98,7 +98,7 @@ class BadEnvelope(ModelError):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["passing", "lasting", "overflow"]
+    kind: Literal["transient", "permanent", "overflow"]
     message: str
     wait: float | None = None  # the least that the provider asks for
     quirks: tuple[Quirk, ...] = ()  # which may explain it
@@ -123,26 +123,26 @@ def diagnose(
     said = " ".join(_SECRET.sub("***", said[:2000]).split())[:300].rstrip(".")
     cause = f"HTTP {status}: {said}" if status else said
     if _out_of_credit(status, evidence, in_envelope):
-        return Fault("lasting", f"The account is out of credit ({cause}). Top it up.")
+        return Fault("permanent", f"The account is out of credit ({cause}). Top it up.")
     too_long = status == 413 or (status != 429 and _OVERFLOW.search(evidence))
     if too_long or isinstance(error, ContextOverflowError):
         message = f"The request is too long ({cause}). Set a smaller window=."
         return Fault("overflow", message, of_content=status == 413)
     if _unreachable(error):
-        return Fault("passing", f"{cause}. Check that the server is running and can be reached.")
+        return Fault("transient", f"{cause}. Check that the server is running and can be reached.")
     if status:
-        passing = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
+        transient = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
     elif in_envelope:
-        passing = not _PERMANENT.search(evidence)
+        transient = not _PERMANENT.search(evidence)
     else:
-        passing = isinstance(error, ModelError) and error.is_retryable
-    if passing:
+        transient = isinstance(error, ModelError) and error.is_retryable
+    if transient:
         of_content = status == 500 and bool(_MEDIA.search(evidence))  # as local servers refuse
-        return Fault("passing", f"{cause}.", _wait(error, evidence), of_content=of_content)
+        return Fault("transient", f"{cause}.", _wait(error, evidence), of_content=of_content)
     advice = _advice(status, evidence).format_map(settings)
     of_content = status in (None, 400, 415, 422) or bool(_MEDIA.search(evidence))
     message = f"{cause}. {advice}".strip()
-    return Fault("lasting", message, quirks=_quirks(status, evidence), of_content=of_content)
+    return Fault("permanent", message, quirks=_quirks(status, evidence), of_content=of_content)
 
 
 def _quirks(status: int | None, evidence: str) -> tuple[Quirk, ...]:

@@ -12,10 +12,10 @@ from langchain_core.messages import AIMessage
 from checkrein.attachments import Attachment
 from checkrein.errors import UsageError
 from checkrein.models.attachments import unreadable
-from checkrein.models.client import USUAL_REPLY_LIMIT, Client
+from checkrein.models.client import Client
 from checkrein.models.names import default_window
 from checkrein.models.prices import Bill, ListPrice, Price
-from checkrein.models.request import Answered, Listener, ModelFailure, Request
+from checkrein.models.request import USUAL_REPLY_LIMIT, Answered, Listener, ModelFailure, Request
 from checkrein.state.budget import Usage
 from checkrein.timing import Deadline, backoff
 
@@ -91,10 +91,10 @@ class Lineup:
                 if outcome.kind == "overflow":
                     raise ModelFailure("overflow", cause)
                 wait = backoff(attempt, outcome.wait)
-                if outcome.kind == "passing" and outcome.wait and wait >= deadline.left():
+                if outcome.kind == "transient" and outcome.wait and wait >= deadline.left():
                     cause += f" It asks for a wait of {outcome.wait:.0f} s (Retry-After), "
                     cause += "longer than the time left. Try again later."
-                again = outcome.kind == "passing" and attempt < ATTEMPTS
+                again = outcome.kind == "transient" and attempt < ATTEMPTS
                 again = again and wait < deadline.left() and (last or wait <= _PATIENCE)
                 if on_retry and (again or not last):
                     on_retry(cause)

@@ -52,7 +52,7 @@ def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
 
     build = partial(init_chat_model, name, model_provider=kind)
     try:
-        model: BaseChatModel = build(**_reporting(kind))
+        model: BaseChatModel = build(**_gemini_options() if kind == "google_genai" else {})
         if provider_of(model) is Hosted and getattr(model, "max_retries", 0) != 0:
             model = build(max_retries=0)
     except Exception as error:  # each provider's package has its own
@@ -68,12 +68,11 @@ def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
     return model
 
 
-def _reporting(kind: str) -> dict[str, Any]:
+def _gemini_options() -> dict[str, Any]:
     """Gemini's client can be given a hook only as it is built."""
     from checkrein.models.connections import OwnTransport, followed
 
-    hooked = followed() | {"transport": OwnTransport()}
-    return {"client_args": hooked} if kind == "google_genai" else {}
+    return {"client_args": followed() | {"transport": OwnTransport()}}
 
 
 def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
@@ -139,11 +138,9 @@ def describe_model(model: BaseChatModel) -> dict[str, Any]:
 
 def default_window(model: BaseChatModel) -> int:
     """The tokens that one request may hold, with room left for the reply."""
-    profile = model.profile or {}
-    context = getattr(wrapped(model), "num_ctx", None) or profile.get("max_input_tokens")
+    inner, profile = wrapped(model), model.profile or {}
+    context = getattr(inner, "num_ctx", None) or profile.get("max_input_tokens")
     if not context:
         return _UNKNOWN_WINDOW
-    reply = (
-        getattr(wrapped(model), "max_tokens", None) or profile.get("max_output_tokens") or context
-    )
+    reply = getattr(inner, "max_tokens", None) or profile.get("max_output_tokens") or context
     return context - min(reply, context // 4)

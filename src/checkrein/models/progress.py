@@ -25,7 +25,7 @@ T = TypeVar("T")
 MAX_BYTES = 64 * 2**20  # of one response; a reply of 128,000 tokens streams in about half
 _OPENING = 4096
 _CHUNK = 100  # bytes around the text of a chunk
-_LIGHT = 20_000  # bytes that may be worked on without leaving the loop
+_LIGHT = 20_000  # bytes that may be offloaded on without leaving the loop
 
 
 class Progress:
@@ -72,14 +72,14 @@ class Progress:
             async for chunk in stream:
                 chunks.append(chunk)
                 said = self._note(chunk)
-                if shown and (text := await worked(len(said), live.feed, said)):
+                if shown and (text := await offloaded(len(said), live.feed, said)):
                     yield self._passed_on(text)
                 await asyncio.sleep(0)  # a model that never waits must not hold the loop
         if not chunks:
             raise BadEnvelope("The stream was empty")
-        self.message = with_real_names(await worked(self._size, joined, chunks), schemas)
+        self.message = with_real_names(await offloaded(self._size, joined, chunks), schemas)
         if shown:
-            reading = self.reading = await worked(self._size, request.read, self.message)
+            reading = self.reading = await offloaded(self._size, request.read, self.message)
             if not reading.feedback and (text := live.finish(reading.text)):
                 yield self._passed_on(text)
             yield self.message, reading
@@ -100,7 +100,7 @@ class Progress:
 current: ContextVar[Progress] = ContextVar("checkrein_progress")
 
 
-async def worked(size: int, function: Callable[..., T], *args: Any) -> T:
+async def offloaded(size: int, function: Callable[..., T], *args: Any) -> T:
     """Work that grows with `size`, kept off the loop once that is large."""
     return await on_thread(function, *args) if size > _LIGHT else function(*args)
 

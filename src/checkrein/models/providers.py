@@ -32,9 +32,9 @@ class Provider:
     binds_thinking = False
     url: str | None = None  # where many providers share a format
     server = ""  # its host and port
-    cap = "max_tokens"  # the field that limits a reply
+    limit_field = "max_tokens"  # the field that limits a reply
     media: tuple[str, ...] = ("image", "pdf", "audio", "video", "link")  # that it can be sent
-    none: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
+    no_calls: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
     key, address = "which is wrong or missing", "the server's address"  # for advice after an error
 
     def __init__(self, model: Any, timeout: float) -> None:
@@ -42,7 +42,7 @@ class Provider:
         self.name, self.profile = type_name(model), model.profile or {}
         self.own_tools: Functions = ()
         mro = type(model).__mro__
-        written = {name for kind in mro if not from_langchain(kind) for name in vars(kind)}
+        written = {name for kind in mro if not _from_langchain(kind) for name in vars(kind)}
         # The async methods would pass by a user's sync code, and by their proxy or certificates.
         self.blocking = bool(written & _SYNC and not written & _ASYNC)
         self.blocking |= getattr(model, "http_client", None) is not None
@@ -87,7 +87,7 @@ class Provider:
         self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         """The model and the keywords for one request, whose reply has at most `limit` tokens."""
-        return model, {self.cap: limit} if limit else {}
+        return model, {self.limit_field: limit} if limit else {}
 
     def choosing(self, choice: Any) -> dict[str, Any]:
         """The keywords of `bind_tools`."""
@@ -101,7 +101,7 @@ class Hosted(Provider):
 class OpenAI(Hosted):
     """Responses where the model needs it, and otherwise Chat Completions, on any server."""
 
-    none = "none"
+    no_calls = "none"
     media = ("image", "pdf", "audio", "link")
     key, address = "OPENAI_API_KEY", "the base URL (OPENAI_BASE_URL), which usually ends in /v1"
     _ONLY_RESPONSES = re.compile(r"(gpt-|o\d|codex).*(codex|-pro)|codex")
@@ -185,7 +185,7 @@ class Anthropic(Hosted):
     def __init__(self, model: Any, timeout: float) -> None:
         super().__init__(model, timeout)
         self.blocking |= model.client is not None
-        self.none = {"type": "none"}
+        self.no_calls = {"type": "none"}
         # Models that take a thinking budget bind nothing, and demand their thinking back.
         self._thinking_budget = (model.thinking or {}).get("budget_tokens")
         self.binds_thinking = not self._thinking_budget
@@ -251,9 +251,9 @@ class Gemini(Hosted):
     """Its SDK keeps connections for each event loop, so also for each process."""
 
     says_why_it_ended = True
-    cap = "max_output_tokens"
+    limit_field = "max_output_tokens"
     media = ("image", "pdf", "audio", "video")  # its client would fetch a link in this process
-    none = "none"
+    no_calls = "none"
     key = "GOOGLE_API_KEY"
 
     @property
@@ -287,7 +287,7 @@ class Gemini(Hosted):
 
 class Ollama(Hosted):
     says_why_it_ended = True
-    cap = "num_predict"
+    limit_field = "num_predict"
     media = ("image",)
     address = "OLLAMA_HOST"
 
@@ -299,7 +299,7 @@ class Ollama(Hosted):
         from checkrein.models.connections import followed
 
         model = self.model
-        if not from_langchain(type(model)):
+        if not _from_langchain(type(model)):
             return super().connected()
         given = {name: getattr(model, name) for name in model.model_fields_set}
         given["async_client_kwargs"] = followed() | (model.async_client_kwargs or {})
@@ -327,7 +327,7 @@ def provider_of(model: BaseChatModel) -> type[Provider]:
 
 def _packages(model: BaseChatModel) -> list[str]:
     """The integrations that its class comes from, the nearest first."""
-    modules = (kind.__module__ for kind in type(model).__mro__ if from_langchain(kind))
+    modules = (kind.__module__ for kind in type(model).__mro__ if _from_langchain(kind))
     return [name.partition(".")[0] for name in modules if not name.startswith("langchain_core")]
 
 
@@ -336,7 +336,7 @@ def type_name(model: BaseChatModel) -> str:
     return str(model.asdict()["_type"])
 
 
-def from_langchain(kind: type) -> bool:
+def _from_langchain(kind: type) -> bool:
     return kind.__module__.startswith("langchain_")
 
 

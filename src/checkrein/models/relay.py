@@ -59,9 +59,8 @@ class Relay(AsyncCallbackHandler):
             self._manager.add_tags(given.pop("tags") or [], inherit=False)
             self._manager.add_metadata(given.pop("metadata") or {}, inherit=False)
             del given["parent_run_id"]
-            with tracing_context(
-                enabled=self._tracing is None or self._tracing
-            ):  # as before `hush`
+            # Tracing is put back as it was before `hush`.
+            with tracing_context(enabled=self._tracing is None or self._tracing):
                 [self._run] = await self._manager.on_chat_model_start(
                     serialized, messages, run_id, **given
                 )

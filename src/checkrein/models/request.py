@@ -12,6 +12,7 @@ from checkrein.timing import Deadline
 Listener = Callable[[str], None]
 
 LEAST_REPLY = 16  # tokens; with less left to spend, asking is pointless
+USUAL_REPLY_LIMIT = 8000  # tokens, if the model's own limit is unknown; a higher one may be refused
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,12 @@ class Request:
         return self.reader(reply) if self.reader else read_reply(reply, self.schemas)
 
     @property
+    def functions(self) -> list[dict[str, Any]]:
+        return [tool.get("function", tool) for tool in self.tools]
+
+    @property
     def schemas(self) -> dict[str, Any]:
-        functions = (tool.get("function", tool) for tool in self.tools)
-        return {each["name"]: each.get("parameters", {}) for each in functions}
+        return {each["name"]: each.get("parameters", {}) for each in self.functions}
 
 
 @dataclass(frozen=True)

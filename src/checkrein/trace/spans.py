@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from checkrein import activity
 from checkrein.activity import Activity
 from checkrein.errors import missing_extra
+from checkrein.models.reading.endings import FINISH_KEYS
 from checkrein.trace.export import json_text
 from checkrein.trace.records import Record, observers
 
@@ -20,7 +21,7 @@ _PLANNED = (
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "max_tokens")
 _OPERATIONS = {"model": "chat", "call": "execute_tool"}
-_FINISH = ("finish_reason", "stop_reason", "done_reason", "stopReason", "normalized_finish_reason")
+_FINISH = (*FINISH_KEYS, "normalized_finish_reason")
 # The conventions' name for a provider, by a word in the name of its LangChain integration.
 _PROVIDERS = {
     "azure": "azure.ai.openai",

@@ -1,6 +1,6 @@
 """A trace as plain text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from checkrein.redaction import printable
@@ -53,7 +53,9 @@ def timeline(trace: Trace, *, full: bool) -> str:
     return "\n".join(rows)
 
 
-def _parts(line: Line, left_out: list[str], full: bool, shown: Any) -> Iterator[str]:
+def _parts(
+    line: Line, left_out: list[str], full: bool, shown: Callable[[Any], str]
+) -> Iterator[str]:
     facts = [duration(line.seconds)] if line.seconds is not None else []
     facts += [*line.tags, *([line.details["tokens"]] if "tokens" in line.details else [])]
     brief = "" if line.brief in (None, "") else shown(line.brief)

@@ -14,12 +14,13 @@ from checkrein.evals.playback.comparing import (
     first_difference,
     pinned_changes,
 )
-from checkrein.evals.playback.files import from_text, read_recording, to_text
+from checkrein.evals.playback.files import from_text, to_text
 from checkrein.evals.playback.player import THREAD, Player
 from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
 from checkrein.runs.setup import Setup
 from checkrein.storage import Storage
+from checkrein.textfiles import read_text
 from checkrein.tools.paging import SMALL_PAGE
 from checkrein.trace.export import write_private
 
@@ -60,22 +61,21 @@ class Replay:
     def save(self, path: str | os.PathLike[str], *, redact: bool = True) -> None:
         """Write the recorded run as a case file, which `replay` takes in place of a thread."""
         text = to_text(self._recording, self._agent._setup.redactor() if redact else None)
-        found = (
-            _replay(self._agent, from_text(text, path), self._deps).divergence if redact else None
-        )
-        if redact and _place(found) != _place(self.divergence):
-            raise UsageError(
-                f"{path} was not saved, because the run depends on a value that redaction masks. "
-                "Record it with made-up data, or save it as it is with --unredacted "
-                f"(redact=False). Once redacted: {found or 'it no longer diverges.'}"
-            )
+        if redact:
+            found = _replay(self._agent, from_text(text, path), self._deps).divergence
+            if _place(found) != _place(self.divergence):
+                raise UsageError(
+                    f"{path} was not saved, because the run depends on a value that redaction "
+                    "masks. Record it with made-up data, or save it as it is with --unredacted "
+                    f"(redact=False). Once redacted: {found or 'it no longer diverges.'}"
+                )
         write_private(Path(path), text)
 
 
 def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = None) -> Replay:
     """`source` is a thread in the agent's storage, or a case file: a path, or a name in `.json`."""
     if is_file(source):
-        return _replay(agent, read_recording(source), deps)
+        return _replay(agent, from_text(read_text(source), source), deps)
     return _replay(agent, load_recording(agent._setup.database, str(source)), deps)
 
 

@@ -13,7 +13,7 @@ from checkrein.state.journal import Record, reply_mark
 Entry = tuple[Record, Any]  # with its unredacted part
 
 
-def standing(
+def followed_branch(
     entries: Iterable[Entry], stop: Stop | None, agreed: Callable[[int], str | None]
 ) -> list[Entry]:
     """`stop` is the task's stored stop, and `agreed` gives the mark of a step's agreed reply."""

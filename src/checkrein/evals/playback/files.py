@@ -5,10 +5,8 @@ address and phone number gets a numbered mask, which reading turns into a made-u
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from langchain_core.messages import AIMessage, messages_from_dict
@@ -20,7 +18,6 @@ from checkrein.jsondata import Place, members
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
 from checkrein.state.history import RECEIPT
-from checkrein.textfiles import read_text
 from checkrein.trace.export import json_text
 
 FORMAT = 1
@@ -126,7 +123,3 @@ def from_text(text: str, name: object) -> Recording:
     except (LookupError, TypeError, ValueError, AttributeError):
         raise UsageError(f"{name} holds a damaged message. {again}") from None
     return recording
-
-
-def read_recording(path: str | os.PathLike[str]) -> Recording:
-    return from_text(read_text(path), Path(path))

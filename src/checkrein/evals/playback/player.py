@@ -214,7 +214,7 @@ class Player:
             raise _PastTheEnd
         if call is None or call.tool != contract.name or "shadow" in call.notes:
             raise ToolError("unavailable", NOT_RECORDED)
-        if not call.asked and not (call.error and _passed(call)):
+        if not call.asked and not (call.error and PASSED.issuperset(call.gates.values())):
             raise ToolError("unavailable", NOT_RECORDED)
         allowed = contract.attempts + (contract.fallback.attempts if contract.fallback else 0)
         for _ in range(min(call.attempts, allowed)):
@@ -225,9 +225,8 @@ class Player:
         if contract.sub_agent:
             self._delegated(job, call)
         if call.later:
-            return (Interrupted if call.later == "interrupt" else Later)(
-                question=call.later != "result"
-            )
+            kind = Interrupted if call.later == "interrupt" else Later
+            return kind(question=call.later != "result")
         if call.stop in (Stop.halted, Stop.outcome_unknown):
             raise Stopped(call.stop, call.message)
         if call.stop:
@@ -285,7 +284,3 @@ class Player:
         """Below 0 if today's limit is tighter than the recorded one, and above if it is wider."""
         then = self._recorded_budget.get(limit)
         return self._budget.limit(limit) - then if isinstance(then, int | float) else -1
-
-
-def _passed(call: Call) -> bool:
-    return PASSED.issuperset(call.gates.values())

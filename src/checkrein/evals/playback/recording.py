@@ -15,11 +15,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from checkrein.attachments import Attachment, references
 from checkrein.errors import Code, UsageError
-from checkrein.evals.playback.branch import standing
+from checkrein.evals.playback.branch import followed_branch
 from checkrein.state.budget import Budget, Stop
 from checkrein.state.database import Database
 from checkrein.state.history import receipt
 from checkrein.state.journal import Record, agreed_mark, read_journal
+from checkrein.state.results import whole_result
 from checkrein.state.schema import Origin
 from checkrein.state.tasks import TaskInfo, find_tasks
 
@@ -136,10 +137,8 @@ class Recording(_Part):
 
 def load_recording(database: Database, thread: str, *, last: bool = False) -> Recording:
     """Every task of the thread, or only the `last`."""
-    reader, found = (
-        _Reader(database, thread),
-        find_tasks(database, "thread = ? AND parent IS NULL", thread),
-    )
+    reader = _Reader(database, thread)
+    found = find_tasks(database, "thread = ? AND parent IS NULL", thread)
     tasks = [task for info in (found[-1:] if last else found) if (task := reader.task(info))]
     if not tasks:
         raise UsageError(f"There is no thread {thread!r} in this storage.")
@@ -187,7 +186,7 @@ class _Reader:
             answer=info.ending.get("output") or info.ending.get("answer"),
         )
         agreed = partial(agreed_mark, self.database, info.id)
-        for entry in standing(records[1:], info.stop, agreed):
+        for entry in followed_branch(records[1:], info.stop, agreed):
             self._add(task.legs, *entry)
         if asked := start.data.get("delegated"):
             task.tool, task.outside, task.open_writes = asked["tool"], raw["outside"], []
@@ -232,28 +231,22 @@ class _Reader:
                 leg.stop = None  # a check was too slow, which says nothing about today's code
 
     def _call(self, record: Record, raw: Any) -> Call:
-        data, message = record.data, raw["message"]["data"]
-        shown, action = json.loads(message["content"]), data["action"]
-        facts = receipt(ToolMessage(**message))
-        if facts.get("paged"):
-            query = "SELECT body FROM rein_results WHERE task = ? AND source = ?"
-            [(body,)] = self.database.rows(query, (record.task_id, data["source"]))
-            shown["data"] = json.loads(body)
+        data, message = record.data, ToolMessage(**raw["message"]["data"])
+        shown, facts, action = json.loads(message.text), receipt(message), data["action"]
+        first = self._sources.setdefault(action, data["source"]) if action else data["source"]
         if action and not data["stop"]:
             self._concluded.add(action)
         asked = data["version"] is not None
         return Call(
             step=record.step,
             source=data["source"],
-            tool=message["name"],
+            tool=message.name or "",
             args=raw["args"],
             gates=data["gates"],
             asked=asked,
-            repeat=self._sources.setdefault(action, data["source"]) != data["source"]
-            if action
-            else False,
+            repeat=first != data["source"],
             attempts=data["attempts"],
-            data=shown.get("data") if asked else None,
+            data=whole_result(self.database, message) if asked else None,
             notes={name: shown[name] for name in _NOTES if name in shown},
             error=data["error"],
             message=shown.get("error", {}).get("message", ""),

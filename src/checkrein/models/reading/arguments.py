@@ -13,7 +13,7 @@ from checkrein.sizes import MAX_DEPTH
 CUT_OFF = "The arguments were cut off before their end"
 _NOT_AN_OBJECT = "The arguments were not one valid JSON object"
 
-WRAPPERS = ("arguments", "parameters", "params", "args", "input", "kwargs", "properties")
+_WRAPPERS = ("arguments", "parameters", "params", "args", "input", "kwargs", "properties")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SEPARATED = re.compile(r"[,，、;；\n]|^\s*[\[{［]|^\s*$")
 _NEXT_ARGUMENT = re.compile(r"<arg_key>\s*(\w+)|<[｜|\w]{0,12}parameter(?:=| name=\")(\w+)")
@@ -112,7 +112,7 @@ def _unwrapped(args: dict[str, Any], name: str, schema: Schema, repairs: list[st
         return args
     labels = {"name": name, "type": "object"}  # of the call, or copied from the schema
     keys = [key for key in args if key in schema["properties"] or labels.get(key) != args[key]]
-    if len(keys) != 1 or keys[0] in schema["properties"] or keys[0] not in (*WRAPPERS, name):
+    if len(keys) != 1 or keys[0] in schema["properties"] or keys[0] not in (*_WRAPPERS, name):
         return args
     inner = decoded(args[keys[0]]) if isinstance(args[keys[0]], str) else args[keys[0]]
     if not isinstance(inner, dict):

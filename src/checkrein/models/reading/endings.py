@@ -6,7 +6,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 Ending = Literal["filtered", "paused", "cut", "calling", "broken", "stopped"]
 
-_KEYS = ("finish_reason", "stop_reason", "done_reason", "stopReason")
+FINISH_KEYS = ("finish_reason", "stop_reason", "done_reason", "stopReason")
 _ENDINGS: dict[Ending, str] = {
     "filtered": "content_filter content_filtered refusal sensitive safety prohibited_content "
     "recitation guardrail_intervened",
@@ -39,7 +39,7 @@ def ending_of(message: AIMessage) -> Ending | None:
     feedback = metadata.get("prompt_feedback")
     if isinstance(feedback, dict) and feedback.get("block_reason"):
         return "filtered"
-    given = {str(metadata[key]).lower() for key in _KEYS if metadata.get(key)}
+    given = {str(metadata[key]).lower() for key in FINISH_KEYS if metadata.get(key)}
     # LangChain's "other" stands for any reason that it does not know, the harmless ones too.
     given |= {str(metadata.get("normalized_finish_reason", "other"))} - {"other"}
     for ending, reasons in _ENDINGS.items():

@@ -113,11 +113,7 @@ def _native_calls(message: AIMessage, schemas: Schemas, cut: bool) -> list[Propo
         doubtful = cut and call is sent[-1] and not (isinstance(given, str) and given.strip())
         first, *others = _proposed(str(call.get("name") or ""), given, schemas, [], doubtful)
         identity = sendable(str(call.get("id") or ""))
-        extra = call.get("extra_content")
-        calls += [
-            ProposedCall(identity, first.name, first.args, first.problem, first.repairs, extra)
-        ]
-        calls += others
+        calls += [replace(first, id=identity, extra_content=call.get("extra_content")), *others]
     return calls
 
 

@@ -65,15 +65,15 @@ def expected_shape(schema: Schema) -> str:
     return _shape(schema, schema, 0) if schema.get("properties") else "{}"
 
 
-def _shape(schema: Any, root: Schema, depth: int, note: str = "") -> str:
+def _shape(schema: Any, root: Schema, depth: int, optional: bool = False) -> str:
     choices = [each for each in alternatives(schema, root) if each.get("type") != "null"] or [{}]
     first = choices[0]
-    suffix = f" ({note})" if note else ""
+    suffix = " (optional)" if optional else ""
     if len(choices) == 1 and depth < 4:
         if first.get("properties"):
             required = first.get("required", ())
             members = (
-                f'"{key}": {_shape(each, root, depth + 1, "" if key in required else "optional")}'
+                f'"{key}": {_shape(each, root, depth + 1, key not in required)}'
                 for key, each in first["properties"].items()
             )
             return f"{{{', '.join(members)}}}{suffix}"

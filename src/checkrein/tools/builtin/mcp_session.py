@@ -43,7 +43,7 @@ class _Connection:
     def __init__(self, server: Server) -> None:
         self._process, self._closed = os.getpid(), False
         self.client: Future[Client] = Future()
-        self.last_words = ""  # the end of a stopped server's standard error
+        self.stderr_tail = ""  # the end of a stopped server's standard error
         self._holder = Started(self._hold(server), spare_loop())
 
     async def _hold(self, server: Server) -> None:
@@ -65,7 +65,7 @@ class _Connection:
         # A file, as a notebook's standard error cannot be handed to a process.
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             async with AsyncExitStack() as stack:
-                stack.callback(self._keep_last_words, log)
+                stack.callback(self._keep_stderr_tail, log)
                 streams = await transport(server, log, stack)
                 # A write that was carried out must not fail for the shape of its result.
                 client = Client(streams, mode=mode, cache=None, validate_tool_results=False)
@@ -73,10 +73,10 @@ class _Connection:
                     self.client.set_result(await stack.enter_async_context(client))
                 await asyncio.Future()
 
-    def _keep_last_words(self, log: TextIO) -> None:
+    def _keep_stderr_tail(self, log: TextIO) -> None:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4_000))
         lines = log.read(4_000).strip().splitlines()
-        self.last_words = printable(redact_text("\n".join(lines[-3:])))[-500:]
+        self.stderr_tail = printable(redact_text("\n".join(lines[-3:])))[-500:]
 
     def is_open(self) -> bool:
         """After a fork, the connection stays the parent's."""
@@ -121,7 +121,7 @@ class Session:
                 return await _all_tools(await self._client())
         except Exception as error:
             await self._connection.failure()
-            words = self._connection.last_words
+            words = self._connection.stderr_tail
             raise CheckreinError(
                 f"Cannot connect to the MCP server {self.server.name!r}. "
                 f"{redact_text(_explained(error, current).message)} "

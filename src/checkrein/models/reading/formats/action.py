@@ -2,7 +2,7 @@
 
 import re
 
-from checkrein.models.reading.formats.base import Format, Written, unnamed
+from checkrein.models.reading.formats.base import Format, Written, schema_of, unnamed
 from checkrein.models.reading.formats.pythonic import KEYWORD, read_keywords
 from checkrein.models.reading.literals import Cursor, Unreadable
 from checkrein.models.reading.names import known_name
@@ -90,7 +90,7 @@ def _bracketed(cursor: Cursor, name: str, schemas: Schemas) -> Written:
 
 
 def _from_text(name: str, text: str, cursor: Cursor, schemas: Schemas) -> Written:
-    properties = schemas.get(known_name(name, schemas) or "", {}).get("properties", {})
+    properties = schema_of(name, schemas).get("properties", {})
     if not text or (not properties and text.lower() in ("none", "null", "n/a", "无")):
         return Written(name, {})
     if quoted := _QUOTED.fullmatch(text):

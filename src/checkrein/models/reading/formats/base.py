@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from checkrein.models.reading.literals import Cursor, Unreadable
 from checkrein.models.reading.names import known_name
-from checkrein.models.reading.schemas import Schemas, sole_parameter
+from checkrein.models.reading.schemas import Schema, Schemas, sole_parameter
 
 NAME = r"[A-Za-z_][\w.\-]{0,127}+"
 
@@ -40,7 +40,12 @@ def close(cursor: Cursor, tag: str) -> None:
         raise Unreadable(cursor.at)
 
 
+def schema_of(written: str, schemas: Schemas) -> Schema:
+    """The schema of the tool that a written name means. It is empty for an unknown name."""
+    return schemas.get(known_name(written, schemas) or "", {})
+
+
 def unnamed(name: str, value: Any, schemas: Schemas) -> Written:
     """A call with one value and no parameter name, which is clear if just one could take it."""
-    parameter = sole_parameter(schemas.get(known_name(name, schemas) or "", {}))
+    parameter = sole_parameter(schema_of(name, schemas))
     return Written(name, {parameter: value} if parameter else [value])

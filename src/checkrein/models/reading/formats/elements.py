@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from checkrein.models.reading.formats.base import Format, Written, close
+from checkrein.models.reading.formats.base import Format, Written, close, schema_of
 from checkrein.models.reading.literals import Cursor, decoded
 from checkrein.models.reading.names import known_name
 from checkrein.models.reading.schemas import Schemas, alternatives
@@ -30,7 +30,7 @@ def _call(cursor: Cursor, name: str, schemas: Schemas) -> Written:
         call = Written(name, cursor.value())
         close(cursor, rf"</{_SPACE}(?:function|invoke)>")
         return call
-    schema = schemas.get(known_name(name, schemas) or "", {})
+    schema = schema_of(name, schemas)
     args: dict[str, Any] = {}
     while key := cursor.take(rf"<{_SPACE}parameter{_NAMED}(?: string=\"(true|false)\")?\s*>"):
         text = cursor.until(rf"</{_SPACE}parameter>")
