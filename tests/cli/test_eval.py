@@ -17,9 +17,11 @@ from support.helpdesk import CUSTOMER, NOTICE, POLICY, helpdesk
 from support.processes import COMMAND, checkrein
 from typer.testing import CliRunner
 
-from checkrein import Principal
+from checkrein import Agent, Principal, tool
 from checkrein.cli import app
 from checkrein.evals import evaluate, read_cases
+from checkrein.testing import ScriptedModel, call
+from checkrein.tools.builtin import ask_user, calculator
 
 AGENTS = """
 import os, time
@@ -176,3 +178,41 @@ def test_a_case_from_a_run_holds_no_personal_data_and_no_free_wording():
     [case] = read_cases("c.yaml")
     assert (case.id, case.expect.output) == ("callback", {"kind": "refund"})
     assert "13800138000" not in ran.stdout and "redacted" in ran.stderr
+
+
+def test_a_case_from_a_run_holds_the_users_answer_to_a_question():
+    def script(messages):
+        return "Red it is." if messages[-1].type == "tool" else call("ask_user", question="Which?")
+
+    agent = Agent(ScriptedModel(script), [ask_user], storage="runs.db")
+    [question] = agent.run("Pick one.", thread_id="t").waiting
+    agent.resume("t", results={question.id: "the red one"})
+    assert invoke("add-case", "t", "c.yaml", "--storage", "runs.db").exit_code == 0
+    [case] = read_cases("c.yaml")
+    assert case.results == {"ask_user": "the red one"}
+    assert evaluate(agent, [case], trials=1).passed
+
+
+def test_a_task_that_no_user_asked_for_does_not_become_a_case():
+    @tool(effect="write", approvers=["lead"])
+    def pay(amount: int) -> str:
+        """Pay an amount."""
+        return "paid"
+
+    model = ScriptedModel([call("pay", amount=1), "Not yet.", "Paid."])
+    agent = Agent(model, [pay, calculator], writes="ask", storage="runs.db")
+    agent.call("calculator", {"expression": "1 + 1"}, thread_id="direct")
+    [action] = agent.run("Pay.", thread_id="late").pending
+    agent.run("Is it paid?", thread_id="late")
+    agent.resume("late", approve=[action.id], approver=Principal("wu", roles=["lead"]))
+    for thread, reason in {"direct": "with no model", "late": "a waiting call"}.items():
+        ran = invoke("add-case", thread, "--storage", "runs.db")
+        assert ran.exit_code == 2 and reason in " ".join(ran.stderr.split())
+
+
+def test_adding_a_case_keeps_a_link_to_the_file_and_its_permissions():
+    helpdesk(storage="runs.db", script=["Bye."]).run("Thanks.", thread_id="t")
+    (file := Path("private.yaml")).touch(0o600)
+    Path("link.yaml").symlink_to(file)
+    assert invoke("add-case", "t", "link.yaml", "--storage", "runs.db").exit_code == 0
+    assert len(read_cases(file)) == 1 and file.stat().st_mode & 0o777 == 0o600

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,18 @@ from checkrein.jsondata import leaves
 from checkrein.textfiles import read_text
 from checkrein.tools import control
 from checkrein.tools.contract import Contract
+from checkrein.tools.values import embedded_json
 from checkrein.trace.records import Trace
 
 MASK = "[redacted:"
 _OWN = {c.name for c in vars(control).values() if isinstance(c, Contract)} | {control.FINAL_ANSWER}
 _WORDING = r"\S\s+\S+\s+\S+\s+\S|[^\x00-\x7f]{12}|.{64}"
 _UNSTABLE = re.compile(rf"{re.escape(MASK)}|\A\[?S\d+\]?\Z|{_WORDING}", re.DOTALL)
+_NOT_IN_A_CASE = {  # by the key that marks it in a task's `start` record
+    "attachments": "a task's attachments",
+    "direct": "a call that was made with no model",
+    "taken_up": "a task that only goes on with a waiting call of an earlier task",
+}
 
 
 def case_from_run(traces: list[Trace]) -> dict[str, Any]:
@@ -27,20 +34,21 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
     *earlier, trace = traces
     if not trace.of("stop"):
         raise UsageError("That task is unfinished. Resume its thread first.")
-    if any("attachments" in each.of("start")[0].data for each in traces):
-        raise UsageError(
-            "A case cannot hold a task's attachments. Keep this run with: "
-            "checkrein replay THREAD --save FILE"
-        )
-    start, end = trace.of("start")[0].data, trace.of("stop")[-1].data
-    decided = [r.data["decision"] for t in (*earlier, trace) for r in t.of("approval")][-1:]
-    calls = _calls(trace)
+    starts = [record.data for each in traces for record in each.of("start")]
+    for key, what in _NOT_IN_A_CASE.items():
+        if any(key in start for start in starts):
+            raise UsageError(
+                f"A case cannot hold {what}. Keep this run with: "
+                "checkrein replay THREAD --save FILE"
+            )
+    start, end = starts[-1], trace.of("stop")[-1].data
+    decided = [r.data["decision"] for t in traces for r in t.of("approval")][-1:]
     written = [r.data["tool"] for t in earlier for r in t.of("call") if r.data["action"]]
-    used = [r.data["tool"] for t in (*earlier, trace) for r in t.of("call")] if written else []
+    used = [r.data["tool"] for t in traces for r in t.of("call")] if written else []
     expect = {
         "stop": end["stop"],
         "output": _stable(end.get("output") or {}),
-        "calls": calls,
+        "calls": _calls(trace),
         # Writes of the earlier tasks need leave too, and this is the only field that gives it.
         "allowed_tools": sorted(set(used) - _OWN),
     }
@@ -48,9 +56,10 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
         "id": f"run-{trace.task_id[:8]}",
         "note": f"The recorded answer: {end['answer'][:500]}" if end.get("answer") else "",
         "principal": _filled(start["principal"]),
-        "before": [each.of("start")[0].data["request"] for each in earlier],
+        "before": [each["request"] for each in starts[:-1]],
         "task": start["request"],
         "approval": decided and ("reject" if decided == ["reject"] else "approve"),
+        "results": _later_results(traces),
         "expect": _filled(expect),
     }
     return _filled(case)
@@ -71,6 +80,14 @@ def _calls(trace: Trace) -> list[dict[str, Any]]:
         entry = _filled({"tool": call["tool"], "args": _stable(call["args"]), "error": denied})
         calls += [entry] * (entry not in calls)
     return calls
+
+
+def _later_results(traces: list[Trace]) -> dict[str, Any]:
+    """The result that each waiting call was given, such as the user's answer, by tool."""
+    calls = [record.data for trace in traces for record in trace.of("call")]
+    waited = {call["source"] for call in calls if call.get("later")}
+    shown = {c["tool"]: embedded_json(c["result"]) for c in calls if c["source"] in waited}
+    return {tool: it["data"] for tool, it in shown.items() if isinstance(it, dict) and "data" in it}
 
 
 def _stable(values: dict[str, Any]) -> dict[str, Any]:
@@ -108,8 +125,11 @@ def append_case(path: Path, case: dict[str, Any]) -> None:
     if text is None:
         raise UsageError(f"The case does not fit at the end of {path}. Print it, and paste it in.")
     try:
-        (draft := path.with_name(f".{path.name}.part")).write_text(text, encoding="utf-8")
-        draft.replace(path)
+        target = path.resolve()  # a link to the file stays a link
+        (draft := target.with_name(f".{target.name}.part")).write_text(text, encoding="utf-8")
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
     except OSError as error:
         raise UsageError(f"{path} cannot be written: {error.strerror}.") from None
 
