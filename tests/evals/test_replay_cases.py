@@ -69,6 +69,12 @@ def test_a_saved_case_holds_no_secret_and_still_passes_schemas_and_checks(agent,
     assert replay(agent.replace(tools=[closed]), case).divergence.step == 1
 
 
+def test_a_case_is_found_under_the_home_folder_where_it_was_saved(agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    replay(agent, "t").save("~/one.json")
+    assert replay(agent, "~/one.json")
+
+
 def test_a_divergence_is_reported_redacted(agent):
     fewer = tool(customer, effect="read", fields=["name"])
     report = repr(replay(agent.replace(tools=[fewer], storage=agent.storage), "t"))

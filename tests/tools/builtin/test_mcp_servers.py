@@ -132,6 +132,14 @@ def test_a_file_of_servers_includes_the_published_time_server(tmp_path, monkeypa
     assert tools["a_shop_status"].invoke({})["shop"] == "北京"
 
 
+def test_a_file_under_the_home_folder_may_have_a_space_in_its_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "Application Support").mkdir()
+    servers = {"mcpServers": {"shop": {"command": SHOP[0], "args": SHOP[1:]}}}
+    (tmp_path / "Application Support" / "mcp.json").write_text(json.dumps(servers))
+    assert "shop_status" in connect("~/Application Support/mcp.json")
+
+
 EDITED = """// 项目的服务器
 {
   "inputs": [{"type": "promptString", "id": "shop-city"}],

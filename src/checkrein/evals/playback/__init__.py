@@ -75,7 +75,8 @@ class Replay:
 def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = None) -> Replay:
     """`source` is a thread in the agent's storage, or a case file: a path, or a name in `.json`."""
     if is_file(source):
-        return _replay(agent, from_text(read_text(source), source), deps)
+        path = Path(source).expanduser()
+        return _replay(agent, from_text(read_text(path), path), deps)
     return _replay(agent, load_recording(agent._setup.database, str(source)), deps)
 
 

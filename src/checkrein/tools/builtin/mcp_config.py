@@ -86,10 +86,11 @@ def servers_of(source: str | os.PathLike[str] | Sequence[str]) -> list[Server]:
         except ValueError as error:
             raise UsageError(f"The URL of the MCP server is not valid: {error}.") from None
         return [Server(parts.netloc.rpartition("@")[2], url=text, sse=parts.path.endswith("/sse"))]
-    if text.lower().endswith((".json", ".jsonc")) and (
-        " " not in text or Path(text[:255]).is_file()
-    ):
-        return _from_file(Path(text).expanduser())
+    if text.lower().endswith((".json", ".jsonc")):
+        path = os.path.expanduser(text)  # noqa: PTH111
+        # With a space, it may be a command line whose last argument is such a file.
+        if " " not in text or os.path.isfile(path):  # noqa: PTH113  it accepts any length
+            return _from_file(Path(path))
     try:
         words = shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
     except ValueError as error:
