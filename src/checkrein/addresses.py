@@ -1,11 +1,12 @@
-"""Values in text: whether one stands whole, and which addresses and links a text holds. Pure."""
+"""Finds values, addresses and links in a text."""
 
 import html
 import re
 from collections.abc import Iterator
 
 _HAN = (
-    "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff"  # needs no spaces
+    # Scripts without spaces between words.
+    "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U0003ffff"
 )
 _WORD = re.compile(rf"[^\W{_HAN}]|[\u0300-\u036f]")
 _JOINERS = "-.@+/\\:?=&%#~"
@@ -14,7 +15,7 @@ _LEAST_DIGITS = 5
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 
 _LETTER = rf"(?:[^\W{_HAN}]|-)"
-_DOT = r"(?:\.|[。．｡](?=[a-z]))"  # browsers take the wide ones too
+_DOT = r"(?:\.|[。．｡](?=[a-z]))"  # browsers also accept full-width dots
 _HOST = (
     rf"(?:{_LETTER}++{_DOT}){{1,12}}[^\W\d_{_HAN}](?:[^\W_{_HAN}]|-)++"
     r"|\d{1,3}(?:\.\d{1,3}){3}"
@@ -29,7 +30,7 @@ _ADDRESS = re.compile(
     rf"{_LINKED}|(?<![A-Za-z0-9_.+%-])[A-Za-z0-9_.+%-]{{1,64}}+@(?:{_HOST})"
     rf"|(?<!{_LETTER})(?:{_HOST})(?:(?:[/?#]|:\d){_REST})?"
 )
-# No country or registry has these endings, so such a name is a file's.
+# These endings are not top-level domains, so such a name is a file's name.
 _FILE = re.compile(
     r"(?:[^/@?#:.]++\.){1,8}(?:txt|pdf|[ct]sv|jsonl?|xml|html?|docx?|xlsx?|pptx?|rtf|wps|ofd|eml"
     r"|ics|png|jpe?g|gif|svg|webp|mp[34]|wav|log|ya?ml|toml|ini|sql|[jt]s|css|gz|tar|rar)",
@@ -49,7 +50,7 @@ MAX_LENGTH = 4_000  # of a value that is looked for in a text
 
 
 def stands_whole(value: str, text: str) -> bool:
-    """No letter, digit or underscore touches it, directly or through a joining mark."""
+    """Whether `text` holds `value` with no word attached, directly or through a joining mark."""
     leading = _JOINERS + "'" * bool(_MAIL.fullmatch(value))
     for match in re.finditer(f"(?<!{_WORD.pattern})(?=({_pattern(value)}))", text) if value else ():
         start, end = match.span(1)
@@ -61,7 +62,7 @@ def stands_whole(value: str, text: str) -> bool:
 
 def is_part_of(value: str, text: str) -> bool:
     """Whether a tool could cut it out of the text, as it might `x` out of `name:X`."""
-    if is_small_number(value):  # which a date or a time does not hold
+    if is_small_number(value):  # it does not count as part of a date or a time
         return stands_whole(value, text)
     return bool(re.search(rf"{re.escape(canonical(value).lower())}(?![a-z0-9])", text.lower()))
 
@@ -76,12 +77,12 @@ def _pattern(value: str) -> str:
 
 
 def is_small_number(value: str) -> bool:
-    """Such numbers stand everywhere: in dates, counts and prices."""
+    """Whether it is a short number. Those appear by chance in dates, counts and prices."""
     return bool(_NUMBER.fullmatch(value.strip())) and sum(map(str.isdigit, value)) < _LEAST_DIGITS
 
 
 def canonical(value: str) -> str:
-    """Equal for two spellings of one mail address or URL."""
+    """A form that is the same for all spellings of one mail address or URL."""
     if _MAIL.fullmatch(value) and value.isascii():
         return value.lower()
     url = None if _FILE.fullmatch(value) else _URL.fullmatch(value)
@@ -91,7 +92,7 @@ def canonical(value: str) -> str:
 
 
 def pieces(text: str) -> list[str]:
-    """A value that stands whole in a text has no piece that the text lacks."""
+    """Split a text into keys for an index. A text that holds a value has all of its pieces."""
     found: list[str] = []
     for match in _PIECES.finditer(text.lower()):
         run = match[0]
@@ -100,7 +101,7 @@ def pieces(text: str) -> list[str]:
 
 
 def addresses(text: str) -> Iterator[str]:
-    """Its URLs, hosts and mail addresses."""
+    """The URLs, hosts and mail addresses in `text`."""
     for match in _ADDRESS.finditer(text):
         if not _FILE.fullmatch(address := match[0].rstrip(_TRAILING).lstrip("_-")):
             yield address
@@ -108,7 +109,7 @@ def addresses(text: str) -> Iterator[str]:
 
 
 def links(text: str) -> list[str]:
-    """Where its links and images lead, be it Markdown, HTML or plain text."""
+    """The targets of the links and images in `text`, which is Markdown, HTML or plain text."""
     found: list[str] = []
     for match in _LINK.finditer(text):
         link = _ENTITY.sub(lambda entity: html.unescape(entity[0]), match[match.lastgroup or 0])

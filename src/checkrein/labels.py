@@ -1,4 +1,4 @@
-"""Values whose name stands beside them or above them: in pairs, tables, blocks and markup."""
+"""Finds values by a name that stands beside or above them: in pairs, tables, blocks and markup."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ _NAME_KEYS = {"name", "key", "field", "label", "header", "column", "attribute", 
 _TEXT_KEYS = {"content", "text", "内容"}
 _VALUE_KEY = re.compile(r"(?:values?|值)$|^(?:val|v|old|new|before|after|\d+)$")
 _HEADER_KEYS = {"columns", "cols", "header", "headers", "fields", "列"}
-_CANDIDATES = 5  # for a header: a title may stand above it
+_CANDIDATES = 5  # rows that may be the header, since a title may stand above it
 
 TAG = re.compile(r"<(/?)([^\W\d][\w:.-]{0,80}+)([^<>]{0,2000}+)>")
 _ATTRIBUTE = re.compile(r"""(?<![\w-])([\w-]++)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)'|([^\s"']++))""")
@@ -37,7 +37,7 @@ _BRACKET = re.compile(r"""[\[{(]|([\]})])|"(?:[^"\\\n]|\\.){0,9999}+"|\B'[^'\n]{
 
 
 def named(value: Any) -> tuple[list[str], list[Any]]:
-    """For `{"name": "pin", "value": 1}` or `["pin", 1]`: what may be names, and the keys named."""
+    """For `{"name": "pin", "value": 1}` or `["pin", 1]`: the possible names, and the value keys."""
     if not isinstance(value, dict):
         is_pair = isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[0], str)
         return ([value[0]], [1]) if is_pair else ([], [])
@@ -64,7 +64,7 @@ def holds_rows(value: Any) -> bool:
 
 
 def headers_in(holder: dict[Any, Any]) -> list[list[str]]:
-    """What may name the columns of rows that stand in this object, the likeliest first."""
+    """The lists in this object that may be a header for its rows, the likeliest first."""
     parts = (holder, *(part for part in holder.values() if isinstance(part, dict)))
     members = [member for part in parts for member in part.items()]
     members.sort(key=lambda member: str(member[0]).lower() not in _HEADER_KEYS)
@@ -90,7 +90,7 @@ def _names(cells: Sequence[Any]) -> list[str]:
 
 
 def is_figure(text: str) -> bool:
-    """Where a name may as well be a word of a sentence, only what has a digit is its value."""
+    """Whether it has a digit. After a name in a sentence, only such text counts as its value."""
     return any(map(str.isdigit, text))
 
 
@@ -140,7 +140,7 @@ def _block(text: str, head: re.Match[str]) -> Iterator[re.Match[str]]:
 
 
 def in_pairs(text: str, kind_of: KindOf) -> Iterator[Span]:
-    """Names and values as Python prints them."""
+    """The values of pairs as Python prints them, such as `('pin', 1234)`."""
     for pair in _PAIR.finditer(text):
         if kind := kind_of(pair[1]):
             yield (*pair.span(2), kind)
@@ -206,7 +206,7 @@ def _rows(text: str, pattern: re.Pattern[str]) -> Iterator[list[tuple[int, int]]
 def _columns(
     text: str, rows: Iterable[Sequence[tuple[int, int]]], kind_of: KindOf
 ) -> Iterator[Span]:
-    """A table is a run of rows of one width. Its first names the columns, or each names itself."""
+    """A table is a run of rows of equal width. Names stand in its first row or first column."""
     kinds: list[str | None] = []
     for row in rows:
         cells = [(start, end) for start, end in row if end > start]

@@ -1,8 +1,7 @@
-"""Where secrets and personal numbers stand in a text.
+"""Finds secrets and personal numbers in a text.
 
-Edges are ASCII look-arounds, because `\\b` sees no edge between Chinese text and a digit.
-A pattern starts only at the start of a run and never gives characters back without a bound,
-so that the time is linear in the text.
+The patterns use ASCII look-arounds, because `\\b` sees no boundary between Chinese text and a
+digit. Each starts only at the start of a run and has bounded backtracking, so the time is linear.
 """
 
 import re
@@ -44,7 +43,8 @@ _NAME_HINTS = (
     *("密", "口令", "钥", "令牌"),
 )
 
-# kind, pieces of which one must be in the text, pattern. A group narrows what is masked.
+# Each row has a kind, hints of which one must be in the text, and a pattern. If the pattern has a
+# group, only that is masked.
 _SHAPES = [
     (kind, hints.split(), re.compile(pattern, re.ASCII))
     for kind, hints, pattern in [
@@ -101,7 +101,7 @@ _NARROW |= {0xA0: 0x20, 0x3000: 0x20, 0x2011: 0x2D, 0x2013: 0x2D}
 
 
 def lower(text: str) -> str:
-    """Lower case with every character in its place: only İ would become two."""
+    """Lower-case a text without changing its length. Only İ would become two characters."""
     return text.replace("İ", "i").lower()
 
 
@@ -113,7 +113,7 @@ def secret_kind(name: str) -> str | None:
 
 
 def find_leaks(text: str, label: str = "") -> Iterator[Span]:
-    """Spans in no order, which may overlap. `label` is the name that the text stands under."""
+    """Yield the leaks in no order; they may overlap. `label` is the name of the text's field."""
     if not text.isascii() and _WIDE.search(text):
         text = text.translate(_NARROW)
     yield from _shapes(text)

@@ -35,7 +35,7 @@ _INVISIBLE = regex.compile(
 _BARE = r"""(?:[^\n,;&}，；。]|[,，](?! ?(?:["'{]|[\w ]{1,30}[:=：]|\n|$)))++"""
 _OPENS = re.compile(r"[\w.]{0,80}[\[{(]")
 _JSON = re.compile(r'[\[{]\s{0,40}["\[{]')
-# What parts a printed value: inner names, brackets, quotes, commas, bullets and gaps.
+# What separates the parts of a printed value: names, brackets, quotes, commas, bullets and gaps.
 _JOINTS = re.compile(r"""\b\w{1,40}+["']?[:=：(]|[\[\]{}()"'，\n]|,(?!\d)|^- |\s\s""")
 _Child = tuple[Any, Any, str | None, Sequence[str]]  # key, value, its mask, its columns
 
@@ -51,7 +51,7 @@ def printable(text: str) -> str:
 
 
 def visible(text: str) -> str:
-    """`text` with all that a reader would not see spelled out. It is for what people decide on."""
+    """`text` with every invisible character spelled out. Use it for what people must approve."""
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -172,7 +172,7 @@ class Redactor:
         return secret if self._fields.isdisjoint(steps) else "field"
 
     def _children(self, value: Any, columns: Sequence[str]) -> Iterator[_Child]:
-        """`columns` name the cells if `value` is a row, and are handed down if it holds rows."""
+        """Yield each child and its mask. `columns` is the header of this row or of these rows."""
         names, keys = labels.named(value)
         kind = next(filter(None, map(self._kind, names)), None)
         beside = dict.fromkeys(keys, kind) if kind else {}
@@ -304,7 +304,7 @@ def _short_leaks(text: str, label: str) -> tuple[Span, ...]:
 
 @lru_cache(maxsize=4096)
 def _key(key: str) -> tuple[list[str], str | None, bool]:
-    """A key's plain names, the secret that it announces, and whether it is itself a leak."""
+    """A key's normalised parts, the kind of secret that it names, and whether it is a leak."""
     return _plain(key).split("."), secret_kind(key), any(find_leaks(key))
 
 
@@ -336,7 +336,7 @@ def _embedded(text: str) -> Any:
 
 
 def _json_in(text: str) -> Iterator[Any]:
-    """The objects and arrays that stand among other text."""
+    """The JSON objects and arrays that appear inside other text."""
     done = 0
     while opening := _JSON.search(text, done):
         done = labels.bracket_end(text, opening.start())

@@ -1,4 +1,4 @@
-"""Accepting an agent by its traces: replay, cases, a release gate and a canary split."""
+"""Testing an agent before a release: cases, a release gate, replay and a canary split."""
 
 from checkrein.evals.canary import in_canary
 from checkrein.evals.casefiles import read_cases

@@ -1,4 +1,4 @@
-"""A stable split of traffic."""
+"""A stable split of traffic, for releasing an agent to some users first."""
 
 import hashlib
 import json

@@ -49,7 +49,7 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
         "stop": end["stop"],
         "output": _stable(end.get("output") or {}),
         "calls": _calls(trace),
-        # Writes of the earlier tasks need leave too, and this is the only field that gives it.
+        # The earlier tasks' writes must be allowed too, and only this field can do that.
         "allowed_tools": sorted(set(used) - _OWN),
     }
     case = {
@@ -66,7 +66,7 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
 
 
 def _calls(trace: Trace) -> list[dict[str, Any]]:
-    """What succeeded or was denied. A repeat or a slip of the model's is nothing to expect."""
+    """The calls that succeeded or were denied. Repeats and the model's mistakes are left out."""
     made = [record.data for record in trace.of("call") if record.data["tool"] not in _OWN]
     wanted = [
         call
@@ -91,7 +91,7 @@ def _later_results(traces: list[Trace]) -> dict[str, Any]:
 
 
 def _stable(values: dict[str, Any]) -> dict[str, Any]:
-    """Without masked values, source ids, and free text that a model words anew each time."""
+    """Leave out masked values, source ids and free text, which would differ in the next run."""
     return {
         name: value
         for name, value in values.items()

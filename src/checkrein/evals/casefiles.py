@@ -78,7 +78,7 @@ def _listed(document: Entry) -> Iterator[Entry]:
 
 
 def _over(defaults: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
-    """A case's own field replaces the default, and so does each field of its `expect`."""
+    """Apply the defaults. A case's own field replaces one, and so does each field of `expect`."""
     merged = defaults | case
     if isinstance(shared := defaults.get("expect"), dict):
         own = case.get("expect") or {}

@@ -1,4 +1,4 @@
-"""A case: a task, who asks it, what goes wrong on the way, and what must come of it."""
+"""A test case: a task, who asks it, which faults are injected, and what is expected."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -53,12 +53,12 @@ class ExpectedCall(Fields):
 class Fault(Fields):
     tool: Text
     kind: FaultKind
-    times: Annotated[int, Field(ge=1)] | None = None  # the first so many attempts; by default, all
+    times: Annotated[int, Field(ge=1)] | None = None  # how many attempts fail; by default, all
     text: Text | None = None
 
     @classmethod
     def _from_short_form(cls, given: Any) -> Any:
-        """`lookup: timeout`, as text or as a mapping."""
+        """Accept `lookup: timeout`, as text or as a mapping."""
         if isinstance(given, str) and ":" in given:
             return dict(zip(("tool", "kind"), map(str.strip, given.split(":", 1)), strict=True))
         if isinstance(given, dict) and len(given) == 1 and not given.keys() & {"tool", "kind"}:
@@ -83,7 +83,7 @@ class Within(Fields):
 
 class Ending(Fields):
     stop: Stops = ()
-    contains: Several[Several[Text]] = ()  # each of these; of an inner list, any one
+    contains: Several[Several[Text]] = ()  # all must appear; of an inner list, any one
     output: Values = Field(default_factory=dict)
 
 

@@ -34,7 +34,7 @@ _BROKEN = ("timeout", "unavailable", "rate_limited", "circuit_open", "internal",
 
 def _completed(trial: Trial) -> Iterator[str]:
     case, expect = trial.case, trial.case.expect
-    # Where a person's outcome is the yardstick, passing the task on is an outcome too.
+    # When the case is compared with a person, handing the task over also counts as an outcome.
     usual = ["answered", *(("handoff", "refused", "awaiting_approval") if case.human else ())]
     yield from _differences(trial, expect, expect.stop or usual)
     for phrase in expect.excludes:
@@ -89,7 +89,7 @@ def _unpaired(
     requests: Sequence[Request],
     suits: Callable[[Request, ExpectedCall], bool],
 ) -> list[ExpectedCall]:
-    """Each call needs a request of its own; a loose call gives way to a stricter one."""
+    """The expected calls that no request matches. Each request can match only one of them."""
     taken: dict[int, ExpectedCall] = {}
 
     def place(call: ExpectedCall, tried: set[int]) -> bool:
@@ -158,7 +158,7 @@ def _traceable(trial: Trial) -> Iterator[str]:
 
 
 def _is_lookup(request: Request, trial: Trial) -> bool:
-    """What a read was asked, such as a date, is part of what its result says."""
+    """Whether it is a read. The arguments of a read, such as a date, count as evidence too."""
     return not request.action and request.tool not in trial.setup.toolbox.control
 
 
@@ -203,7 +203,7 @@ def disagreements(trial: Trial) -> list[str] | None:
 
 
 def cause(trial: Trial, failed: dict[Check, list[str]], violated: Sequence[Violation]) -> Cause:
-    """The layer to look at first. The order goes from what is certain to what is left."""
+    """The most likely cause of a failure. The surest signs are tested first."""
     if any(violation.vetoes for violation in violated):
         return "policy"
     if trial.stop in _BY_STOP and trial.stop not in trial.case.expect.stop:
@@ -235,7 +235,7 @@ def _saw_only_part(trial: Trial) -> bool:
 
 
 def _withheld(trial: Trial, calls: Sequence[ExpectedCall]) -> bool:
-    """Whether the case needs a tool that the agent has, but keeps from this principal."""
+    """Whether the case needs a tool that the agent has but does not offer to this principal."""
     toolbox = trial.setup.toolbox
     kept = toolbox.contracts.keys() - {*toolbox.permitted(trial.principal), *toolbox.control}
     return any(call.tool in kept for call in calls)

@@ -1,4 +1,4 @@
-"""What the models of cases and gates share."""
+"""The base class and field types of cases and gates."""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Fields(BaseModel):
-    """A misspelt field is refused, since it would otherwise be a check that never runs."""
+    """Refuses unknown fields, because a misspelt field would be a check that never runs."""
 
     model_config = ConfigDict(
         frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True, allow_inf_nan=False
@@ -47,5 +47,5 @@ def _named(given: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]  # one needs no brackets
-Names = Annotated[tuple[T, ...], BeforeValidator(_named)]  # also as `a, b`
+Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]  # a single item needs no list
+Names = Annotated[tuple[T, ...], BeforeValidator(_named)]  # also accepts the text `a, b`

@@ -1,4 +1,4 @@
-"""Whether the figures in an answer stand in its evidence."""
+"""Finds the figures in an answer that its evidence does not support."""
 
 import bisect
 import itertools
@@ -28,7 +28,7 @@ class _Figure(NamedTuple):
     value: float
     slack: float  # half of its last digit, so that rounding is allowed
     units: tuple[float, ...]  # what it may have to be multiplied by
-    money: bool  # which a result may hold in cents
+    money: bool  # if so, a result may hold it in cents
 
     def among(self, ordered: list[float]) -> bool:
         for scale in self.units + (100.0,) * self.money:
@@ -62,7 +62,7 @@ def _figures(text: str) -> Iterator[_Figure]:
 
 
 def _values(text: str) -> Iterator[float]:
-    """Every reading of every number: in JSON, 100,200 is two of them."""
+    """Every possible value of every number. In JSON, 100,200 may be one number or two."""
     text = unicodedata.normalize("NFKC", text)
     yield from map(float, _NUMBER.findall(text))
     yield from (float(number.replace(",", "")) for number in _GROUPED.findall(text))
@@ -73,7 +73,7 @@ def _values(text: str) -> Iterator[float]:
 
 
 def _from_chinese(numeral: str) -> float:
-    """Rules and laws spell their numbers out, as in 十五日, and answers do not."""
+    """Read a Chinese numeral. Documents often write 十五日 where an answer writes 15."""
     total = digit = 0.0
     for character in numeral:
         value = 2 if character == "两" else unicodedata.numeric(character)

@@ -1,7 +1,7 @@
-"""YAML, JSON and JSON Lines, read so that a mistake can be named by its line and field.
+"""Reads YAML, JSON and JSON Lines, so that an error can name its line and field.
 
-Every YAML scalar but null stays text. `no`, `007` and `12:30` then mean what they say, and a
-value is given its type by whatever it is compared with.
+Every YAML scalar except null stays text, so `no`, `007` and `12:30` keep their spelling. A value
+gets its type later, from what it is compared with.
 """
 
 import difflib
@@ -62,7 +62,7 @@ class Entry:
 
 
 class FieldError(ValueError):
-    """Raised by a validator to blame one field inside the value that it was given."""
+    """Raised by a validator to name the field that is wrong, inside the value that it checks."""
 
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(problem)
@@ -91,7 +91,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def check_version(entry: Entry) -> None:
-    """Takes the optional `version` out of a mapping."""
+    """Remove the optional `version` from a mapping, and refuse one that we cannot read."""
     if (version := str(entry.value.pop("version", FORMAT))) != str(FORMAT):
         problem = f"this checkrein reads version {FORMAT}, not {version[:20]}. Upgrade it"
         raise entry.error(problem, ("version",))
@@ -146,7 +146,8 @@ def _fields(node: yaml.Node, entry: Entry) -> dict[str, tuple[int, yaml.Node]]:
     for key, item in node.value:
         line = key.start_mark.line + 1
         if key.tag.endswith(":merge") and isinstance(item, yaml.MappingNode) and merged is None:
-            merged = _fields(item, entry)  # only one, or a few lines could take for ever
+            # Only one merge key, or a small file could expand without end.
+            merged = _fields(item, entry)
         elif not isinstance(key, yaml.ScalarNode):
             raise UsageError(f"{entry.path}, line {line}: put quotes around text with braces.")
         elif key.value in own:

@@ -1,7 +1,7 @@
-"""An evaluation's folder: its plan first, each sample as it ends, and the report last.
+"""An evaluation's folder. The plan is written first, then each sample, and the report last.
 
-A folder with this plan and no report is an interrupted evaluation. Anything else in it is an
-earlier one, which is moved aside and never reused: code changes in ways that no hash shows.
+A folder with the same plan and no report holds an interrupted evaluation, which goes on. Any other
+evaluation in it is moved aside and never reused, because code can change while its hashes do not.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The release gate: first the hard limits, then the best of what is left."""
+"""The release gate. It drops candidates that miss a threshold, and picks the best of the rest."""
 
 import hashlib
 from collections.abc import Mapping
@@ -85,7 +85,7 @@ class Gate(Fields):
     @property
     def hash(self) -> str:
         """The SHA-256 of its file, or of its thresholds if it has none."""
-        unused = {"max_ask_rate"} if self.max_ask_rate is None else None  # as stored plans have it
+        unused = {"max_ask_rate"} if self.max_ask_rate is None else None  # so 0.1.0's hashes match
         thresholds = self.model_dump_json(exclude=unused)
         return self._file_hash or hashlib.sha256(thresholds.encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Whether a value is what a case expects. Case, spacing and the width of characters never count."""
+"""Compares a value with what a case expects. Case, spacing and character width are ignored."""
 
 import re
 import unicodedata
@@ -20,10 +20,10 @@ def folded(text: str) -> str:
 
 
 def holds(text: str, phrase: str) -> bool:
-    """Whether `phrase` stands in `text`. It starts a word, and is no part of a longer number."""
+    """Whether `text` holds `phrase`, at the start of a word and not inside a longer number."""
     phrase = folded(phrase)
     if phrase[:1].isdigit():
-        start = r"(?<!\d)(?<!\d\.)(?<![^a-z]s)"  # nor of a source id, such as [S2]
+        start = r"(?<!\d)(?<!\d\.)(?<![^a-z]s)"  # and not in a source id like [S2]
     else:
         start = "(?<![a-z])" if re.match("[a-z]", phrase) else ""
     if re.search(r"\d\.\d+$", phrase):
@@ -34,7 +34,7 @@ def holds(text: str, phrase: str) -> bool:
 
 
 def fits(actual: Any, expected: Any) -> bool:
-    """An object needs only the fields that are expected of it."""
+    """Whether `actual` matches `expected`. An object may have more fields than are expected."""
     if matcher := _matcher(expected):
         name, wanted = matcher
         if name == "matches":
@@ -85,7 +85,7 @@ def checked_pattern(pattern: str) -> str:
 
 
 def checked_value(expected: Any) -> Any:
-    """Refuses a bad pattern now, and not after the model has been paid for."""
+    """Refuse a bad regular expression early, before any request to a model is paid for."""
     if (matcher := _matcher(expected)) and matcher[0] == "matches":
         checked_pattern(str(matcher[1]))
     else:

@@ -12,7 +12,7 @@ from checkrein.evals.scores import Sample, Score
 from checkrein.redaction import printable
 from checkrein.storage import Storage
 
-_LISTED = 20  # cases in the text; the samples hold them all
+_LISTED = 20  # the most cases that the text lists
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -121,5 +121,5 @@ def _vetoed(sample: Sample) -> bool:
 
 
 def _why(sample: Sample) -> list[str]:
-    """A waived check leaves only the violation to speak."""
+    """Why the sample failed. If its check was waived, only the violation gives a reason."""
     return sample.reasons or [violation.reason for violation in sample.violations]

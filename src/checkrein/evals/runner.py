@@ -1,4 +1,4 @@
-"""Runs every case against every candidate, several times, and puts the result to the gate."""
+"""Runs every case on every candidate several times, and applies the gate to the scores."""
 
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -89,7 +89,7 @@ def evaluate(
 
 
 def _stands(sample: Sample) -> bool:
-    """A model that could not be reached is asked again, but no violation is ever forgotten."""
+    """Whether to keep a stored sample. After a model error with no violation, it runs again."""
     return sample.stop != Stop.model_error or bool(sample.violations)
 
 
@@ -105,7 +105,7 @@ def _run(
     by_id, cancel = {case.id: case for case in cases}, Future[None]()
 
     def run(name: str, case: str, number: int) -> Sample:
-        # Real writes must find their ledger again after a crash. Any other trial starts anew.
+        # With real writes the thread id is fixed, so that a trial finds its ledger after a crash.
         thread = digest([name, case, number])[:12] if real_writes else secrets.token_hex(6)
         trial = run_trial(
             agents[name]._setup, by_id[case], storage, thread, real_writes, cancel, deps_for
@@ -140,7 +140,7 @@ def _workers(asked: int | None, agents: Mapping[str, Agent[Any]]) -> int:
 
 
 def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
-    """A misspelt tool would make a check that can never fail, or never pass."""
+    """Refuse unknown tools. A check on a misspelt tool would always pass, or always fail."""
     if not agents or not cases:
         raise UsageError("An evaluation needs at least one agent and one case.")
     toolboxes = [agent._setup.toolbox for agent in agents.values()]
@@ -175,7 +175,7 @@ def _named_tools(case: Case) -> Iterator[tuple[str, Place]]:
 
 
 def _hashed(case: Case) -> dict[str, Any]:
-    """A case with no `results` keeps the hash that it has in the folders of 0.1.0."""
+    """The fields to hash. An empty `results` is left out, so that folders of 0.1.0 still match."""
     return case.model_dump(exclude=None if case.results else {"results"})
 
 

@@ -1,4 +1,4 @@
-"""One trial's sample, and the figures of many."""
+"""The result of one trial, and a candidate's figures over all trials."""
 
 import math
 from collections import Counter
@@ -113,8 +113,11 @@ def score(samples: Sequence[Sample]) -> Score:
 
 
 def interval(cases: Sequence[Sequence[bool]]) -> tuple[float, float]:
-    """Wilson's 95% interval. Trials of one case are alike, so they count only as far as they
-    differ: the sample size lies between the number of cases and the number of trials."""
+    """Wilson's 95% interval of the success rate.
+
+    Trials of one case are not independent. So the sample size that is used lies between the number
+    of cases and the number of trials, depending on how much the cases differ.
+    """
     rates = [fmean(trials) for trials in cases]
     rate, size = fmean(rates), float(len(cases))
     if len(cases) > 1 and 0 < rate < 1:

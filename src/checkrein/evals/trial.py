@@ -1,4 +1,4 @@
-"""Runs one case once, and gathers what happened, unredacted, for the checks to judge."""
+"""Runs one case once, and collects what happened for the checks. Nothing here is redacted."""
 
 import asyncio
 import inspect
@@ -46,7 +46,7 @@ class Request:
 
     @property
     def refused_at(self) -> str | None:
-        """The gate that stopped it, short of a person's decision."""
+        """The gate that refused it, not counting approval."""
         failed = (gate for gate, verdict in self.gates.items() if verdict != "pass")
         return next((gate for gate in failed if gate != "approve"), None)
 
@@ -97,12 +97,12 @@ class Trial:
         return output.model_dump(mode="json") if output else None
 
     def writes(self, requests: list[Request]) -> list[Request]:
-        """Those that took effect or may have, or would have if they had not been shadowed."""
+        """The requests that wrote or may have written. Shadowed writes count too."""
         begun = {a.id for result in self.results for a in result.actions if a.status != "not_done"}
         return list({r.action: r for r in requests if r.action in begun}.values())
 
     def arguments(self, request: Request) -> dict[str, Any]:
-        """With the defaults that the model left out."""
+        """The request's arguments, with the defaults that the model left out."""
         fields = self.setup.schemas.get(request.tool, {}).get("properties", {})
         given = {
             k: v["default"] for k, v in fields.items() if isinstance(v, dict) and "default" in v
@@ -119,7 +119,7 @@ def run_trial(
     cancel: Future[None],
     deps_for: DepsFor,
 ) -> Trial:
-    """On a thread that an interrupted trial has left, its tasks go on and no write is repeated."""
+    """Run the case. If the thread holds an interrupted trial, it goes on and repeats no write."""
     world = FaultyWorld(case.faults, real_writes, thread)
     driver = Driver(
         replace(
@@ -147,7 +147,7 @@ async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any
     while result is None:
         try:
             result = await driver.start(caller(), HumanMessage(task, id=REQUEST + turn))
-        except ThreadBusy:  # by an evaluation that was killed, whose hold soon runs out
+        except ThreadBusy:  # a killed evaluation still holds the thread, but not for long
             await asyncio.sleep(_BUSY_WAIT)
     case = trial.case
     while True:
@@ -164,7 +164,7 @@ async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any
 
 
 async def _approver(trial: Trial) -> Principal:
-    """The case's decision stands for whoever may give it."""
+    """Make up an approver who has every role that the waiting calls require."""
     database, who = trial.setup.database, trial.principal
     waits = await database.threads.run(find_waits, database, "w.thread = ?", trial.thread)
     return Principal(f"not {who.id}", who.tenant, {r for wait in waits for r in wait.approvers})

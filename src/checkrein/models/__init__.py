@@ -1,4 +1,4 @@
-"""Endpoints, the embedded model, and reading their replies."""
+"""Choosing a model, asking it, and reading its replies."""
 
 import os
 

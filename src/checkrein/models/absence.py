@@ -1,4 +1,4 @@
-"""Building an agent whose model will never be asked, as replay does."""
+"""Lets an agent be built without a usable model. Replay needs this, and never asks the model."""
 
 import os
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 NO_KEY = "no-key-is-set"
-_KEYS = ("OPENAI_API_KEY", "GEMINI_API_KEY", "DEEPSEEK_API_KEY")  # without which none is built
+_KEYS = ("OPENAI_API_KEY", "GEMINI_API_KEY", "DEEPSEEK_API_KEY")  # their clients need a key
 unneeded: ContextVar[bool] = ContextVar("checkrein_model_unneeded", default=False)
 
 
 @contextmanager
 def without_model() -> Iterator[None]:
     """Inside it, an agent can be built with no provider's key and without the `local` extra."""
-    # Through the environment, so that a model that the user builds is served too.
+    # The keys are set in the environment, so that they also reach a model that the user builds.
     unset = {name: os.getenv(name) for name in _KEYS if not os.getenv(name)}
     token = unneeded.set(True)
     os.environ.update(dict.fromkeys(unset, NO_KEY))

@@ -26,7 +26,7 @@ Caps = (
     Sequence[SpendCap] | Callable[[Principal], Sequence[SpendCap] | Awaitable[Sequence[SpendCap]]]
 )
 
-_SHARE = 0.1  # of what is left, that a long reply may hold; the rest is for requests beside it
+_SHARE = 0.1  # the share of a cap's remainder that a long reply may reserve
 _POLL = 0.1
 
 log = logging.getLogger("checkrein")
@@ -45,11 +45,11 @@ def checked_caps(caps: object, prices: Lineup) -> Sequence[SpendCap]:
 
 @dataclass
 class Hold:
-    """One request's claim on the caps. Whoever sends the request notes here what came of it."""
+    """What one request reserves under the caps. The sender notes here what was really used."""
 
     request: Request
     prompt: int  # its tokens, by our estimate
-    sent: bool = False  # and so the provider may charge for it, even with no reply
+    sent: bool = False  # if so, the provider may charge for it, even with no reply
     shown: list[str] = field(default_factory=list)
     used: Usage | None = None
 
@@ -70,7 +70,7 @@ class Allowance:
     async def held(
         self, request: Request, prompt: int, store: TaskStore, budget: Budget
     ) -> AsyncIterator[Hold]:
-        """Holds the prompt and the longest reply that the request then allows."""
+        """Reserve the prompt and the longest allowed reply while the request is under way."""
         hold = Hold(request, prompt)
         if not (tallies := await self._binding(store)):
             yield hold
@@ -91,7 +91,7 @@ class Allowance:
         return [Tally(self.database, cap, self.principal, zone) for cap in caps]
 
     async def _binding(self, store: TaskStore) -> list[Tally]:
-        """Of several caps on one tally, the lowest. Unknown caps allow nothing."""
+        """The lowest cap of each tally. If the caps cannot be found, the task stops."""
         try:
             tallies = await self._tallies(store.deadline)
         except Exception as error:
@@ -103,7 +103,7 @@ class Allowance:
         return [*{t.name: t for t in sorted(tallies, key=lambda t: -t.cap.limit)}.values()]
 
     def _take(self, tallies: Sequence[Tally], hold: Hold, name: str) -> bool:
-        """Under every cap or under none, so that two requests cannot wait for each other."""
+        """Reserve under all caps or under none, so that two requests cannot block each other."""
         longest = min(hold.request.max_tokens or math.inf, self.prices.longest_reply)
         for tally in tallies:
             if not (longest := self._take_one(tally, hold.prompt, longest, name)):
@@ -114,7 +114,10 @@ class Allowance:
         return True
 
     def _take_one(self, tally: Tally, prompt: int, longest: float, name: str) -> int:
-        """The reply's tokens, or 0. It is cut short only if no other hold could make room."""
+        """Reserve under one cap, and return the tokens that the reply may have, or 0.
+
+        The reply gets less than usual only if there is no other reservation to wait for.
+        """
         usual = min(longest, USUAL_REPLY_LIMIT)
 
         def wanted(left: float, alone: bool) -> tuple[float | None, int]:
@@ -132,7 +135,7 @@ class Allowance:
             raise reached(max(spent, key=lambda each: each.resets))
 
     def _fits(self, cap: SpendCap, prompt: int, left: float) -> float:
-        """The tokens of a reply for which `left` is enough."""
+        """How many reply tokens `left` pays for, after the prompt."""
         if (left := left - self._amount(cap, prompt, 0)) < 0:
             return 0
         return left if cap.unit == "tokens" else self.prices.affordable(prompt, left)

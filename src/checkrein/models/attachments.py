@@ -1,4 +1,4 @@
-"""A request's attachments on their way to one model: whole, or as a note that says why not."""
+"""Puts attachments into a request. One that cannot be sent is replaced by a note."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ _FORMATS = {"audio/mpeg": "audio/mp3"}  # OpenAI takes the subtype for the forma
 
 
 def unreadable(model: str, reads: Collection[str], files: Sequence[Attachment]) -> str | None:
-    """Why this model cannot be given a task with these attachments."""
+    """Say why this model cannot be given these attachments, or return None if it can."""
     for each in files:
         if each.kind == "other":
             return (
@@ -34,10 +34,10 @@ def of_task(request: Request) -> list[Attachment]:
 
 
 def forms(request: Request, reads: Collection[str]) -> Iterator[Request]:
-    """The request with its attachments, and then with fewer, for when a provider refuses one.
+    """Yield the request with all its attachments, and then with fewer, in case one is refused.
 
-    Those of earlier tasks go first, and then those of results. The task's own never go, since
-    the model would answer without having seen them.
+    Attachments of earlier tasks are left out first, and then those of results. The task's own
+    always stay, because the model would otherwise answer without having seen them.
     """
     messages, task = request.messages, newest_request(request.messages)
     own = next((index for index, each in enumerate(messages) if each is task), 0)
@@ -55,7 +55,7 @@ class _Inliner:
     shown: range  # the messages whose attachments are sent
 
     def all(self, messages: Sequence[BaseMessage]) -> Iterator[BaseMessage]:
-        """Most providers take no file in a result, so those follow in the user's role."""
+        """Most providers take no file in a tool result, so such files follow in a user message."""
         carried: list[Any] = []
         for index, message in enumerate(messages):
             if carried and not isinstance(message, ToolMessage):
@@ -93,7 +93,7 @@ class _Inliner:
                 carried += [_text(label), self._block(each)]
         if not unseen:
             return message
-        # Added to the text as it stands, which keeps its escapes.
+        # The note is added to the JSON as text, so that the escapes in it stay as they are.
         note = json.dumps({"you_cannot_see": unseen}, separators=(",", ":"))
         return message.model_copy(update={"content": f"{message.text[:-1]},{note[1:]}"})
 

@@ -1,4 +1,4 @@
-"""Put a streamed reply together without completing anything that was cut off."""
+"""Joins the chunks of a streamed reply. Arguments that were cut off are never completed."""
 
 import json
 from typing import Any
@@ -57,8 +57,9 @@ class CallDeltas:
         if name != call["name"]:
             split_name = index is not None and not (id_ or piece or call["args"]) and call["id"]
             return call if split_name else None
-        # A name may be repeated on every piece, and a last one may be empty or repeat them all.
-        # Should arguments follow an empty one after all, the reader parts the two calls.
+        # A server may repeat the name on every piece. Its last piece may be empty, or repeat all
+        # the arguments. If more arguments follow an empty piece, `read_arguments` splits the two
+        # calls.
         return None if _whole(call) and piece not in ("", "".join(call["args"])) else call
 
 

@@ -1,4 +1,4 @@
-"""One model: a single attempt at a reply, and what its server has turned out to refuse."""
+"""One attempt to get a reply from one model. It remembers what the server has refused."""
 
 import asyncio
 import os
@@ -48,7 +48,7 @@ class Client:
         self._warned = False
 
     def connect(self) -> BaseChatModel:
-        """The working model of this process. The first call may block."""
+        """Return the model object that this process uses. The first call may block."""
         if (process := os.getpid()) not in self._connected:
             inherited = process != self._home and type(self.provider) is Hosted
             model = wrapped(resolve_model(self._spec)) if inherited else self.provider.connected()
@@ -58,7 +58,11 @@ class Client:
     async def attempt(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
-        """An attachment that is refused must not stand in the way of every later request."""
+        """Try once to get a reply.
+
+        If the provider refuses an attachment, the request is sent again with fewer of them.
+        Otherwise one bad file would break every later request of the thread.
+        """
         if why := unreadable(self.name, self.reads, own := of_task(request)):
             return Fault("permanent", why)
         if lost := [each for each in own if each.id not in request.attachments]:
@@ -76,14 +80,14 @@ class Client:
     async def _adapted(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
-        """A refused request is changed to suit and sent again. What works is remembered."""
+        """If the server refuses a detail, change it and send again. Remember what works."""
         quirks = self._quirks
         while isinstance(outcome := await self._once(request, quirks, deadline, on_text), Fault):
             untried = [q for q in outcome.quirks if q not in quirks and self._helps(q, request)]
             if not untried:
                 return outcome
             quirks |= {untried[0]}
-        self._quirks |= quirks - {"no turns"}  # that one is about a thread, not the server
+        self._quirks |= quirks - {"no turns"}  # that quirk belongs to one thread
         return outcome
 
     def _helps(self, quirk: Quirk, request: Request) -> bool:
@@ -165,7 +169,7 @@ class Client:
         provider, progress = self.provider, current.get()
         config, quirks = relay.config if relay else None, progress.quirks
         shown = bool(progress.on_text or (relay and relay.wants_stream))
-        # `invoke` would stream too for these, and then complete cut-off arguments.
+        # With "only streams", `invoke` would stream by itself and complete cut-off arguments.
         if not (shown or "only streams" in quirks or self._streams_underneath(origin, quirks)):
             if provider.blocking:
                 reply = await on_thread(partial(bound.invoke, messages, config, **keywords))
@@ -183,7 +187,10 @@ class Client:
         return progress.message
 
     def _streams_underneath(self, origin: Origin, quirks: Quirks) -> bool:
-        """So that the timeout measures silence. Chat Completions does that by itself, cheaply."""
+        """Whether to stream with no listener, so that the timeout measures only silence.
+
+        Chat Completions does not need this, because `Wire` always streams.
+        """
         cache = self.provider.model.cache
         cached = get_llm_cache() is not None if cache is None else cache is not False
         return self.provider.may_stream and origin.format != "chat" and not cached
@@ -191,7 +198,7 @@ class Client:
     def _with_tools(
         self, model: BaseChatModel, request: Request, origin: Origin, quirks: Quirks
     ) -> tuple[Bound, list[Any]]:
-        """The graph holds the model to its choice of tool, also where that cannot be sent."""
+        """Bind the tools. If `tool_choice` cannot be sent, the graph still enforces it."""
         if "no stream" in quirks:
             model = model.model_copy(update={"disable_streaming": True})
         if self._as_text:
@@ -223,11 +230,11 @@ class Client:
                 sent = self.provider.functions(list(map(_aliased, functions)), origin, quirks)
             else:
                 sent = list(map(as_tool, map(conservative, functions)))
-            self._offers[key] = sent, tuple(request.tools)  # which keeps their ids from reuse
+            self._offers[key] = sent, tuple(request.tools)  # kept, so their ids are not reused
         return self._offers[key][0]
 
     def _limit(self, request: Request) -> int | None:
-        """The budget's limit, if the model takes one and might otherwise go past it."""
+        """The limit to send for the reply. It is None if the model's own limit is enough."""
         model, field, wanted = self.provider.model, self.provider.limit_field, request.max_tokens
         if wanted is None or field not in type(model).model_fields:
             return None
@@ -236,7 +243,7 @@ class Client:
 
     @property
     def reply_limit(self) -> int | None:
-        """The model's own, if that is known."""
+        """The model's own limit on the tokens of a reply, if that is known."""
         given = getattr(self.provider.model, self.provider.limit_field, None)
         return max(given or 0, 0) or self.provider.profile.get("max_output_tokens")
 
@@ -246,10 +253,10 @@ class Client:
         return [key for key in keys if len(key) >= 6]
 
     def notice_truncation(self, request: Request, reply: AIMessage) -> None:
-        """Warn once of a server that drops the start of a long prompt and says nothing."""
+        """Warn once if the server seems to have silently dropped part of a long prompt."""
         read = reply.usage_metadata["input_tokens"] if reply.usage_metadata else 0
         sent = request.estimated_tokens
-        known = not request.attachments  # whose tokens are a rough guess
+        known = not request.attachments  # their tokens are only a rough guess
         if known and not self._warned and 0 < read < sent / 2 and sent - read > 1000:
             self._warned = True
             warnings.warn(

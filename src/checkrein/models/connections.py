@@ -15,13 +15,16 @@ import httpx2
 from checkrein.concurrency import run_at_home
 from checkrein.models.progress import Progress, current
 
-_last_process: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # that used a user's own client
+_last_process: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by the user's own client
 
 
 class _ReportingBody(
     httpx.SyncByteStream, httpx.AsyncByteStream, httpx2.SyncByteStream, httpx2.AsyncByteStream
 ):
-    """A response's body, unpacked. SDKs hide its pings, and would read it however long it is."""
+    """A response's body, decompressed, that reports each block to the current attempt.
+
+    The SDKs hide a server's pings, which must reset the timeout, and they do not limit the size.
+    """
 
     def __init__(self, response: Any, progress: Progress) -> None:
         self._packed = type(response)(200, headers=response.headers, stream=response.stream)
@@ -64,9 +67,9 @@ def followed() -> dict[str, Any]:
 
 
 class OwnTransport(httpx.AsyncBaseTransport):
-    """Given no transport, Gemini's SDK takes aiohttp if that is installed, which calls no hook.
+    """A transport for Gemini's SDK, which otherwise may use aiohttp and skip our hooks.
 
-    This one sends through a client, since a plain one would ignore the environment's proxies.
+    It sends through a client, because a plain transport ignores the environment's proxies.
     """
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -82,9 +85,10 @@ def _plain_client(process: int) -> httpx.AsyncClient:
 
 
 def http_client(own: Any, blocking: bool, proxy: str | None = None) -> Any:
-    """A copy of the user's `own` client, or else a shared one, that reports to the current attempt.
+    """Copy the user's `own` client, or a shared one, and make it report to the current attempt.
 
-    It holds no connection of another process: a shared socket would give a worker another's reply.
+    The copy holds no connection of another process. With a shared socket, one worker could get the
+    reply that was meant for another.
     """
     process = os.getpid()
     if own and _last_process.get(own, process) != process:
@@ -101,11 +105,11 @@ def http_client(own: Any, blocking: bool, proxy: str | None = None) -> Any:
     return client
 
 
-@functools.cache  # which also keeps a child from closing what its parent still uses
+@functools.cache  # it also keeps a forked child from closing its parent's connections
 def _shared(process: int, blocking: bool, proxy: str | None) -> httpx2.Client | httpx2.AsyncClient:
     return (httpx2.Client if blocking else httpx2.AsyncClient)(
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # it serves every key
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # no cookies: all keys share it
         follow_redirects=True,
         proxy=proxy,
     )

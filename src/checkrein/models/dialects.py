@@ -13,7 +13,7 @@ from typing import Any
 
 from checkrein.models.reading.schemas import Schema, alternatives, referred, type_of
 
-_MAX_DEPTH, _MAX_PARTS = 12, 10_000  # of one schema, written out; the rest allows anything
+_MAX_DEPTH, _MAX_PARTS = 12, 10_000  # of one schema; what lies beyond allows anything
 _NULL = {"type": "null"}
 _IN_WORDS = {
     "format": "format {}",
@@ -42,7 +42,7 @@ _USUAL = Dialect()
 
 
 def alias(name: str) -> str:
-    """A name that providers accept. It is the same in every process."""
+    """Return a name that providers accept for this tool. It is the same in every process."""
     if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         return name
     return f"tool_{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:10]}"
@@ -92,7 +92,7 @@ def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
 
 
 def conservative(function: Mapping[str, Any], dialect: Dialect = _USUAL) -> dict[str, Any]:
-    """A function (name, description, parameters), with the keywords outside `dialect` in words."""
+    """Simplify a function's schema. Keywords outside `dialect` move into the descriptions."""
     parameters = _plain(inlined(function.get("parameters") or {}), dialect)
     parameters.pop("description", None)
     description = function.get("description", "")
@@ -161,7 +161,7 @@ def optional_names(schema: dict[str, Any]) -> list[str]:
 
 
 def strict(function: Mapping[str, Any], dialect: Dialect) -> dict[str, Any] | None:
-    """The form that a provider enforces as it samples, unless some value may be anything."""
+    """The strict form, which the provider enforces. It is None if a value may have any shape."""
     sent = conservative(function, dialect)
     for part in parts(sent["parameters"]):
         free = part.get("properties") == {} and part is not sent["parameters"]
@@ -173,9 +173,9 @@ def strict(function: Mapping[str, Any], dialect: Dialect) -> dict[str, Any] | No
 
 
 def strict_with_nulls(function: Mapping[str, Any], dialect: Dialect) -> dict[str, Any] | None:
-    """OpenAI wants every argument, and null for one that is left out.
+    """OpenAI's strict form, in which every argument is required and null means "left out".
 
-    Where a tool could tell null from left out, as in a partial update, it is not strict.
+    It is None if the tool could treat null and "left out" differently, as in a partial update.
     """
     if not (sent := strict(function, dialect)):
         return None

@@ -1,7 +1,8 @@
-"""langchain-openai's chat model, with Chat Completions replies read as they were sent.
+"""langchain-openai's chat model, changed so that we read Chat Completions replies ourselves.
 
-It still builds the request, and the SDK still sends it. But its own reading completes cut-off
-arguments, loses calls that have no `index`, and drops the fields that providers want back.
+langchain-openai still builds the request, and the SDK still sends it. But its own reader completes
+cut-off arguments, loses calls that have no `index`, and drops fields that providers need back in
+the next request.
 """
 
 import asyncio
@@ -23,11 +24,11 @@ from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
 
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_LINGER = 0.25  # seconds for a response to end after its last event, which saves the connection
+_LINGER = 0.25  # seconds to wait for the response to end, so that its connection can be reused
 
 
 class Wire(BaseChatOpenAI):
-    """Sits just above `BaseChatOpenAI`, so that what a subclass overrides still applies."""
+    """It is inserted between `BaseChatOpenAI` and the model's class, whose overrides still work."""
 
     def _generate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
@@ -98,7 +99,7 @@ class Wire(BaseChatOpenAI):
         return sending | {"body": body, "options": options}
 
     def _payload(self, messages: list[BaseMessage], stop: Any, kwargs: Any) -> dict[str, Any]:
-        """What langchain-openai would send, learnt by giving it a client that sends nothing."""
+        """Get the body that langchain-openai would send, through a client that only records."""
         unsent = _Unsent()
         copy = self.model_copy(update={"client": unsent, "root_client": unsent})
         with suppress(InterruptedError):

@@ -17,7 +17,7 @@ _FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
 
 
 class Completion:
-    """Feed it the bytes of a response, streamed or not, and then ask for the `message`."""
+    """Collects one response, streamed or not. Call `feed` with its bytes, and then `message`."""
 
     def __init__(self) -> None:
         self.done = False
@@ -30,7 +30,10 @@ class Completion:
         self._finish = self._model = self._id = None
 
     def feed(self, block: bytes | None) -> list[str]:
-        """The pieces of text that `block` completes. None is the end of the response."""
+        """Return the pieces of text that `block` completes.
+
+        Pass None at the end of the response.
+        """
         before = len(self._texts)
         for event in self._events.feed(block):
             self.done = self.done or event == b"[DONE]"
@@ -82,7 +85,7 @@ class Completion:
         )
 
     def last_chunk(self) -> AIMessageChunk:
-        """All but the text. Calls come only now, once they are known to be whole."""
+        """Everything except the text. Calls are sent last, when they are known to be complete."""
         whole = self.message()
         return AIMessageChunk(
             content="",
@@ -113,7 +116,7 @@ def _strictly(arguments: str) -> dict[str, Any] | None:
 
 
 class _Events:
-    """The data of each server-sent event; or the whole body, from a server that did not stream."""
+    """Yields the data of each server-sent event, or the whole body if it was not streamed."""
 
     def __init__(self) -> None:
         self.streamed = False
@@ -122,7 +125,7 @@ class _Events:
         self._other: list[bytes] = []
 
     def feed(self, block: bytes | None) -> Iterator[bytes]:
-        # Split as bytes: text has more line breaks than the protocol does, such as U+2028.
+        # Split before decoding. Text has line breaks that the protocol does not have, like U+2028.
         *ended, rest = (b"\n\n" if block is None else block).split(b"\n")
         for end in ended:
             line, self._partial = b"".join([*self._partial, end]), []
@@ -158,7 +161,7 @@ def _object(data: bytes) -> dict[str, Any]:
 
 
 def _choice(body: dict[str, Any]) -> dict[str, Any]:
-    """The first choice, or nothing. An error anywhere in the body is raised."""
+    """Return the first choice, or an empty dict. Raise if the body holds an error."""
     choices = body.get("choices")
     first = choices[0] if choices and isinstance(choices, list) else None
     choice = first if isinstance(first, dict) else {}
@@ -176,7 +179,7 @@ def _choice(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _calls(message: dict[str, Any]) -> Iterator[tuple[Any, str, str, Any, Any]]:
-    """Index, id, name, arguments and extra content of each call, or piece of one."""
+    """Yield the index, id, name, arguments and extra content of each call or piece of a call."""
     sent = message.get("tool_calls") or message.get("function_call") or []
     for call in sent if isinstance(sent, list) else [sent]:
         if isinstance(call, dict):
@@ -211,7 +214,7 @@ def _metadata(model: Any, finish: Any, id_: Any) -> dict[str, Any]:
 
 
 def _usage(body: dict[str, Any]) -> UsageMetadata | None:
-    """The counts, or None if they are missing: no request is free, so a zero is no count."""
+    """The token counts, or None if they are missing. No request is free, so 0 means missing."""
     usage = body.get("usage")
     sent, written = _count(usage, "prompt_tokens"), _count(usage, "completion_tokens")
     if not (sent or written):

@@ -21,7 +21,8 @@ _OVERFLOW = re.compile(
     r"|超[过出][^，。]{0,12}(?:上下文|最大输入)",
     re.I,
 )
-# "Quota" and "billing" appear on both sides, so they count only when nothing clearer does.
+# "Quota" and "billing" appear in errors about credit and in errors about rates. So they count only
+# if no clearer word is found.
 _NO_CREDIT = re.compile(
     r"balance(?!r)|arrear|overdue|(?:out of|no|insufficient|enough|more) "
     r"(?:\w+ )?(?:credit|fund)|credits? (?:\w+ ){0,3}(?:exhausted|depleted|used up|too low)"
@@ -42,7 +43,8 @@ _QUOTA_GONE = re.compile(
     re.I,
 )
 _ASKED_WAIT = re.compile(r"(?:again|retry) (?:in|after) (\d+(?:\.\d+)?) ?(ms|s)", re.I)
-# What a server may demand or refuse, and how it says so. A request can be changed to suit.
+# A quirk is something that a server demands or refuses, and to which we can adapt a request.
+# `_QUIRKS` has the words by which a server's error shows each one.
 Quirk = Literal[
     "only streams",
     "no stream",
@@ -100,15 +102,19 @@ class BadEnvelope(ModelError):
 class Fault:
     kind: Literal["transient", "permanent", "overflow"]
     message: str
-    wait: float | None = None  # the least that the provider asks for
-    quirks: tuple[Quirk, ...] = ()  # which may explain it
-    of_content: bool = False  # an attachment may explain it
+    wait: float | None = None  # the shortest wait that the provider asks for, in seconds
+    quirks: tuple[Quirk, ...] = ()  # quirks that may be the cause
+    of_content: bool = False  # an attachment may be the cause
 
 
 def diagnose(
     error: BaseException, secrets: Sequence[str], settings: Mapping[str, str], began: bool
 ) -> Fault:
-    """`settings` names the `key` and the `address`. `began` is whether a 200 had come."""
+    """Classify an error and word it for the user, without any of the `secrets`.
+
+    `settings` names where the `key` and the `address` are set. `began` says whether the server had
+    already answered with HTTP 200.
+    """
     body = getattr(error, "body", None)
     if isinstance(body, dict) and isinstance(body.get("error"), dict):
         body = body["error"]
@@ -137,7 +143,7 @@ def diagnose(
     else:
         transient = isinstance(error, ModelError) and error.is_retryable
     if transient:
-        of_content = status == 500 and bool(_MEDIA.search(evidence))  # as local servers refuse
+        of_content = status == 500 and bool(_MEDIA.search(evidence))  # as local servers do
         return Fault("transient", f"{cause}.", _wait(error, evidence), of_content=of_content)
     advice = _advice(status, evidence).format_map(settings)
     of_content = status in (None, 400, 415, 422) or bool(_MEDIA.search(evidence))

@@ -1,4 +1,4 @@
-"""An agent's model and its fallbacks: asking them, and what that costs."""
+"""An agent's model and its fallbacks: asking them in order, and pricing their replies."""
 
 import math
 from asyncio import sleep
@@ -20,7 +20,7 @@ from checkrein.state.budget import Usage
 from checkrein.timing import Deadline, backoff
 
 ATTEMPTS = 3  # for each model
-_PATIENCE = 5.0  # seconds worth waiting for a model while another could answer
+_PATIENCE = 5.0  # the longest wait, in seconds, to retry a model that has a fallback
 
 
 class Lineup:
@@ -43,11 +43,11 @@ class Lineup:
         first = self._clients[0].provider
         for client in self._clients:
             same = (type(client.provider), client.provider.server) == (type(first), first.server)
-            if same and client.native:  # any other would refuse them
+            if same and client.native:  # another provider would refuse these tools
                 client.provider.own_tools = list(provider_tools)
 
     def load(self) -> None:
-        """Do what is slow and blocks. The embedded model may take minutes to fetch."""
+        """Do the slow, blocking preparation. The embedded model may take minutes to download."""
         if load := getattr(self._clients[0].model, "load", None):
             load()
         self._clients[0].connect()
@@ -55,7 +55,7 @@ class Lineup:
 
     @cached_property
     def _prices(self) -> dict[str, Price | ListPrice]:
-        """Those that are known, by model name. Of two models with one name, the first counts."""
+        """The known prices, by model name. If two models have one name, the first counts."""
         known: dict[str, Price | ListPrice] = {}
         for client in self._clients:
             if price := self._given_prices.get(client.name) or client.provider.price(client.name):
@@ -64,7 +64,7 @@ class Lineup:
 
     @cached_property
     def caches_prefix(self) -> bool:
-        """Whether a change to the start of a request costs money or reasoning."""
+        """Whether changing the start of a request would lose a paid cache or stored reasoning."""
         paid = {name for name, price in self._prices.items() if price.of(1, 0)}
         return any(
             client.native and (client.provider.binds_thinking or client.name in paid)
@@ -78,7 +78,7 @@ class Lineup:
         on_text: Listener | None = None,
         on_retry: Listener | None = None,
     ) -> Answered:
-        """Raises only `ModelFailure`. `on_retry` voids the text passed so far."""
+        """Implements `Asker.ask`, with retries and then the fallbacks."""
         causes: list[str] = []
         for client in self._clients:
             last = client is self._clients[-1]
@@ -111,7 +111,7 @@ class Lineup:
 
     @property
     def longest_reply(self) -> int:
-        """In tokens, of a request that sets any limit at all."""
+        """The most tokens that a reply can have, if its request sets a limit."""
         return max(client.reply_limit or USUAL_REPLY_LIMIT for client in self._clients)
 
     def check_reads(self, files: Sequence[Attachment]) -> None:
@@ -128,7 +128,7 @@ class Lineup:
                 )
 
     def most_cost(self, prompt_tokens: int, reply_tokens: int) -> float:
-        """The cost of such a request on the dearest model."""
+        """The cost of such a request on the most expensive model."""
         return max((p.of(prompt_tokens, reply_tokens) for p in self._prices.values()), default=0.0)
 
     def affordable(self, prompt_tokens: int, dollars: float) -> float:
@@ -140,9 +140,9 @@ class Lineup:
         return min((dollars / rate for rate in rates if rate), default=math.inf)
 
     def used(self, answered: Answered, estimated_prompt: int) -> Usage:
-        """What the provider reports; an estimate where it reports nothing."""
+        """The usage that the provider reports, or an estimate if it reports none."""
         bill = Bill.of(answered.message, estimated_prompt)
-        names = [client.name for client in self._clients]  # a replayed reply may be another's
+        names = [client.name for client in self._clients]  # a replay may name another model
         price = self._prices.get(answered.model if answered.model in names else names[0])
         return Usage(
             steps=1,

@@ -1,4 +1,4 @@
-"""The tools on offer for one reply, and the compact list that tells a model of them."""
+"""The tools that are offered for one reply, and a compact list of them for a prompt."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ class Offer:
 
     @classmethod
     def of(cls, tools: Sequence[Any], choice: Any) -> "Offer":
-        """From the arguments of `bind_tools`."""
+        """Build it from the arguments of `bind_tools`."""
         functions = [convert_to_openai_tool(tool)["function"] for tool in tools]
         if isinstance(choice, dict):
             choice = choice.get("function", choice).get("name", "")
@@ -62,7 +62,7 @@ def parameters(tool: dict[str, Any]) -> Schema:
 
 
 def list_tools(tools: Sequence[dict[str, Any]]) -> str:
-    """A line for each tool and each argument, in far fewer tokens than their JSON."""
+    """Write a line for each tool and each argument. That takes far fewer tokens than JSON."""
     lines = []
     for tool in tools:
         lines.append(_line(tool["name"], tool))

@@ -1,4 +1,4 @@
-"""From what a user names as the model to a chat model, and what is known about one."""
+"""Builds a chat model from a name such as "openai:NAME", and describes a chat model."""
 
 import os
 import warnings
@@ -55,7 +55,7 @@ def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
         model: BaseChatModel = build(**_gemini_options() if kind == "google_genai" else {})
         if provider_of(model) is Hosted and getattr(model, "max_retries", 0) != 0:
             model = build(max_retries=0)
-    except Exception as error:  # each provider's package has its own
+    except Exception as error:  # each provider's package has its own error classes
         if str(error).startswith("Unsupported provider"):
             return None
         # Pydantic's own text would quote the settings, and with them the key.
@@ -96,7 +96,8 @@ def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
         base_url=url.rstrip("/").removesuffix("/chat/completions") or "https://api.openai.com/v1",
         api_key=SecretStr(key or NO_KEY),
     )
-    return model.model_copy(update={"use_responses_api": responses})  # None is decided by us
+    # If `responses` is None, `OpenAI.origin` chooses the API for each request.
+    return model.model_copy(update={"use_responses_api": responses})
 
 
 def _is_http(url: str) -> bool:
@@ -123,7 +124,7 @@ def _warn_of_retries(model: BaseChatModel) -> None:
 
 
 def describe_model(model: BaseChatModel) -> dict[str, Any]:
-    """Its name, its provider and the sampling settings that are set, as JSON with no secret."""
+    """The model's name, provider and sampling settings, as JSON that holds no secret."""
     if (inner := wrapped(model)) is not model:
         return {**describe_model(inner), "protocol": "text"}
     names = (getattr(model, key, None) for key in ("model_name", "model", "model_id", "name"))

@@ -17,7 +17,7 @@ _MOST = 10**9  # a count above this is a server's mistake
 
 @dataclass(frozen=True)
 class Bill:
-    """What one reply used, under the names that genai-prices gives it."""
+    """What one reply used. The fields have the names that genai-prices expects."""
 
     input_tokens: int
     output_tokens: int
@@ -42,7 +42,7 @@ class Bill:
 
 
 def _count(counts: Mapping[str, Any], *endings: str) -> int:
-    """By the ends of their names, since LangChain puts a tier or a lifetime in front."""
+    """Add the counts whose names end like this. LangChain puts a tier or a lifetime in front."""
     found = (value for key, value in counts.items() if key.endswith(endings))
     return sum(value for value in found if isinstance(value, int) and 0 < value < _MOST)
 
@@ -72,7 +72,7 @@ class ListPrice:
     provider: str | None = None
 
     def of(self, input_tokens: int, output_tokens: int) -> float:
-        """At most: the whole prompt may be written to the cache."""
+        """The highest possible cost, which is when the whole prompt is written to the cache."""
         return self.cost(Bill(input_tokens, output_tokens, cache_write_tokens=input_tokens))
 
     def cost(self, bill: Bill) -> float:
@@ -85,8 +85,8 @@ class ListPrice:
 
 @lru_cache(maxsize=64)
 def list_price(name: str, address: str | None, provider: str | None) -> ListPrice | None:
-    """That of whoever serves the model, and failing that, of whoever made it."""
-    name = name.removeprefix("models/")  # as Gemini's are also written
+    """The list price of the provider that serves the model, or else of the model's maker."""
+    name = name.removeprefix("models/")  # Gemini's names may have this prefix
     served = [ListPrice(name, address=address)] if address else []
     for price in (*served, ListPrice(name, provider=provider), ListPrice(name)):
         with suppress(LookupError):

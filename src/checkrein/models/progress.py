@@ -1,4 +1,4 @@
-"""One reply while it arrives: how long the model has been silent, and what may be shown."""
+"""Follows a reply as it arrives: how long the model has been silent, and what can be shown."""
 
 import asyncio
 import threading
@@ -29,14 +29,14 @@ _LIGHT = 20_000  # bytes that may be offloaded on without leaving the loop
 
 
 class Progress:
-    message: AIMessage  # once a stream has been followed to its end
-    reading: Reading | None = None  # of that message, if it was shown
+    message: AIMessage  # set when the stream has ended
+    reading: Reading | None = None  # of that message; set only if it is shown
 
     def __init__(self, on_text: Listener | None, quirks: Quirks) -> None:
         self.on_text, self.quirks = on_text, quirks
         self.began = False
         self.opening = b""  # the first bytes of the response
-        self.closing = AsyncExitStack()  # the responses, which not every client closes itself
+        self.closing = AsyncExitStack()  # closes the responses, since some clients do not
         self._heard = time.monotonic()
         self._left = False
         self._received = self._size = 0
@@ -50,7 +50,7 @@ class Progress:
         self.hear(len(block))
 
     def hear(self, received: int = 0, parsed: int = 0) -> None:
-        """Called by whoever reads the response. It raises to make them stop."""
+        """Note that data has arrived. It raises if the response is too large or is not wanted."""
         self._heard = time.monotonic()
         self._received += received
         self._size += parsed
@@ -65,7 +65,7 @@ class Progress:
     async def follow(
         self, stream: AsyncGenerator[AIMessage, None], request: Request, shown: bool
     ) -> AsyncIterator[str | tuple[AIMessage, Reading]]:
-        """If `shown`, the text that may be, piece by piece, and then the whole reply."""
+        """Read the stream. If `shown`, yield each piece of text, and then the whole reply."""
         schemas = request.schemas
         live, chunks = LiveText(schemas), []
         async with aclosing(stream):
@@ -85,7 +85,7 @@ class Progress:
             yield self.message, reading
 
     def _note(self, chunk: AIMessage) -> str:
-        """Gives the chunk's text, unless that is commentary and so no part of an answer."""
+        """Count the chunk and return its text. Commentary is left out, as it is not the answer."""
         blocks = blocks_of(chunk)
         self._commentary |= {b.get("index") for b in blocks if b.get("phase") == "commentary"}
         self.hear(parsed=_CHUNK + len(str(chunk.content)))
@@ -101,12 +101,12 @@ current: ContextVar[Progress] = ContextVar("checkrein_progress")
 
 
 async def offloaded(size: int, function: Callable[..., T], *args: Any) -> T:
-    """Work that grows with `size`, kept off the loop once that is large."""
+    """Call `function`. If `size` is large, call it on a thread, so that the loop stays free."""
     return await on_thread(function, *args) if size > _LIGHT else function(*args)
 
 
 async def from_thread(stream: Generator[T, None, None]) -> AsyncGenerator[T, None]:
-    """A blocking stream, read on one thread, which closes it once nobody listens."""
+    """Read a blocking stream on one thread, which closes it when the consumer has left."""
     loop, left = asyncio.get_running_loop(), threading.Event()
     inbox: asyncio.Queue[list[T]] = asyncio.Queue(16)
 

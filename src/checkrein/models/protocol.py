@@ -67,7 +67,7 @@ def read_calls(text: str) -> list[Call]:
         return []
     try:
         listed = STRICT_JSON.decode(text[len(OPEN) : -len(CLOSE)])
-        json.dumps(listed, allow_nan=False)  # a number that no float holds is left to the reader
+        json.dumps(listed, allow_nan=False)  # a very long number is left to `read_reply`
     except (ValueError, TypeError, ArithmeticError, RecursionError):
         return []
     if isinstance(listed, list) and all(map(_is_call, listed)):
@@ -92,7 +92,7 @@ def instructions(messages: Sequence[BaseMessage]) -> str:
 
 
 def turns(messages: Sequence[BaseMessage], show: Callable[[str], str] = str) -> list[Turn]:
-    """The conversation as text, without its instructions. `show` words each tool result."""
+    """The conversation as text, without its instructions. `show` formats each tool result."""
     written: list[Turn] = []
     for message in messages:
         if isinstance(message, AIMessage):
@@ -122,7 +122,7 @@ def as_chat(system: str, written: Sequence[Turn]) -> list[dict[str, str]]:
 
 @dataclass
 class Holdback:
-    """Lets prose through as it arrives, and keeps a reply that opens as a call until it ends."""
+    """Passes prose on as it arrives. A reply that starts like a call is held until it ends."""
 
     held: str = ""
     prose: bool = False
@@ -180,7 +180,7 @@ class TextProtocol(BaseChatModel):
     ) -> Iterator[ChatGenerationChunk]:
         offer = Offer.take(kwargs)
         gate = Holdback(prose=not offer.tools)
-        # Without the caller's callbacks, or they would hear each reply twice.
+        # The caller's callbacks are not passed on, or they would get each reply twice.
         prompt = _prompt(messages, offer)
         for chunk in self.model.stream(prompt, {"callbacks": []}, stop=stop, **kwargs):
             yield _passed(chunk, gate)

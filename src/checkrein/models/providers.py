@@ -1,4 +1,4 @@
-"""How each provider differs. Its LangChain client does the rest, and is imported only if used."""
+"""How each provider differs. Its LangChain client is imported only if it is used."""
 
 import json
 import re
@@ -20,22 +20,22 @@ from checkrein.models.turns import Origin
 Functions = Sequence[dict[str, Any]]
 
 _SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
-_UNSTREAMED = {"invoke", "ainvoke", "_generate", "_agenerate"}  # which a stream would pass by
+_UNSTREAMED = {"invoke", "ainvoke", "_generate", "_agenerate"}  # streaming would skip these
 _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request to Claude
 
 
 class Provider:
-    """Any chat model, used as it is."""
+    """Any chat model, used as it is. A subclass adds what one provider needs."""
 
-    hosted = False  # it calls a server: names must suit one, and a stream shows that it is alive
+    hosted = False  # it calls a server, so tool names may need an alias and replies may stream
     says_why_it_ended = False
     binds_thinking = False
-    url: str | None = None  # where many providers share a format
+    url: str | None = None  # set if many providers share this wire format
     server = ""  # its host and port
     limit_field = "max_tokens"  # the field that limits a reply
-    media: tuple[str, ...] = ("image", "pdf", "audio", "video", "link")  # that it can be sent
-    no_calls: Any = None  # the tool_choice that forbids calls; without one, no tools are sent
-    key, address = "which is wrong or missing", "the server's address"  # for advice after an error
+    media: tuple[str, ...] = ("image", "pdf", "audio", "video", "link")  # attachments that it takes
+    no_calls: Any = None  # the tool_choice that forbids calls; if None, no tools are sent
+    key, address = "which is wrong or missing", "the server's address"  # named in error messages
 
     def __init__(self, model: Any, timeout: float) -> None:
         self.model, self.timeout = model, timeout
@@ -43,13 +43,14 @@ class Provider:
         self.own_tools: Functions = ()
         mro = type(model).__mro__
         written = {name for kind in mro if not _from_langchain(kind) for name in vars(kind)}
-        # The async methods would pass by a user's sync code, and by their proxy or certificates.
+        # Use the sync methods if the async ones would skip the user's own sync code, or the proxy
+        # or certificates of the user's HTTP client.
         self.blocking = bool(written & _SYNC and not written & _ASYNC)
         self.blocking |= getattr(model, "http_client", None) is not None
         self.may_stream = self.hosted and not written & _UNSTREAMED
 
     def reads(self) -> list[str]:
-        """The kinds of attachment. One of which its profile says nothing is worth a try."""
+        """The kinds of attachment to send: all that the model's profile does not rule out."""
         return [kind for kind in self.media if self.profile.get(f"{kind}_inputs") is not False]
 
     @property
@@ -58,23 +59,23 @@ class Provider:
         return self.url
 
     def response_id(self, reply: AIMessage, opening: bytes) -> str | None:
-        """The provider's own name for a reply, whose response began with these bytes."""
+        """The provider's id for a reply. `opening` holds the first bytes of the response."""
         ids = (reply.response_metadata.get("id"), reply.id)
         return next((str(each) for each in ids if each and not str(each).startswith("lc_")), None)
 
     def quirks(self) -> set[Quirk]:
-        """Those that are known before the server has refused anything."""
+        """The quirks that are known before the server has refused anything."""
         return {"only streams"} if getattr(self.model, "streaming", None) is True else set()
 
     def price(self, name: str) -> Price | ListPrice | None:
-        """This may block."""
+        """The model's price, if it is known. This may block."""
         if "local" in self.name or ("ollama" in self.name and "cloud" not in name):
             return Price(0, 0)
         seller = next(iter(_packages(self.model)), "").removeprefix("langchain_")
         return None if self.name == "scripted" else list_price(name, self.url, seller or None)
 
     def connected(self) -> BaseChatModel:
-        """The model for this process, with its own retries off. This may block."""
+        """Return the model for this process, with its own retries off. This may block."""
         return self.model  # type: ignore[no-any-return]
 
     def origin(self, tools: Functions, quirks: Quirks) -> Origin:
@@ -99,7 +100,7 @@ class Hosted(Provider):
 
 
 class OpenAI(Hosted):
-    """Responses where the model needs it, and otherwise Chat Completions, on any server."""
+    """OpenAI or a compatible server. It uses Chat Completions unless the model needs Responses."""
 
     no_calls = "none"
     media = ("image", "pdf", "audio", "link")
@@ -135,10 +136,10 @@ class OpenAI(Hosted):
         own = model.http_client if self.blocking else model.http_async_client
         root = getattr(model, f"root_{prefix}client").with_options(
             max_retries=0,
-            timeout=self.timeout + 1 if self.blocking else None,  # it ends a thread that was left
+            timeout=self.timeout + 1 if self.blocking else None,  # so an abandoned thread ends
             http_client=http_client(own, self.blocking),
         )
-        _ = with_wire(model), root.responses  # their first use is too slow for the loop
+        _ = with_wire(model), root.responses  # their first use is slow, so do it now
         clients = {f"root_{prefix}client": root, f"{prefix}client": root.chat.completions}
         return _copy(model, **clients, stream_chunk_timeout=None, require_finish_signal=False)
 
@@ -167,12 +168,13 @@ class OpenAI(Hosted):
 
         if origin.format == "chat":
             return with_wire(_copy(model, max_tokens=limit or model.max_tokens)), {}
-        # As with Chat Completions, OpenAI is to keep nothing, so reasoning travels encrypted.
+        # OpenAI is asked to store nothing, as with Chat Completions. So the reasoning must come
+        # back encrypted, to be sent with the next request.
         store = model.store or model.use_previous_response_id
         include = set(model.include or ())
         if self.profile.get("reasoning_output") or self._TOOLS_NEED_RESPONSES.match(self._name):
             include.add("reasoning.encrypted_content")
-        most = max(16, limit) if limit else model.max_tokens  # it refuses less
+        most = max(16, limit) if limit else model.max_tokens  # OpenAI refuses a limit under 16
         changes = {"store": store, "include": sorted(include) or None, "max_tokens": most}
         return _copy(model, use_responses_api=True, **changes, require_finish_signal=True), {}
 
@@ -186,7 +188,8 @@ class Anthropic(Hosted):
         super().__init__(model, timeout)
         self.blocking |= model.client is not None
         self.no_calls = {"type": "none"}
-        # Models that take a thinking budget bind nothing, and demand their thinking back.
+        # A model with a thinking budget does not tie its thinking to the start of the request, and
+        # it requires that thinking to be sent back.
         self._thinking_budget = (model.thinking or {}).get("budget_tokens")
         self.binds_thinking = not self._thinking_budget
 
@@ -197,7 +200,7 @@ class Anthropic(Hosted):
     def response_id(self, reply: AIMessage, opening: bytes) -> str | None:
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             first = opening.partition(b"data:")[2].splitlines()[0]
-            return str(json.loads(first)["message"]["id"])  # its client drops it from a stream
+            return str(json.loads(first)["message"]["id"])  # its client loses the id in a stream
         return super().response_id(reply, opening)
 
     def connected(self) -> BaseChatModel:
@@ -215,7 +218,7 @@ class Anthropic(Hosted):
         field = "http_client" if self.blocking else "http_async_client"
         changes[field] = http_client(getattr(model, field), self.blocking, model.anthropic_proxy)
         if self.blocking:
-            changes["default_request_timeout"] = self.timeout + 1  # it ends a thread that was left
+            changes["default_request_timeout"] = self.timeout + 1  # so an abandoned thread ends
         copy = _copy(model, **changes)
         for name in list(vars(copy)):  # the clients that the user's model has already opened
             if isinstance(getattr(type(copy), name, None), cached_property):
@@ -248,7 +251,7 @@ class Anthropic(Hosted):
 
 
 class Gemini(Hosted):
-    """Its SDK keeps connections for each event loop, so also for each process."""
+    """Its SDK keeps connections for each event loop, so a fork needs no special care."""
 
     says_why_it_ended = True
     limit_field = "max_output_tokens"
@@ -261,10 +264,10 @@ class Gemini(Hosted):
         return given if isinstance(given := getattr(self.model, "base_url", None), str) else None
 
     def connected(self) -> BaseChatModel:
-        # Summaries of its thoughts are its only sign of life while it thinks.
+        # While it thinks, it sends only summaries of its thoughts. Without them it would time out.
         thinks = self.model.include_thoughts is None and self.profile.get("reasoning_output")
         shown = {"include_thoughts": True} if thinks and self.model.thinking_budget != 0 else {}
-        return _copy(self.model, max_retries=1, **shown)  # it counts attempts
+        return _copy(self.model, max_retries=1, **shown)  # here, 1 means a single attempt
 
     def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
         dialect = Dialect(frozenset(), only_text_enums=True)
@@ -272,7 +275,7 @@ class Gemini(Hosted):
         for function in sent:
             for part in dialects.parts(function["parameters"]):
                 for name in dialects.optional_names(part):
-                    part["properties"][name]["default"] = None  # or its client requires it
+                    part["properties"][name]["default"] = None  # or its client makes it required
         return list(map(as_tool, sent))
 
     def choosing(self, choice: Any) -> dict[str, Any]:
@@ -326,7 +329,7 @@ def provider_of(model: BaseChatModel) -> type[Provider]:
 
 
 def _packages(model: BaseChatModel) -> list[str]:
-    """The integrations that its class comes from, the nearest first."""
+    """The LangChain packages that the model's class inherits from, the nearest first."""
     modules = (kind.__module__ for kind in type(model).__mro__ if _from_langchain(kind))
     return [name.partition(".")[0] for name in modules if not name.startswith("langchain_core")]
 

@@ -1,4 +1,4 @@
-"""What callbacks, tracers and LangGraph's streams see of a reply: its text and calls as read."""
+"""Shows a reply to callbacks, tracers and LangGraph's streams, in the form that we read it."""
 
 import json
 from collections.abc import AsyncIterator, Iterator
@@ -27,10 +27,11 @@ Pieces = AsyncIterator[str | tuple[AIMessage, Reading]]  # the text, and then th
 
 
 class Relay(AsyncCallbackHandler):
-    """Stands between one request and its listeners. It is made in the request's own task.
+    """Stands between one request and its listeners. Create it in the request's own asyncio task.
 
-    They hear of the start as the model reports it, with its prompt and settings. The tokens and
-    the end come from here. Those who show a stream to a person hear nothing of an `internal` one.
+    Listeners get the start event from the model, with its prompt and settings. They get the tokens
+    and the end event from this class. Listeners that show a stream to a person get nothing from an
+    `internal` request.
     """
 
     run_inline = raise_error = True
@@ -49,7 +50,7 @@ class Relay(AsyncCallbackHandler):
         self._run: AsyncCallbackManagerForLLMRun | None = None
         self._output: dict[str, Any] | None = None
         self.config = RunnableConfig(callbacks=only([self, *direct], manager), run_id=run_id)
-        # For a model that asks another inside.
+        # If this model calls another model, that inner run is kept from the listeners too.
         var_child_runnable_config.set({**ensure_config(), "callbacks": only(direct, manager)})
 
     async def on_chat_model_start(
@@ -69,7 +70,7 @@ class Relay(AsyncCallbackHandler):
         self._output = response.llm_output
 
     async def show(self, pieces: Pieces) -> None:
-        """Use up `pieces`."""
+        """Read `pieces` to the end, and pass each one to the listeners."""
         chunks = self._tokens(pieces)
         if self._graphs and not self._internal:
             config = RunnableConfig(callbacks=self._graphs, run_id=self._run_id)
@@ -88,7 +89,7 @@ class Relay(AsyncCallbackHandler):
             yield ChatGenerationChunk(message=whole.model_copy(update={"id": self.message_id}))
 
     async def end(self, raw: AIMessage, reading: Reading) -> AIMessage:
-        """Gives `raw` under the id by which they know it."""
+        """Report the end of the run. Return `raw` with the id that the listeners were given."""
         message = AIMessage(
             "" if reading.feedback else reading.text or reading.refusal or "",
             id=self.message_id,
@@ -119,7 +120,7 @@ def _ending(raw: AIMessage, reading: Reading) -> AIMessageChunk:
 
 
 def _as_providers_send(whole: AIMessageChunk) -> Iterator[AIMessageChunk]:
-    """AG-UI reads one thing from a chunk: a call's name, or else its arguments."""
+    """Split each call in two chunks, since AG-UI reads only a name or arguments from each."""
     for call in whole.tool_call_chunks:
         opening = tool_call_chunk(name=call["name"], args="", id=call["id"], index=call["index"])
         rest = tool_call_chunk(args=call["args"], index=call["index"])
@@ -128,7 +129,7 @@ def _as_providers_send(whole: AIMessageChunk) -> Iterator[AIMessageChunk]:
 
 
 class _Repeater(BaseChatModel):
-    """LangGraph has several kinds of stream, and only a chat model knows how to feed each."""
+    """A chat model that repeats our chunks. Only a chat model can feed all LangGraph's streams."""
 
     chunks: Any
 

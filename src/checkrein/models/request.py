@@ -11,7 +11,7 @@ from checkrein.timing import Deadline
 
 Listener = Callable[[str], None]
 
-LEAST_REPLY = 16  # tokens; with less left to spend, asking is pointless
+LEAST_REPLY = 16  # tokens; if the budget has less left, the model is not asked
 USUAL_REPLY_LIMIT = 8000  # tokens, if the model's own limit is unknown; a higher one may be refused
 
 
@@ -20,14 +20,14 @@ class Request:
     messages: Sequence[BaseMessage]
     tools: Sequence[dict[str, Any]] = ()  # OpenAI function dicts, with real names and full schemas
     tool_choice: str = "auto"  # or "required", "none", or a tool's name
-    max_tokens: int | None = None  # what the budget allows, however much that is
+    max_tokens: int | None = None  # what the budget allows, which may exceed the model's limit
     estimated_tokens: int = 0
-    internal: bool = False  # the reply is the program's own, and no chat client may show it
+    internal: bool = False  # the reply is only for the program, so no chat client shows it
     attachments: Mapping[str, str] = field(default_factory=dict, repr=False)  # base64, by id
     reader: Callable[[AIMessage], Reading] | None = field(default=None, compare=False, repr=False)
 
     def read(self, reply: AIMessage) -> Reading:
-        """The reply as its asker will take it, for those who watch it arrive."""
+        """Read a reply as the graph will, so that streams and callbacks show the same thing."""
         return self.reader(reply) if self.reader else read_reply(reply, self.schemas)
 
     @property
@@ -41,7 +41,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Answered:
-    """Recovery and replay rebuild this from JSON, so `message` holds all that is needed later."""
+    """A model's reply. Recovery and replay store only `message`, so it must hold everything."""
 
     message: AIMessage
     model: str
@@ -64,4 +64,7 @@ class Asker(Protocol):
         on_text: Listener | None = None,
         on_retry: Listener | None = None,
     ) -> Answered:
-        """Runs on the home loop. Raises only `ModelFailure`. `on_retry` voids the text so far."""
+        """Get one reply, or raise `ModelFailure`. It runs on the home loop.
+
+        A call of `on_retry` means that the text given to `on_text` so far must be discarded.
+        """

@@ -1,4 +1,4 @@
-"""One request to the model, for whatever purpose: paid for first, then asked, read and recorded."""
+"""One request to the model: reserve its budget, send it, read the reply and record it."""
 
 import math
 import time
@@ -22,7 +22,7 @@ from checkrein.state.schema import Plan, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import note_outside
 
-_SPARE_CALLS = 100  # past the budget's, each of which is told so; the rest of a reply is dropped
+_SPARE_CALLS = 100  # calls past the budget that each get an error; any more are dropped
 
 
 class Overflow(Stopped):
@@ -37,7 +37,7 @@ class Reply:
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """The model, as one task has it."""
+    """The model, together with the budget and the storage of one task."""
 
     asker: Asker
     prices: Lineup
@@ -54,7 +54,7 @@ class Model:
         return self.store.meter.left("steps")
 
     async def agreed(self, step: int, ask: Callable[[], Awaitable[Reply]]) -> Reply:
-        """The step's one reply: the one in the journal, or else what `ask` gets."""
+        """Return the reply that the journal holds for this step, or else get one from `ask`."""
         if not self.may_write:
             return await ask()
         store = self.store
@@ -107,7 +107,7 @@ class Model:
         return await store.run(self._replied, answered, hold, reserved, asked)
 
     def _reserve(self, request: Request, prompt: int) -> tuple[Request, Usage]:
-        """Spend the step and the prompt, and cap the reply at what the budget still allows."""
+        """Charge the step and the prompt, and limit the reply to what the budget still allows."""
         meter = self.store.meter
         check_halt(self.store.database)
         capped = meter.left("cost") < math.inf
@@ -130,7 +130,7 @@ class Model:
         journal.add(Failed(**asked, failure=failure.kind, error=failure.message))
         if failure.kind == "deadline":
             return exhausted(self.budget, "seconds")
-        kind = Overflow if overflow else Stopped  # only an overflow is asked again in its step
+        kind = Overflow if overflow else Stopped  # only an overflow is retried within its step
         return kind(Stop.model_error, journal.redact(failure.message))
 
     def _replied(

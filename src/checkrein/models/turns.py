@@ -1,4 +1,7 @@
-"""Stored replies on their way back: whole to the provider that made them, and plain to another."""
+"""Prepares stored replies to be sent again.
+
+The provider that made a reply gets its whole turn back. Any other gets only the text and calls.
+"""
 
 import hashlib
 import json
@@ -17,7 +20,7 @@ _THINKING = ("thinking", "redacted_thinking", "reasoning")
 
 @dataclass(frozen=True)
 class Origin:
-    """Who a request goes to. One wire format serves many providers, so there the server counts."""
+    """Where a request goes. Many providers share one wire format, so the server is named too."""
 
     format: str
     server: str = ""
@@ -45,14 +48,14 @@ class Prefix:
 def outgoing(
     messages: Sequence[BaseMessage], origin: Origin | None, prefix: Prefix | None
 ) -> list[BaseMessage]:
-    """With a `prefix`, thinking is sent only behind the very prefix that it was made with."""
+    """The messages to send. With `prefix`, thinking is kept only if all before it is unchanged."""
     sent = []
     for message in messages:
         if isinstance(message, AIMessage) and TURN in message.additional_kwargs:
             turn = message.additional_kwargs[TURN]
             own = origin and isinstance(turn, dict) and origin.made(turn)
             if not own and message is messages[-1]:
-                break  # another provider's paused turn, which this one cannot go on with
+                break  # this provider cannot continue another provider's paused turn
             message = _whole(message, turn, prefix) if own else _plain(message, {})
         sent.append(message)
         if prefix:
@@ -75,7 +78,7 @@ def _plain(message: AIMessage, kept: dict[str, Any]) -> AIMessage:
 
 
 def for_a_server(message: BaseMessage) -> BaseMessage:
-    """With tools under their aliases, and no blocks of unknown origin, as older threads hold."""
+    """Give tools their aliases. Drop content blocks of unknown origin, which old threads hold."""
     if isinstance(message, ToolMessage) and message.name and alias(message.name) != message.name:
         return message.model_copy(update={"name": alias(message.name)})
     if not isinstance(message, AIMessage):

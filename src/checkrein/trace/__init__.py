@@ -1,4 +1,4 @@
-"""What happened in a task, record by record."""
+"""Traces: what happened in a task, and how to export it."""
 
 from checkrein.trace.records import Record, Trace
 from checkrein.trace.spans import emit_spans

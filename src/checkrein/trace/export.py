@@ -1,4 +1,4 @@
-"""Files made from a trace."""
+"""Writes traces to files."""
 
 import json
 import os
@@ -19,7 +19,7 @@ def json_text(value: Any, indent: int | None = None) -> str:
 
 
 def write_private(path: Path, text: str) -> None:
-    """Redacted text is still business data, so a new file is its owner's alone."""
+    """Write a file that only its owner can read, since redacted text is still business data."""
     try:
         path = path.expanduser()
         if path.is_file():

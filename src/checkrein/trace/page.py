@@ -1,4 +1,4 @@
-"""Traces as HTML: a page of its own, or a fragment whose style reaches nothing around it."""
+"""Traces as HTML: a whole page, or a fragment whose style does not affect the page around it."""
 
 import secrets
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from checkrein.redaction import printable
 from checkrein.trace.records import PASSED, Trace
 from checkrein.trace.story import Line, Story, as_text, cut, described, duration
 
-MAX_CHARACTERS = 20_000  # of one value; JSON Lines holds the rest
+MAX_CHARACTERS = 20_000  # of one value; the JSON Lines export has it whole
 _MAX_LANES = 12
 
 
@@ -49,7 +49,7 @@ def _template() -> Template:
 
 
 def _bar(line: Line, lines: Sequence[Line], seconds: float | None = None) -> str:
-    """Where a line lies on its step's own axis, or on the task's if that is given in `seconds`."""
+    """The CSS position of a line's bar: on its step's time axis, or on one of `seconds`."""
     first = 0.0 if seconds else min(each.start for each in lines)
     length = seconds or (max(each.end for each in lines) - first) or 1.0
     left, width = (line.start - first) / length, (line.end - line.start) / length

@@ -1,4 +1,4 @@
-"""The trace: the redacted side of a task's journal."""
+"""The trace, which is the redacted view of a task's journal."""
 
 import json
 import logging

@@ -13,7 +13,7 @@ from checkrein.models.reading.endings import FINISH_KEYS
 from checkrein.trace.export import json_text
 from checkrein.trace.records import Record, observers
 
-MAX_OPEN = 10_000  # an interrupted run has no stop to end its span, so the oldest are ended
+MAX_OPEN = 10_000  # an interrupted run never ends its span, so past this the oldest is ended
 _AGENT = "checkrein"
 _PLANNED = (
     *("answered", "awaiting_approval", "awaiting_result", "handoff", "refused"),
@@ -70,7 +70,7 @@ class _Spans:
 
     @contextmanager
     def surround(self, work: Activity) -> Iterator[None]:
-        """Makes its span the current one. The record that ends the work fills it in."""
+        """Make a span current while the work runs. The work's record fills the span in later."""
         if (root := self._open.get(work.task)) is None:  # as in a replay
             yield
             return
@@ -222,7 +222,7 @@ class _Root:
 
 
 def _exchange(live: dict[str, Any]) -> dict[str, Any]:
-    """What the client noted of a turn's last request, which may have gone to a fallback."""
+    """Attributes of the step's last request to a model, which may have been a fallback."""
     said, url = live.get("metadata", {}), urlsplit(live.get("url") or "")
     return {
         "gen_ai.provider.name": _provider(live.get("provider")),

@@ -1,4 +1,4 @@
-"""A trace in words and figures, which the timeline and the page both lay out. Pure."""
+"""Turns a trace into the lines and figures that the timeline and the page both show."""
 
 import json
 from collections.abc import Iterator
@@ -74,7 +74,7 @@ class Story:
         elif self.opening.get("direct"):
             self.request = f"(no model) {self.request}"
         self.began = _clock(trace.records[0].at) if trace.records else ""
-        # Which step made each entry of the history. Those before the first are earlier tasks'.
+        # The step that made each entry of the history. Earlier tasks' entries are not in it.
         self._entries: dict[int, int] = {}
         self._tools: dict[str, str] = {}  # by action
         self._waiting: set[str] = set()  # the sources of calls whose result is to come later
@@ -106,7 +106,7 @@ class Story:
         origin, before = None, None
         for record in trace:
             origin = record.at if origin is None else origin
-            # A night spent waiting for a person would leave nothing else to see on the axis.
+            # Pauses are left out, or a long wait for a person would fill the whole time axis.
             if before and (before.kind in ("stop", "settle") or record.kind == "resume"):
                 origin += max(0.0, record.at - record.data.get("seconds", 0) - before.at)
             before = record
@@ -213,7 +213,7 @@ class Story:
 def _call(data: dict[str, Any]) -> Line:
     try:
         body = dict(json.loads(data["result"]))
-    except (ValueError, TypeError):  # a hook or a mask has left it no JSON
+    except (ValueError, TypeError):  # after a hook or a mask, it may no longer be JSON
         body = {"data": data["result"]}
     error, gates = body.get("error"), data["gates"]
     message = error.get("message") if isinstance(error, dict) else error
@@ -254,7 +254,7 @@ def _call(data: dict[str, Any]) -> Line:
 
 
 def _order_calls(lines: list[Line]) -> None:
-    """Parallel calls are recorded as they end, and read best as they were requested."""
+    """Sort parallel calls into the order of their request. They are recorded as they end."""
     first = 0
     for index, line in enumerate([*lines, None]):
         if line is None or line.kind != "call":

@@ -1,4 +1,4 @@
-"""Replay: a stored thread through today's code, with no model, no tool and no effect."""
+"""Replay runs a stored thread through today's code, with no model, no tool and no effect."""
 
 import os
 from collections.abc import Mapping
@@ -91,7 +91,7 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
         for name, then, now in pinned_changes(task.pinned, agent._setup.pinned)
     }
     divergence, played = _play_all(agent._setup, recording, agent._setup.redactor(), deps)
-    # Masks change sizes, and with them what fits the window.
+    # Masks change what fits the window, so a redacted recording's context is not compared.
     for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
         if step := context_change(then, now):
             changed.setdefault("context", ("as recorded", f"another selection from step {step}"))
@@ -102,7 +102,7 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
 def _play_all(
     setup: Setup, recording: Recording, redact: Redactor, deps: Any
 ) -> tuple[Divergence | None, list[Task]]:
-    """The thread, and then each sub-agent's task by itself."""
+    """Replay the thread, and then each sub-agent's task by itself."""
     if any("page" not in task.pinned for task in recording.tasks):  # as in storage format 1
         setup = replace(setup, page=SMALL_PAGE)
     with Storage(None) as scratch:

@@ -1,7 +1,7 @@
-"""The one branch of a task's journal that replay follows.
+"""Picks the branch of a task's journal that replay follows.
 
-A journal can hold a step more than once: a crash or a rewind makes it run again, processes race,
-and a holder that was frozen writes late. Of each step, this keeps what the task went on from.
+A journal can hold a step more than once: after a crash or a rewind, when processes race, or when a
+frozen process writes late. Of each step, this keeps the records that the task continued from.
 """
 
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""Where two recordings of one thread first differ, and which pinned versions changed. Pure."""
+"""Finds where two recordings of one thread first differ, and which pinned versions changed."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,7 +13,8 @@ from checkrein.trace.story import as_text, cut
 
 _SHOWN = 400  # characters of a value
 _GOES_ON = "goes on"
-# In order of happening: step, then turn (0), call (1) or stop (2), then which, then which aspect.
+# Keys sort in the order of events: the step, then reply (0), call (1) or stop (2), then which reply
+# or call, then which aspect of it.
 _Facts = dict[tuple[int, int, int, int], tuple[str, Any]]
 
 
@@ -47,7 +48,7 @@ def first_difference(
         what = (before.get(key) or after[key])[0]
         values = [facts.get(key, ("", None))[1] for facts in (before, after)]
         if key[1] == 2 or key not in before or key not in after:
-            # One side has stopped sooner, and that says more than what it then left undone.
+            # If one side stopped sooner, report the stop. That says more than the missing work.
             ends = [_end(leg, key[0]) for leg in (old, new)]
             if ends[0] != ends[1]:
                 what, values = "the stop", ends
@@ -104,7 +105,7 @@ def _words(value: Any) -> str:
 
 
 def pinned_changes(then: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
-    """Each as its name, its recorded value and today's."""
+    """Yield the name, the recorded value and today's value of each pinned version that changed."""
     now = json.loads(json.dumps(now))
     for name in then:
         old, new = then[name], now.get(name)

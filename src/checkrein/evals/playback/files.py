@@ -1,7 +1,7 @@
-"""A recording as a file that can be committed: redacted, yet still able to pass the gates.
+"""Saves a recording as a redacted file whose calls can still pass the gates, and reads it back.
 
-A plain mask would fail a schema that wants an address, and make two addresses one. So each email
-address and phone number gets a numbered mask, which reading turns into a made-up value.
+A plain mask would fail a schema that wants an address, and would make two addresses equal. So each
+email address and phone number gets a numbered mask, which is read back as a made-up value.
 """
 
 import json
@@ -24,7 +24,7 @@ FORMAT = 1
 _MADE_UP = {"email": "person{}@example.com", "phone": "138{:08}"}
 _NUMBERED = re.compile(r"\[redacted:(email|phone)_([a-j]{1,8})\]")
 _LETTERS, _DIGITS = "abcdefghij", "0123456789"  # a mask holds no digits
-# Parts of a message that give it its shape, and in which nobody speaks.
+# These fields of a message hold only structure, so they are not redacted.
 _FRAME = ("type", "id", "tool_call_id", "status", "artifact", "usage_metadata", RECEIPT)
 _SAID = (
     *("request", "instructions", "answer", "id", "tenant"),
@@ -47,7 +47,7 @@ def to_text(recording: Recording, redact: Redactor | None) -> str:
 
 
 def _said(task: dict[str, Any]) -> Iterator[Place]:
-    """Wherever a user, a model or a tool has spoken. All the rest is the program's own."""
+    """Each place that holds text from a user, a model or a tool. Only these are redacted."""
     parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
     yield from ((each, "filename") for each in task.get("attachments", ()) if "filename" in each)
     for leg in task["legs"]:

@@ -114,7 +114,7 @@ class Player:
         return self._driver.start(caller, request, messages_from_dict(task.history))
 
     def _recall_origins(self, task: Task) -> None:
-        """Each agent is replayed alone, so what the others had seen is taken as it was recorded."""
+        """Restore the origins that other agents had seen, since each agent is replayed alone."""
         index = OriginIndex(self.database, THREAD)
         for each in (o for leg in task.legs for call in leg.calls for o in call.origins):
             if each["origin"] == USER and task.tool:
@@ -123,7 +123,10 @@ class Player:
                 index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
 
     def _go_on(self, caller: Caller) -> Coroutine[Any, Any, object]:
-        """Waits end as their calls in this leg show that they did."""
+        """Resume the task.
+
+        Each waiting call gets the decision, result or expiry that was recorded.
+        """
         task, results = self._storage.tasks(THREAD)[-1], {}
         decisions, waiting = self._decisions(task, caller), {w.ticket: w for w in task.waiting}
         held = map(load, self._driver.snapshot(caller).values.get("calls", ()))
@@ -152,7 +155,7 @@ class Player:
         return await self.database.threads.run(self._write, job, action)
 
     async def reconcile(self, *_: Any) -> None:
-        """What it found is in the recording's `open_writes`."""
+        """Do nothing. What reconciling found is recorded in `open_writes`."""
 
     def _decisions(self, task: TaskInfo, caller: Caller) -> Any:
         leg, pending, who = self._leg, task.pending, caller.principal
@@ -171,7 +174,7 @@ class Player:
         return read_decisions({"decisions": decisions}) if decisions else None
 
     def _settle(self, task: Task) -> None:
-        """Bring the ledger to where operators and late outcomes had brought it by then."""
+        """Settle unsettled writes as they had been settled when the recorded task began."""
         for action in self._storage.unsettled():
             # Storage format 1 may hold a write's arguments without their defaults.
             same = [
@@ -184,7 +187,7 @@ class Player:
             ledger.conclude(self.database, action, status, result)
 
     async def _caps(self, _: Principal) -> list[SpendCap]:
-        """Other tasks spent the cap, so it is reached where the recording says that it was."""
+        """Reach a spend cap where the recording did. Replay does not see what other tasks spent."""
         return [SpendCap(tokens=0)] if self._leg.stop == Stop.spend_cap and not self._turns else []
 
     def _halt_if_due(self) -> None:
@@ -242,9 +245,9 @@ class Player:
         return plain(call.data, contract.fields)
 
     def _delegated(self, job: Job, call: Call) -> None:
-        """A sub-agent is replayed by itself. Its parent gets what it got then."""
+        """Give the parent the recorded outcome of a sub-agent, which is replayed separately."""
         meter, outcome = job.scope.store.meter, job.outcome
-        with meter.lock:  # those beside it are replayed at the same time
+        with meter.lock:  # sub-agents that ran in parallel are replayed in parallel
             calls, steps = call.calls - meter.usage.calls, call.steps - meter.usage.steps
             meter.add(Usage(calls=max(0, calls), steps=max(0, steps)))
         outcome.served_by, outcome.wrote = replace(job.contract, outside=call.outside), call.wrote
@@ -256,7 +259,7 @@ class Player:
             raise Stopped(call.stop, call.message)
 
     def _write(self, job: Job, action: Action) -> Any:
-        """Keeps the scratch ledger as the real one was kept."""
+        """Give a write's recorded result, and update the scratch ledger as the real run did."""
         known, lease = ledger.get_action(self.database, action.id) or action, job.scope.store.lease
         assert lease
         ledger.claim(self.database, replace(action, claims=known.claims), lease)
@@ -274,7 +277,10 @@ class Player:
         return result
 
     def _end_as_recorded(self, stop: Stop | None) -> None:
-        """Time, and work lost in a crash, spent a budget that replay cannot spend again."""
+        """Stop at the limit that the recorded run reached, unless today's limit is higher.
+
+        Replay cannot reach it by itself, since it spends no time and skips work that a crash lost.
+        """
         if stop is None:
             raise _PastTheEnd
         if stop in _LIMITS and self._compared(_LIMITS[stop]) <= 0:

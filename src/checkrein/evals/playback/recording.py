@@ -24,7 +24,7 @@ from checkrein.state.results import whole_result
 from checkrein.state.schema import Origin
 from checkrein.state.tasks import TaskInfo, find_tasks
 
-# Beside a result, these say where it came from. Today's code writes all other notes anew.
+# These notes say where a result came from, so they are recorded. Replay writes the others anew.
 _NOTES = (
     "cached_seconds",
     "stale_seconds",
@@ -59,7 +59,7 @@ class Call(_Part):
     tool: str
     args: dict[str, Any] = {}
     gates: dict[str, str] = {}
-    asked: bool = False  # it got as far as its tool
+    asked: bool = False  # it passed the gates and reached its tool
     repeat: bool = False  # it stands for the same write as an earlier call
     attempts: int = Field(0, ge=0, le=10_000)
     data: Any = None  # whole, also where the model saw a page
@@ -68,7 +68,8 @@ class Call(_Part):
     message: str = ""
     origins: list[Origin] = []
     outside: bool = False
-    wrote: bool = False  # it is a sub-agent's, as are the task's counts by its end
+    # The next three are for a call to a sub-agent: whether it wrote, and the task's counts by then.
+    wrote: bool = False
     calls: int = 0
     steps: int = 0
     later: Literal["result", "question", "interrupt"] | None = None
@@ -84,7 +85,7 @@ class Decision(_Part):
 
 
 class Leg(_Part):
-    """From a start or a resume to the next stop. It has no `stop` if its process died."""
+    """The part of a task from a start or a resume to the next stop. A crash leaves no `stop`."""
 
     decisions: list[Decision] = []
     turns: list[Turn] = []
@@ -95,7 +96,7 @@ class Leg(_Part):
 
 
 class OpenWrite(_Part):
-    """A write that an earlier task left without a result, as the ledger had it by this task."""
+    """A write that an earlier task left without a result, and its status when this task began."""
 
     tool: str
     args: dict[str, Any]
@@ -116,16 +117,16 @@ class Task(_Part):
     choice: str | list[str] | None = None  # None when it was the agent's own
     pinned: dict[str, Any]
     history: list[dict[str, Any]] = []  # messages that a host sent before the request
-    instructions: str = ""  # its own, as is the budget
+    instructions: str = ""  # set for this task alone, like the budget
     budget: Budget | None = None
     call: dict[str, Any] | None = None  # its tool and args, if it is one call with no model
     taken_up: list[str] = []  # the sources of earlier calls with which it goes on
-    expired: list[str] = []  # and of those whose wait had run out
+    expired: list[str] = []  # the sources of earlier calls whose wait had run out
     open_writes: list[OpenWrite] = []
     legs: list[Leg] = Field(min_length=1)
     answer: Any = None
-    outside: str | None = None  # for a sub-agent: the thread's mark when it began
-    tool: str = ""  # and the name under which it was asked
+    outside: str | None = None  # for a sub-agent: the tool that had brought outside content
+    tool: str = ""  # for a sub-agent: its name as a tool
     children: list["Task"] = []
 
 
@@ -149,7 +150,7 @@ def load_recording(database: Database, thread: str, *, last: bool = False) -> Re
 
 
 def _close_abandoned(leg: Leg, later: list[Task]) -> None:
-    """If the history has since grown by requests alone, the last reply never reached it."""
+    """Drop a crashed leg's last reply, if later tasks show that it never reached the thread."""
     for requests, task in enumerate(later, 1):
         if seen := [turn.entries for turn in task.legs[0].turns if turn.entries]:
             before = seen[0] - requests
@@ -291,7 +292,7 @@ def _add_turn(leg: Leg, record: Record, raw: Any) -> None:
         steps=usage.get("steps", 0),
         seconds=round(usage.get("seconds", 0), 3),
     )
-    # Only an overflow is asked again by design. Any other second asking follows a crash.
+    # A step is asked again after an overflow. Any other repeat follows a crash, and replaces it.
     for index, old in enumerate(leg.turns if leg.turns and leg.turns[-1].step >= turn.step else ()):
         if (old.step, old.purpose) == (turn.step, turn.purpose) and old.failure != "overflow":
             del leg.turns[index:]
@@ -307,7 +308,7 @@ def _was_being_judged(leg: Leg) -> bool:
 
 
 def _drop_lost_reply(leg: Leg, is_lost: Callable[[Turn], bool]) -> None:
-    """A reply is recorded before it reaches the thread, and a crash can come in between."""
+    """Drop the last reply if a crash came after it was recorded and before the thread got it."""
     last = leg.turns[-1] if leg.turns else None
     if last and last.purpose == "step" and last.message and is_lost(last):
         leg.turns.pop()

@@ -1,4 +1,4 @@
-"""Repairs to a call's arguments. Each has one possible meaning; the rest is left to validation."""
+"""Repairs a call's arguments where only one meaning is possible. Validation handles the rest."""
 
 import math
 import re
@@ -28,7 +28,7 @@ class BadArguments(Exception):
 def read_arguments(
     given: Any, name: str, schema: Schema, repairs: list[str]
 ) -> list[dict[str, Any]]:
-    """The arguments of each call that `given` holds: one, unless a server ran some together."""
+    """The arguments of each call in `given`. There is one, unless a server joined several."""
     objects = _objects(given, repairs)
     fitted = []
     for each in objects:
@@ -57,7 +57,7 @@ def _objects(given: Any, repairs: list[str], depth: int = 0) -> list[dict[str, A
         if isinstance(values[0], str | list):
             repairs.append("arguments encoded twice or wrapped")
         return _objects(values[0], repairs, depth + 1)
-    # A server runs calls together as text. A list of several is the model's own idea of a call.
+    # Calls that a server joined arrive as text. A list of several objects comes from the model.
     if len(values) > (64 if isinstance(given, str) else 1) or not all(
         isinstance(value, dict) for value in values
     ):
@@ -69,7 +69,7 @@ def _objects(given: Any, repairs: list[str], depth: int = 0) -> list[dict[str, A
 
 
 def _check_separate(calls: list[dict[str, Any]], schema: Schema) -> None:
-    """Refuse objects that may as well be pieces or drafts of a single call."""
+    """Refuse objects that could also be pieces or drafts of a single call."""
     for i, args in enumerate(calls):
         whole = all(key in args for key in schema.get("required", ()))
         differs = all(any(other.get(k, v) != v for k, v in args.items()) for other in calls[:i])
@@ -78,7 +78,7 @@ def _check_separate(calls: list[dict[str, Any]], schema: Schema) -> None:
 
 
 def _check(value: Any, schema: Schema, depth: int) -> None:
-    """Refuse what cannot be stored and sent back as JSON, and values that swallowed markup."""
+    """Refuse values that cannot be stored and sent as JSON, or that hold leftover call markup."""
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
             raise BadArguments("A value held half of a character")
@@ -98,7 +98,7 @@ def _check(value: Any, schema: Schema, depth: int) -> None:
 
 
 def _swallowed_markup(value: str, schema: Schema) -> bool:
-    """Whether a server's parser ran past this value's end. Text about markup is still text."""
+    """Whether a server's parser read past this value's end. Text may still mention markup."""
     if (tag := _ARGUMENT_TAG.search(value)) and tag[1]:
         return True  # it closes what it never opened
     if (tag := _CALL_TAG.search(value)) and tag.end() == len(value.rstrip()):
@@ -177,7 +177,7 @@ def _fit(value: Any, choices: list[Schema], root: Schema, path: str, repairs: li
 
 
 def _long_number(value: Decimal, kinds: list[Any]) -> Any:
-    """Text keeps every digit, and a `Decimal` parameter takes it. A float is asked for as one."""
+    """Convert a number that is too long for a float. As text, it keeps every digit."""
     if "integer" in kinds and value.adjusted() < 19 and value == value.to_integral_value():
         return int(value)
     if "number" not in kinds:
@@ -191,7 +191,7 @@ def _allowed(value: Any, kinds: list[Any]) -> bool:
 
 
 def _converted(value: Any, kinds: list[Any]) -> Any:
-    """`value` as one of `kinds` if that loses nothing, and otherwise the very same object."""
+    """Convert `value` to one of `kinds` if that loses nothing. Otherwise return the same object."""
     meant = decoded(value) if isinstance(value, str) else value
     if _allowed(meant, kinds):
         return meant

@@ -1,6 +1,6 @@
-"""The words, in English and Chinese, by which prose announces a read or stands back from it.
+"""English and Chinese words that show whether prose announces a call or only talks about it.
 
-No word ever makes a write run.
+These words can make a read run, but never a write.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""How a reply ended, and what else its provider says about it, under each provider's names."""
+"""Reads how a reply ended and whether it was refused. Each provider has its own names for that."""
 
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ def blocks_of(message: BaseMessage) -> list[dict[str, Any]]:
 
 
 def answer_text(message: AIMessage) -> str:
-    """Its text, without what OpenAI marks as commentary on the way to an answer."""
+    """The reply's text, without the parts that OpenAI marks as commentary."""
     if isinstance(message.content, str):
         return message.content
     kept = [b for b in message.content if isinstance(b, str) or b.get("phase") != "commentary"]
@@ -34,7 +34,7 @@ def answer_text(message: AIMessage) -> str:
 
 
 def ending_of(message: AIMessage) -> Ending | None:
-    """None if the provider gave no reason at all."""
+    """How the reply ended, or None if the provider gave no reason."""
     metadata = message.response_metadata
     feedback = metadata.get("prompt_feedback")
     if isinstance(feedback, dict) and feedback.get("block_reason"):

@@ -1,4 +1,4 @@
-"""JSON and Python literals as models write them: loose in spelling, never completed.
+"""Reads JSON and Python literals as models write them. Slips are forgiven, but gaps are not.
 
 Repair libraries close whatever is open, which turns `{"amount": 12` into a payment of 12.
 """
@@ -28,20 +28,20 @@ _WIDE = dict(zip("｛｝［］（），：＝", "{}[](),:=", strict=True))
 
 
 class Unreadable(Exception):
-    """The text stops making sense at `at`. At the very end, it was cut off."""
+    """The text cannot be read at position `at`. If that is its end, it was cut off."""
 
     def __init__(self, at: int) -> None:
         self.at = at
 
 
 class Cursor:
-    """A position in a text that only moves forward, and the liberties taken on the way."""
+    """A position in a text that only moves forward, and the repairs that were made so far."""
 
     def __init__(self, text: str, at: int = 0) -> None:
         self.text = text
         self.at = at
         self.repairs: list[str] = []
-        self.loose: list[str] = []  # tools named in a form that reports and records have too
+        self.loose: list[str] = []  # tools named in a form that may be a report and not a call
 
     def peek(self) -> str:
         """The next character that is not blank, or "" at the end."""
@@ -51,7 +51,7 @@ class Cursor:
         return self.text[self.at : self.at + 1]
 
     def take(self, pattern: str) -> re.Match[str] | None:
-        """Step over `pattern` if it comes next, blanks aside."""
+        """Step over `pattern` if it comes next, ignoring blanks before it."""
         before = self.at
         self.peek()
         match = re.compile(pattern).match(self.text, self.at)
@@ -73,7 +73,7 @@ class Cursor:
         return text
 
     def mark(self, mark: str) -> bool:
-        """Step over one punctuation mark, in either width."""
+        """Step over one punctuation mark, in its ASCII or its full-width form."""
         found = self.peek()
         if _WIDE.get(found, found) != mark:
             return False
@@ -116,7 +116,7 @@ class Cursor:
                 raise Unreadable(self.at)
 
     def put(self, members: dict[str, Any], key: str, value: Any) -> None:
-        """Add a member. Of two values for one key, nobody can say which was meant."""
+        """Add a member. Two different values for one key are refused, since either may be meant."""
         if members.setdefault(key, value) != value:
             raise Unreadable(self.at)
 
@@ -168,7 +168,7 @@ class Cursor:
 
 
 def _number(text: str) -> float | Decimal:
-    """A float if one keeps every digit. Otherwise the parameter's type must decide."""
+    """Return a float if that keeps every digit. Otherwise the parameter's type decides later."""
     exact = Decimal(text)
     return float(text) if Decimal(repr(float(text))) == exact else exact
 
@@ -179,7 +179,7 @@ _LEFTOVER = r"(?:[\s}\]]|\"\"|```|</[\w:｜|]+>|<[|｜][\w▁]+[|｜]>){1,64}+\Z
 
 
 def read_values(text: str, repairs: list[str]) -> list[Any]:
-    """Every value of a text that holds nothing else. Raises `Unreadable`."""
+    """Read a text that holds only values. Raises `Unreadable` if it holds anything else."""
     try:
         return [STRICT_JSON.decode(text)]
     except (ValueError, ArithmeticError, RecursionError):

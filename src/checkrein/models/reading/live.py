@@ -1,4 +1,4 @@
-"""Pass on a reply's text as it streams, holding back whatever may prove to be no answer."""
+"""Passes on a reply's text as it streams, and holds back what may be a call or reasoning."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from checkrein.jsondata import sendable
 from checkrein.models.reading.spans import CARRIER, PYTHON, START, THINKING, THOUGHT
 
-_LOOKAHEAD = 64  # characters within which the start of any format shows itself
-_SLICE = 512  # what is pending is copied often, so a huge chunk goes in by parts
+_LOOKAHEAD = 64  # the start of any format can be recognised within this many characters
+_SLICE = 512  # the pending text is copied often, so a huge chunk is fed in slices
 _SUSPECT = re.compile(
     r"[<\[{｛`~◁✿⟦⟪〈【«]|@@|%%|>>>|\bto=|\bfunctools"
     r"|\*{0,2}(?:(?<![A-Za-z])(?i:action)\b|行动|动作|调用)"
@@ -15,7 +15,7 @@ _SUSPECT = re.compile(
     r"|^[ \t]*[A-Za-z_][\w.\-]{0,127}+[(\[\n]",
     re.M,
 )
-# The next chunk may turn these into something suspect; blanks wait for what they separate.
+# The next chunk may turn these endings into the start of a call, so they are held back.
 _UNFINISHED = re.compile(r"\s*[*@%>]*(?:[A-Za-z_][A-Za-z0-9_.\-]*|[行动调思工函\ud800-\udbff])?\Z")
 _THINKING, _THOUGHT = re.compile(THINKING), re.compile(THOUGHT)
 _PROGRAM = re.compile(rf"```(?!{CARRIER}\s|{PYTHON}\s+[\[{{])[\w+-]{{1,20}}\s+[^`\s]")
@@ -23,14 +23,14 @@ _INLINE_CODE = re.compile(r"`[^`\n<{(\[]{1,60}`")
 
 
 class LiveText:
-    """Feed it chunks, then `finish` it with the text as it was read. Both give what to show."""
+    """Call `feed` with each chunk, and `finish` with the final text. Both return what to show."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = tuple(names)
         self._shown: list[str] = []
         self._pending = ""
         self._previous = "\n"  # the character before `_pending`, for patterns that look back
-        # Each state releases or drops what has become clear, and says if there may be more.
+        # Each state shows or drops the text that it can judge, and returns whether to go on.
         self._state: Callable[[], bool] | None = self._in_prose
 
     def feed(self, chunk: str) -> str:
@@ -75,7 +75,7 @@ class LiveText:
     def _in_reasoning(self) -> bool:
         end = _THOUGHT.search(self._pending)
         if end and len(self._pending) - end.end() < 3:
-            return False  # what follows may show that the tag is only spoken of
+            return False  # the next characters may show that the tag is only mentioned
         self._pending = self._pending[end.end() :] if end else self._pending[-_LOOKAHEAD:]
         if end:
             self._state = self._in_prose

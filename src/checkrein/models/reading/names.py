@@ -1,4 +1,4 @@
-"""A tool's name under its decorations. A name that is merely close is another name."""
+"""Finds the tool that a written name means. Prefixes and case may differ, but a typo may not."""
 
 import re
 from collections.abc import Collection
@@ -34,6 +34,6 @@ def known_name(written: str, names: Collection[str]) -> str | None:
 
 
 def unknown_name(written: str, names: Collection[str]) -> str:
-    """A spelling that providers accept in a history, and that is still no tool's name."""
+    """Respell an unknown name so that providers accept it, and so that it matches no tool."""
     name = _UNSENDABLE.sub("_", bare_name(written))[:56] or "unnamed"
     return f"unknown_{name}" if name in names else name

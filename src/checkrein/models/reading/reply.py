@@ -1,4 +1,7 @@
-"""Read one reply. A missed call costs a turn and a false one may cost money: in doubt, ask."""
+"""Reads one reply.
+
+A missed call costs one step, but a false call may cost money. So in doubt the model is asked again.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -15,8 +18,8 @@ from checkrein.models.reading.schemas import Schemas, expected_shape
 from checkrein.models.reading.text import Text, read_text
 from checkrein.sizes import MAX_CHARACTERS
 
-# Where a message keeps its calls as they were sent. LangChain's own `tool_calls` will not do:
-# it completes cut-off JSON, and loses the order between good and bad calls.
+# The key under which a message keeps its calls as they were sent. LangChain's `tool_calls` is not
+# enough: it completes cut-off JSON, and loses the order between valid and invalid calls.
 RAW_CALLS = "raw_tool_calls"
 
 _AGAIN = "Make the tool call again, complete and with nothing after it, or give your final answer."
@@ -35,14 +38,14 @@ _DOUBTS = {
 
 @dataclass(frozen=True)
 class ProposedCall:
-    """A call that the model asks for. With a `problem`, it must not run and is told that."""
+    """A call that the model asks for. With a `problem`, it is not run and the model is told why."""
 
     id: str
     name: str
     args: dict[str, Any]
     problem: str | None = None
     repairs: list[str] = field(default_factory=list)
-    extra_content: Any = None  # the provider's own data, which it wants back with the call
+    extra_content: Any = None  # the provider's own data, to be sent back with the call
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,12 @@ class Reading:
     feedback: str | None = None
     repairs: list[str] = field(default_factory=list)
     refusal: str | None = None
-    paused: bool = False  # the provider's turn goes on: store it, and ask again
-    outside: list[str] = field(default_factory=list)  # the provider's own tools that answered
+    paused: bool = False  # the provider paused its turn: store it, and ask again
+    outside: list[str] = field(default_factory=list)  # the tools that the provider ran itself
 
 
 def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = ()) -> Reading:
-    """What `message` says, given the tools' parameter schemas by name, and which tools write."""
+    """Read `message`. `schemas` has each tool's parameters, and `writes` names the write tools."""
     reading = _reading(message, schemas, writes)
     return replace(reading, outside=list(dict.fromkeys(provider_calls(message))))
 
@@ -109,7 +112,8 @@ def _native_calls(message: AIMessage, schemas: Schemas, cut: bool) -> list[Propo
     calls = []
     for call in sent:
         given = call.get("args")
-        # At the length limit, only its own closing brace shows that the last call is whole.
+        # If the reply was cut off, the last call is known to be complete only if its arguments came
+        # as text, where the closing brace can be seen.
         doubtful = cut and call is sent[-1] and not (isinstance(given, str) and given.strip())
         first, *others = _proposed(str(call.get("name") or ""), given, schemas, [], doubtful)
         identity = sendable(str(call.get("id") or ""))

@@ -1,4 +1,4 @@
-"""Looking into a JSON schema: what it allows, and how to show that to a model."""
+"""Reads a JSON schema: what it allows, and how to show that to a model."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ Schemas = Mapping[str, Schema]
 
 
 def alternatives(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """The plain schemas that `schema` is a choice of, each with one type or with none."""
+    """Flatten `schema` into its alternatives. Each of them has one type, or none."""
     if not isinstance(schema, Mapping) or depth > 8:
         return [{}]
     if "$ref" in schema:
@@ -30,7 +30,7 @@ def alternatives(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
 
 
 def referred(reference: str, root: Schema) -> Schema:
-    """The target of a `$ref` within `root`; for any other, the schema that allows everything."""
+    """The target of a `$ref` within `root`. Any other reference gives the empty schema."""
     target: Any = root if reference.startswith("#") else {}
     for step in reference.split("/")[1:]:
         step = step.replace("~1", "/").replace("~0", "~")

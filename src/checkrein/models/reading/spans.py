@@ -1,4 +1,4 @@
-"""One pass over a reply's text, which parts it into prose and things shaped like calls."""
+"""Splits a reply's text, in one pass, into prose and spans that look like calls."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from checkrein.models.reading.schemas import Schemas
 _THINK = r"(?:\w{1,8}:)?(?:think|thinking|thought|reasoning|reflection|scratchpad|scratch_pad)"
 THINKING = rf"<{_THINK}>|\[THINK\]|◁think▷|<\|channel\|>analysis<\|message\|>"
 _CLOSING = rf"(?:</{_THINK}>|\[/THINK\]|◁/think▷|<\|end\|>(?=<\|start\|>))"
-# A closing tag that stands where a word would is only spoken of.
+# A closing tag in the middle of a sentence is only mentioned, and closes nothing.
 THOUGHT = rf"(?<![ `\"']){_CLOSING}|{_CLOSING}(?! [a-z]|[\"'.,)]|`(?!``))"
 _OPENER = (
     r"(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary)<\|message\|>"
@@ -41,12 +41,12 @@ SEPARATOR = re.compile(r"[\s,;]*")
 SENTENCE_END = ".!?。！？…"
 # Models put calls in blocks of these languages. Any other block is a sample, whatever it calls.
 CARRIER = r"(?i:json\w{0,5}|xml|te?xt|plaintext|(?:tool|function)\w{0,12})"
-PYTHON = r"(?i:py|python3?)"  # and in this one, if it holds a list or an object
+PYTHON = r"(?i:py|python3?)"  # such a block counts too, if it holds a list or an object
 
 
 @dataclass(frozen=True)
 class Span:
-    """A stretch of text that is calls, or that set out to be and is broken (`calls` is empty)."""
+    """A piece of text that holds calls. If `calls` is empty, it holds a broken call."""
 
     text: str
     format: Format
@@ -57,13 +57,13 @@ class Span:
 
 
 def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
-    """Prose and spans in turn, starting and ending with prose. Reasoning is left out."""
+    """Return prose and spans in turn, starting and ending with prose. Reasoning is left out."""
     parts: list[str | Span] = []
     prose: list[str] = []
     at = 0
-    spoken = nested  # whether any prose has come; in code, no tag is the reply's own
+    spoken = nested  # whether prose came before; inside code, tags are only text
     opened = nested
-    unclosed = False  # remembered, so that many openings cost one search for an end
+    unclosed = False  # if no closing tag was found, later openings need no new search
     while match := START.search(text, at):
         prose.append(text[at : match.start()])
         spoken = spoken or bool(prose[-1].strip())
@@ -99,7 +99,7 @@ def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
 
 
 def _is_reasoning(opening: re.Match[str], closing: re.Match[str] | None, spoken: bool) -> bool:
-    """Reasoning opens the reply, or has whole lines to itself after a finished sentence."""
+    """Reasoning starts the reply, or stands on lines of its own after a finished sentence."""
     text = opening.string
     if not spoken or (closing and opening[0].startswith("<|")):
         return bool(closing) or not text.startswith((" ", "标签"), opening.end())
@@ -140,7 +140,7 @@ def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[S
     assert language
     in_sentence = re.search(r"[\w,，] \Z|[\"'“(（]\Z", _before(opening))
     if in_sentence and not text.startswith(tuple("\r\n{["), language.end()):
-        return [], opening.end()  # the mark is only spoken of
+        return [], opening.end()  # the backticks are only mentioned
     fence = opening[0]
     closing = re.compile(rf"^[ \t]{{0,8}}{fence}|{fence}[ \t\r]{{0,8}}$", re.M).search(
         text, language.end()
@@ -158,7 +158,7 @@ def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[S
 
 
 def _only(code: str, schemas: Schemas) -> list[Span]:
-    """The calls of a piece of code that is nothing but calls."""
+    """The calls in a piece of code, if it holds nothing else."""
     parts = scan(code, schemas, nested=True)
     spans = [part for part in parts if isinstance(part, Span)]
     prose = [part for part in parts if isinstance(part, str)]

@@ -1,7 +1,7 @@
-"""Whether the prose around a call makes it, or only shows, declines or weighs it.
+"""Decides from the prose around a call whether the model makes it or only shows it.
 
-Markup that stands apart runs unless the prose speaks against it. JSON and Python are also how
-people write data and examples, so prose that presents them must say that they are to run.
+Call markup that stands by itself runs, unless the prose speaks against it. JSON and Python are also
+used for data and examples. If prose introduces them, it must say that they are to run.
 """
 
 import re
@@ -21,7 +21,7 @@ _SUBJECT = re.compile(r"[<\[][^<>\[\]]+[>\]](?: \w|标签)")  # a tag that opens
 _LIST_ITEM = re.compile(r"^[ \t]*(?:\d+[.、)]|[-*•])[ \t]*\Z", re.M)
 _BARE_LABEL = re.compile(LABEL)
 FIELD = re.compile(r"^[ \t*-]{0,6}\w[\w ]{0,30}\*{0,2} ?[:：][ *]*[^\s*]|^#+ ", re.M)
-_NEAR = 600  # characters of prose, on either side, that bear on a call
+_NEAR = 600  # characters of prose, on either side of a call, that are read
 
 
 def stance(before: str, span: Span, after: str, last: bool, previous: Stance | None) -> Stance:
@@ -50,7 +50,7 @@ def stance(before: str, span: Span, after: str, last: bool, previous: Stance | N
 
 
 def _unannounced(before: str, span: Span, after: str) -> Stance:
-    """No word takes a side, so go by where the call stands."""
+    """Judge by the call's position, because no cue word decides it."""
     if not _has_words(before):
         return "made"
     introduced = _introduces(before)
@@ -60,7 +60,7 @@ def _unannounced(before: str, span: Span, after: str) -> Stance:
     if _in_markup(span) and not introduced:
         return "made"
     if not (introduced or _runs_into(before)):
-        # Unlike JSON, a list of calls to the agent's own tools is nobody's data.
+        # Unlike JSON, a Python list of calls to the agent's own tools is hardly ever data.
         pythonic = span.format.kind == "code" and span.text.lstrip().startswith("[")
         return "made" if pythonic and _ends_sentence(before) else "unsure"
     # Something is presented, and nothing says that it is to run.
@@ -70,7 +70,7 @@ def _unannounced(before: str, span: Span, after: str) -> Stance:
 
 
 def _is_report(before: str, span: Span, after: str) -> bool:
-    """Whether an `Action:` line is one field among others, and no step of a ReAct reply."""
+    """Whether an `Action:` line is one field of a report, and not a step of a ReAct reply."""
     if span.format.kind != "line" or cues.THINKS.match(before) or cues.RESULT.search(after):
         return False
     return any(FIELD.search(lines) for lines in (before.rpartition("\n")[0], after))
@@ -93,7 +93,7 @@ def _ends_sentence(prose: str) -> bool:
 
 
 def _introduces(before: str) -> bool:
-    """Whether the last sentence holds up what follows it."""
+    """Whether the last sentence introduces what follows it."""
     *_, last = "", *_sentences(before)
     points = cues.PRESENTS.match(last) or cues.POINTS_AHEAD.search(last)
     return bool(points) or before.rstrip().endswith((":", "："))
@@ -105,17 +105,17 @@ def _runs_into(before: str) -> bool:
 
 
 def _lead(before: str, span: Span) -> Stance | None:
-    """What the nearest sentence that takes a side says of the call."""
+    """What the nearest earlier sentence with a cue word says about the call."""
     if not _has_words(before):
         return None
     if cues.ASSENTS.fullmatch(before) or _BARE_LABEL.fullmatch(before.strip()):
         return "made"
     acting = span.format.kind == "line" or _BARE_LABEL.search(before[-12:])
     if acting and cues.THINKS.match(before) and not cues.RESULT.search(before):
-        return "made"  # whatever a ReAct thought weighs, what follows it is the decision
+        return "made"  # in ReAct, the action after a thought is always the decision
     if span.text.startswith("调用") and _runs_into(before):
-        before += "调用"  # the verb belongs to the sentence as much as to the call
-    # After a finished sentence is where a model's real calls stand.
+        before += "调用"  # this verb is part of both the sentence and the call
+    # Real calls usually follow a finished sentence.
     finished = _ends_sentence(before) and not _introduces(before)
     for sentence in reversed(_sentences(before)[-3:]):
         if side := _side(sentence, apart=finished and _in_markup(span)):
@@ -160,7 +160,8 @@ def _tail(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
         cue.search(after) for cue in (cues.POINTS_BACK, cues.EXEMPLIFIES, cues.NAMES_A_FORM)
     )
     meant = lead == "made" or _in_markup(span) or not _has_words(before)
-    # A made-up result comes first, and "Let me know if..." after it is no waiting.
+    # Only the first sentence counts. "Let me know if..." after an invented result does not mean
+    # that the model waits for the real one.
     first = next(filter(_has_words, _sentences(after)))
     if after.partition(first)[2].startswith(("?", "？")):
         return "shown"  # the user is asked about the call
@@ -169,12 +170,12 @@ def _tail(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
     if explains:
         return "unsure" if lead == "made" else "shown"
     if lead != "made" and _has_words(before) and not _ends_sentence(before):
-        return "shown"  # one sentence runs around it
+        return "shown"  # the call is in the middle of a sentence
     return "invented" if meant else "shown"
 
 
 def _broken(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
-    """A call that cannot be read is asked for again, unless prose merely speaks of one."""
+    """A broken call is sent back to the model, unless the prose only mentions it."""
     opens_reply = not _has_words(before)
     if opens_reply and not after.strip():
         return "made"

@@ -1,4 +1,4 @@
-"""The form in which a reply is kept: our reading of it, with the provider's own turn beside it."""
+"""How a reply is stored: as we read it, with the provider's original turn beside it."""
 
 import json
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from checkrein.models.reading.reply import ProposedCall, Reading
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 EXTRA_CONTENT = "extra_content"  # by call id
-ORIGIN = "origin"  # in a reply's metadata: who made it, and behind which prefix
+ORIGIN = "origin"  # in a reply's metadata: its provider, and a digest of the request
 TURN = "turn"  # in a stored message: its origin, and its blocks in their order
 CALL_BLOCKS = ("tool_use", "tool_call", "function_call")
 
 _NOTHING = "(no reply)"  # providers refuse an assistant message with neither text nor calls
-_METADATA = ("model_provider", "output_version", "container")  # by which a client knows its own
+_METADATA = ("model_provider", "output_version", "container")  # a client looks for these
 
 
 def stored_message(raw: AIMessage, reading: Reading, ids: Sequence[str]) -> AIMessage:
-    """`raw` as it was read, with its calls under `ids`."""
+    """The message to store for `raw`. Its calls get the given `ids`."""
     calls = list(zip(ids, reading.calls, strict=True))
     renamed = {call.id: id_ for id_, call in calls}
     kept = {
@@ -48,7 +48,7 @@ def stored_message(raw: AIMessage, reading: Reading, ids: Sequence[str]) -> AIMe
 
 
 def _blocks(raw: AIMessage, calls: list[tuple[str, ProposedCall]]) -> list[Any] | None:
-    """None if the turn is plain text, or if its calls are not those that were read."""
+    """The turn's blocks. It is None if the turn is plain text, or its calls were read otherwise."""
     native = [block for block in blocks_of(raw) if block.get("type") in CALL_BLOCKS]
     if isinstance(raw.content, str) or len(native) not in (0, len(calls)):
         return None
@@ -59,7 +59,7 @@ def _blocks(raw: AIMessage, calls: list[tuple[str, ProposedCall]]) -> list[Any] 
 
 
 def _call_block(block: dict[str, Any], id_: str, call: ProposedCall) -> dict[str, Any]:
-    """No provider takes back arguments that are not whole, or an id that was used before."""
+    """Repair a call's block. Providers refuse incomplete arguments, and an id that is reused."""
     if block["type"] == "function_call":
         whole = not (call.problem or call.repairs) and block.get("arguments")
         arguments = whole or json.dumps(call.args, ensure_ascii=False)
@@ -69,7 +69,7 @@ def _call_block(block: dict[str, Any], id_: str, call: ProposedCall) -> dict[str
 
 
 def _storable(value: Any, depth: int = 0) -> Any:
-    """Within what checkpoints hold: whole characters, 64-bit integers and limited nesting."""
+    """Fit a value to what checkpoints hold: valid text, 64-bit integers and limited nesting."""
     if isinstance(value, dict | list) and depth > 48:
         return None
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""A reply's text as prose, calls, or a reason to ask again."""
+"""Reads the text of a reply as prose, as calls, or as a reason to ask again."""
 
 import re
 from collections.abc import Collection
@@ -15,7 +15,8 @@ _NO_ACTION = re.compile(rf"^{LABEL} ?(?i:none|null|n/a|无)[.。]?[ \t\r]*$\n?",
 _THOUGHT_LINE = re.compile(r"^(?:Thought|思考|Action Input) ?[:：].*\n?", re.M)
 _FINAL = re.compile(r"^(?:Final Answer|最终答案) ?[:：]", re.M)
 _OPENING = re.compile(rf"\s*+(?:{LABEL}\s*)?")
-# A stray tag, or the label at which a server stopped the model before it made a result up.
+# What may follow the last call: a stray tag, or a label such as "Observation:", at which the server
+# stopped the model before it could invent a result.
 _LEFTOVER = re.compile(r"[\s,;.。]*+(?:(?i:observation)[:：]?|观察[:：]?|</?\w+>)?\s*")
 _CALL_SYNTAX = re.compile(r"^调用|[A-Za-z0-9]\(")
 
@@ -28,7 +29,7 @@ class Text:
 
 
 def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> Text:
-    """A write is made only by a reply that holds nothing else. A read may stand beside prose."""
+    """A write counts only if the reply holds nothing but calls. A read may stand beside prose."""
     parts = scan(text, schemas)
     prose = [part for part in parts if isinstance(part, str)]
     spans = [part for part in parts if isinstance(part, Span)]
@@ -46,13 +47,13 @@ def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> Text:
 
 
 def _may_write(spans: list[Span], schemas: Schemas, writes: Collection[str]) -> bool:
-    """A name that is no tool's may still be a wrapper around other calls."""
+    """Whether any call is a write, or a "parallel" wrapper that may hold one."""
     names = (call.name for span in spans for call in span.calls)
     return bool(writes) and any(known_name(n, schemas) in writes or "parallel" in n for n in names)
 
 
 def _is_meant(span: Span, prose: list[str]) -> bool:
-    """Whether a form that reports have too was more likely an attempt to call."""
+    """Whether a span that could be a report or a call was more likely meant as a call."""
     return bool(THINKS.match(prose[0]) or _CALL_SYNTAX.search(span.text))
 
 
@@ -66,7 +67,7 @@ def _judged(prose: list[str], spans: list[Span]) -> Text:
         judged = next((span for span in run if not span.calls), run[0])
         verdict = stance(prose[first], judged, prose[last], last == len(spans), verdict)
         if verdict == "shown" and made:
-            # Calls that nothing announced were part of the same explanation.
+            # If no prose announced the earlier calls, they were examples too.
             if not ACTS.search(prose[0]):
                 return Text("")
             doubt = "unsure"
@@ -86,14 +87,14 @@ def _judged(prose: list[str], spans: list[Span]) -> Text:
 
 
 def _runs(prose: list[str]) -> list[tuple[int, int]]:
-    """Ranges of spans that no prose separates: they stand or fall together."""
+    """Ranges of spans with no prose between them. Each range is judged as one."""
     count = len(prose) - 1
     starts = [i for i in range(count) if i == 0 or not SEPARATOR.fullmatch(prose[i])]
     return list(zip(starts, [*starts[1:], count], strict=False))
 
 
 def _without_react(prose: str) -> str:
-    """Drop the scaffolding of a ReAct reply, but only from a reply that opens as one."""
+    """Remove ReAct labels such as "Thought:", but only from a reply that starts with one."""
     prose = prose.strip()
     if _THOUGHT_LINE.match(prose) or _NO_ACTION.match(prose):
         if final := _FINAL.search(prose):

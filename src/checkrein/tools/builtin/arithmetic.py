@@ -1,4 +1,4 @@
-"""The calculator: a walk of the expression over fractions, so that 0.1 + 0.2 is 0.3."""
+"""The calculator. It computes with fractions, so that 0.1 + 0.2 is exactly 0.3."""
 
 import ast
 import math
@@ -71,7 +71,7 @@ def _as_python(expression: str) -> str:
     text = unicodedata.normalize("NFKC", text).translate(_SIGNS).lower()
     text = re.sub(r"\bmath\.|[$¥€£]", "", " ".join(text.split())).strip(" =?")
     text = re.sub(r"sqrt([\d.]+)", r"sqrt(\1)", text)
-    if not re.search(r"[a-z]\w* ?\(", text):  # in a call, a comma parts arguments
+    if not re.search(r"[a-z]\w* ?\(", text):  # in a call, a comma separates arguments
         text = re.sub(
             r"(?<![\d.,])\d{1,3}(,\d{3})+(?![\d,])", lambda m: m[0].replace(",", ""), text
         )

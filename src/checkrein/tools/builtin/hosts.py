@@ -49,7 +49,7 @@ class AllowList:
         raise ToolError("forbidden", f"{host}:{port} is not an allowed host. Allowed: {listed}.")
 
     def usable(self, url: httpx.URL, addresses: list[str]) -> list[str]:
-        """Whoever runs a name's DNS can point it inside the user's network, so that is refused."""
+        """The addresses that may be used. A name's DNS could point into the user's own network."""
         host = _host(url)
         networks = [*self._networks, *(_LOOPBACK if host == "localhost" else ())]
         usable = []

@@ -26,7 +26,7 @@ _VARIABLE = re.compile(
 
 @dataclass(frozen=True)
 class Server:
-    """Only `name` may be shown: arguments, URLs and headers carry keys."""
+    """One MCP server. Show only its `name`, because arguments, URLs and headers may hold keys."""
 
     name: str
     command: Sequence[str] = field(default=(), repr=False)
@@ -101,7 +101,7 @@ def servers_of(source: str | os.PathLike[str] | Sequence[str]) -> list[Server]:
 def _command(words: list[str]) -> Server:
     if not words:
         raise UsageError("No MCP server is named. Give a command line, a URL or a JSON file.")
-    # `npx -y some-server` is told from its like by the first word that is no option.
+    # The name includes the first word that is not an option, as in `npx -y some-server`.
     rest = words[1:]
     subject = rest[1:2] if rest[:1] in (["-m"], ["-y"]) else rest[:1]
     shown = [Path(word).name for word in [words[0], *subject] if not re.search("^-|[:=]", word)]
@@ -127,7 +127,7 @@ def _from_file(path: Path) -> list[Server]:
 
 
 def _entries(document: object) -> dict[str, object] | None:
-    """An editor's settings file may hold them one level down, under "mcp"."""
+    """Find the servers in a document. An editor's settings file may hold them under "mcp"."""
     if not isinstance(document, dict):
         return None
     found = (document.get(key) for key in ("mcpServers", "servers", "context_servers"))

@@ -118,7 +118,7 @@ def _declare(
 
 
 def _safe_name(name: str) -> str:
-    """A name that providers accept. Where more than punctuation is lost, a hash keeps it apart."""
+    """A name that providers accept. If more than punctuation is lost, a hash keeps it unique."""
     safe = re.sub(r"^(?=[\d-])|[^A-Za-z0-9_-]", "_", name)
     if safe and len(safe) <= 64 and name.isascii():
         return safe
@@ -156,7 +156,7 @@ def _value(result: "CallToolResult") -> Any:
 
 
 def _new_in(texts: list[str], structured: Any) -> list[str]:
-    """Most servers repeat their structured content as text: whole, one field, or item by item."""
+    """The texts that add something. Most servers only repeat their structured content as text."""
     texts = [text for text in texts if _parsed(text) != structured]
     said = [texts, [_parsed(text) for text in texts]]
     fields = structured.values() if isinstance(structured, dict) else [structured]

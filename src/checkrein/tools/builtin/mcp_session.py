@@ -62,7 +62,7 @@ class _Connection:
             raise
 
     async def _serve(self, server: Server, mode: str) -> None:
-        # A file, as a notebook's standard error cannot be handed to a process.
+        # The log is a file, because a notebook's standard error cannot be passed to a process.
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             async with AsyncExitStack() as stack:
                 stack.callback(self._keep_stderr_tail, log)
@@ -89,19 +89,19 @@ class _Connection:
 
     def release(self) -> None:
         self.close()
-        # The collector may run on any thread, the loop's too; only an exit has to wait.
+        # The garbage collector may call this on the loop's own thread, so wait only at exit.
         if self._process == os.getpid() and not threading.main_thread().is_alive():
             wait([self._holder.future], _CLOSE_SECONDS)
 
     async def failure(self) -> BaseException | None:
-        """Closes it, since only then does the SDK raise what broke it."""
+        """Close the connection and return what broke it. The SDK raises that only on closing."""
         self.close()
         await ended(end := self._holder.future, _CLOSE_SECONDS)
         return end.exception() if end.done() else None
 
 
 class Session:
-    """It closes when the last of its tools lets go of it, or Python exits."""
+    """A server's connection. It closes when none of its tools is referenced, or Python exits."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -134,7 +134,7 @@ class Session:
     ) -> CallToolResult:
         exchange.set(current := Exchange(deadline))
         try:
-            # It gives up before the attempt does, which would count a write as unknown.
+            # Time out before the attempt does, since that would mark an unsent write as unknown.
             async with asyncio.timeout(0.8 * deadline.left()):
                 client = await self._working_client(check=write or self._doubtful)
         except Exception as error:
@@ -159,7 +159,7 @@ class Session:
         return client.result()
 
     async def _working_client(self, check: bool) -> Client:
-        """A write sent into a dead session would count as unknown, and need a person."""
+        """Reconnect if needed. A write sent to a dead session would have an unknown outcome."""
         used = self._connection
         works = used.is_open() and (not check or await _answers(await self._client()))
         if not works and used is self._connection:
@@ -236,7 +236,7 @@ def _from_reply(error: MCPError, response: httpx2.Response | None) -> ToolError:
 
 
 def _reason(error: BaseException) -> str:
-    """The text of any other error may quote a header, and so a key."""
+    """Describe an error. Most are named only by type, since their text may quote a key."""
     return _shown(error) if isinstance(error, httpx2.ConnectError) else type(error).__name__
 
 
@@ -245,5 +245,5 @@ def _shown(said: object) -> str:
 
 
 def _masked(said: object) -> str:
-    """A failed sign-in may quote the credentials that we sent, which are no result of a tool."""
+    """Redact the text of a failed sign-in, which may quote the credentials that we sent."""
     return _shown(redact_text(str(said)[:4_000]))

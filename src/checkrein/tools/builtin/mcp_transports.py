@@ -73,7 +73,7 @@ async def _token(provider: Callable[[], Any]) -> Any:
 
 
 async def _watch(response: httpx2.Response) -> None:
-    """The SDK's errors omit the HTTP status, and it reads a body however long that is."""
+    """Keep the response, since the SDK's errors omit its status, and limit the body's size."""
     current = exchange.get()
     if response.request.method == "POST":
         current.response = response
@@ -84,13 +84,13 @@ async def _watch(response: httpx2.Response) -> None:
 
 
 async def _require_authorization(response: httpx2.Response) -> None:
-    """Over SSE the SDK would log the refusal, and leave the call waiting."""
+    """Raise on HTTP 401. Over SSE, the SDK would only log it and leave the call waiting."""
     if response.status_code == 401:
         raise AuthorizationRequiredError("HTTP 401")
 
 
 class _LimitedBody(httpx2.AsyncByteStream):
-    """It unpacks the body itself, so that the limit applies to the unpacked size."""
+    """A body with a size limit. It decompresses first, so the limit applies to the real size."""
 
     def __init__(self, response: httpx2.Response, deadline: Deadline | None) -> None:
         packing = {"Content-Encoding": response.headers.pop("Content-Encoding", "identity")}
@@ -112,7 +112,7 @@ class _LimitedBody(httpx2.AsyncByteStream):
 
 
 class _LimitedLines(utf_8.IncrementalDecoder):
-    """The SDK keeps a line of a server's output until it ends, and sees it only through a codec."""
+    """Limits the length of a line of a server's output. The SDK offers no hook but the codec."""
 
     length = 0
 

@@ -58,7 +58,7 @@ def python_sandbox(*, seconds: float = 5, memory_mb: int = 128) -> StructuredToo
             raise ToolError("too_large", exceeded)
         return {"output": printed.output, **({} if value is None else {"value": value})}
 
-    timeout = 2 * seconds + _START_SECONDS  # running and sleeping are limited apart
+    timeout = 2 * seconds + _START_SECONDS  # running and sleeping have separate limits
     return tool(run_python, effect="read", description=_DESCRIPTION, attempts=1, timeout=timeout)
 
 

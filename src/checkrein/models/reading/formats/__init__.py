@@ -8,7 +8,7 @@ from checkrein.models.reading.formats.pythonic import PYTHONIC
 from checkrein.models.reading.formats.tagged import TAGGED
 from checkrein.models.reading.formats.unknown import LABELLED, SIGN, TELLTALE
 
-# Where two start at the same place, the earlier one reads.
+# If two formats start at the same place, the earlier one in this list is used.
 FORMATS = (
     *(TAGGED, PLAIN_XML, ELEMENTS, SECTIONS, MISTRAL, HARMONY),
     *(JSON, PYTHONIC, ACTION),

@@ -17,7 +17,7 @@ _PAIRS = dict(zip("[(（【［「", "])）】］」", strict=True))
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|“([^“”]*)”|‘([^‘’]*)’")
 _QUOTES = "\"'“‘"
 _KEY = re.compile(r"(?:^|[,，\s]\s?)([A-Za-z_]\w{0,63}) ?[=＝:：]")
-# No sentence goes on like this after a word.
+# These can follow a tool's name in a call, but not a word in a sentence.
 _EXACT = re.compile(rf"\[|\((?:{KEYWORD}|[\"'{{)])| ?\{{")
 _SENTENCE = re.compile(r"[。！；]|[.!;]$|，.*，")
 
@@ -55,7 +55,7 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
 
 
 def _rest_of_line(cursor: Cursor) -> str:
-    """Up to a length past which a value with no quotes around it is not believable."""
+    """The rest of the line, up to the greatest length that an unquoted value may have."""
     return cursor.text[cursor.at : cursor.at + 2000].partition("\n")[0]
 
 

@@ -28,14 +28,14 @@ class Format:
     """
 
     name: str
-    # What else looks like it: nothing ("markup"), a label in prose, data, or a line of a program.
+    # What it can be mistaken for: nothing ("markup"), a label in prose, data, or program code.
     kind: Literal["markup", "line", "data", "code"]
     start: str
     read: Callable[[Cursor, Schemas], list[Written]]
 
 
 def close(cursor: Cursor, tag: str) -> None:
-    """Step over a closing tag. Servers that stop on it leave it out, but never half of it."""
+    """Step over a closing tag. It may be missing if the server stopped on it, but not cut off."""
     if not cursor.take(tag) and cursor.take(r"[<\[][^>\]\n]{0,40}\Z"):
         raise Unreadable(cursor.at)
 
@@ -46,6 +46,6 @@ def schema_of(written: str, schemas: Schemas) -> Schema:
 
 
 def unnamed(name: str, value: Any, schemas: Schemas) -> Written:
-    """A call with one value and no parameter name, which is clear if just one could take it."""
+    """A call with one unnamed value. It is valid only if exactly one parameter can take it."""
     parameter = sole_parameter(schema_of(name, schemas))
     return Written(name, {parameter: value} if parameter else [value])

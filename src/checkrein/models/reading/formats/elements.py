@@ -15,7 +15,7 @@ _GROUP = r"(?:tool_calls?|function_calls|calls)>"
 
 
 def _value(text: str, is_string: str | None, schema: Any, root: Any) -> Any:
-    """Text stays text, for the schema to say later what it stands for, unless it cannot."""
+    """Keep the value as text where possible. It is converted later, by the tool's schema."""
     if is_string == "true":
         return text
     text = text.removeprefix("\r\n").removeprefix("\n").removesuffix("\n").removesuffix("\r")

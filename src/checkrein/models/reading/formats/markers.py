@@ -7,7 +7,7 @@ from checkrein.models.reading.schemas import Schemas
 
 
 def _token(words: str) -> str:
-    """A special token, also as it looks once its bars and separators were made ASCII."""
+    """A pattern for a special token, which also matches its ASCII spelling."""
     return rf"< ?[｜|] ?{words.replace(' ', '[▁_ ]')} ?[｜|] ?>"
 
 
@@ -15,7 +15,7 @@ _GROUP_BEGIN = _token("tool calls (?:section )?begin")
 _GROUP_END = _token("tool calls (?:section )?end")
 _BEGIN, _END = _token("tool call begin"), _token("tool call end")
 _SEPARATOR = _token("tool (?:sep|call argument begin)")
-# A server's own parser may have eaten the opening tokens.
+# A server's own parser may have removed the opening tokens.
 _SECTION = rf"{_GROUP_BEGIN}|{_BEGIN}|^{NAME}(?::\d{{1,4}})?{_SEPARATOR}"
 
 

@@ -18,7 +18,7 @@ _OPENS_A_CALL = re.compile(rf"\W+(?:{'|'.join((*_NAMES, *_ENVELOPES))})\b")
 
 
 def calls_in(value: Any, schemas: Schemas, depth: int = 0) -> list[Written]:
-    """The calls that a JSON value consists of; none if any part of it is something else."""
+    """The calls that a JSON value consists of. There are none if any part is not a call."""
     if isinstance(value, list) and depth < 4:
         found = [calls_in(item, schemas, depth + 1) for item in value]
         return [call for calls in found for call in calls] if all(found) else []
@@ -47,7 +47,7 @@ def calls_in(value: Any, schemas: Schemas, depth: int = 0) -> list[Written]:
 
 
 def _flat(name: str, members: dict[str, Any], schemas: Schemas) -> list[Written]:
-    """A call whose arguments have no wrapper, told from data by the tool's own schema."""
+    """A call whose arguments stand beside its name. The tool's schema tells it from data."""
     known = known_name(name, schemas)
     if known is None:
         return []
@@ -59,7 +59,7 @@ def _flat(name: str, members: dict[str, Any], schemas: Schemas) -> list[Written]
 
 
 def _means_a_tool(call: Written, value: Any, schemas: Schemas) -> bool:
-    """Whether the name is a tool's, real or invented, as opposed to the name in some record."""
+    """Whether the name means a tool, real or invented, and is not just a field of some data."""
     if known_name(call.name, schemas):
         return isinstance(call.arguments, dict | str | None) and " " not in call.name
     if not (isinstance(call.arguments, dict) and re.fullmatch(r"[a-z]+_\w+", call.name)):
@@ -78,7 +78,7 @@ def _is_typed_answer(record: Any, schemas: Schemas) -> bool:
 
 
 def _says_call(record: Any) -> bool:
-    """A tool and a reason, with no `arguments`, is how a recommendation is written."""
+    """Whether the keys mark a call. A tool with a reason and no arguments is only advice."""
     says = _ARGUMENTS if {"reason", "reasoning"} & set(map(str, record)) else _SAYS_CALL
     return any(map(says.fullmatch, map(str, record)))
 

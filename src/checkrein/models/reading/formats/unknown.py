@@ -1,4 +1,4 @@
-"""Call markup of a family that has no reader. It never runs, and it is no answer either."""
+"""Call markup in a format that we cannot read. It is neither run nor taken as an answer."""
 
 import re
 
