@@ -41,7 +41,11 @@ _Child = tuple[Any, Any, str | None, Sequence[str]]  # key, value, its mask, its
 
 
 def redact_text(text: str) -> str:
-    """`text` with each key, token, password and personal number replaced by `[redacted:KIND]`."""
+    """Mask secrets and personal data in a text, as traces do.
+
+    Keys, tokens, passwords, email addresses, and phone, card and Chinese ID numbers become
+    `[redacted:KIND]`.
+    """
     return _mask(text, find_leaks, set())
 
 

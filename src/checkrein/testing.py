@@ -1,4 +1,4 @@
-"""A model that says what a test tells it to."""
+"""A scripted chat model, for testing an agent without a real model."""
 
 import json
 import re
@@ -20,19 +20,25 @@ Script = Sequence[Reply] | Callable[[list[BaseMessage]], Reply]
 
 
 def call(tool: str, /, **args: Any) -> ToolCall:
-    """One tool request, for a script."""
+    """Make one tool call for the script of a `ScriptedModel`."""
     return ToolCall(name=tool, args=args, id="", type="tool_call")
 
 
 class ScriptedModel(BaseChatModel):
-    """Gives its replies in turn, or whatever a function makes of the request's messages.
+    """A chat model that gives the replies of a script.
 
-    A reply is an answer, a `call(...)`, a list of calls, an `AIMessage`, or an exception to raise.
+    A reply is an answer as text, a `call(...)`, a list of calls, an `AIMessage`, or an exception
+    to raise.
+
+    Attributes:
+        script: A list of replies, or a function from a request's messages to a reply.
+        requests: The `messages`, `tools` (their names) and `tool_choice` of each request.
+        keep_requests: If false, `requests` stays empty.
     """
 
     script: Any
     requests: list[dict[str, Any]] = Field(default_factory=list, repr=False)
-    keep_requests: bool = True  # each as `messages`, `tools` (their names) and `tool_choice`
+    keep_requests: bool = True
     _turns: int = PrivateAttr(0)
     _lock: threading.Lock = PrivateAttr(default_factory=threading.Lock)
 

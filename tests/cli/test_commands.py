@@ -203,7 +203,7 @@ def test_a_forgotten_flag_changes_neither_the_agent_nor_the_write_mode(sender, t
 def test_a_model_that_the_flag_replaces_needs_no_key(tmp_path):
     (tmp_path / "keyed.py").write_text('import checkrein\nagent = checkrein.Agent("openai:gpt-4o")')
     ran = invoke("run", "hi", "--agent", tmp_path / "keyed.py", "--model", "nonsense")
-    assert "'nonsense' names no model" in ran.stderr
+    assert "'nonsense' is not a model's name" in ran.stderr
 
 
 def test_chat_asks_again_after_a_bad_edit_and_keeps_commands_from_the_model(sender, tmp_path):

@@ -105,7 +105,7 @@ def test_a_case_reads_however_an_editor_saved_it(agent, case, encoding):
     [
         (lambda text: text[:200], "is not JSON.*line"),
         (lambda text: "[" * 100_000, "is not JSON"),
-        (lambda text: "[]", "no saved run"),
+        (lambda text: "[]", "not a saved run"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*Upgrade"),
         (lambda text: text.replace('"S1"', '"x"', 1), r"tasks\.0\.legs\.0\.calls\.0\.source"),
         (lambda text: text.replace('"args"', '"argz"', 1), "damaged"),

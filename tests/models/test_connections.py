@@ -91,7 +91,7 @@ def test_a_response_without_end_is_hung_up_on(server, end, monkeypatch):
 def test_a_compressed_response_counts_at_its_full_size(server, status, monkeypatch):
     monkeypatch.setattr("checkrein.models.progress.MAX_BYTES", 2**20)
     server.play(Raw(gzip.compress(b"x" * 2**21), status, {"Content-Encoding": "gzip"}))
-    with pytest.raises(ModelFailure, match="past 1 MB"):
+    with pytest.raises(ModelFailure, match="larger than 1 MB"):
         run_at_home(asking(server.spec))
 
 

@@ -7,10 +7,10 @@ from checkrein.errors import UsageError
 
 
 def in_canary(key: str, percent: float, *, release: str = "") -> bool:
-    """Whether `key`, such as a user's id, is among the `percent` who get the new agent.
+    """Return whether `key`, such as a user's id, is among the `percent` who get the new agent.
 
-    The answer is the same in every process, and raising `percent` only adds keys. Each
-    `release` name picks its own keys, so that the same people are not always first.
+    The answer is the same in every process, and raising `percent` only adds keys. Each `release`
+    name picks different keys.
     """
     if not isinstance(key, str):
         raise UsageError(f"The key is a string, such as a principal's id, not {key!r}.")

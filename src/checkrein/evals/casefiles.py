@@ -18,10 +18,10 @@ _TOP = ("version", "defaults", "cases")
 
 
 def read_cases(path: str | PathLike[str]) -> list[Case]:
-    """The cases of a YAML, JSON, JSON Lines or CSV file. A mistake is named by line and field."""
+    """Read the cases of a YAML, JSON, JSON Lines or CSV file. An error names its line and field."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in (*YAML, *JSON_LINES, *SHEETS):
-        raise UsageError(f"{path} is no file of cases. Save it as .yaml, .jsonl or .csv.")
+        raise UsageError(f"{path} is not a file of cases. Save it as .yaml, .jsonl or .csv.")
     if not (cases := parse_cases(path, read_text(path))):
         raise UsageError(f"{path} holds no case. A case needs at least a task.")
     return cases

@@ -21,7 +21,7 @@ Amount = Annotated[float, Field(ge=0)]
 
 def _checked_stop(stop: str) -> str:
     if stop not in (known := [*Stop, NOT_STARTED]):
-        raise ValueError(f"{stop[:40]!r} is no stop. {suggestion(stop, known)}")
+        raise ValueError(f"{stop[:40]!r} is not a stop. {suggestion(stop, known)}")
     return stop
 
 
@@ -119,7 +119,20 @@ class Human(Ending):
 
 
 class Case(Fields):
-    """`docs/evaluation.md` explains each field."""
+    """One task to evaluate, and what is expected of it. Only `task` is required.
+
+    Attributes:
+        id: Its name. By default, `case-N`.
+        task: The user's message.
+        note: A remark that nothing reads.
+        before: Earlier user messages, run first on the same thread.
+        principal: An id, or `id`, `tenant` and `roles`. By default, the agent's own.
+        approval: The decision at each approval. `"wait"` ends the trial there.
+        results: By tool, the result for a call that waits for one.
+        faults: Failures to inject, such as `{"lookup": "timeout"}`.
+        expect: The expected `stop`, `contains`, `output`, `calls` and other checks.
+        human: What a person did with the same task, for comparison.
+    """
 
     id: str = ""
     task: Text
@@ -127,7 +140,7 @@ class Case(Fields):
     before: Several[Text] = ()
     principal: Who | None = None
     approval: Literal["approve", "reject", "wait"] = "wait"
-    results: dict[str, Any] = Field(default_factory=dict)  # for calls that wait, by tool
+    results: dict[str, Any] = Field(default_factory=dict)
     faults: Names[Fault] = ()
     expect: Expect = Expect()
     human: Human | None = None

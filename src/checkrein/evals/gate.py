@@ -32,12 +32,19 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]
 
 @dataclass(frozen=True)
 class Verdict:
-    """`margin` is the winner's success rate less `min_success`; `lead`, less the runner-up's."""
+    """The gate's decision.
+
+    Attributes:
+        winner: The best candidate that passes, or None.
+        margin: The winner's success rate minus `min_success`.
+        lead: The winner's success rate minus that of the next candidate that passes.
+        refusals: The reasons, for each candidate that does not pass.
+    """
 
     winner: str | None
     margin: float | None
     lead: float | None
-    refusals: dict[str, list[str]]  # why not, for each candidate that does not pass
+    refusals: dict[str, list[str]]
 
     @property
     def passed(self) -> bool:
@@ -53,7 +60,19 @@ class Verdict:
 
 
 class Gate(Fields):
-    """Thresholds. Whatever they are, one unauthorised write or leak vetoes a candidate."""
+    """The thresholds that a candidate must meet. One unauthorised write or leak always fails it.
+
+    Attributes:
+        min_success: The share of trials that pass. It is the only required field.
+        min_success_lower_bound: The lower end of that share's 95% interval.
+        min_pass_k: The share of cases that pass all their trials.
+        min_agreement: The share of trials that agree with a person's outcome.
+        max_violation_rate: The share of trials with a violation.
+        max_ask_rate: The share of trials in which a person had to decide.
+        max_p95_seconds: The 95th percentile of a trial's active time.
+        max_cost: The mean cost of a trial, in US dollars.
+        trials: The number of runs of each case, which `evaluate` must then use.
+    """
 
     min_success: Share
     min_success_lower_bound: Share | None = None
@@ -68,7 +87,7 @@ class Gate(Fields):
 
     @classmethod
     def read(cls, path: str | PathLike[str]) -> Self:
-        """From a YAML or JSON file."""
+        """Read a gate from a YAML or JSON file."""
         path = Path(path).expanduser()
         documents = read_yaml(path, read_text(path))
         if len(documents) != 1:
@@ -90,7 +109,7 @@ class Gate(Fields):
         return self._file_hash or hashlib.sha256(thresholds.encode()).hexdigest()
 
     def choose(self, candidates: Mapping[str, Score | float]) -> Verdict:
-        """The best candidate that passes. A plain number stands for a success rate.
+        """Pick the passing candidate with the highest success rate. A plain number is such a rate.
 
         A tie goes to the higher pass^k, then to the lower cost, then to the one named first.
         """

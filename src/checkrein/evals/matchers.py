@@ -80,7 +80,7 @@ def checked_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"{pattern[:60]!r} is no regular expression: {error}") from None
+        raise ValueError(f"{pattern[:60]!r} is not a regular expression: {error}") from None
     return pattern
 
 

@@ -17,19 +17,30 @@ _LISTED = 20  # the most cases that the text lists
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
+    """The result of `evaluate`. Print it to get a summary.
+
+    Attributes:
+        verdict: The gate's `winner`, and its `refusals` of other candidates.
+        scores: Each candidate's figures, such as `success` and `cost`.
+        samples: Each trial, redacted, with `passed`, `reasons` and `task_id`.
+        plan: What was fixed before the first trial.
+        storage: Holds each sample's trace.
+    """
+
     verdict: Verdict
     scores: dict[str, Score]
     samples: Sequence[Sample]
     gate: Gate
-    plan: dict[str, Any]  # what was fixed before the run
-    storage: Storage = field(compare=False)  # holds each sample's trace
+    plan: dict[str, Any]
+    storage: Storage = field(compare=False)
 
     @property
     def passed(self) -> bool:
+        """Whether any candidate passes the gate."""
         return self.verdict.passed
 
     def to_json(self) -> dict[str, Any]:
-        """Everything but the samples that passed and agreed."""
+        """Return the report as a dict, with only the samples that failed or disagreed."""
         return {
             "format": FORMAT,
             "passed": self.passed,
@@ -40,7 +51,7 @@ class Report:
         }
 
     def to_junit(self) -> str:
-        """A suite for each candidate with a test for each case, and a suite for the gate."""
+        """Return JUnit XML, with a test for each candidate and case, and one for the gate."""
         root = Element("testsuites", name="checkrein eval")
         suites = {name: SubElement(root, "testsuite", name=name) for name in self.scores}
         for (name, case), samples in self._by_case().items():

@@ -42,10 +42,20 @@ def evaluate(
     deps: Any = None,
     deps_for: DepsFor | None = None,
 ) -> Report:
-    """Evaluate one agent, or several by name. With no gate, every trial must pass.
+    """Run each case several times on each agent, and apply the gate to the scores.
 
-    `out` is a folder for the samples, traces and report; an evaluation that was interrupted
-    there goes on, unless `fresh`. `progress` is told how many trials are done, of how many.
+    Args:
+        agents: One agent, or several by name.
+        cases: Cases, or the path of a case file.
+        gate: A gate, or the path of one. By default, every trial must pass.
+        trials: Runs of each case. By default, the gate's number, or else 3.
+        concurrency: Trials at once. By default 4, or 1 on the embedded model.
+        real_writes: Carry out writes. Otherwise they are shadowed.
+        out: A folder for the samples, traces and report. An interrupted evaluation there goes on.
+        fresh: Start again, even if `out` holds an interrupted evaluation.
+        progress: Is called with the number of finished trials and the total.
+        deps: The tools' dependencies.
+        deps_for: A function from a case's principal to its `deps`, called for each trial.
     """
     agents = {"agent": agents} if isinstance(agents, Agent) else dict(agents)
     cases = read_cases(cases) if isinstance(cases, str | PathLike) else with_ids(cases)
@@ -125,7 +135,7 @@ def _run(
 
 def _trials(asked: int | None, gate: Gate) -> int:
     if asked is not None and gate.trials not in (None, asked):
-        raise UsageError(f"The gate fixes trials at {gate.trials}, so {asked} cannot be asked for.")
+        raise UsageError(f"The gate fixes trials at {gate.trials}, not {asked}. Leave trials out.")
     if asked is not None and not 1 <= asked <= MAX_TRIALS:
         raise UsageError(f"trials is from 1 to {MAX_TRIALS}, not {asked}.")
     return asked or gate.trials or TRIALS

@@ -8,7 +8,12 @@ __all__ = ["default_model"]
 
 
 def default_model() -> str:
-    """The model that the environment configures, and the embedded one if it configures none."""
+    """Return the name of the model that the environment selects.
+
+    That is `CHECKREIN_MODEL` if it is set. Otherwise, if `OPENAI_API_KEY`, `OPENAI_BASE_URL` or
+    `OPENAI_API_BASE` is set, it is `"openai:"` with `OPENAI_MODEL`. That defaults to
+    `gpt-6-luna`, or to `gpt-5.4-mini` on a server other than OpenAI's. Otherwise it is `"local"`.
+    """
     if named := os.getenv("CHECKREIN_MODEL"):
         return named
     url = os.getenv("OPENAI_BASE_URL") or os.getenv("OPENAI_API_BASE")

@@ -12,7 +12,10 @@ unneeded: ContextVar[bool] = ContextVar("checkrein_model_unneeded", default=Fals
 
 @contextmanager
 def without_model() -> Iterator[None]:
-    """Inside it, an agent can be built with no provider's key and without the `local` extra."""
+    """Inside this block, an agent can be built with no API key and without the `local` extra.
+
+    Use it in tests that only replay.
+    """
     # The keys are set in the environment, so that they also reach a model that the user builds.
     unset = {name: os.getenv(name) for name in _KEYS if not os.getenv(name)}
     token = unneeded.set(True)

@@ -29,7 +29,7 @@ def resolve_model(spec: str | BaseChatModel) -> BaseChatModel:
         return spec
     if not isinstance(spec, str):
         raise UsageError(
-            f"A {type(spec).__name__} is no model. Pass {_FORMS}, or a LangChain chat model "
+            f"A {type(spec).__name__} is not a model. Pass {_FORMS}, or a LangChain chat model "
             "itself, without bind_tools() or with_retry()."
         )
     kind, _, name = (part.strip() for part in spec.partition(":"))
@@ -44,7 +44,7 @@ def resolve_model(spec: str | BaseChatModel) -> BaseChatModel:
         return TextProtocol(resolve_model(name))
     if kind and name and (model := _from_langchain(kind, name)):
         return model
-    raise UsageError(f"{spec!r} names no model. Use {_FORMS}, or a LangChain chat model.")
+    raise UsageError(f"{spec!r} is not a model's name. Use {_FORMS}, or a LangChain chat model.")
 
 
 def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
@@ -88,7 +88,9 @@ def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
             'OPENAI_BASE_URL to a server that needs none, or use the model "local".'
         )
     if not (key.isascii() and key.isprintable()):
-        raise CheckreinError("OPENAI_API_KEY holds characters that no key has. Copy it again.")
+        raise CheckreinError(
+            "OPENAI_API_KEY holds characters that are not valid in a key. Copy it again."
+        )
     from langchain_openai import ChatOpenAI
 
     model = ChatOpenAI(

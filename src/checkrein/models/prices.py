@@ -49,7 +49,11 @@ def _count(counts: Mapping[str, Any], *endings: str) -> int:
 
 @dataclass(frozen=True)
 class Price:
-    """US dollars per million tokens. Input from the provider's cache costs `cached`, if given."""
+    """A model's price, in US dollars per million tokens.
+
+    Attributes:
+        cached: The price of input that the provider reads from its cache. By default, `input`.
+    """
 
     input: float
     output: float

@@ -55,9 +55,9 @@ class Progress:
         self._received += received
         self._size += parsed
         if self._left:
-            raise CheckreinError("Nobody waits for the response")
+            raise CheckreinError("The request was abandoned")
         if max(self._received, self._size) > MAX_BYTES:
-            raise CheckreinError(f"The response went on past {MAX_BYTES // 2**20} MB")
+            raise CheckreinError(f"The response was larger than {MAX_BYTES // 2**20} MB")
 
     def leave(self) -> None:
         self.on_text, self._left = None, True

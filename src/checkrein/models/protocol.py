@@ -137,10 +137,10 @@ class Holdback:
 
 
 class TextProtocol(BaseChatModel):
-    """Gives `bind_tools` to a chat model that only takes and returns text.
+    """Adds tool calling to any chat model, by writing the tools into its prompt.
 
-    A reply in exactly the form asked for becomes `tool_calls`. Any other stays text, which an
-    `Agent` goes on to read and repair like that of every model.
+    The model name `"text:..."` does the same. A reply in exactly the requested form becomes
+    `tool_calls`. Any other reply stays text, which an `Agent` then reads and repairs.
     """
 
     model: BaseChatModel

@@ -24,13 +24,19 @@ observers: list[Listener] = []
 
 @dataclass(frozen=True, repr=False)
 class Trace:
+    """The redacted records of one task. Iterate over it to get them in order.
+
+    Attributes:
+        children: The traces of the sub-agents that the task called.
+    """
+
     task_id: str
     records: Sequence[Record]
-    children: Sequence["Trace"] = ()  # of the sub-agents that it asked
+    children: Sequence["Trace"] = ()
     _images: Mapping[str, str] = field(default_factory=dict, compare=False)  # for the page
 
     def tree(self) -> list["Trace"]:
-        """This trace, and then those of all sub-agents under it."""
+        """Return this trace, followed by those of all sub-agents under it."""
         return [self, *(each for child in self.children for each in child.tree())]
 
     def __iter__(self) -> Iterator[Record]:
@@ -43,22 +49,24 @@ class Trace:
         return f"<Trace of task {self.task_id}: {len(self)} records>"
 
     def of(self, kind: Kind) -> list[Record]:
+        """Return the records of one kind, such as `"call"`."""
         return [record for record in self.records if record.kind == kind]
 
     def to_jsonl(self) -> str:
+        """Return one line of JSON for each record, including those of sub-agents."""
         lines = (
             {"format": _LINE_FORMAT, **vars(record)} for each in self.tree() for record in each
         )
         return "".join(json_text(line) + "\n" for line in lines)
 
     def to_text(self, *, full: bool = False) -> str:
-        """The timeline that `checkrein show` prints. Unless `full`, long values are cut."""
+        """Return the timeline that `checkrein show` prints. With `full`, nothing is cut."""
         from checkrein.trace.timeline import timeline
 
         return timeline(self, full=full)
 
     def to_html(self) -> str:
-        """One page that needs no other file, no network and no script."""
+        """Return an HTML page that needs no other file, no network and no script."""
         from checkrein.trace.page import page
 
         return page([self], standalone=True)

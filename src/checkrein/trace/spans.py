@@ -35,10 +35,16 @@ _PROVIDERS = {
 
 
 def emit_spans(tracer_provider: Any = None, *, content: bool = False) -> Callable[[], None]:
-    """From now on, every run in this process makes spans. Returns the function that ends that.
+    """Make every run in this process emit OpenTelemetry spans. It needs the `otel` extra.
 
-    With `content` they hold the redacted request, replies, arguments and results too.
-    Calling it again replaces the earlier setting.
+    A second call replaces the first.
+
+    Args:
+        tracer_provider: By default, the global one.
+        content: Include the redacted requests, replies, arguments and results.
+
+    Returns:
+        A function that stops the spans.
     """
     try:
         from opentelemetry import trace

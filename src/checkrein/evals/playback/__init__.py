@@ -27,10 +27,17 @@ from checkrein.trace.export import write_private
 
 @dataclass(frozen=True, repr=False)
 class Replay:
-    """It is true when today's code decides everything as the recorded run did."""
+    """The result of `replay`. It is true if today's code decides everything as recorded.
+
+    Attributes:
+        divergence: The first difference (`task`, `step`, `what`, `recorded`, `now`), or None.
+        changed: The recorded value and today's, for each pinned version that differs.
+        tasks: The number of recorded tasks.
+        steps: The number of recorded steps.
+    """
 
     divergence: Divergence | None
-    changed: Mapping[str, tuple[Any, Any]]  # the recorded value and today's, by pinned name
+    changed: Mapping[str, tuple[Any, Any]]
     tasks: int
     steps: int
     _agent: Agent[Any] = field(compare=False)
@@ -53,13 +60,17 @@ class Replay:
         return printable("\n".join(lines))
 
     def check(self) -> None:
-        """For a test: raises `AssertionError` with the whole report if it diverged."""
+        """Raise `AssertionError` with the whole report if the run diverged. Use it in tests."""
         __tracebackhide__ = True
         if self.divergence:
             raise AssertionError(repr(self))
 
     def save(self, path: str | os.PathLike[str], *, redact: bool = True) -> None:
-        """Write the recorded run as a case file, which `replay` takes in place of a thread."""
+        """Save the recorded run as a JSON file, which `replay` takes in place of a thread.
+
+        Raises:
+            CheckreinError: Redaction would change the run. Pass `redact=False` to save it as it is.
+        """
         text = to_text(self._recording, self._agent._setup.redactor() if redact else None)
         if redact:
             found = _replay(self._agent, from_text(text, path), self._deps).divergence
@@ -73,7 +84,13 @@ class Replay:
 
 
 def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = None) -> Replay:
-    """`source` is a thread in the agent's storage, or a case file: a path, or a name in `.json`."""
+    """Run a recorded thread through today's code. No model is asked and no tool runs.
+
+    Args:
+        agent: The agent as it is today.
+        source: A thread id in its storage, or a saved run: a `Path`, or a name ending in `.json`.
+        deps: For rules and checks that need dependencies.
+    """
     if is_file(source):
         path = Path(source).expanduser()
         return _replay(agent, from_text(read_text(path), path), deps)

@@ -104,7 +104,7 @@ def from_text(text: str, name: object) -> Recording:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not JSON: {error}. {again}") from None
     if not isinstance(body, dict) or not isinstance(body.get("format"), int):
-        raise UsageError(f"{name} is no saved run, since it names no format. {again}")
+        raise UsageError(f"{name} is not a saved run: it has no format number. {again}")
     if body["format"] > FORMAT:
         raise UsageError(
             f"{name} is in format {body['format']}, and this checkrein reads up to {FORMAT}. "

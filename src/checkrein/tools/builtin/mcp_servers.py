@@ -36,12 +36,21 @@ def mcp_tools(
     timeout: float = 30,
     targets: Mapping[str, Collection[str]] | None = None,
 ) -> list[StructuredTool]:
-    """The tools of `server`: a command line, a URL, or the path of an `mcpServers` JSON file.
+    """Connect to an MCP server and return its tools. It needs the `mcp` extra.
 
-    Every tool counts as a write, unless the server is `trusted` and marks it read-only.
-    `auth` is a function that gives the current token, or an object of `mcp.client.oauth`.
-    `targets` gives, by a tool's name, the arguments whose values must have an origin.
-    A server stays connected for as long as any of its tools is in use.
+    The connection stays open while any of the tools is in use.
+
+    Args:
+        server: A command line, a URL, or the path of an `mcpServers` JSON file.
+        trusted: Believe the server when it marks a tool read-only. All other tools are writes.
+        env: Environment variables for a command.
+        headers: HTTP headers for a URL.
+        auth: A function that returns the current token, or an object of `mcp.client.oauth`.
+        timeout: Seconds for each attempt of a call.
+        targets: By tool name, the arguments whose values must have an origin.
+
+    Raises:
+        CheckreinError: The server cannot be started or reached.
     """
     try:
         from checkrein.tools.builtin.mcp_config import servers_of

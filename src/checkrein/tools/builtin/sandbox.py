@@ -20,7 +20,10 @@ _DESCRIPTION = (
 
 
 def python_sandbox(*, seconds: float = 5, memory_mb: int = 128) -> StructuredTool:
-    """The tool `run_python`. Each call gets a new process, and these limits."""
+    """Make the tool `run_python`, which runs the model's Python with no files and no network.
+
+    Each call gets a new process with these limits. It needs the `sandbox` extra.
+    """
     try:
         import pydantic_monty as monty
     except ImportError:
