@@ -61,7 +61,7 @@ def stands_whole(value: str, text: str) -> bool:
 
 
 def is_part_of(value: str, text: str) -> bool:
-    """Whether a tool could cut it out of the text, as it might `x` out of `name:X`."""
+    """Whether a tool could cut `value` out of `text`, as it might cut `x` out of `name:X`."""
     if is_small_number(value):  # it does not count as part of a date or a time
         return stands_whole(value, text)
     return bool(re.search(rf"{re.escape(canonical(value).lower())}(?![a-z0-9])", text.lower()))

@@ -85,7 +85,7 @@ class Redactor:
         self._names = re.compile(spelled)
         self._assignment = re.compile(rf"(?<![a-z0-9_])(?:{spelled})" + ASSIGNED % _BARE)
         self._learned: dict[str, None] = {}
-        self._lengths: dict[str, frozenset[int]] = {}  # of learned values, by their first two
+        self._lengths: dict[str, frozenset[int]] = {}  # of learned values, by first two characters
         self._long: dict[str, None] = {}
         self._lock = threading.Lock()
 

@@ -65,7 +65,7 @@ class FaultyWorld:
         return replace(
             real,
             function=lambda values, context: self._call(real, values, context),
-            is_async=False,  # a coroutine that it returns is awaited all the same
+            is_async=False,  # if it returns a coroutine, that is still awaited
             fields=(),  # `_call` applies them before the fault, which they would remove
         )
 

@@ -75,7 +75,7 @@ def sample_of(trial: Trial, candidate: str, number: int) -> Sample:
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """A candidate's figures. What is None was not measured, and passes no threshold."""
+    """A candidate's figures. A figure is None if it was not measured, and then fails its gate."""
 
     success: float
     interval: tuple[float, float] | None = None

@@ -1,5 +1,8 @@
 """Choosing a model, asking it, and reading its replies."""
 
+# A request goes through `step` (budget and journal), `lineup` (retries and fallbacks) and `client`
+# (one attempt). `providers` holds what differs between providers, and `reading` reads the reply.
+
 import os
 
 from checkrein.models.absence import NO_KEY

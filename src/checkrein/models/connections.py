@@ -92,7 +92,7 @@ def http_client(own: Any, blocking: bool, proxy: str | None = None) -> Any:
     """
     process = os.getpid()
     if own and _last_process.get(own, process) != process:
-        # Closing a copy empties the pool that both use, and leaves the original open.
+        # Closing a copy empties the connection pool that both use, and the original stays open.
         if blocking:
             copy(own).close()
         else:

@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 MAX_BYTES = 64 * 2**20  # of one response; a reply of 128,000 tokens streams in about half
 _OPENING = 4096
-_CHUNK = 100  # bytes around the text of a chunk
-_LIGHT = 20_000  # bytes that may be offloaded on without leaving the loop
+_CHUNK = 100  # an estimate of the bytes that each chunk has besides its text
+_LIGHT = 20_000  # bytes; work on more than this goes to a thread
 
 
 class Progress:

@@ -1,4 +1,8 @@
-"""Replay runs a stored thread through today's code, with no model, no tool and no effect."""
+"""Replay runs a stored thread through today's code, with no model, no tool and no effect.
+
+`recording` reads the thread from its journal, and `player` runs it again. The new run is then read
+as a recording too, and `comparing` finds the first difference between the two.
+"""
 
 import os
 from collections.abc import Mapping

@@ -20,7 +20,7 @@ _Facts = dict[tuple[int, int, int, int], tuple[str, Any]]
 
 @dataclass(frozen=True)
 class Divergence:
-    """The first thing that today's code does differently. Its words are redacted."""
+    """The first thing that today's code does differently. Its texts are redacted."""
 
     task: int  # counted from 1 in the thread
     step: int

@@ -191,7 +191,7 @@ class _Reader:
             self._add(task.legs, *entry)
         if asked := start.data.get("delegated"):
             task.tool, task.outside, task.open_writes = asked["tool"], raw["outside"], []
-            if task.budget and info.stop == Stop.max_calls:  # the other agents had the rest
+            if task.budget and info.stop == Stop.max_calls:  # other agents spent the rest
                 task.budget = replace(task.budget, calls=info.usage.calls)
         below = find_tasks(self.database, "parent = ?", info.id)
         children = (_Reader(self.database, self.thread).task(child) for child in below)

@@ -1,4 +1,8 @@
-"""What a model's reply means: an answer, calls, or something it must be asked to send again."""
+"""What a model's reply means: an answer, calls, or something it must be asked to send again.
+
+Start at `reply`. For calls that are written as text, `spans` finds them with the `formats`, and
+`stance` decides whether they are meant. `arguments` then repairs the arguments of every call.
+"""
 
 from checkrein.models.reading.reply import ProposedCall, Reading, read_reply
 from checkrein.models.reading.schemas import expected_shape

@@ -100,7 +100,7 @@ def _check(value: Any, schema: Schema, depth: int) -> None:
 def _swallowed_markup(value: str, schema: Schema) -> bool:
     """Whether a server's parser read past this value's end. Text may still mention markup."""
     if (tag := _ARGUMENT_TAG.search(value)) and tag[1]:
-        return True  # it closes what it never opened
+        return True  # a closing tag with no opening tag
     if (tag := _CALL_TAG.search(value)) and tag.end() == len(value.rstrip()):
         return tag[0].startswith("</") or "end" in tag[0]
     names = schema.get("properties", ())

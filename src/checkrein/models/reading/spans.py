@@ -33,7 +33,7 @@ _STARTS = {
     **{f"format{i}": each.start for i, each in enumerate(FORMATS)},
 }
 _ANY = "|".join(f"(?P<{key}>{start})" for key, start in _STARTS.items())
-# Nothing starts inside a word or at a space within a line, and saying so first is much faster.
+# No format starts inside a word or at a space within a line. Testing that first is much faster.
 START = re.compile(rf"(?!(?<=[A-Za-z])[a-z]|(?<=.) )(?:{_ANY})", re.M)
 _THOUGHT = re.compile(rf"(?!<\|)(?:{THOUGHT})")
 _END_OF_CHANNEL = re.compile(THOUGHT)

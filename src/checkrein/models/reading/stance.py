@@ -130,7 +130,7 @@ def _side(sentence: str, apart: bool) -> Stance | None:
     if _end(cues.DECLINES, sentence) >= max(acts, 0):
         return "shown"
     if looking := cues.LOOKS_UP.search(sentence):
-        # What is looked for says nothing of the call, but a later clause may.
+        # The words that name what is looked for are no cue, but a later clause may hold one.
         sentence = sentence[: looking.end()] + re.sub("^[^,，]*", "", sentence[looking.end() :])
         if apart and not cues.EXEMPLIFIES.match(sentence.strip()):
             return "made"
