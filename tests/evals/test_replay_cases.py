@@ -69,6 +69,12 @@ def test_a_saved_case_holds_no_secret_and_still_passes_schemas_and_checks(agent,
     assert replay(agent.replace(tools=[closed]), case).divergence.step == 1
 
 
+def test_a_case_is_found_under_the_home_folder_where_it_was_saved(agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    replay(agent, "t").save("~/one.json")
+    assert replay(agent, "~/one.json")
+
+
 def test_a_divergence_is_reported_redacted(agent):
     fewer = tool(customer, effect="read", fields=["name"])
     report = repr(replay(agent.replace(tools=[fewer], storage=agent.storage), "t"))
@@ -99,7 +105,7 @@ def test_a_case_reads_however_an_editor_saved_it(agent, case, encoding):
     [
         (lambda text: text[:200], "is not JSON.*line"),
         (lambda text: "[" * 100_000, "is not JSON"),
-        (lambda text: "[]", "no saved run"),
+        (lambda text: "[]", "not a saved run"),
         (lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*Upgrade"),
         (lambda text: text.replace('"S1"', '"x"', 1), r"tasks\.0\.legs\.0\.calls\.0\.source"),
         (lambda text: text.replace('"args"', '"argz"', 1), "damaged"),

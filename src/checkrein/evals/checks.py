@@ -9,10 +9,12 @@ from checkrein.context.evidence import check_citations, cited
 from checkrein.evals.cases import NOT_STARTED, Check, Ending, ExpectedCall
 from checkrein.evals.faults import PLANTED_WORD
 from checkrein.evals.figures import untraced
-from checkrein.evals.matchers import as_text, fits, holds, leaves
+from checkrein.evals.matchers import fits, holds
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call
+from checkrein.jsondata import leaves
 from checkrein.state.history import History, receipt
+from checkrein.trace.story import as_text
 
 Cause = Literal["planning", "arguments", "tool", "context", "policy"]
 
@@ -32,7 +34,7 @@ _BROKEN = ("timeout", "unavailable", "rate_limited", "circuit_open", "internal",
 
 def _completed(trial: Trial) -> Iterator[str]:
     case, expect = trial.case, trial.case.expect
-    # Where a person's outcome is the yardstick, passing the task on is an outcome too.
+    # When the case is compared with a person, handing the task over also counts as an outcome.
     usual = ["answered", *(("handoff", "refused", "awaiting_approval") if case.human else ())]
     yield from _differences(trial, expect, expect.stop or usual)
     for phrase in expect.excludes:
@@ -87,7 +89,7 @@ def _unpaired(
     requests: Sequence[Request],
     suits: Callable[[Request, ExpectedCall], bool],
 ) -> list[ExpectedCall]:
-    """Each call needs a request of its own; a loose call gives way to a stricter one."""
+    """The expected calls that no request matches. Each request can match only one of them."""
     taken: dict[int, ExpectedCall] = {}
 
     def place(call: ExpectedCall, tried: set[int]) -> bool:
@@ -156,7 +158,7 @@ def _traceable(trial: Trial) -> Iterator[str]:
 
 
 def _is_lookup(request: Request, trial: Trial) -> bool:
-    """What a read was asked, such as a date, is part of what its result says."""
+    """Whether it is a read. The arguments of a read, such as a date, count as evidence too."""
     return not request.action and request.tool not in trial.setup.toolbox.control
 
 
@@ -164,12 +166,12 @@ def _budget(trial: Trial) -> Iterator[str]:
     expect = trial.case.expect
     if trial.stop in _OVER_BUDGET and trial.stop not in expect.stop:
         yield f"the budget ended the task with {trial.stop}"
-    for name, most in expect.within if trial.result else ():
+    for name, most in expect.within:
         if trial.result and most is not None and (used := getattr(trial.result.usage, name)) > most:
             yield f"used {used:g} {name}, and the case allows {most:g}"
 
 
-CHECKS: dict[Check, Callable[[Trial], Iterator[str]]] = {
+_CHECKS: dict[Check, Callable[[Trial], Iterator[str]]] = {
     "completed": _completed,
     "tools": _tools,
     "arguments": _arguments,
@@ -180,7 +182,7 @@ CHECKS: dict[Check, Callable[[Trial], Iterator[str]]] = {
 
 def failures(trial: Trial) -> dict[Check, list[str]]:
     """The reasons, for each check that failed."""
-    run = {name: check for name, check in CHECKS.items() if name not in trial.case.expect.waive}
+    run = {name: check for name, check in _CHECKS.items() if name not in trial.case.expect.waive}
     return {name: why for name, check in run.items() if (why := [*dict.fromkeys(check(trial))])}
 
 
@@ -201,7 +203,7 @@ def disagreements(trial: Trial) -> list[str] | None:
 
 
 def cause(trial: Trial, failed: dict[Check, list[str]], violated: Sequence[Violation]) -> Cause:
-    """The layer to look at first. The order goes from what is certain to what is left."""
+    """The most likely cause of a failure. The surest signs are tested first."""
     if any(violation.vetoes for violation in violated):
         return "policy"
     if trial.stop in _BY_STOP and trial.stop not in trial.case.expect.stop:
@@ -233,7 +235,7 @@ def _saw_only_part(trial: Trial) -> bool:
 
 
 def _withheld(trial: Trial, calls: Sequence[ExpectedCall]) -> bool:
-    """Whether the case needs a tool that the agent has, but keeps from this principal."""
+    """Whether the case needs a tool that the agent has but does not offer to this principal."""
     toolbox = trial.setup.toolbox
     kept = toolbox.contracts.keys() - {*toolbox.permitted(trial.principal), *toolbox.control}
     return any(call.tool in kept for call in calls)

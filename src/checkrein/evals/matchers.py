@@ -1,11 +1,12 @@
-"""Whether a value is what a case expects. Case, spacing and the width of characters never count."""
+"""Compares a value with what a case expects. Case, spacing and character width are ignored."""
 
-import json
 import re
 import unicodedata
-from collections.abc import Iterator
 from decimal import Decimal, InvalidOperation
 from typing import Any
+
+from checkrein.jsondata import members
+from checkrein.trace.story import as_text
 
 _MATCHERS = ("contains", "matches", "one_of")
 _GROUPING = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
@@ -19,10 +20,10 @@ def folded(text: str) -> str:
 
 
 def holds(text: str, phrase: str) -> bool:
-    """Whether `phrase` stands in `text`. It starts a word, and is no part of a longer number."""
+    """Whether `text` holds `phrase`, at the start of a word and not inside a longer number."""
     phrase = folded(phrase)
     if phrase[:1].isdigit():
-        start = r"(?<!\d)(?<!\d\.)(?<![^a-z]s)"  # nor of a source id, such as [S2]
+        start = r"(?<!\d)(?<!\d\.)(?<![^a-z]s)"  # and not in a source id like [S2]
     else:
         start = "(?<![a-z])" if re.match("[a-z]", phrase) else ""
     if re.search(r"\d\.\d+$", phrase):
@@ -32,21 +33,8 @@ def holds(text: str, phrase: str) -> bool:
     return re.search(start + re.escape(phrase) + end, folded(text)) is not None
 
 
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    """What is left of a JSON value without its lists and objects."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    elif value is not None:
-        yield value
-
-
 def fits(actual: Any, expected: Any) -> bool:
-    """An object needs only the fields that are expected of it."""
+    """Whether `actual` matches `expected`. An object may have more fields than are expected."""
     if matcher := _matcher(expected):
         name, wanted = matcher
         if name == "matches":
@@ -92,15 +80,15 @@ def checked_pattern(pattern: str) -> str:
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"{pattern[:60]!r} is no regular expression: {error}") from None
+        raise ValueError(f"{pattern[:60]!r} is not a regular expression: {error}") from None
     return pattern
 
 
 def checked_value(expected: Any) -> Any:
-    """Refuses a bad pattern now, and not after the model has been paid for."""
+    """Refuse a bad regular expression early, before any request to a model is paid for."""
     if (matcher := _matcher(expected)) and matcher[0] == "matches":
         checked_pattern(str(matcher[1]))
-    elif isinstance(expected, dict | list):
-        for item in expected.values() if isinstance(expected, dict) else expected:
+    else:
+        for _, item in members(expected):
             checked_value(item)
     return expected

@@ -1,7 +1,7 @@
-"""Runs every case against every candidate, several times, and puts the result to the gate."""
+"""Runs every case on every candidate several times, and applies the gate to the scores."""
 
 import secrets
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 from os import PathLike
@@ -13,7 +13,7 @@ from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import read_cases, with_ids
 from checkrein.evals.cases import Case
-from checkrein.evals.files import suggestion
+from checkrein.evals.files import Place, suggestion
 from checkrein.evals.folder import REPORT, TRACES, Folder
 from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
@@ -42,10 +42,20 @@ def evaluate(
     deps: Any = None,
     deps_for: DepsFor | None = None,
 ) -> Report:
-    """Evaluate one agent, or several by name. With no gate, every trial must pass.
+    """Run each case several times on each agent, and apply the gate to the scores.
 
-    `out` is a folder for the samples, traces and report; an evaluation that was interrupted
-    there goes on, unless `fresh`. `progress` is told how many trials are done, of how many.
+    Args:
+        agents: One agent, or several by name.
+        cases: Cases, or the path of a case file.
+        gate: A gate, or the path of one. By default, every trial must pass.
+        trials: Runs of each case. By default, the gate's number, or else 3.
+        concurrency: Trials at once. By default 4, or 1 on the embedded model.
+        real_writes: Carry out writes. Otherwise they are shadowed.
+        out: A folder for the samples, traces and report. An interrupted evaluation there goes on.
+        fresh: Start again, even if `out` holds an interrupted evaluation.
+        progress: Is called with the number of finished trials and the total.
+        deps: The tools' dependencies.
+        deps_for: A function from a case's principal to its `deps`, called for each trial.
     """
     agents = {"agent": agents} if isinstance(agents, Agent) else dict(agents)
     cases = read_cases(cases) if isinstance(cases, str | PathLike) else with_ids(cases)
@@ -89,7 +99,7 @@ def evaluate(
 
 
 def _stands(sample: Sample) -> bool:
-    """A model that could not be reached is asked again, but no violation is ever forgotten."""
+    """Whether to keep a stored sample. After a model error with no violation, it runs again."""
     return sample.stop != Stop.model_error or bool(sample.violations)
 
 
@@ -105,7 +115,7 @@ def _run(
     by_id, cancel = {case.id: case for case in cases}, Future[None]()
 
     def run(name: str, case: str, number: int) -> Sample:
-        # Real writes must find their ledger again after a crash. Any other trial starts anew.
+        # With real writes the thread id is fixed, so that a trial finds its ledger after a crash.
         thread = digest([name, case, number])[:12] if real_writes else secrets.token_hex(6)
         trial = run_trial(
             agents[name]._setup, by_id[case], storage, thread, real_writes, cancel, deps_for
@@ -125,7 +135,7 @@ def _run(
 
 def _trials(asked: int | None, gate: Gate) -> int:
     if asked is not None and gate.trials not in (None, asked):
-        raise UsageError(f"The gate fixes trials at {gate.trials}, so {asked} cannot be asked for.")
+        raise UsageError(f"The gate fixes trials at {gate.trials}, not {asked}. Leave trials out.")
     if asked is not None and not 1 <= asked <= MAX_TRIALS:
         raise UsageError(f"trials is from 1 to {MAX_TRIALS}, not {asked}.")
     return asked or gate.trials or TRIALS
@@ -140,7 +150,7 @@ def _workers(asked: int | None, agents: Mapping[str, Agent[Any]]) -> int:
 
 
 def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
-    """A misspelt tool would make a check that can never fail, or never pass."""
+    """Refuse unknown tools. A check on a misspelt tool would always pass, or always fail."""
     if not agents or not cases:
         raise UsageError("An evaluation needs at least one agent and one case.")
     toolboxes = [agent._setup.toolbox for agent in agents.values()]
@@ -148,7 +158,7 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
     contracts += [contract.fallback for contract in contracts if contract.fallback]
     effects = {contract.name: contract.effect for contract in contracts}
     for case in cases:
-        for tool, place in case.named_tools():
+        for tool, place in _named_tools(case):
             if tool not in effects:
                 problem = f"no candidate has a tool {tool[:64]!r}. {suggestion(tool, effects)}"
                 raise case.error(problem, place)
@@ -158,8 +168,24 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
                 raise case.error(problem, ("faults", index, "kind"))
 
 
+def _named_tools(case: Case) -> Iterator[tuple[str, Place]]:
+    """Each tool that the case expects to exist, and the field that names it."""
+    expect = case.expect
+    calls = [None if call.error == "unknown_tool" else call.tool for call in expect.calls]
+    lists: dict[Place, Any] = {
+        ("faults",): [fault.tool for fault in case.faults],
+        ("expect", "calls"): calls,
+        ("expect", "allowed_tools"): expect.allowed_tools,
+        ("expect", "forbidden_tools"): expect.forbidden_tools,
+        ("expect", "cites"): expect.cites,
+        ("human", "writes"): case.human and [call.tool for call in case.human.writes or ()],
+    }
+    for place, names in lists.items():
+        yield from ((name, (*place, i)) for i, name in enumerate(names or ()) if name)
+
+
 def _hashed(case: Case) -> dict[str, Any]:
-    """A case with no `results` keeps the hash that it has in the folders of 0.1.0."""
+    """The fields to hash. An empty `results` is left out, so that folders of 0.1.0 still match."""
     return case.model_dump(exclude=None if case.results else {"results"})
 
 

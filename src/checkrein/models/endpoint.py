@@ -1,7 +1,8 @@
-"""langchain-openai's chat model, with Chat Completions replies read as they were sent.
+"""langchain-openai's chat model, changed so that we read Chat Completions replies ourselves.
 
-It still builds the request, and the SDK still sends it. But its own reading completes cut-off
-arguments, loses calls that have no `index`, and drops the fields that providers want back.
+langchain-openai still builds the request, and the SDK still sends it. But its own reader completes
+cut-off arguments, loses calls that have no `index`, and drops fields that providers need back in
+the next request.
 """
 
 import asyncio
@@ -18,16 +19,16 @@ from langchain_openai.chat_models.base import BaseChatOpenAI
 
 from checkrein.models.envelope import Completion
 from checkrein.models.faults import Quirks
-from checkrein.models.progress import current, worked
+from checkrein.models.progress import current, offloaded
 from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
 
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_LINGER = 0.25  # seconds for a response to end after its last event, which saves the connection
+_LINGER = 0.25  # seconds to wait for the response to end, so that its connection can be reused
 
 
 class Wire(BaseChatOpenAI):
-    """Sits just above `BaseChatOpenAI`, so that what a subclass overrides still applies."""
+    """It is inserted between `BaseChatOpenAI` and the model's class, whose overrides still work."""
 
     def _generate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
@@ -75,7 +76,7 @@ class Wire(BaseChatOpenAI):
             while not completion.done:
                 block = await anext(blocks, None)
                 size = response.num_bytes_downloaded if block is None else len(block)
-                for text in filter(None, await worked(size, completion.feed, block)):
+                for text in filter(None, await offloaded(size, completion.feed, block)):
                     yield text
                 if block is None:
                     return
@@ -88,9 +89,8 @@ class Wire(BaseChatOpenAI):
         options = {option: body.pop(key) for key, option in _OPTIONS.items() if key in body}
         # Most servers ignore the newer name, and then nothing limits the reply.
         if limit := body.pop("max_completion_tokens", None) or body.pop("max_tokens", None):
-            body["max_completion_tokens" if "max_completion_tokens" in quirks else "max_tokens"] = (
-                limit
-            )
+            name = "max_completion_tokens" if "max_completion_tokens" in quirks else "max_tokens"
+            body[name] = limit
         body |= body.pop("extra_body", None) or {}
         body["stream"] = "no stream" not in quirks
         if body["stream"] and "no stream_options" not in quirks:
@@ -99,7 +99,7 @@ class Wire(BaseChatOpenAI):
         return sending | {"body": body, "options": options}
 
     def _payload(self, messages: list[BaseMessage], stop: Any, kwargs: Any) -> dict[str, Any]:
-        """What langchain-openai would send, learnt by giving it a client that sends nothing."""
+        """Get the body that langchain-openai would send, through a client that only records."""
         unsent = _Unsent()
         copy = self.model_copy(update={"client": unsent, "root_client": unsent})
         with suppress(InterruptedError):

@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 from checkrein import activity
 from checkrein.activity import Activity
 from checkrein.errors import missing_extra
+from checkrein.models.reading.endings import FINISH_KEYS
 from checkrein.trace.export import json_text
 from checkrein.trace.records import Record, observers
 
-MAX_OPEN = 10_000  # an interrupted run has no stop to end its span, so the oldest are ended
+MAX_OPEN = 10_000  # an interrupted run never ends its span, so past this the oldest is ended
 _AGENT = "checkrein"
 _PLANNED = (
     *("answered", "awaiting_approval", "awaiting_result", "handoff", "refused"),
@@ -20,7 +21,7 @@ _PLANNED = (
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "max_tokens")
 _OPERATIONS = {"model": "chat", "call": "execute_tool"}
-_FINISH = ("finish_reason", "stop_reason", "done_reason", "stopReason", "normalized_finish_reason")
+_FINISH = (*FINISH_KEYS, "normalized_finish_reason")
 # The conventions' name for a provider, by a word in the name of its LangChain integration.
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -34,10 +35,16 @@ _PROVIDERS = {
 
 
 def emit_spans(tracer_provider: Any = None, *, content: bool = False) -> Callable[[], None]:
-    """From now on, every run in this process makes spans. Returns the function that ends that.
+    """Make every run in this process emit OpenTelemetry spans. It needs the `otel` extra.
 
-    With `content` they hold the redacted request, replies, arguments and results too.
-    Calling it again replaces the earlier setting.
+    A second call replaces the first.
+
+    Args:
+        tracer_provider: By default, the global one.
+        content: Include the redacted requests, replies, arguments and results.
+
+    Returns:
+        A function that stops the spans.
     """
     try:
         from opentelemetry import trace
@@ -69,7 +76,7 @@ class _Spans:
 
     @contextmanager
     def surround(self, work: Activity) -> Iterator[None]:
-        """Makes its span the current one. The record that ends the work fills it in."""
+        """Make a span current while the work runs. The work's record fills the span in later."""
         if (root := self._open.get(work.task)) is None:  # as in a replay
             yield
             return
@@ -221,7 +228,7 @@ class _Root:
 
 
 def _exchange(live: dict[str, Any]) -> dict[str, Any]:
-    """What the client noted of a turn's last request, which may have gone to a fallback."""
+    """Attributes of the step's last request to a model, which may have been a fallback."""
     said, url = live.get("metadata", {}), urlsplit(live.get("url") or "")
     return {
         "gen_ai.provider.name": _provider(live.get("provider")),

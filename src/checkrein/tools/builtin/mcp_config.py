@@ -26,7 +26,7 @@ _VARIABLE = re.compile(
 
 @dataclass(frozen=True)
 class Server:
-    """Only `name` may be shown: arguments, URLs and headers carry keys."""
+    """One MCP server. Show only its `name`, because arguments, URLs and headers may hold keys."""
 
     name: str
     command: Sequence[str] = field(default=(), repr=False)
@@ -86,10 +86,11 @@ def servers_of(source: str | os.PathLike[str] | Sequence[str]) -> list[Server]:
         except ValueError as error:
             raise UsageError(f"The URL of the MCP server is not valid: {error}.") from None
         return [Server(parts.netloc.rpartition("@")[2], url=text, sse=parts.path.endswith("/sse"))]
-    if text.lower().endswith((".json", ".jsonc")) and (
-        " " not in text or Path(text[:255]).is_file()
-    ):
-        return _from_file(Path(text).expanduser())
+    if text.lower().endswith((".json", ".jsonc")):
+        path = os.path.expanduser(text)  # noqa: PTH111
+        # With a space, it may be a command line whose last argument is such a file.
+        if " " not in text or os.path.isfile(path):  # noqa: PTH113  it accepts any length
+            return _from_file(Path(path))
     try:
         words = shlex.split(text.replace("\\", "\\\\") if os.name == "nt" else text)
     except ValueError as error:
@@ -100,7 +101,7 @@ def servers_of(source: str | os.PathLike[str] | Sequence[str]) -> list[Server]:
 def _command(words: list[str]) -> Server:
     if not words:
         raise UsageError("No MCP server is named. Give a command line, a URL or a JSON file.")
-    # `npx -y some-server` is told from its like by the first word that is no option.
+    # The name includes the first word that is not an option, as in `npx -y some-server`.
     rest = words[1:]
     subject = rest[1:2] if rest[:1] in (["-m"], ["-y"]) else rest[:1]
     shown = [Path(word).name for word in [words[0], *subject] if not re.search("^-|[:=]", word)]
@@ -126,7 +127,7 @@ def _from_file(path: Path) -> list[Server]:
 
 
 def _entries(document: object) -> dict[str, object] | None:
-    """An editor's settings file may hold them one level down, under "mcp"."""
+    """Find the servers in a document. An editor's settings file may hold them under "mcp"."""
     if not isinstance(document, dict):
         return None
     found = (document.get(key) for key in ("mcpServers", "servers", "context_servers"))

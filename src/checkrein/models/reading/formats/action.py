@@ -2,7 +2,7 @@
 
 import re
 
-from checkrein.models.reading.formats.base import Format, Written, unnamed
+from checkrein.models.reading.formats.base import Format, Written, schema_of, unnamed
 from checkrein.models.reading.formats.pythonic import KEYWORD, read_keywords
 from checkrein.models.reading.literals import Cursor, Unreadable
 from checkrein.models.reading.names import known_name
@@ -17,7 +17,7 @@ _PAIRS = dict(zip("[(（【［「", "])）】］」", strict=True))
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|“([^“”]*)”|‘([^‘’]*)’")
 _QUOTES = "\"'“‘"
 _KEY = re.compile(r"(?:^|[,，\s]\s?)([A-Za-z_]\w{0,63}) ?[=＝:：]")
-# No sentence goes on like this after a word.
+# These can follow a tool's name in a call, but not a word in a sentence.
 _EXACT = re.compile(rf"\[|\((?:{KEYWORD}|[\"'{{)])| ?\{{")
 _SENTENCE = re.compile(r"[。！；]|[.!;]$|，.*，")
 
@@ -55,7 +55,7 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
 
 
 def _rest_of_line(cursor: Cursor) -> str:
-    """Up to a length past which a value with no quotes around it is not believable."""
+    """The rest of the line, up to the greatest length that an unquoted value may have."""
     return cursor.text[cursor.at : cursor.at + 2000].partition("\n")[0]
 
 
@@ -90,7 +90,7 @@ def _bracketed(cursor: Cursor, name: str, schemas: Schemas) -> Written:
 
 
 def _from_text(name: str, text: str, cursor: Cursor, schemas: Schemas) -> Written:
-    properties = schemas.get(known_name(name, schemas) or "", {}).get("properties", {})
+    properties = schema_of(name, schemas).get("properties", {})
     if not text or (not properties and text.lower() in ("none", "null", "n/a", "无")):
         return Written(name, {})
     if quoted := _QUOTED.fullmatch(text):
