@@ -14,7 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from checkrein.models.dialects import as_tool
 from checkrein.models.protocol import OPEN
 
-_TRAINING_MARKS = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
+# Only training needs these blocks, and Jinja does not know them.
+_GENERATION = re.compile(r"(\{%-?\s*)(end)?generation(?=\s*-?%\})")
 _CALL_EXAMPLE = re.compile(OPEN + r'\s*\{"name"')
 
 
@@ -33,7 +34,8 @@ class ChatTemplate:
         for name in ("bos_token", "eos_token", "unk_token"):
             token = settings.get(name) or ""
             names[name] = token["content"] if isinstance(token, dict) else token
-        self._template = jinja.from_string(_TRAINING_MARKS.sub("", self.source), names)
+        known = _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source)
+        self._template = jinja.from_string(known, names)
         added = _read(folder / "tokenizer.json").get("added_tokens", [])
         control = [re.escape(token["content"]) for token in added if token.get("special")]
         self._control = re.compile("|".join(control) or "(?!)")

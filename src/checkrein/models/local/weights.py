@@ -1,11 +1,13 @@
 """From a hub name or a folder to quantised weights on disk, which are whole or absent."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import closing
 from importlib.metadata import version
@@ -16,6 +18,9 @@ from checkrein.errors import CheckreinError
 from checkrein.models.local.process import EngineError, Event, Process
 
 QUANTISATION = "Q4K"
+# In these architectures, the engine reads every matrix under its own name, so `convert` can write
+# them. The engine converts the others itself.
+_BY_TENSOR = ("llama", "smollm3")
 # Measured on the default model, as multiples of the size of its 16-bit weights.
 _MEMORY_TO_CONVERT, _MEMORY_TO_RUN, _DISK = 3.0, 1.1, 0.3
 
@@ -70,7 +75,7 @@ def _build(name: str, target: Path) -> None:
         shutil.rmtree(stale, ignore_errors=True)
     try:
         with closing(Process()) as worker:
-            source = _source(name, target, worker)
+            source = Path(name).resolve() if Path(name).is_dir() else _download(name, worker)
             draft.mkdir()
             _convert(name, source, draft, worker)
         for file in draft.iterdir():
@@ -81,18 +86,14 @@ def _build(name: str, target: Path) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _source(name: str, target: Path, worker: Process) -> Path:
-    folder = Path(name)
-    if folder.is_dir():
-        _announce(name, target, sum(f.stat().st_size for f in folder.glob("*.safetensors")), 0)
-        return folder.resolve()
+def _download(name: str, worker: Process) -> Path:
     progress, missing = _Progress(), 1
 
     def on_event(event: Event) -> None:
         nonlocal missing
-        if "size" in event:
-            _announce(name, target, event["size"], event["missing"])
+        if "missing" in event:
             missing = max(1, event["missing"])
+            _say(f"First use of {name}: downloading {_size(missing)} from huggingface.co.")
         else:
             progress.show(f"Downloading: {event['fetched'] / missing:.0%} of {_size(missing)}")
 
@@ -107,16 +108,23 @@ def _source(name: str, target: Path, worker: Process) -> Path:
 
 
 def _convert(name: str, source: Path, draft: Path, worker: Process) -> None:
+    from safetensors import SafetensorError
+
+    from checkrein.models.local.convert import convert
+
     started = time.monotonic()
-    paths = {"source": str(source), "target": str(draft)}
-    done = spawn(lambda: worker.ask("convert", id, quantisation=QUANTISATION, **paths))
     try:
+        config = dict(json.loads((source / "config.json").read_bytes()))
+        by_tensor = config.get("model_type") in _BY_TENSOR and "quantization_config" not in config
+        _announce(name, source, draft.parent, by_tensor)
         with closing(_Progress()) as progress:
-            # The engine says nothing until it is done, so the time is all there is to show.
-            while not wait([done], timeout=1).done:
-                progress.show(f"Converting: {time.monotonic() - started:.0f} s")
-        done.result()
-    except EngineError as error:
+            if by_tensor:
+                for share in convert(source, draft):
+                    progress.show(f"Converting: {share:.0%}")
+            else:
+                for _ in _convert_in_engine(source, draft, worker):
+                    progress.show(f"Converting: {time.monotonic() - started:.0f} s")
+    except (EngineError, SafetensorError, ValueError, TypeError, KeyError) as error:
         raise CheckreinError(
             f"Cannot convert {name}: {_brief(error)}. Check that {source} holds a whole chat "
             "model in safetensors format, and that there is enough memory and disk."
@@ -124,13 +132,21 @@ def _convert(name: str, source: Path, draft: Path, worker: Process) -> None:
     _say(f"Converted in {time.monotonic() - started:.0f} s. Later starts skip this.")
 
 
-def _announce(name: str, target: Path, size: int, missing: int) -> None:
-    download = f"downloading {_size(missing)} from huggingface.co, then " if missing else ""
+def _convert_in_engine(source: Path, draft: Path, worker: Process) -> Iterator[None]:
+    """Yield once a second, because the engine reports nothing until it is done."""
+    paths = {"source": str(source), "target": str(draft)}
+    done = spawn(lambda: worker.ask("convert", id, quantisation=QUANTISATION, **paths))
+    while not wait([done], timeout=1).done:
+        yield
+    done.result()
+
+
+def _announce(name: str, source: Path, cache: Path, by_tensor: bool) -> None:
+    size = sum(file.stat().st_size for file in source.glob("*.safetensors"))
+    memory = size * (_MEMORY_TO_RUN if by_tensor else _MEMORY_TO_CONVERT)
     _say(
-        f"First use of {name}: {download}converting it to 4 bits.\n"
-        f"Converting needs about {_size(size * _MEMORY_TO_CONVERT)} of memory, once, and "
-        f"running about {_size(size * _MEMORY_TO_RUN)}. "
-        f"The result ({_size(size * _DISK)}) is kept in {target.parent}."
+        f"Converting {name} to 4 bits. This first run needs about {_size(memory)} of memory. "
+        f"The result ({_size(size * _DISK)}) is kept in {cache}."
     )
 
 
@@ -160,5 +176,5 @@ def _size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
-def _brief(error: EngineError) -> str:
-    return str(error).splitlines()[0][:300].rstrip(".")
+def _brief(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300].rstrip(".")

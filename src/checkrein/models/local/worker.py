@@ -47,17 +47,13 @@ class Worker:
         cached = partial(snapshot_download, name, allow_patterns=_FILES, local_files_only=True)
         with suppress(LocalEntryNotFoundError):
             if any(Path(folder := cached()).glob("*.safetensors")):
-                self.send(missing=0, size=sum(f.stat().st_size for f in Path(folder).iterdir()))
                 return {"folder": folder}
 
         # Smallest first: the weights arrive last, so where they are, the rest is too.
         files = snapshot_download(name, allow_patterns=_FILES, dry_run=True)
         files.sort(key=lambda file: file.file_size or 0)
         missing = [file for file in files if file.will_download]
-        self.send(
-            missing=sum(file.file_size or 0 for file in missing),
-            size=sum(file.file_size or 0 for file in files),
-        )
+        self.send(missing=sum(file.file_size or 0 for file in missing))
         send, fetched = self.send, 0
 
         class Progress(tqdm):  # type: ignore[misc]
