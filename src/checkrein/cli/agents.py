@@ -76,8 +76,6 @@ def build_agent(flags: AgentFlags) -> Agent[Any]:
     settings: dict[str, Any] = {"model": default_model(), "writes": "ask", **changes}
     if flags.docs:
         settings["instructions"] = DOCS_INSTRUCTIONS
-        if settings["model"].startswith("local"):  # left to itself, it answers from memory
-            settings["tool_choice"] = tools[0].name
     return Agent(tools=[*tools, calculator], **settings)
 
 

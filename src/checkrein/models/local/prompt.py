@@ -21,6 +21,7 @@ from checkrein.models.protocol import (
     turns,
 )
 
+PROSE = r"/\s*[^<\s](.|\n)*/"  # any reply that does not open like a call
 _BETWEEN_CALLS = re.compile(rf"\s*{CLOSE}\s*{OPEN}\s*")
 
 
@@ -43,7 +44,7 @@ class Prompt:
 
 def own_prompt(messages: Sequence[BaseMessage], offer: Offer, template: ChatTemplate) -> Prompt:
     """The template's own way to call tools if it has one, and else that of the text protocol."""
-    prose = r"/\s*[^<\s](.|\n)*/" if offer.tools and not offer.forced else None
+    prose = PROSE if offer.tools and not offer.forced else None
     if not template.teaches_calls(offer.tools):
         return Prompt(text_prompt(messages, offer), offer.tools, prose)
     chat = as_chat(instructions(messages), turns([_with_tags(each) for each in messages]))

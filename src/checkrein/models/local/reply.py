@@ -40,7 +40,7 @@ def write_reply(
             on_event,
             text=template.render(prompt.chat, prompt.tools if prompt.native else ()),
             grammar=grammar(prompt, template.tokens) if prompt.tools or prompt.prose else None,
-            lean={OPEN[0]: prompt.lean} if prompt.lean else {},
+            lean={OPEN[0]: prompt.lean} if prompt.tools and prompt.lean else {},
             **sampling,
         )
         endings.append(ending)

@@ -1,4 +1,4 @@
-"""How SmolLM2 is asked. It is too small to choose well between a call and an answer by itself."""
+"""How SmolLM2 is asked. It is too small to choose well between a call and an answer."""
 
 import json
 import re
@@ -12,8 +12,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from checkrein.models.listing import Offer, list_tools, parameters
 from checkrein.models.local.grammar import INVENTED
 from checkrein.models.local.grounding import CHINESE, grounded
-from checkrein.models.local.prompt import Prompt
-from checkrein.models.protocol import Call, Turn, as_chat, instructions, read_calls, turns
+from checkrein.models.local.prompt import PROSE, Prompt
+from checkrein.models.protocol import OPEN, Call, Turn, as_chat, instructions, read_calls, turns
 from checkrein.state.history import receipt
 
 # Added to the logit of the token that opens a call. Left alone, the model calls a tool even for
@@ -57,6 +57,13 @@ _WITHOUT_TOOLS = (
 )
 # A reply that opens in lower case is a call without its tags, and one in quotes an echo.
 _FIRST_WORD = r"/[^<\x22a-z\s]\S{0,20}/"
+# Offered a search, the model wants it as much for a greeting as for a question in Chinese, so no
+# lean can tell the two apart.
+_GREETING = re.compile(
+    r"(?:hello|hi|hey|good (?:morning|afternoon|evening)|how are you|thanks|thank you|goodbye|bye"
+    r"|there|[你您]好|早上好|下午好|晚上好|谢谢你?|再见|\W)+",
+    re.IGNORECASE,
+)
 _CORRECTABLE = {"invalid_arguments", "unknown_tool", "too_large"}
 _QUERY_NAMES = {"query", "q", "question", "keywords"}
 _LONGEST_QUERY = 60
@@ -80,24 +87,29 @@ def steered(
         told, opening = _wording(results, request)
         chat = as_chat(with_rules, [*written, Turn("user", told.format(request))])
         prose = rf"{json.dumps(opening, ensure_ascii=False)} /(.|\n)*/"
-        codes = [_error(result).get("code") for result in results]
-        correctable = all(codes) and not _CORRECTABLE.isdisjoint(codes)
-        prompt = Prompt(chat, tools, prose, 0.0 if correctable or not tools else _AFTER_RESULTS)
-        held = generate(prompt)
-        calls, made = read_calls(held), _made(messages)
-        if calls and all(call in made for call in calls):  # it has these results already
-            return generate(replace(_again(prompt), tools=(), lean=0.0))
-        return held
+        prompt = Prompt(chat, tools, prose, 0.0 if _correctable(results) else _AFTER_RESULTS)
+        return _unless_made(prompt, _made(messages), generate)
 
     choice = Prompt(as_chat(with_rules, written), tools, _FIRST_WORD, draft=True)
-    if any(map(_query_name, tools)):  # only a search can tell whether a search helps
-        held = generate(replace(choice, lean=_WITH_A_SEARCH))
-    else:
+    if not any(map(_query_name, tools)):
         said = "\n".join([system, *(turn.text for turn in written)])
-        held = _if_sure(replace(choice, lean=_AT_FIRST if first else _ON_A_FOLLOW_UP), said, generate)
-    if held.startswith("<"):
+        lean = _AT_FIRST if first else _ON_A_FOLLOW_UP
+        held = _if_sure(replace(choice, lean=lean), said, generate)
+    elif _GREETING.fullmatch(request):
+        held = ""
+    else:  # only a search can tell whether a search helps
+        held = generate(replace(choice, lean=_WITH_A_SEARCH))
+    if held.startswith(OPEN[0]):
         return held
-    return generate(Prompt(as_chat(f"{_WITHOUT_TOOLS}\n\n{system}".strip(), written)))
+    return generate(Prompt(as_chat(f"{system}\n\n{_WITHOUT_TOOLS}".strip(), written), prose=PROSE))
+
+
+def _unless_made(prompt: Prompt, made: list[Call], generate: Callable[[Prompt], str]) -> str:
+    """If the model only repeats calls whose results it has, ask it for an answer instead."""
+    held = generate(prompt)
+    calls = read_calls(held)
+    repeated = calls and all(call in made for call in calls)
+    return generate(replace(_again(prompt), tools=())) if repeated else held
 
 
 def _if_sure(prompt: Prompt, said: str, generate: Callable[[Prompt], str]) -> str:
@@ -125,6 +137,11 @@ def _made(messages: Sequence[BaseMessage]) -> list[Call]:
         elif isinstance(message, ToolMessage) and _error(message).get("retryable"):
             made.pop(message.tool_call_id, None)
     return list(made.values())
+
+
+def _correctable(results: list[ToolMessage]) -> bool:
+    codes = [_error(result).get("code") for result in results]
+    return all(codes) and not _CORRECTABLE.isdisjoint(codes)
 
 
 def _wording(results: list[ToolMessage], request: str) -> tuple[str, str]:
