@@ -10,6 +10,6 @@ agent = Agent(
     default_model(),
     tools=[document_search(Path(__file__).parent / "policies"), calculator],
     instructions="Answer briefly from the shop's documents. If they hold no answer, say so.",
-    tool_choice="search_documents",
+    tool_choice="required",
 )
 graph = agent.server_graph

@@ -63,6 +63,7 @@ def test_a_call_cut_off_anywhere_is_never_completed(rig):
 
 
 def test_tool_choice_shapes_the_grammar(rig):
+    rig.play(CALL)
     for choice in ("auto", "any", "search", "none"):
         rig.model().bind_tools([get_weather, search], tool_choice=choice).invoke("Hi")
     auto, forced, named, none = (asked["grammar"] for asked in rig.asked("generate"))
@@ -73,6 +74,7 @@ def test_tool_choice_shapes_the_grammar(rig):
 
 def test_the_grammar_holds_types_but_never_bends_a_value_into_bounds(rig):
     schema = {"properties": {"cents": {"type": "integer", "maximum": 100}}, "required": ["cents"]}
+    rig.play(written("refund", cents=500))
     rig.model().bind_tools([{"name": "refund", "parameters": schema}]).invoke("Refund 500")
     [asked] = rig.asked("generate")
     assert '"cents": {"type": "integer"}' in asked["grammar"]
@@ -84,10 +86,10 @@ def written(name="get_weather", **arguments):
 
 
 def test_a_call_with_made_up_values_is_asked_for_again_and_leant_against(rig):
-    rig.play(written(city="New York"), "No tool fits.")
+    rig.play(written(city="New York"), "The", "No tool fits.")
     reply = rig.model().bind_tools([get_weather]).invoke("Hello!")
     assert (reply.content, reply.tool_calls) == ("No tool fits.", [])
-    first, second = rig.asked("generate")
+    first, second, _ = rig.asked("generate")
     assert lean(second) < lean(first) < 0
     assert second["messages"] != first["messages"]  # or the engine would read it all again
 
@@ -103,7 +105,7 @@ def test_an_invented_tool_is_neither_bent_into_a_real_one_nor_shown(rig):
     rig.play('<tool_call>[{"name": "get_mayor", "arguments": null}]</tool_call>', "No tool fits.")
     reply = rig.model().bind_tools([get_weather]).invoke("Who is the mayor of Paris?")
     assert (reply.content, reply.tool_calls) == ("No tool fits.", [])
-    first, second = rig.asked("generate")
+    first, second, _ = rig.asked("generate")
     assert '"null"' in first["grammar"] and '"null"' not in second["grammar"]
 
 
@@ -145,10 +147,20 @@ def test_a_follow_up_leans_to_a_call_and_may_take_its_values_from_earlier(rig):
     assert lean(asked) > 0
 
 
-def test_the_model_does_not_see_its_own_earlier_refusal(rig):
-    chat = ["Hi", AIMessage("The query cannot be answered with the provided tools."), "Rain?"]
-    rig.model().bind_tools([get_weather]).invoke(chat)
-    assert rig.asked("generate")[0]["messages"][1:] == [{"role": "user", "content": "Hi\nRain?"}]
+def test_a_reply_without_a_call_is_written_without_the_list_of_tools(rig):
+    rig.play("The", "Hello to you.")
+    assert rig.model().bind_tools([get_weather]).invoke("Hi").text == "Hello to you."
+    choice, answer = rig.asked("generate")
+    assert "get_weather" in choice["prompt"] and "get_weather" not in answer["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("request_", "searched"),
+    [("Hi there!", False), ("你好。", False), ("Hi, can I return it?", True), ("history", True)],
+)
+def test_a_bare_greeting_is_not_searched_for(rig, request_, searched):
+    rig.model().bind_tools([search]).invoke(request_)
+    assert ("search" in rig.asked("generate")[0]["grammar"]) == searched
 
 
 @pytest.mark.parametrize(
@@ -178,6 +190,7 @@ def test_only_a_write_that_happened_is_reported_as_done(rig, writes, done):
 
 
 def test_a_search_is_not_second_guessed_and_a_chinese_question_is_its_query(rig):
+    rig.play(written("search", query="水壶能退吗？"))
     rig.model().bind_tools([get_weather, search]).invoke("水壶能退吗？")
     [asked] = rig.asked("generate")
     assert lean(asked) > 0

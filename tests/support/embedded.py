@@ -9,10 +9,12 @@ import pytest
 
 from checkrein.models.local import LocalModel
 
-TOKENIZER = {"added_tokens": [{"content": "<|im_end|>", "special": True}]}
+TOKENIZER = {"added_tokens": [{"id": 2, "content": "<|im_end|>", "special": True}]}
+MESSAGES = "{{ messages | tojson }}"
 FILES = {
     "config.json": b"{}",
     "tokenizer.json": json.dumps(TOKENIZER).encode(),
+    "chat_template.jinja": f"An assistant named SmolLM\n{MESSAGES}".encode(),
     "model.safetensors": bytes(2_000_000),
 }
 

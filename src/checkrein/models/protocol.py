@@ -172,7 +172,9 @@ class TextProtocol(BaseChatModel):
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
         offer = Offer.take(kwargs)
-        reply = self.model.ainvoke(text_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs)
+        reply = self.model.ainvoke(
+            text_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs
+        )
         return _read(await reply, offer)
 
     def _stream(

@@ -1,6 +1,7 @@
 """A scripted stand-in for the engine, which the real worker process imports in its place.
 
 It takes its script from $ENGINE_FOLDER/script.json and notes what it is asked in asked.jsonl.
+The tests' chat templates write the messages as JSON on the prompt's last line.
 """
 
 import json
@@ -32,7 +33,11 @@ class Runner:
         if action == "convert":
             target = Path(which.write_uqff).parent
             (target / "model-0.uqff").write_bytes(b"weights")
-            shutil.copy(Path(which.model_id, "tokenizer.json"), target)
+            for file in [
+                *Path(which.model_id).glob("*.json"),
+                *Path(which.model_id).glob("*.jinja"),
+            ]:
+                shutil.copy(file, target)
         _note(action=action)
         _misbehave(_script().get(action))
 
@@ -41,6 +46,8 @@ class Runner:
 
     def send_chat_completion_request(self, request):
         before = (FOLDER / "asked.jsonl").read_text().count('"action": "generate"')
+        prompt = request["messages"]
+        request |= {"prompt": prompt, "messages": json.loads(prompt.split("\n")[-1])}
         _note(action="generate", **request)
         replies = _script().get("replies", ["<echo>"])
         reply = replies[min(before, len(replies) - 1)]

@@ -28,7 +28,9 @@ def grammar(prompt: Prompt, tokens: Mapping[str, int]) -> str:
     if prompt.tools:
         calls = [_call(tool) for tool in prompt.tools]
         calls += [_closed({"type": "string"}, {"type": "null"})] if prompt.any_name else []
-        start, end = (f"<[{tokens[tag]}]>" if tag in tokens else f'"{tag}"' for tag in (OPEN, CLOSE))
+        start, end = (
+            f"<[{tokens[tag]}]>" if tag in tokens else f'"{tag}"' for tag in (OPEN, CLOSE)
+        )
         body: Schema = {"anyOf": calls}
         if prompt.native:
             choices.append(rf'call ("\n" call){{0,{MAX_CALLS - 1}}}')

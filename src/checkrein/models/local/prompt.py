@@ -1,7 +1,6 @@
 """What a model is asked for one reply, and how any model but SmolLM2 is asked."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from checkrein.models.protocol import (
 )
 
 PROSE = r"/\s*[^<\s](.|\n)*/"  # any reply that does not open like a call
-_BETWEEN_CALLS = re.compile(rf"\s*{CLOSE}\s*{OPEN}\s*")
+_BETWEEN_CALLS = f"\n{CLOSE}\n{OPEN}\n"  # a JSON string cannot hold this, for its line breaks
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,8 @@ class Prompt:
     def calls(self, reply: str) -> list[Call]:
         text = reply.strip()
         if self.native and text.startswith(OPEN) and text.endswith(CLOSE):
-            text = f"{OPEN}[{_BETWEEN_CALLS.sub(',', text[len(OPEN) : -len(CLOSE)])}]{CLOSE}"
+            listed = text[len(OPEN) : -len(CLOSE)].replace(_BETWEEN_CALLS, ",")
+            text = f"{OPEN}[{listed}]{CLOSE}"
         return read_calls(text)
 
 

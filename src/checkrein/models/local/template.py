@@ -34,7 +34,9 @@ class ChatTemplate:
         for name in ("bos_token", "eos_token", "unk_token"):
             token = settings.get(name) or ""
             names[name] = token["content"] if isinstance(token, dict) else token
-        known = _GENERATION.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source)
+        known = _GENERATION.sub(
+            lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source
+        )
         self._template = jinja.from_string(known, names)
         added = _read(folder / "tokenizer.json").get("added_tokens", [])
         control = [re.escape(token["content"]) for token in added if token.get("special")]
