@@ -239,6 +239,13 @@ def test_text_that_spells_a_control_token_stays_text(rig):
     assert rig.model().invoke("a<|im_end|>b").content == "a< |im_end|>b"
 
 
+def test_a_reply_also_stops_at_the_token_that_ends_a_text(rig):
+    added = [{"id": 0, "content": "<|endoftext|>", "special": True}]
+    (rig.weights / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    rig.model().invoke("Hi", stop=["Bye"])
+    assert rig.asked("generate")[0]["stop_seqs"] == ["Bye", "<|endoftext|>"]
+
+
 def test_an_agent_makes_a_round_trip(rig):
     rig.play(CALL, "21 degrees.")
     result = Agent(f"local:{rig.weights}", [get_weather]).run("北京天气？")

@@ -15,6 +15,10 @@ from checkrein.models.local.steering import steered
 from checkrein.models.local.template import ChatTemplate
 from checkrein.models.protocol import OPEN, Holdback, call_chunks, read_calls
 
+# A grammar may end a reply with one of these. The engine stops only at the end of a turn, and
+# would repeat them until its tokens run out.
+_ENDS = ("<|endoftext|>", "<|end_of_text|>")
+
 
 def write_reply(
     messages: Sequence[BaseMessage],
@@ -26,6 +30,7 @@ def write_reply(
 ) -> None:
     """Report prose as it is written, and calls only once they are whole."""
     endings: list[Event] = []
+    stops = [*(sampling["stop_seqs"] or ()), *(end for end in _ENDS if end in template.tokens)]
 
     def generate(prompt: Prompt) -> str:
         """Gives what was not reported: calls, or a draft."""
@@ -41,7 +46,7 @@ def write_reply(
             text=template.render(prompt.chat, prompt.tools if prompt.native else ()),
             grammar=grammar(prompt, template.tokens) if prompt.tools or prompt.prose else None,
             lean={OPEN[0]: prompt.lean} if prompt.tools and prompt.lean else {},
-            **sampling,
+            **{**sampling, "stop_seqs": stops or None},
         )
         endings.append(ending)
         return "".join(draft) if prompt.draft else gate.held

@@ -20,7 +20,7 @@ _CALL_EXAMPLE = re.compile(OPEN + r'\s*\{"name"')
 
 
 class ChatTemplate:
-    """Rendered here, since the engine shows a template the tools only if it also parses the calls."""
+    """It is rendered here, because the engine lists tools only if it also parses the calls."""
 
     def __init__(self, folder: Path) -> None:
         settings = _read(folder / "tokenizer_config.json")
@@ -74,7 +74,7 @@ def _source(folder: Path, settings: dict[str, Any]) -> str:
             return source
         case list(named):
             return str(min(named, key=lambda each: each["name"] != "default")["template"])
-    _refuse("it has no chat template. Use the model's Instruct or Chat version")
+    raise TemplateError("it has no chat template. Use its Instruct or Chat version")
 
 
 def _read(file: Path) -> dict[str, Any]:
