@@ -1,6 +1,6 @@
 #!/bin/sh
-# Prepares the Ollama server of tests/test_real_ollama.py: conda-forge's CPU build, with the
-# embedded model's weights imported as "smollm2". Safe to run again; it leaves nothing running.
+# Prepares the Ollama server of tests/test_real_ollama.py: conda-forge's CPU build, with
+# SmolLM2-360M imported as "smollm2". Safe to run again; it leaves nothing running.
 set -eu
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -20,7 +20,7 @@ fi
 
 # Ollama refuses links that lead out of the folder, and the Hugging Face cache is made of them.
 weights=$("$python" -c 'from huggingface_hub import snapshot_download as fetch
-print(fetch("HuggingFaceTB/SmolLM2-1.7B-Instruct",
+print(fetch("HuggingFaceTB/SmolLM2-360M-Instruct",
     allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))')
 work=$root/import
 rm -rf "$work"

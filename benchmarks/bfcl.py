@@ -1,11 +1,11 @@
 """How often the embedded model makes the right calls, with and without checkrein.
 
-    python benchmarks/bfcl.py FOLDER [--each 20] [--skip 0] [--layers recipe,agent]
+    python benchmarks/bfcl.py FOLDER [--each 20] [--skip 0] [--layers recipe,agent] [--model NAME]
 
 FOLDER holds BFCL v4 cases with their `ground_truth`, one .jsonl file a category. Replies are
 appended to --store as they come, so a run can be stopped and taken up again. Delete that file
-after changing the model or its prompt. The layers are the model card's `recipe`, checkrein's
-prompt with `free` decoding, the same under the grammar but `unleant`, and the whole `agent`.
+after changing the model or its prompt. The layers are the `recipe` on SmolLM2's model card, and
+checkrein's `agent`.
 """
 
 import argparse
@@ -17,11 +17,9 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from bfcl_cases import CATEGORIES, Call, Case, Json, load
 from langchain_core.messages import AIMessage, AIMessageChunk
@@ -30,7 +28,7 @@ from langchain_core.outputs import ChatGenerationChunk
 from checkrein import Agent, Budget, tool
 from checkrein.events import CallEvent, ResultEvent, StopEvent
 from checkrein.models.local import LocalModel
-from checkrein.models.local.prompt import Prompt, prompt
+from checkrein.models.local.chat import DEFAULT
 from checkrein.models.reading import read_reply
 
 STEPS = 3
@@ -84,31 +82,15 @@ def run_agent(case: Case, model: LocalModel) -> Json:
 class UntilValid(LocalModel):
     """Ends the task once calls have run, since the answer after them is not scored."""
 
-    def _stream(self, messages: Any, *args: Any, **kwargs: Any) -> Any:
+    async def _astream(self, messages: Any, *args: Any, **kwargs: Any) -> Any:
         if any(message.type == "tool" and message.status != "error" for message in messages):
-            return iter([ChatGenerationChunk(message=AIMessageChunk("(not asked)"))])
-        return super()._stream(messages, *args, **kwargs)
+            yield ChatGenerationChunk(message=AIMessageChunk("(not asked)"))
+            return
+        async for chunk in super()._astream(messages, *args, **kwargs):
+            yield chunk
 
 
-def run_unleant(case: Case, model: LocalModel) -> Json:
-    def plainer(*args: Any) -> Prompt:
-        return replace(prompt(*args), lean=0.0, said=None)
-
-    with mock.patch("checkrein.models.local.reply.prompt", plainer):
-        return run_agent(case, model)
-
-
-def run_free(case: Case, model: LocalModel) -> Json:
-    with mock.patch("checkrein.models.local.reply.grammar", return_value=None):
-        return run_unleant(case, model)
-
-
-RUNS: dict[str, Callable[[Case, LocalModel], Json]] = {
-    "recipe": run_recipe,
-    "agent": run_agent,
-    "unleant": run_unleant,
-    "free": run_free,
-}
+RUNS: dict[str, Callable[[Case, LocalModel], Json]] = {"recipe": run_recipe, "agent": run_agent}
 
 
 def parsed_as_on_the_card(case: Case, reply: Json) -> list[Call]:
@@ -140,10 +122,8 @@ def first_valid(case: Case, reply: Json) -> list[Call]:
 ROWS = [
     ("The model card's recipe", "recipe", parsed_as_on_the_card),
     ("Its replies, read by checkrein", "recipe", read_by_checkrein),
-    ("checkrein's prompt", "free", first_step),
-    ("+ grammar", "unleant", first_step),
-    ("+ restraint", "agent", first_step),
-    (f"+ feedback, within {STEPS} steps", "agent", first_valid),
+    ("checkrein, first step", "agent", first_step),
+    (f"checkrein, within {STEPS} steps", "agent", first_valid),
 ]
 
 
@@ -170,6 +150,7 @@ def main() -> None:
     parser.add_argument("--each", type=int, default=20, help="cases of each category")
     parser.add_argument("--skip", type=int, default=0, help="tune on cases past the first 20")
     parser.add_argument("--layers", default="recipe,agent", help=f"any of {','.join(RUNS)}")
+    parser.add_argument("--model", default=DEFAULT, help="a name on the hub, or a folder")
     parser.add_argument("--store", type=Path, default=Path(tempfile.gettempdir(), "bfcl.jsonl"))
     parser.add_argument("--minutes", type=float, default=1e9, help="stop after this long")
     options = parser.parse_args()
@@ -185,7 +166,7 @@ def main() -> None:
     options.store.touch()
     rows = map(json.loads, options.store.read_text(encoding="utf-8").splitlines())
     stored = {(row["layer"], row["id"]): row for row in rows}
-    model, end = UntilValid(), time.monotonic() + 60 * options.minutes
+    model, end = UntilValid(options.model), time.monotonic() + 60 * options.minutes
     for layer, case in ((layer, case) for layer in layers for case in cases):
         if (layer, case.id) in stored or time.monotonic() > end:
             continue
