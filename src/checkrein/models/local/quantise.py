@@ -11,7 +11,7 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 BLOCK, _GROUP, _TOP = 256, 32, 15
-_REFITS = 2
+_REFITS = 5
 
 
 def q4_k(weights: Floats) -> Bytes:
@@ -33,27 +33,36 @@ def q4_k(weights: Floats) -> Bytes:
 
 
 def _fitted(groups: Floats) -> tuple[Floats, Floats]:
-    """Each group's step and drop: first from its range, then by least squares."""
+    """Each group's step and drop: first from its range, then by least squares, in turns.
+
+    The engine fits them in the same way. A small model's replies change with the rounding.
+    """
     drop = np.maximum(-groups.min(axis=0), 0)
     step, mean = (groups.max(axis=0) + drop) / _TOP, groups.mean(axis=0)
+    levels, moving = np.zeros_like(groups), np.ones(len(step), bool)
     for _ in range(_REFITS):
-        levels = _levels(groups, step, drop)
-        middle = levels.mean(axis=0)
-        levels -= middle
-        spread = np.einsum("ij,ij->j", levels, levels)
-        np.divide(np.einsum("ij,ij->j", levels, groups), spread, out=step, where=spread > 0)
-        drop = np.maximum(step * middle - mean, 0)
+        before, levels = levels, _levels(groups, step, drop)
+        squares = np.einsum("ij,ij->j", levels, levels)
+        products = np.einsum("ij,ij->j", levels, groups + drop)
+        np.divide(products, squares, out=step, where=moving & (squares > 0))
+        np.maximum(step * levels.mean(axis=0) - mean, 0, out=drop, where=moving)
+        moving &= (levels != before).any(axis=0)
     return step, drop
 
 
 def _levels(groups: Floats, step: Floats, drop: Floats) -> Floats:
-    levels: Floats = (groups + drop) / np.where(step > 0, step, np.inf)
-    return levels.round(out=levels).clip(0, _TOP, out=levels)
+    return _rounded(groups + drop, step, _TOP)
+
+
+def _rounded(values: Floats, unit: Floats, most: int) -> Floats:
+    """The nearest multiples of `unit`. Halves are rounded up."""
+    multiples: Floats = values / np.where(unit > 0, unit, np.inf) + 0.5
+    return np.floor(multiples, out=multiples).clip(0, most, out=multiples)
 
 
 def _in_six_bits(values: Floats) -> tuple[Bytes, Bytes, Floats]:
     """For each block a 16-bit unit, its 8 values as multiples of that, and what those come to."""
     blocks = values.reshape(-1, BLOCK // _GROUP)
-    unit = (blocks.max(axis=1, keepdims=True) / 63).astype(np.float16)
-    multiples = (blocks / np.where(unit > 0, unit, np.inf)).round().clip(0, 63)
+    exact = blocks.max(axis=1, keepdims=True) / 63
+    unit, multiples = exact.astype(np.float16), _rounded(blocks, exact, 63)
     return unit.view(np.uint8), multiples.astype(np.uint8), (multiples * unit).ravel()
