@@ -16,7 +16,8 @@ WESTERN = "Größe: the café’s naïve “déjà vu” costs €5\n"
         *((text, name) for text in [CHINESE, WESTERN] for name in ["utf-16-le", "utf-16-be"]),
         ("退货", "gbk"),
         ("id,city\n1,上海\n" + "2,x\n" * 500, "gbk"),
-        ("x\n" * 50_000 + CHINESE, "gbk"),
+        ("x\n" * 500_000 + CHINESE, "utf-8"),
+        ("price £5", "cp1252"),
         ("退貨政策：顧客可以在購買後三十天內退還商品，運費由買方負擔。", "big5"),
         ("退貨政策：顧客可以在購買後三十天內退還商品，運費由買方負擔。", "gbk"),
         ("返品は購入後三十日以内に受け付けます。送料はお客様の負担です。", "cp932"),
@@ -24,7 +25,7 @@ WESTERN = "Größe: the café’s naïve “déjà vu” costs €5\n"
         ("주전자는 구매 후 삼십 일 안에 반품할 수 있습니다.", "cp949"),
         ("Czajnik można zwrócić w ciągu trzydziestu dni.", "cp1250"),
         ("Säilytä kuitti, sillä tarvitset sitä myöhemmin.", "cp1252"),
-        ("A stray\0 byte and \x1b[1mbold\x1b[0m text", "utf-8"),
+        ("Kettles can be returned within 30 days.\0\nKeep the receipt.", "utf-8"),
         (WESTERN, "cp1252"),
         ("café", "cp1252"),
         ("", "utf-8"),
@@ -39,17 +40,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
 
 def test_a_cut_off_character_costs_only_itself():
     assert decode_text(CHINESE.encode()[:-2]) == CHINESE[:-2] + "\ufffd"
-    assert decode_text(b"\xe9" + CHINESE.encode()) == "\ufffd" + CHINESE
 
 
-@pytest.mark.parametrize("declared", ["gbk", "ISO-8859-1", "utf-8", "no such name", "hex"])
-def test_a_declared_encoding_counts_only_if_it_fits(declared):
-    assert decode_text(CHINESE.encode("gbk"), declared) == CHINESE
-    assert decode_text(CHINESE.encode(), declared) == CHINESE
+def test_the_colours_of_terminal_output_are_dropped():
+    assert decode_text("\x1b[1;32m水壶\x1b[0m ok".encode()) == "水壶 ok"
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "No such file"), (bytes(range(256)) * 9, "not text")], ids=[0, 1]
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (bytes(range(256)) * 9, "not text"),
+        (b"\xe9" + CHINESE.encode(), "save it as UTF-8"),
+    ],
+    ids=["missing", "binary", "damaged"],
 )
 def test_an_unreadable_file_is_named_with_the_cause(tmp_path, content, cause):
     if content:

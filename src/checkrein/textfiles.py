@@ -1,18 +1,13 @@
 """Text files as people save them: with a byte order mark, in UTF-16, or in a legacy encoding."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
 from checkrein.errors import UsageError
 
 MAX_BYTES = 50_000_000
-
-_CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
-# Such lines say nothing about an encoding, and many of them would drown the few that do.
-_PLAIN_LINE = re.compile(rb"^(?![ -~]*charset)[\t\r\x1b -~]*\n", re.M)
+_LEAST_CONFIDENCE = 0.005  # chardet gives less to damaged text, which it would read as nonsense
 
 
 def read_text(path: str | PathLike[str]) -> str:
@@ -28,26 +23,19 @@ def read_text(path: str | PathLike[str]) -> str:
         raise UsageError(f"Cannot read {path}: {reason}.") from error
 
 
-def decode_text(data: bytes, declared: str | None = None) -> str:
+def decode_text(data: bytes) -> str:
     """`data` as text, whatever its encoding. Raises `ValueError` if it is not text."""
-    for encoding in _encodings(data, declared):
-        with suppress(LookupError, ValueError):  # a server may declare any name
-            text = data.decode(encoding, "replace").lstrip("\ufeff").rstrip("\x1a\x00")
-            if _is_sound(text):
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise ValueError("it is not text in a known encoding; save it as UTF-8")
-
-
-def _encodings(data: bytes, declared: str | None) -> Iterator[str]:
-    yield "utf-8"
-    if declared and declared.lower() not in ("iso-8859-1", "latin1"):  # from servers that guess
-        yield declared
     import chardet
 
-    yield chardet.detect(_PLAIN_LINE.sub(b"", data), prefer_superset=True)["encoding"] or ""
-
-
-def _is_sound(text: str) -> bool:
-    """A stray or cut-off byte does not spoil a file."""
-    wide = len(text) - len(text.encode("ascii", "ignore"))
-    return text.count("\ufffd") * 10 <= wide and _CONTROL.subn("", text)[1] <= 1 + len(text) / 50
+    data = re.sub(rb"\x1b\[[\d;]*m", b"", data)  # the colours of saved terminal output
+    found = chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(data) + 1,
+        prefer_superset=True,
+        no_match_encoding=None,
+    )
+    if not found["encoding"] or found["confidence"] < _LEAST_CONFIDENCE:
+        raise ValueError("it is not text in a known encoding; save it as UTF-8")
+    text = data.decode(found["encoding"], "replace").lstrip("\ufeff").rstrip("\x1a\x00")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

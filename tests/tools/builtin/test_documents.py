@@ -67,7 +67,7 @@ def test_only_changed_files_are_read_again(search, folder):
 
 
 def test_skipped_files_are_named_with_the_reason_every_time(search, folder, tmp_path):
-    (folder / "warranty.doc").write_text("x")
+    (folder / "warranty.wps").write_text("x")
     (folder / "binary.txt").write_bytes(bytes(range(256)))
     (folder / "empty.md").touch()
     (folder / ".env").write_text("zebra")
@@ -80,10 +80,10 @@ def test_skipped_files_are_named_with_the_reason_every_time(search, folder, tmp_
         "empty.md": "it is empty",
         "link.md": "it is a link that leads outside the folder",
         "pipe.txt": "it is not a regular file",
-        "warranty.doc": ".doc files are not read; save it as .docx",
+        "warranty.wps": ".wps files are not read; save it as .docx",
     }
     assert search("zebra")["passages"] == []
-    assert list(search("kettle warranty")["skipped"]) == ["warranty.doc"]
+    assert list(search("kettle warranty")["skipped"]) == ["warranty.wps"]
     assert "skipped" not in search("kettle")
 
 

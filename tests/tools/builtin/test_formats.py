@@ -29,7 +29,7 @@ def test_files_without_readable_text_say_why(folder):
     assert index_documents(folder).skipped == {
         "cut.pdf": "it is no valid PDF",
         "locked.pdf": "it needs a password",
-        "old.docx": "it is damaged, needs a password, or is an old .doc file",
+        "old.docx": "it is damaged or is not an Office file; open it and save it again",
         "scan.pdf": "it has no text; a scan needs OCR first",
     }
 

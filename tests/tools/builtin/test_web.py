@@ -10,7 +10,7 @@ import pytest
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.tools.builtin import http_reader
-from checkrein.tools.builtin.formats import html_text
+from checkrein.tools.builtin.formats.html import html_text
 
 HTML = {"Content-Type": "text/html; charset=gb2312"}
 PAGES = {

@@ -8,12 +8,17 @@ from typing import NamedTuple
 from checkrein.errors import CheckreinError
 from checkrein.textfiles import MAX_BYTES
 from checkrein.tools.builtin.formats import READERS
-from checkrein.tools.builtin.passages import Passage
+from checkrein.tools.builtin.passages import Passage, Unread
 
 MAX_FILES = 200_000
+IN_PART = "it was read without"
 
 _IGNORED = (".", "~$", "node_modules", "__pycache__", "__MACOSX", "Thumbs.db")
-_SAVE_AS = {".doc": ".docx", ".rtf": ".docx", ".odt": ".docx", ".xls": ".csv", ".xlsx": ".csv"}
+_SAVE_AS = {
+    **dict.fromkeys([".rtf", ".odt", ".wps", ".pages", ".docm"], ".docx"),
+    **dict.fromkeys([".ods", ".et", ".numbers", ".xlsb"], ".xlsx"),
+    **dict.fromkeys([".odp", ".dps", ".pptm", ".ppsx"], ".pptx"),
+}
 
 
 class File(NamedTuple):
@@ -50,15 +55,19 @@ def scan(folder: Path) -> tuple[dict[str, File], dict[str, str]]:
 
 
 def read(file: File) -> tuple[list[Passage], str, bool]:
-    """Passages; or the reason why there are none, and whether it holds until the file changes."""
+    """Passages, what was skipped and why, and whether that holds until the file changes."""
     path = Path(file.path)
     try:
-        passages = list(READERS[path.suffix.lower()](path.read_bytes()))
+        found = list(READERS[path.suffix.lower()](path.read_bytes()))
     except (OSError, CheckreinError) as error:
         return [], _reason(error), False
     except Exception as error:  # parsers raise anything on a damaged file
         return [], _reason(error), True
-    return passages, "" if passages else "it is empty", True
+    passages = [part for part in found if isinstance(part, Passage)]
+    unread = "; ".join(part.what for part in found if isinstance(part, Unread))
+    if passages:
+        return passages, unread and f"{IN_PART} {unread}", True
+    return [], f"it has no text except in {unread}" if unread else "it is empty", True
 
 
 def _file(entry: os.DirEntry[str], folder: Path) -> File:

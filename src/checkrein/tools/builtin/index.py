@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from checkrein.errors import StorageError
-from checkrein.tools.builtin.folders import File, read, scan
+from checkrein.tools.builtin.folders import IN_PART, File, read, scan
 from checkrein.tools.builtin.passages import Passage
 from checkrein.tools.ranking import Ranking, rarity
 from checkrein.tools.terms import STEMMER, is_character, terms
@@ -26,7 +26,7 @@ from checkrein.tools.terms import STEMMER, is_character, terms
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
 
-FORMAT = 2  # raise it whenever the tables, the passages or the terms change
+FORMAT = 3  # raise it whenever the tables, the passages or the terms change
 
 _SCHEMA = """
 BEGIN IMMEDIATE;
@@ -41,6 +41,7 @@ SELECT file, section, text, title, body FROM
     (SELECT rowid AS id, title, body FROM words WHERE words MATCH ? ORDER BY rank LIMIT 100)
     JOIN passages USING (id)
 """
+_SEARCHABLE = "SELECT name FROM files WHERE EXISTS (SELECT 1 FROM passages WHERE file = name)"
 _WEIGHTS = (1.5, 1.0)  # of a term in the title and in the text
 _MAX_TERMS = 64
 _BATCH_SECONDS = 0.5
@@ -52,12 +53,13 @@ class IndexReport:
 
     files: int
     read: int
-    skipped: dict[str, str]  # the reason, by file
+    skipped: dict[str, str]  # the reason, by file; a file that was read in part is here too
 
     def __str__(self) -> str:
         noun = "document" if self.files == 1 else "documents"
         lines = [f"{self.files:,} {noun} ({self.read:,} newly indexed)"]
-        lines += [f"Skipped {name}: {why}" for name, why in list(self.skipped.items())[:10]]
+        for name, why in list(self.skipped.items())[:10]:
+            lines.append(f"Skipped {'part of ' if why.startswith(IN_PART) else ''}{name}: {why}")
         if len(self.skipped) > 10:
             lines.append(f"Skipped {len(self.skipped) - 10:,} more.")
         return "\n".join(lines)
@@ -154,12 +156,11 @@ class Index:
                     if progress:
                         progress(done, len(changed))
             skipped |= dict(db.execute("SELECT name, skipped FROM files WHERE skipped != ''"))
+            searchable = {name for (name,) in db.execute(_SEARCHABLE)}
         # Looking for changes never takes more than a tenth of the time.
         self._fresh_until = time.monotonic() + (10 * looked if len(files) > 500 else 0)
         self.report = IndexReport(
-            len(files.keys() - skipped),
-            len(changed - skipped.keys()),
-            dict(sorted(skipped.items())),
+            len(searchable), len(searchable.intersection(changed)), dict(sorted(skipped.items()))
         )
         return self.report
 

@@ -22,8 +22,12 @@ _FINER = [
 
 
 class Passage(NamedTuple):
-    section: str  # the headings above it, a page, or rows
+    section: str  # the headings above it, a page, a sheet or a row
     text: str
+
+
+class Unread(NamedTuple):
+    what: str  # in a document of which the rest was read
 
 
 def from_markdown(text: str) -> Iterator[Passage]:

@@ -16,7 +16,8 @@ from langchain_core.tools import StructuredTool
 from checkrein.concurrency import on_thread
 from checkrein.errors import CheckreinError, ToolError
 from checkrein.textfiles import decode_text
-from checkrein.tools.builtin.formats import html_text, pdf_pages
+from checkrein.tools.builtin.formats.html import LATIN_1, html_text
+from checkrein.tools.builtin.formats.pdf import pdf_pages
 from checkrein.tools.builtin.hosts import AllowList, port_of
 from checkrein.tools.declare import tool
 from checkrein.tools.faults import classify
@@ -149,13 +150,22 @@ async def _converted(body: bytes, kind: str, charset: str | None) -> dict[str, A
 def _content(
     body: bytes, kind: str, charset: str | None, check: Callable[[], None]
 ) -> dict[str, Any]:
+    from bs4 import UnicodeDammit
+
     try:
         if "pdf" in kind:
-            return {"text": "\n\n".join(pdf_pages(body, check))}
-        text = decode_text(body, charset)
+            pages, unread = pdf_pages(body, check)
+            skipped = {"skipped": [part.what for part in unread]} if unread else {}
+            return {"text": "\n\n".join(pages), **skipped}
+        if "html" in kind:
+            return {"text": html_text(body, check, charset)}
+        if charset:
+            text = UnicodeDammit(body, [charset], exclude_encodings=LATIN_1).unicode_markup or ""
+        else:
+            text = decode_text(body)
     except (ValueError, CheckreinError) as error:
         raise ToolError("rejected", f"The page cannot be read: {error}") from None
     if "json" in kind:
         with suppress(ValueError, RecursionError):
             return {"json": json.loads(text)}
-    return {"text": html_text(text, check) if "html" in kind else text}
+    return {"text": text}
