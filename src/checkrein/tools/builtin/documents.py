@@ -3,29 +3,38 @@
 import logging
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from langchain_core.embeddings import Embeddings
 from langchain_core.tools import StructuredTool
 
-from checkrein.errors import ToolError, UsageError
-from checkrein.redaction import printable
-from checkrein.tools.builtin.index import Hit, Index, IndexReport, Progress
+from checkrein.errors import CheckreinError, ToolError, UsageError, missing_extra
+from checkrein.redaction import printable, redact_text
+from checkrein.tools.builtin.index import Index, IndexReport, Progress
+from checkrein.tools.builtin.passages import Hit
 from checkrein.tools.declare import tool
 from checkrein.tools.terms import terms
+
+if TYPE_CHECKING:
+    from checkrein.tools.builtin.vectors import Vectors
 
 log = logging.getLogger("checkrein")
 
 _WEAKEST = 0.4  # of the best passage's score: a small model is misled by what else it is shown
 
 
-def document_search(folder: str | PathLike[str], *, passages: int = 3) -> StructuredTool:
+def document_search(
+    folder: str | PathLike[str], *, passages: int = 3, embeddings: str | Embeddings | None = None
+) -> StructuredTool:
     """The tool `search_documents`, which gives up to `passages` passages from `folder`.
 
     The folder is indexed now; only files that changed since the last time are read.
+    It matches words. With `embeddings` it also matches meanings: give `"local"` for a model that
+    is downloaded once, `"local:NAME_OR_FOLDER"`, `"PROVIDER:NAME"` or LangChain's `Embeddings`.
     """
     if passages < 1:
         raise UsageError(f"passages must be at least 1, not {passages}.")
-    index = _indexed(folder, None)
+    index = _indexed(folder, None, embeddings)
     if index.report.skipped:
         log.info("%s: %s", index.folder, printable(str(index.report)))
 
@@ -34,9 +43,11 @@ def document_search(folder: str | PathLike[str], *, passages: int = 3) -> Struct
         if not query.strip():
             raise ToolError("invalid_arguments", "query is empty. Give a few keywords.")
         try:
-            hits = index.search(query)
+            hits = index.search(query[:2_000])
         except OSError as error:
             raise ToolError("unavailable", "The folder of documents cannot be read.") from error
+        except CheckreinError as error:
+            raise ToolError("unavailable", str(error)) from error
         result: dict[str, Any] = {"passages": _best(hits, passages)}
         wanted = set(terms(query))
         skipped = sorted(index.report.skipped.items(), key=lambda s: wanted.isdisjoint(terms(s[0])))
@@ -50,15 +61,27 @@ def document_search(folder: str | PathLike[str], *, passages: int = 3) -> Struct
     return tool(search_documents, effect="read", outside=True)
 
 
-def index_documents(folder: str | PathLike[str], progress: Progress | None = None) -> IndexReport:
-    """Bring the index of `folder` up to date. `progress` is given files done and files to do."""
-    return _indexed(folder, progress).report
+def index_documents(
+    folder: str | PathLike[str],
+    progress: Progress | None = None,
+    *,
+    embeddings: str | Embeddings | None = None,
+) -> IndexReport:
+    """Bring the index of `folder` up to date. `progress` is given files done and files to do.
+
+    With `embeddings`, as for `document_search`, `progress` then counts passages in the same way.
+    """
+    return _indexed(folder, progress, embeddings).report
 
 
-def _indexed(folder: str | PathLike[str], progress: Progress | None) -> Index:
+def _indexed(
+    folder: str | PathLike[str], progress: Progress | None, embeddings: str | Embeddings | None
+) -> Index:
     if not str(folder):
         raise UsageError("The folder of documents is an empty string. Give its path.")
-    index = Index(Path(folder).expanduser().resolve())
+    path = Path(folder).expanduser().resolve()
+    # A mistyped folder is reported below, before any model is downloaded.
+    index = Index(path, _vectors(embeddings) if embeddings is not None and path.is_dir() else None)
     try:
         index.refresh(progress)
     except FileNotFoundError:
@@ -68,6 +91,35 @@ def _indexed(folder: str | PathLike[str], progress: Progress | None) -> Index:
     except OSError as error:
         raise UsageError(f"The folder {folder} cannot be read: {error.strerror}.") from error
     return index
+
+
+def _vectors(embeddings: str | Embeddings) -> "Vectors":
+    try:
+        from checkrein.tools.builtin.vectors import Vectors
+
+        if isinstance(embeddings, str) and embeddings.partition(":")[0] == "local":
+            from checkrein.tools.builtin.encoder import DEFAULT, load_encoder
+
+            return Vectors(load_encoder(embeddings.partition(":")[2] or DEFAULT))
+    except ImportError:
+        raise missing_extra("embeddings", "Searching by meaning") from None
+    return Vectors(_hosted(embeddings) if isinstance(embeddings, str) else embeddings)
+
+
+def _hosted(name: str) -> Embeddings:
+    from langchain.embeddings import init_embeddings
+
+    # By default OpenAI's client sends token ids, which compatible servers refuse.
+    options: dict[str, Any] = (
+        {"check_embedding_ctx_length": False} if name.startswith("openai:") else {}
+    )
+    try:
+        return init_embeddings(name, **options)
+    except Exception as error:  # an unknown provider, or its missing package or key
+        raise UsageError(
+            f"The embedding model {name!r} cannot be used. Give local or PROVIDER:NAME, with that "
+            f"provider's package and key. {redact_text(str(error))[:300]}"
+        ) from error
 
 
 def _best(hits: list[Hit], limit: int) -> list[dict[str, str]]:

@@ -15,13 +15,16 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from checkrein.errors import StorageError
 from checkrein.tools.builtin.folders import IN_PART, File, read, scan
-from checkrein.tools.builtin.passages import Passage
+from checkrein.tools.builtin.passages import Hit, Passage
 from checkrein.tools.ranking import Ranking, rarity
 from checkrein.tools.terms import STEMMER, is_character, terms
+
+if TYPE_CHECKING:
+    from checkrein.tools.builtin.vectors import Vectors
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -65,12 +68,6 @@ class IndexReport:
         return "\n".join(lines)
 
 
-class Hit(NamedTuple):
-    score: float
-    file: str
-    passage: Passage
-
-
 class _Entry(NamedTuple):
     name: str
     stamp: str
@@ -79,8 +76,9 @@ class _Entry(NamedTuple):
 
 
 class Index:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vectors: "Vectors | None" = None) -> None:
         self.folder = folder
+        self._vectors = vectors
         self.report = IndexReport(0, 0, {})
         self._lock = threading.Lock()
         self._fresh_until = 0.0
@@ -106,7 +104,8 @@ class Index:
                 if time.monotonic() >= self._fresh_until or not self._path.exists():
                     self._refresh(None)
             with self._connect() as db:
-                return _search(db, query)
+                hits = _search(db, query)
+            return self._vectors.rank(query, hits) if self._vectors else hits
 
         return self._repairing(attempt)
 
@@ -157,6 +156,8 @@ class Index:
                         progress(done, len(changed))
             skipped |= dict(db.execute("SELECT name, skipped FROM files WHERE skipped != ''"))
             searchable = {name for (name,) in db.execute(_SEARCHABLE)}
+            if self._vectors:
+                self._vectors.update(db, progress)
         # Looking for changes never takes more than a tenth of the time.
         self._fresh_until = time.monotonic() + (10 * looked if len(files) > 500 else 0)
         self.report = IndexReport(
@@ -197,7 +198,7 @@ def _store(db: sqlite3.Connection, entries: list[_Entry], gone: list[str]) -> No
 
 def _search(db: sqlite3.Connection, query: str) -> list[Hit]:
     """FTS5 picks the candidates, but not their order: in a small folder it weighs most words 0."""
-    asked = terms(query[:2_000], characters=True)
+    asked = terms(query, characters=True)
     wanted = sorted(dict.fromkeys(asked), key=is_character)[:_MAX_TERMS]
     db.execute("BEGIN")
     (total,) = db.execute("SELECT count(*) FROM passages").fetchone()
@@ -212,10 +213,12 @@ def _search(db: sqlite3.Connection, query: str) -> list[Hit]:
     telling = [term for term in weights if weights[term] >= sorted(weights.values())[-12:][0]]
     rows = db.execute(_CANDIDATES, [" OR ".join(f'"{term}"' for term in telling)]).fetchall()
     fields = [(title.split(), body.split()) for *_, title, body in rows]
-    hits = [
-        Hit(_adjusted(score, asked, weights, *fields[at]), rows[at][0], Passage(*rows[at][1:3]))
-        for at, score in Ranking(fields, _WEIGHTS, only=weights).scores(weights).items()
-    ]
+    # A passage that holds every word of the query scores about 1.
+    whole = sum(weights.get(term, rarity(term, 0, total)) for term in wanted)
+    hits = []
+    for at, score in Ranking(fields, _WEIGHTS, only=weights).scores(weights).items():
+        share = _adjusted(score, asked, weights, *fields[at]) / whole
+        hits.append(Hit(share, rows[at][0], Passage(*rows[at][1:3])))
     return sorted((hit for hit in hits if hit.score), key=lambda hit: (-hit.score, *hit[1:]))
 
 

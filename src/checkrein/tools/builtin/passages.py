@@ -26,6 +26,12 @@ class Passage(NamedTuple):
     text: str
 
 
+class Hit(NamedTuple):
+    score: float
+    file: str
+    passage: Passage
+
+
 class Unread(NamedTuple):
     what: str  # in a document of which the rest was read
 
