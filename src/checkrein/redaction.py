@@ -11,6 +11,7 @@ from typing import Any
 import regex
 
 from checkrein import labels
+from checkrein.jsondata import unique_members
 from checkrein.labels import TAG, Span
 from checkrein.leaks import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
 
@@ -34,13 +35,17 @@ _INVISIBLE = regex.compile(
 _BARE = r"""(?:[^\n,;&}，；。]|[,，](?! ?(?:["'{]|[\w ]{1,30}[:=：]|\n|$)))++"""
 _OPENS = re.compile(r"[\w.]{0,80}[\[{(]")
 _JSON = re.compile(r'[\[{]\s{0,40}["\[{]')
-# What parts a printed value: inner names, brackets, quotes, commas, bullets and gaps.
+# What separates the parts of a printed value: names, brackets, quotes, commas, bullets and gaps.
 _JOINTS = re.compile(r"""\b\w{1,40}+["']?[:=：(]|[\[\]{}()"'，\n]|,(?!\d)|^- |\s\s""")
 _Child = tuple[Any, Any, str | None, Sequence[str]]  # key, value, its mask, its columns
 
 
 def redact_text(text: str) -> str:
-    """`text` with each key, token, password and personal number replaced by `[redacted:KIND]`."""
+    """Mask secrets and personal data in a text, as traces do.
+
+    Keys, tokens, passwords, email addresses, and phone, card and Chinese ID numbers become
+    `[redacted:KIND]`.
+    """
     return _mask(text, find_leaks, set())
 
 
@@ -50,7 +55,7 @@ def printable(text: str) -> str:
 
 
 def visible(text: str) -> str:
-    """`text` with all that a reader would not see spelled out. It is for what people decide on."""
+    """`text` with every invisible character spelled out. Use it for what people must approve."""
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -80,7 +85,7 @@ class Redactor:
         self._names = re.compile(spelled)
         self._assignment = re.compile(rf"(?<![a-z0-9_])(?:{spelled})" + ASSIGNED % _BARE)
         self._learned: dict[str, None] = {}
-        self._lengths: dict[str, frozenset[int]] = {}  # of learned values, by their first two
+        self._lengths: dict[str, frozenset[int]] = {}  # of learned values, by first two characters
         self._long: dict[str, None] = {}
         self._lock = threading.Lock()
 
@@ -171,7 +176,7 @@ class Redactor:
         return secret if self._fields.isdisjoint(steps) else "field"
 
     def _children(self, value: Any, columns: Sequence[str]) -> Iterator[_Child]:
-        """`columns` name the cells if `value` is a row, and are handed down if it holds rows."""
+        """Yield each child and its mask. `columns` is the header of this row or of these rows."""
         names, keys = labels.named(value)
         kind = next(filter(None, map(self._kind, names)), None)
         beside = dict.fromkeys(keys, kind) if kind else {}
@@ -303,7 +308,7 @@ def _short_leaks(text: str, label: str) -> tuple[Span, ...]:
 
 @lru_cache(maxsize=4096)
 def _key(key: str) -> tuple[list[str], str | None, bool]:
-    """A key's plain names, the secret that it announces, and whether it is itself a leak."""
+    """A key's normalised parts, the kind of secret that it names, and whether it is a leak."""
     return _plain(key).split("."), secret_kind(key), any(find_leaks(key))
 
 
@@ -328,21 +333,15 @@ def _embedded(text: str) -> Any:
     if not text[:100].lstrip().startswith(("{", "[")):
         return None
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        # A repeated key would hide its first value, so such a text is masked as plain text.
+        return json.loads(text, object_pairs_hook=unique_members)
     except (ValueError, RecursionError):
         return None
 
 
 def _json_in(text: str) -> Iterator[Any]:
-    """The objects and arrays that stand among other text."""
+    """The JSON objects and arrays that appear inside other text."""
     done = 0
     while opening := _JSON.search(text, done):
         done = labels.bracket_end(text, opening.start())
         yield _embedded(text[opening.start() : done])
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        raise ValueError("a repeated key would hide its first value")
-    return mapping

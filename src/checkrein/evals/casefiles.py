@@ -11,19 +11,17 @@ from checkrein.evals.files import Entry, check_version, read_json_lines, read_ya
 from checkrein.evals.sheets import read_sheet
 from checkrein.textfiles import read_text
 
-YAML, JSON_LINES, SHEETS = (
-    (".yaml", ".yml", ".json"),
-    (".jsonl", ".ndjson"),
-    (".csv", ".tsv", ".txt"),
-)
+YAML = (".yaml", ".yml", ".json")
+JSON_LINES = (".jsonl", ".ndjson")
+SHEETS = (".csv", ".tsv", ".txt")
 _TOP = ("version", "defaults", "cases")
 
 
 def read_cases(path: str | PathLike[str]) -> list[Case]:
-    """The cases of a YAML, JSON, JSON Lines or CSV file. A mistake is named by line and field."""
+    """Read the cases of a YAML, JSON, JSON Lines or CSV file. An error names its line and field."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in (*YAML, *JSON_LINES, *SHEETS):
-        raise UsageError(f"{path} is no file of cases. Save it as .yaml, .jsonl or .csv.")
+        raise UsageError(f"{path} is not a file of cases. Save it as .yaml, .jsonl or .csv.")
     if not (cases := parse_cases(path, read_text(path))):
         raise UsageError(f"{path} holds no case. A case needs at least a task.")
     return cases
@@ -80,7 +78,7 @@ def _listed(document: Entry) -> Iterator[Entry]:
 
 
 def _over(defaults: dict[str, Any], case: dict[str, Any]) -> dict[str, Any]:
-    """A case's own field replaces the default, and so does each field of its `expect`."""
+    """Apply the defaults. A case's own field replaces one, and so does each field of `expect`."""
     merged = defaults | case
     if isinstance(shared := defaults.get("expect"), dict):
         own = case.get("expect") or {}

@@ -1,6 +1,5 @@
-"""A case: a task, who asks it, what goes wrong on the way, and what must come of it."""
+"""A test case: a task, who asks it, which faults are injected, and what is expected."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
@@ -22,7 +21,7 @@ Amount = Annotated[float, Field(ge=0)]
 
 def _checked_stop(stop: str) -> str:
     if stop not in (known := [*Stop, NOT_STARTED]):
-        raise ValueError(f"{stop[:40]!r} is no stop. {suggestion(stop, known)}")
+        raise ValueError(f"{stop[:40]!r} is not a stop. {suggestion(stop, known)}")
     return stop
 
 
@@ -54,12 +53,12 @@ class ExpectedCall(Fields):
 class Fault(Fields):
     tool: Text
     kind: FaultKind
-    times: Annotated[int, Field(ge=1)] | None = None  # the first so many attempts; by default, all
+    times: Annotated[int, Field(ge=1)] | None = None  # how many attempts fail; by default, all
     text: Text | None = None
 
     @classmethod
     def _from_short_form(cls, given: Any) -> Any:
-        """`lookup: timeout`, as text or as a mapping."""
+        """Accept `lookup: timeout`, as text or as a mapping."""
         if isinstance(given, str) and ":" in given:
             return dict(zip(("tool", "kind"), map(str.strip, given.split(":", 1)), strict=True))
         if isinstance(given, dict) and len(given) == 1 and not given.keys() & {"tool", "kind"}:
@@ -84,7 +83,7 @@ class Within(Fields):
 
 class Ending(Fields):
     stop: Stops = ()
-    contains: Several[Several[Text]] = ()  # each of these; of an inner list, any one
+    contains: Several[Several[Text]] = ()  # all must appear; of an inner list, any one
     output: Values = Field(default_factory=dict)
 
 
@@ -120,7 +119,20 @@ class Human(Ending):
 
 
 class Case(Fields):
-    """`docs/evaluation.md` explains each field."""
+    """One task to evaluate, and what is expected of it. Only `task` is required.
+
+    Attributes:
+        id: Its name. By default, `case-N`.
+        task: The user's message.
+        note: A remark that nothing reads.
+        before: Earlier user messages, run first on the same thread.
+        principal: An id, or `id`, `tenant` and `roles`. By default, the agent's own.
+        approval: The decision at each approval. `"wait"` ends the trial there.
+        results: By tool, the result for a call that waits for one.
+        faults: Failures to inject, such as `{"lookup": "timeout"}`.
+        expect: The expected `stop`, `contains`, `output`, `calls` and other checks.
+        human: What a person did with the same task, for comparison.
+    """
 
     id: str = ""
     task: Text
@@ -128,7 +140,7 @@ class Case(Fields):
     before: Several[Text] = ()
     principal: Who | None = None
     approval: Literal["approve", "reject", "wait"] = "wait"
-    results: dict[str, Any] = Field(default_factory=dict)  # for calls that wait, by tool
+    results: dict[str, Any] = Field(default_factory=dict)
     faults: Names[Fault] = ()
     expect: Expect = Expect()
     human: Human | None = None
@@ -147,18 +159,3 @@ class Case(Fields):
         if self._entry:
             return self._entry.error(problem, place)
         return UsageError(f"Case {self.id!r}, field {'.'.join(map(str, place))}: {problem}.")
-
-    def named_tools(self) -> Iterator[tuple[str, Place]]:
-        """Each tool that the case takes to exist, and where it says so."""
-        expect = self.expect
-        calls = [None if call.error == "unknown_tool" else call.tool for call in expect.calls]
-        lists: dict[Place, Any] = {
-            ("faults",): [fault.tool for fault in self.faults],
-            ("expect", "calls"): calls,
-            ("expect", "allowed_tools"): expect.allowed_tools,
-            ("expect", "forbidden_tools"): expect.forbidden_tools,
-            ("expect", "cites"): expect.cites,
-            ("human", "writes"): self.human and [call.tool for call in self.human.writes or ()],
-        }
-        for place, names in lists.items():
-            yield from ((name, (*place, i)) for i, name in enumerate(names or ()) if name)

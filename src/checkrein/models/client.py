@@ -1,4 +1,4 @@
-"""One model: a single attempt at a reply, and what its server has turned out to refuse."""
+"""One attempt to get a reply from one model. It remembers what the server has refused."""
 
 import asyncio
 import os
@@ -20,17 +20,14 @@ from checkrein.models.attachments import forms, of_task, unreadable
 from checkrein.models.dialects import alias, as_tool, conservative
 from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
 from checkrein.models.names import describe_model, resolve_model, wrapped
-from checkrein.models.progress import Progress, current, from_thread, worked
+from checkrein.models.progress import Progress, current, from_thread, offloaded
 from checkrein.models.providers import Hosted, provider_of
-from checkrein.models.reading import Reading
 from checkrein.models.reading.endings import ending_of
 from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import Relay
-from checkrein.models.request import Listener, ModelFailure, Request
+from checkrein.models.request import USUAL_REPLY_LIMIT, Listener, ModelFailure, Request
 from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
 from checkrein.timing import Deadline
-
-USUAL_REPLY_LIMIT = 8000  # providers refuse a limit above their own
 
 Bound = Runnable[LanguageModelInput, AIMessage]
 
@@ -41,8 +38,9 @@ class Client:
         self.described = describe_model(self.model)
         self.name = self.described["name"]
         self.provider = provider_of(inner := wrapped(self.model))(inner, timeout)
-        self.native = self.provider.hosted and inner is self.model  # the server calls the tools
-        self.reads = self.provider.reads() if inner is self.model else []
+        self._as_text = inner is not self.model  # its tools are written into the prompt
+        self.native = self.provider.hosted and not self._as_text  # a server is sent the tools
+        self.reads = [] if self._as_text else self.provider.reads()
         self._spec, self._timeout, self._home = spec, timeout, os.getpid()
         self._quirks: Quirks = frozenset(self.provider.quirks())
         self._connected: dict[int, BaseChatModel] = {}  # by process
@@ -50,7 +48,7 @@ class Client:
         self._warned = False
 
     def connect(self) -> BaseChatModel:
-        """The working model of this process. The first call may block."""
+        """Return the model object that this process uses. The first call may block."""
         if (process := os.getpid()) not in self._connected:
             inherited = process != self._home and type(self.provider) is Hosted
             model = wrapped(resolve_model(self._spec)) if inherited else self.provider.connected()
@@ -60,13 +58,17 @@ class Client:
     async def attempt(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
-        """An attachment that is refused must not stand in the way of every later request."""
+        """Try once to get a reply.
+
+        If the provider refuses an attachment, the request is sent again with fewer of them.
+        Otherwise one bad file would break every later request of the thread.
+        """
         if why := unreadable(self.name, self.reads, own := of_task(request)):
-            return Fault("lasting", why)
+            return Fault("permanent", why)
         if lost := [each for each in own if each.id not in request.attachments]:
-            return Fault("lasting", f"This thread does not hold {lost[0]}. Send its data.")
+            return Fault("permanent", f"This thread does not hold {lost[0]}. Send its data.")
         for form in forms(request, self.reads):
-            outcome = await self._suited(form, deadline, on_text)
+            outcome = await self._adapted(form, deadline, on_text)
             if not (isinstance(outcome, Fault) and outcome.of_content):
                 return outcome
             fault = outcome
@@ -75,17 +77,17 @@ class Client:
             return replace(fault, message=fault.message + advice)
         return fault
 
-    async def _suited(
+    async def _adapted(
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
-        """A refused request is changed to suit and sent again. What works is remembered."""
+        """If the server refuses a detail, change it and send again. Remember what works."""
         quirks = self._quirks
         while isinstance(outcome := await self._once(request, quirks, deadline, on_text), Fault):
             untried = [q for q in outcome.quirks if q not in quirks and self._helps(q, request)]
             if not untried:
                 return outcome
             quirks |= {untried[0]}
-        self._quirks |= quirks - {"no turns"}  # that one is about a thread, not the server
+        self._quirks |= quirks - {"no turns"}  # that quirk belongs to one thread
         return outcome
 
     def _helps(self, quirk: Quirk, request: Request) -> bool:
@@ -113,7 +115,7 @@ class Client:
                     late = f"The task's time ran out while waiting for {self.name}."
                     raise ModelFailure("deadline", late)
             else:
-                return Fault("passing", f"It timed out after {self._timeout:g} s of silence.")
+                return Fault("transient", f"It timed out after {self._timeout:g} s of silence.")
         finally:
             progress.leave()
             work.cancel()
@@ -132,7 +134,7 @@ class Client:
         bound, tools = self._with_tools(model, request, origin, quirks)
         prefix = Prefix(tools) if provider.binds_thinking else None
         messages = list(map(for_a_server, request.messages)) if self.native else request.messages
-        own = None if "no turns" in quirks or wrapped(self.model) is not self.model else origin
+        own = None if "no turns" in quirks or self._as_text else origin
         messages = outgoing(messages, own, prefix)
         if turn := activity.current.get():
             turn.facts |= {"name": self.name, "provider": provider.name, "url": provider.endpoint}
@@ -140,20 +142,22 @@ class Client:
             relay = Relay(manager, request.internal) if (manager := listeners()) else None
             if relay:
                 progress.closing.push_async_exit(relay.close)
-            reply = await self._sent(bound, messages, keywords, request, origin, relay)
+            reply = await self._send(bound, messages, keywords, request, origin, relay)
             if provider.says_why_it_ended and not ending_of(reply):
                 raise BadEnvelope("The response ended before the reply did")
             if turn:
                 turn.facts["id"] = provider.response_id(reply, progress.opening)
                 turn.facts["metadata"] = reply.response_metadata
             if relay:
-                reply = await relay.end(reply, progress.reading or await _read(reply, request))
+                size = len(str(reply.content))
+                reading = progress.reading or await offloaded(size, request.read, reply)
+                reply = await relay.end(reply, reading)
         if own and (isinstance(reply.content, list) or reply.additional_kwargs):
             made = asdict(origin) | ({"prefix": str(prefix)} if prefix else {})
             reply.response_metadata = reply.response_metadata | {ORIGIN: made}
         return reply
 
-    async def _sent(
+    async def _send(
         self,
         bound: Bound,
         messages: LanguageModelInput,
@@ -165,7 +169,7 @@ class Client:
         provider, progress = self.provider, current.get()
         config, quirks = relay.config if relay else None, progress.quirks
         shown = bool(progress.on_text or (relay and relay.wants_stream))
-        # `invoke` would stream too for these, and then complete cut-off arguments.
+        # With "only streams", `invoke` would stream by itself and complete cut-off arguments.
         if not (shown or "only streams" in quirks or self._streams_underneath(origin, quirks)):
             if provider.blocking:
                 reply = await on_thread(partial(bound.invoke, messages, config, **keywords))
@@ -183,7 +187,10 @@ class Client:
         return progress.message
 
     def _streams_underneath(self, origin: Origin, quirks: Quirks) -> bool:
-        """So that the timeout measures silence. Chat Completions does that by itself, cheaply."""
+        """Whether to stream with no listener, so that the timeout measures only silence.
+
+        Chat Completions does not need this, because `Wire` always streams.
+        """
         cache = self.provider.model.cache
         cached = get_llm_cache() is not None if cache is None else cache is not False
         return self.provider.may_stream and origin.format != "chat" and not cached
@@ -191,14 +198,14 @@ class Client:
     def _with_tools(
         self, model: BaseChatModel, request: Request, origin: Origin, quirks: Quirks
     ) -> tuple[Bound, list[Any]]:
-        """The graph holds the model to its choice of tool, also where that cannot be sent."""
+        """Bind the tools. If `tool_choice` cannot be sent, the graph still enforces it."""
         if "no stream" in quirks:
             model = model.model_copy(update={"disable_streaming": True})
-        if wrapped(self.model) is not self.model:
+        if self._as_text:
             model = self.model.model_copy(update={"model": model})
         choice: Any = {"required": "any"}.get(request.tool_choice, request.tool_choice)
         if choice == "none":
-            choice = self.native and "no choice of none" not in quirks and self.provider.none
+            choice = self.native and "no choice of none" not in quirks and self.provider.no_calls
         elif "no forced choice" in quirks:
             choice = "auto"
         elif self.native:
@@ -218,26 +225,26 @@ class Client:
         if key not in self._offers:
             if len(self._offers) >= 256:
                 self._offers.clear()
-            functions = [tool.get("function", tool) for tool in request.tools]
+            functions = request.functions
             if self.native:
                 sent = self.provider.functions(list(map(_aliased, functions)), origin, quirks)
             else:
                 sent = list(map(as_tool, map(conservative, functions)))
-            self._offers[key] = sent, tuple(request.tools)  # which keeps their ids from reuse
+            self._offers[key] = sent, tuple(request.tools)  # kept, so their ids are not reused
         return self._offers[key][0]
 
     def _limit(self, request: Request) -> int | None:
-        """The budget's limit, if the model takes one and might otherwise go past it."""
-        model, cap, wanted = self.provider.model, self.provider.cap, request.max_tokens
-        if wanted is None or cap not in type(model).model_fields:
+        """The limit to send for the reply. It is None if the model's own limit is enough."""
+        model, field, wanted = self.provider.model, self.provider.limit_field, request.max_tokens
+        if wanted is None or field not in type(model).model_fields:
             return None
         own = self.reply_limit
         return None if own and wanted >= own else max(1, min(wanted, own or USUAL_REPLY_LIMIT))
 
     @property
     def reply_limit(self) -> int | None:
-        """The model's own, if that is known."""
-        given = getattr(self.provider.model, self.provider.cap, None)
+        """The model's own limit on the tokens of a reply, if that is known."""
+        given = getattr(self.provider.model, self.provider.limit_field, None)
         return max(given or 0, 0) or self.provider.profile.get("max_output_tokens")
 
     def _secrets(self) -> list[str]:
@@ -246,10 +253,10 @@ class Client:
         return [key for key in keys if len(key) >= 6]
 
     def notice_truncation(self, request: Request, reply: AIMessage) -> None:
-        """Warn once of a server that drops the start of a long prompt and says nothing."""
+        """Warn once if the server seems to have silently dropped part of a long prompt."""
         read = reply.usage_metadata["input_tokens"] if reply.usage_metadata else 0
         sent = request.estimated_tokens
-        known = not request.attachments  # whose tokens are a rough guess
+        known = not request.attachments  # their tokens are only a rough guess
         if known and not self._warned and 0 < read < sent / 2 and sent - read > 1000:
             self._warned = True
             warnings.warn(
@@ -258,10 +265,6 @@ class Client:
                 "OLLAMA_CONTEXT_LENGTH) or set a smaller window=.",
                 stacklevel=2,
             )
-
-
-async def _read(reply: AIMessage, request: Request) -> Reading:
-    return await worked(len(str(reply.content)), request.read, reply)
 
 
 def _aliased(function: dict[str, Any]) -> dict[str, Any]:

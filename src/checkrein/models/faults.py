@@ -21,7 +21,8 @@ _OVERFLOW = re.compile(
     r"|超[过出][^，。]{0,12}(?:上下文|最大输入)",
     re.I,
 )
-# "Quota" and "billing" appear on both sides, so they count only when nothing clearer does.
+# "Quota" and "billing" appear in errors about credit and in errors about rates. So they count only
+# if no clearer word is found.
 _NO_CREDIT = re.compile(
     r"balance(?!r)|arrear|overdue|(?:out of|no|insufficient|enough|more) "
     r"(?:\w+ )?(?:credit|fund)|credits? (?:\w+ ){0,3}(?:exhausted|depleted|used up|too low)"
@@ -42,7 +43,8 @@ _QUOTA_GONE = re.compile(
     re.I,
 )
 _ASKED_WAIT = re.compile(r"(?:again|retry) (?:in|after) (\d+(?:\.\d+)?) ?(ms|s)", re.I)
-# What a server may demand or refuse, and how it says so. A request can be changed to suit.
+# A quirk is something that a server demands or refuses, and to which we can adapt a request.
+# `_QUIRKS` has the words by which a server's error shows each one.
 Quirk = Literal[
     "only streams",
     "no stream",
@@ -98,17 +100,21 @@ class BadEnvelope(ModelError):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["passing", "lasting", "overflow"]
+    kind: Literal["transient", "permanent", "overflow"]
     message: str
-    wait: float | None = None  # the least that the provider asks for
-    quirks: tuple[Quirk, ...] = ()  # which may explain it
-    of_content: bool = False  # an attachment may explain it
+    wait: float | None = None  # the shortest wait that the provider asks for, in seconds
+    quirks: tuple[Quirk, ...] = ()  # quirks that may be the cause
+    of_content: bool = False  # an attachment may be the cause
 
 
 def diagnose(
     error: BaseException, secrets: Sequence[str], settings: Mapping[str, str], began: bool
 ) -> Fault:
-    """`settings` names the `key` and the `address`. `began` is whether a 200 had come."""
+    """Classify an error and word it for the user, without any of the `secrets`.
+
+    `settings` names where the `key` and the `address` are set. `began` says whether the server had
+    already answered with HTTP 200.
+    """
     body = getattr(error, "body", None)
     if isinstance(body, dict) and isinstance(body.get("error"), dict):
         body = body["error"]
@@ -123,26 +129,26 @@ def diagnose(
     said = " ".join(_SECRET.sub("***", said[:2000]).split())[:300].rstrip(".")
     cause = f"HTTP {status}: {said}" if status else said
     if _out_of_credit(status, evidence, in_envelope):
-        return Fault("lasting", f"The account is out of credit ({cause}). Top it up.")
+        return Fault("permanent", f"The account is out of credit ({cause}). Top it up.")
     too_long = status == 413 or (status != 429 and _OVERFLOW.search(evidence))
     if too_long or isinstance(error, ContextOverflowError):
         message = f"The request is too long ({cause}). Set a smaller window=."
         return Fault("overflow", message, of_content=status == 413)
     if _unreachable(error):
-        return Fault("passing", f"{cause}. Check that the server is running and can be reached.")
+        return Fault("transient", f"{cause}. Check that the server is running and can be reached.")
     if status:
-        passing = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
+        transient = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
     elif in_envelope:
-        passing = not _PERMANENT.search(evidence)
+        transient = not _PERMANENT.search(evidence)
     else:
-        passing = isinstance(error, ModelError) and error.is_retryable
-    if passing:
-        of_content = status == 500 and bool(_MEDIA.search(evidence))  # as local servers refuse
-        return Fault("passing", f"{cause}.", _wait(error, evidence), of_content=of_content)
+        transient = isinstance(error, ModelError) and error.is_retryable
+    if transient:
+        of_content = status == 500 and bool(_MEDIA.search(evidence))  # as local servers do
+        return Fault("transient", f"{cause}.", _wait(error, evidence), of_content=of_content)
     advice = _advice(status, evidence).format_map(settings)
     of_content = status in (None, 400, 415, 422) or bool(_MEDIA.search(evidence))
     message = f"{cause}. {advice}".strip()
-    return Fault("lasting", message, quirks=_quirks(status, evidence), of_content=of_content)
+    return Fault("permanent", message, quirks=_quirks(status, evidence), of_content=of_content)
 
 
 def _quirks(status: int | None, evidence: str) -> tuple[Quirk, ...]:

@@ -1,4 +1,4 @@
-"""From what a user names as the model to a chat model, and what is known about one."""
+"""Builds a chat model from a name such as "openai:NAME", and describes a chat model."""
 
 import os
 import warnings
@@ -29,7 +29,7 @@ def resolve_model(spec: str | BaseChatModel) -> BaseChatModel:
         return spec
     if not isinstance(spec, str):
         raise UsageError(
-            f"A {type(spec).__name__} is no model. Pass {_FORMS}, or a LangChain chat model "
+            f"A {type(spec).__name__} is not a model. Pass {_FORMS}, or a LangChain chat model "
             "itself, without bind_tools() or with_retry()."
         )
     kind, _, name = (part.strip() for part in spec.partition(":"))
@@ -44,7 +44,7 @@ def resolve_model(spec: str | BaseChatModel) -> BaseChatModel:
         return TextProtocol(resolve_model(name))
     if kind and name and (model := _from_langchain(kind, name)):
         return model
-    raise UsageError(f"{spec!r} names no model. Use {_FORMS}, or a LangChain chat model.")
+    raise UsageError(f"{spec!r} is not a model's name. Use {_FORMS}, or a LangChain chat model.")
 
 
 def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
@@ -52,10 +52,10 @@ def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
 
     build = partial(init_chat_model, name, model_provider=kind)
     try:
-        model: BaseChatModel = build(**_reporting(kind))
+        model: BaseChatModel = build(**_gemini_options() if kind == "google_genai" else {})
         if provider_of(model) is Hosted and getattr(model, "max_retries", 0) != 0:
             model = build(max_retries=0)
-    except Exception as error:  # each provider's package has its own
+    except Exception as error:  # each provider's package has its own error classes
         if str(error).startswith("Unsupported provider"):
             return None
         # Pydantic's own text would quote the settings, and with them the key.
@@ -68,12 +68,11 @@ def _from_langchain(kind: str, name: str) -> BaseChatModel | None:
     return model
 
 
-def _reporting(kind: str) -> dict[str, Any]:
+def _gemini_options() -> dict[str, Any]:
     """Gemini's client can be given a hook only as it is built."""
     from checkrein.models.connections import OwnTransport, followed
 
-    hooked = followed() | {"transport": OwnTransport()}
-    return {"client_args": hooked} if kind == "google_genai" else {}
+    return {"client_args": followed() | {"transport": OwnTransport()}}
 
 
 def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
@@ -89,7 +88,9 @@ def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
             'OPENAI_BASE_URL to a server that needs none, or use the model "local".'
         )
     if not (key.isascii() and key.isprintable()):
-        raise CheckreinError("OPENAI_API_KEY holds characters that no key has. Copy it again.")
+        raise CheckreinError(
+            "OPENAI_API_KEY holds characters that are not valid in a key. Copy it again."
+        )
     from langchain_openai import ChatOpenAI
 
     model = ChatOpenAI(
@@ -97,7 +98,8 @@ def _endpoint(name: str, responses: bool | None) -> BaseChatModel:
         base_url=url.rstrip("/").removesuffix("/chat/completions") or "https://api.openai.com/v1",
         api_key=SecretStr(key or NO_KEY),
     )
-    return model.model_copy(update={"use_responses_api": responses})  # None is decided by us
+    # If `responses` is None, `OpenAI.origin` chooses the API for each request.
+    return model.model_copy(update={"use_responses_api": responses})
 
 
 def _is_http(url: str) -> bool:
@@ -124,7 +126,7 @@ def _warn_of_retries(model: BaseChatModel) -> None:
 
 
 def describe_model(model: BaseChatModel) -> dict[str, Any]:
-    """Its name, its provider and the sampling settings that are set, as JSON with no secret."""
+    """The model's name, provider and sampling settings, as JSON that holds no secret."""
     if (inner := wrapped(model)) is not model:
         return {**describe_model(inner), "protocol": "text"}
     names = (getattr(model, key, None) for key in ("model_name", "model", "model_id", "name"))
@@ -139,11 +141,9 @@ def describe_model(model: BaseChatModel) -> dict[str, Any]:
 
 def default_window(model: BaseChatModel) -> int:
     """The tokens that one request may hold, with room left for the reply."""
-    profile = model.profile or {}
-    context = getattr(wrapped(model), "num_ctx", None) or profile.get("max_input_tokens")
+    inner, profile = wrapped(model), model.profile or {}
+    context = getattr(inner, "num_ctx", None) or profile.get("max_input_tokens")
     if not context:
         return _UNKNOWN_WINDOW
-    reply = (
-        getattr(wrapped(model), "max_tokens", None) or profile.get("max_output_tokens") or context
-    )
+    reply = getattr(inner, "max_tokens", None) or profile.get("max_output_tokens") or context
     return context - min(reply, context // 4)

@@ -41,8 +41,11 @@ class Limit:
 
 @dataclass(frozen=True)
 class Service(Limit):
-    """A downstream system that tools share. After `failures` in a row it rests for `recovery`
-    seconds, and then one attempt probes it."""
+    """A system that several tools call, with a shared `Limit` and a circuit breaker.
+
+    After `failures` attempts in a row end in `timeout` or `unavailable`, its tools fail with
+    `circuit_open` for `recovery` seconds. Then one attempt tests it.
+    """
 
     name: str
     _: KW_ONLY
@@ -86,18 +89,21 @@ class Slot:
         granted = self.waiting[self] = Future[None]()
         self._admit([self])
         while not granted.done():
-            hung = Deadline(max(slot.due for slot in self._blockers()) + patience)
+            full, holders = self._blockers()
+            hung = Deadline(max(slot.due for slot in holders) + patience)
             if (left := min(hung, deadline).left()) <= 0:
-                raise ToolError("unavailable", "Earlier calls are still using the service.")
+                what = "the service" if full.startswith("service:") else "every place for this tool"
+                raise ToolError("unavailable", f"Earlier calls are still using {what}.")
             await ended(granted, min(left, patience))
 
-    def _blockers(self) -> list["Slot"]:
+    def _blockers(self) -> tuple[str, list["Slot"]]:
+        """The first limit that is full, and its holders."""
         for name, cap in self._caps.items():
             holders = self.taken.get(name, [])
             holders = [each for each in holders if not each._inner] if self._outer else holders
             if len(holders) >= cap:
-                return holders
-        return []
+                return name, holders
+        return "", []
 
     def release(self) -> None:
         self.waiting.pop(self, None)
@@ -116,7 +122,7 @@ class Slot:
 
     def _admit(self, slots: Iterable["Slot"]) -> None:
         for slot in [*slots]:
-            if not slot._blockers():
+            if not slot._blockers()[1]:
                 for name in slot._caps:
                     self.taken.setdefault(name, []).append(slot)
                 self.waiting.pop(slot).set_result(None)

@@ -1,4 +1,8 @@
-"""Replay: a stored thread through today's code, with no model, no tool and no effect."""
+"""Replay runs a stored thread through today's code, with no model, no tool and no effect.
+
+`recording` reads the thread from its journal, and `player` runs it again. The new run is then read
+as a recording too, and `comparing` finds the first difference between the two.
+"""
 
 import os
 from collections.abc import Mapping
@@ -14,22 +18,30 @@ from checkrein.evals.playback.comparing import (
     first_difference,
     pinned_changes,
 )
-from checkrein.evals.playback.files import from_text, read_recording, to_text
+from checkrein.evals.playback.files import from_text, to_text
 from checkrein.evals.playback.player import THREAD, Player
 from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
 from checkrein.runs.setup import Setup
 from checkrein.storage import Storage
+from checkrein.textfiles import read_text
 from checkrein.tools.paging import SMALL_PAGE
 from checkrein.trace.export import write_private
 
 
 @dataclass(frozen=True, repr=False)
 class Replay:
-    """It is true when today's code decides everything as the recorded run did."""
+    """The result of `replay`. It is true if today's code decides everything as recorded.
+
+    Attributes:
+        divergence: The first difference (`task`, `step`, `what`, `recorded`, `now`), or None.
+        changed: The recorded value and today's, for each pinned version that differs.
+        tasks: The number of recorded tasks.
+        steps: The number of recorded steps.
+    """
 
     divergence: Divergence | None
-    changed: Mapping[str, tuple[Any, Any]]  # the recorded value and today's, by pinned name
+    changed: Mapping[str, tuple[Any, Any]]
     tasks: int
     steps: int
     _agent: Agent[Any] = field(compare=False)
@@ -52,30 +64,40 @@ class Replay:
         return printable("\n".join(lines))
 
     def check(self) -> None:
-        """For a test: raises `AssertionError` with the whole report if it diverged."""
+        """Raise `AssertionError` with the whole report if the run diverged. Use it in tests."""
         __tracebackhide__ = True
         if self.divergence:
             raise AssertionError(repr(self))
 
     def save(self, path: str | os.PathLike[str], *, redact: bool = True) -> None:
-        """Write the recorded run as a case file, which `replay` takes in place of a thread."""
+        """Save the recorded run as a JSON file, which `replay` takes in place of a thread.
+
+        Raises:
+            CheckreinError: Redaction would change the run. Pass `redact=False` to save it as it is.
+        """
         text = to_text(self._recording, self._agent._setup.redactor() if redact else None)
-        found = (
-            _replay(self._agent, from_text(text, path), self._deps).divergence if redact else None
-        )
-        if redact and _place(found) != _place(self.divergence):
-            raise UsageError(
-                f"{path} was not saved, because the run depends on a value that redaction masks. "
-                "Record it with made-up data, or save it as it is with --unredacted "
-                f"(redact=False). Once redacted: {found or 'it no longer diverges.'}"
-            )
+        if redact:
+            found = _replay(self._agent, from_text(text, path), self._deps).divergence
+            if _place(found) != _place(self.divergence):
+                raise UsageError(
+                    f"{path} was not saved, because the run depends on a value that redaction "
+                    "masks. Record it with made-up data, or save it as it is with --unredacted "
+                    f"(redact=False). Once redacted: {found or 'it no longer diverges.'}"
+                )
         write_private(Path(path), text)
 
 
 def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = None) -> Replay:
-    """`source` is a thread in the agent's storage, or a case file: a path, or a name in `.json`."""
+    """Run a recorded thread through today's code. No model is asked and no tool runs.
+
+    Args:
+        agent: The agent as it is today.
+        source: A thread id in its storage, or a saved run: a `Path`, or a name ending in `.json`.
+        deps: For rules and checks that need dependencies.
+    """
     if is_file(source):
-        return _replay(agent, read_recording(source), deps)
+        path = Path(source).expanduser()
+        return _replay(agent, from_text(read_text(path), path), deps)
     return _replay(agent, load_recording(agent._setup.database, str(source)), deps)
 
 
@@ -90,7 +112,7 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
         for name, then, now in pinned_changes(task.pinned, agent._setup.pinned)
     }
     divergence, played = _play_all(agent._setup, recording, agent._setup.redactor(), deps)
-    # Masks change sizes, and with them what fits the window.
+    # Masks change what fits the window, so a redacted recording's context is not compared.
     for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
         if step := context_change(then, now):
             changed.setdefault("context", ("as recorded", f"another selection from step {step}"))
@@ -101,7 +123,7 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
 def _play_all(
     setup: Setup, recording: Recording, redact: Redactor, deps: Any
 ) -> tuple[Divergence | None, list[Task]]:
-    """The thread, and then each sub-agent's task by itself."""
+    """Replay the thread, and then each sub-agent's task by itself."""
     if any("page" not in task.pinned for task in recording.tasks):  # as in storage format 1
         setup = replace(setup, page=SMALL_PAGE)
     with Storage(None) as scratch:

@@ -1,7 +1,7 @@
-"""The one branch of a task's journal that replay follows.
+"""Picks the branch of a task's journal that replay follows.
 
-A journal can hold a step more than once: a crash or a rewind makes it run again, processes race,
-and a holder that was frozen writes late. Of each step, this keeps what the task went on from.
+A journal can hold a step more than once: after a crash or a rewind, when processes race, or when a
+frozen process writes late. Of each step, this keeps the records that the task continued from.
 """
 
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ from checkrein.state.journal import Record, reply_mark
 Entry = tuple[Record, Any]  # with its unredacted part
 
 
-def standing(
+def followed_branch(
     entries: Iterable[Entry], stop: Stop | None, agreed: Callable[[int], str | None]
 ) -> list[Entry]:
     """`stop` is the task's stored stop, and `agreed` gives the mark of a step's agreed reply."""

@@ -1,14 +1,12 @@
-"""A recording as a file that can be committed: redacted, yet still able to pass the gates.
+"""Saves a recording as a redacted file whose calls can still pass the gates, and reads it back.
 
-A plain mask would fail a schema that wants an address, and make two addresses one. So each email
-address and phone number gets a numbered mask, which reading turns into a made-up value.
+A plain mask would fail a schema that wants an address, and would make two addresses equal. So each
+email address and phone number gets a numbered mask, which is read back as a made-up value.
 """
 
 import json
-import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from langchain_core.messages import AIMessage, messages_from_dict
@@ -16,23 +14,22 @@ from pydantic import ValidationError
 
 from checkrein.errors import UsageError
 from checkrein.evals.playback.recording import Recording
+from checkrein.jsondata import Place, members
 from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
 from checkrein.state.history import RECEIPT
-from checkrein.textfiles import read_text
 from checkrein.trace.export import json_text
 
 FORMAT = 1
 _MADE_UP = {"email": "person{}@example.com", "phone": "138{:08}"}
 _NUMBERED = re.compile(r"\[redacted:(email|phone)_([a-j]{1,8})\]")
 _LETTERS, _DIGITS = "abcdefghij", "0123456789"  # a mask holds no digits
-# Parts of a message that give it its shape, and in which nobody speaks.
+# These fields of a message hold only structure, so they are not redacted.
 _FRAME = ("type", "id", "tool_call_id", "status", "artifact", "usage_metadata", RECEIPT)
 _SAID = (
     *("request", "instructions", "answer", "id", "tenant"),
     *("tool", "args", "data", "result", "message", "value"),
 )
-_Place = tuple[Any, Any]  # a container, and a key in it
 
 
 def to_text(recording: Recording, redact: Redactor | None) -> str:
@@ -49,8 +46,8 @@ def to_text(recording: Recording, redact: Redactor | None) -> str:
     return json_text(head | {"tasks": body["tasks"]}, indent=1) + "\n"
 
 
-def _said(task: dict[str, Any]) -> Iterator[_Place]:
-    """Wherever a user, a model or a tool has spoken. All the rest is the program's own."""
+def _said(task: dict[str, Any]) -> Iterator[Place]:
+    """Each place that holds text from a user, a model or a tool. Only these are redacted."""
     parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
     yield from ((each, "filename") for each in task.get("attachments", ()) if "filename" in each)
     for leg in task["legs"]:
@@ -63,15 +60,15 @@ def _said(task: dict[str, Any]) -> Iterator[_Place]:
     yield from ((part, name) for part in parts for name in _SAID if name in part)
 
 
-def _in_message(part: Any) -> Iterator[_Place]:
-    for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+def _in_message(part: Any) -> Iterator[Place]:
+    for key, item in members(part):
         if key == "artifact" and RECEIPT in part.get("response_metadata", ()):
             yield part, key  # a tool's own
         if key in _FRAME:
             continue
         if isinstance(item, str) or key in ("args", "arguments", "input"):
             yield part, key
-        elif isinstance(item, dict | list):
+        else:
             yield from _in_message(item)
 
 
@@ -107,7 +104,7 @@ def from_text(text: str, name: object) -> Recording:
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{name} is not JSON: {error}. {again}") from None
     if not isinstance(body, dict) or not isinstance(body.get("format"), int):
-        raise UsageError(f"{name} is no saved run, since it names no format. {again}")
+        raise UsageError(f"{name} is not a saved run: it has no format number. {again}")
     if body["format"] > FORMAT:
         raise UsageError(
             f"{name} is in format {body['format']}, and this checkrein reads up to {FORMAT}. "
@@ -126,7 +123,3 @@ def from_text(text: str, name: object) -> Recording:
     except (LookupError, TypeError, ValueError, AttributeError):
         raise UsageError(f"{name} holds a damaged message. {again}") from None
     return recording
-
-
-def read_recording(path: str | os.PathLike[str]) -> Recording:
-    return from_text(read_text(path), Path(path))
