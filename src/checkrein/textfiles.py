@@ -8,6 +8,8 @@ from checkrein.errors import UsageError
 
 MAX_BYTES = 50_000_000
 _LEAST_CONFIDENCE = 0.005  # chardet gives less to damaged text, which it would read as nonsense
+# Such lines say nothing about an encoding, and rows of numbers would drown a table's header.
+_PLAIN_LINE = re.compile(rb"^[\t\r -~]*\n", re.MULTILINE)
 
 
 def read_text(path: str | PathLike[str]) -> str:
@@ -29,7 +31,7 @@ def decode_text(data: bytes) -> str:
 
     data = re.sub(rb"\x1b\[[\d;]*m", b"", data)  # the colours of saved terminal output
     found = chardet.detect(
-        data,
+        _PLAIN_LINE.sub(b"", data),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         max_bytes=len(data) + 1,
         prefer_superset=True,

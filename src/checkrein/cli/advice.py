@@ -13,7 +13,10 @@ from checkrein.result import Result
 from checkrein.state.budget import Stop
 from checkrein.state.waits import Wait
 
-_AGAIN = ("agent", "docs", "model", "storage", "writes", "mcp", "user", "tenant", "role")
+_AGAIN = (
+    *("agent", "docs", "embeddings", "model", "storage", "writes", "mcp"),
+    *("user", "tenant", "role"),
+)
 
 
 class Advice:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
@@ -17,6 +18,8 @@ from checkrein.redaction import redact_text
 from checkrein.state.budget import RESUMABLE
 from checkrein.tools.gates import Writes
 from checkrein.trace.records import load_trace
+
+_QUIET_SECONDS = 5  # between two lines of progress
 
 
 def import_agent(reference: str) -> Agent[Any]:
@@ -63,7 +66,7 @@ def build_agent(flags: AgentFlags) -> Agent[Any]:
     # A model that the flag replaces needs no key.
     with without_model() if flags.model else nullcontext():
         own = import_agent(flags.agent) if flags.agent else None
-    tools = [_documents(flags.docs)] if flags.docs else []
+    tools = [_documents(flags.docs, flags.embeddings)] if flags.docs else []
     for server in flags.mcp or ():
         tools += mcp_tools(server, trusted=flags.trust_mcp)
     given = {"model": flags.model, "storage": flags.storage, "writes": flags.writes}
@@ -107,9 +110,17 @@ DOCS_INSTRUCTIONS = (
 )
 
 
-def _documents(folder: Path) -> Any:
+def _documents(folder: Path, embeddings: str | None) -> Any:
     from checkrein.tools.builtin import document_search, index_documents
 
-    report = index_documents(folder)
+    due = time.monotonic() + _QUIET_SECONDS
+
+    def progress(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            note(f"Indexing: {done:,} of {total:,}")
+            due = time.monotonic() + _QUIET_SECONDS
+
+    report = index_documents(folder, progress, embeddings=embeddings)
     note(str(report), "yellow" if report.skipped or not report.files else None)
-    return document_search(folder)
+    return document_search(folder, embeddings=embeddings)

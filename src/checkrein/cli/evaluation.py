@@ -33,6 +33,7 @@ def evaluate(
     agent: Agents = None,
     model: Models = None,
     docs: flag.Docs = None,
+    embeddings: flag.Embeddings = None,
     gate: Annotated[
         Path | None, Option(metavar="FILE", help="Thresholds. With none, every trial must pass.")
     ] = None,
@@ -58,7 +59,7 @@ def evaluate(
         raise UsageError(f"{cases} has no case {unknown!r}. {suggestion(unknown, ids[:200])}")
     out = out or _default_folder(cases)
     with output_diverted(as_json):
-        candidates = _candidates(agent or (), model or (), docs)
+        candidates = _candidates(agent or (), model or (), docs, embeddings)
         with _progress() as progress:
             report = evals.evaluate(
                 candidates,
@@ -84,7 +85,7 @@ def evaluate(
 
 
 def _candidates(
-    references: Sequence[str], models: Sequence[str], docs: Path | None
+    references: Sequence[str], models: Sequence[str], docs: Path | None, embeddings: str | None
 ) -> "dict[str, Agent[Any]]":
     from checkrein.cli.agents import build_agent
 
@@ -92,7 +93,7 @@ def _candidates(
         raise UsageError("Say what to evaluate: --agent FILE.py:NAME, or --docs DIR.")
     return {
         " on ".join(filter(None, [reference or str(docs), model])): build_agent(
-            flag.AgentFlags(docs, reference, model, storage=":memory:")
+            flag.AgentFlags(docs, embeddings, reference, model, storage=":memory:")
         )
         for reference in references or [""]
         for model in models or [""]

@@ -19,6 +19,15 @@ if TYPE_CHECKING:
 
 Thread = Annotated[str, Argument(metavar="THREAD", help="A thread id.")]
 Docs = Annotated[Path | None, Option("--docs", metavar="DIR", help="A folder to search.")]
+Embeddings = Annotated[
+    str | None,
+    Option(
+        "--embeddings",
+        envvar="CHECKREIN_EMBEDDINGS",
+        metavar="MODEL",
+        help="Search --docs by meaning too: local or PROVIDER:NAME.",
+    ),
+]
 Location = Annotated[
     str | None,
     Option("--storage", envvar="CHECKREIN_STORAGE", help="A SQLite file or PostgreSQL address."),
@@ -29,6 +38,7 @@ AsJson = Annotated[bool, Option("--json", help="Print only JSON on standard outp
 @dataclass(frozen=True)
 class AgentFlags:
     docs: Docs = None
+    embeddings: Embeddings = None
     agent: Annotated[
         str | None, Option("--agent", metavar="FILE.py:NAME", help="An Agent in a file or module.")
     ] = None

@@ -2,7 +2,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import docx
 import pytest
 
 from checkrein.tools.builtin import document_search, index_documents
@@ -42,14 +41,72 @@ def test_a_file_skipped_for_a_missing_extra_is_read_once_it_is_installed(folder,
     assert index_documents(folder).files == 1
 
 
-def test_word_headings_and_tables_are_kept(folder):
-    document = docx.Document()
-    document.add_heading("退货政策", 1)
-    cells = [cell for row in document.add_table(2, 2).rows for cell in row.cells]
-    for cell, text in zip(cells, ["商品", "天数", "水壶", "45"], strict=True):
-        cell.text = text
-    document.save(folder / "policy.docx")
-    assert best(folder, "水壶") == ("退货政策", "| 商品 | 天数 |\n| 水壶 | 45 |")
+def test_a_pdf_form_is_read_with_its_entries_and_notes(folder):
+    shutil.copy(SAMPLES / "form.pdf", folder)
+    text = "Warranty claim\nSerial number: KT-9052\nThe receipt is missing."
+    assert best(folder, "serial number") == ("page 1", text)
+
+
+def test_raised_and_lowered_digits_in_a_pdf_stay_so(folder):
+    shutil.copy(SAMPLES / "raised.pdf", folder)
+    assert best(folder, "limit") == ("page 1", "The limit is 10⁶ parts of CO₂ in 2031.")
+
+
+def test_scanned_pages_are_reported_to_the_user_and_the_model(folder):
+    shutil.copy(SAMPLES / "part-scan.pdf", folder)
+    skipped = {"part-scan.pdf": "it was read without what needs OCR on page 2, 3"}
+    assert index_documents(folder).skipped == skipped
+    assert document_search(folder).invoke({"query": "toaster"})["skipped"] == skipped
+    assert best(folder, "kettle") == ("page 1", "Kettles are covered for two years.")
+
+
+@pytest.mark.parametrize(
+    ("declared", "encoding", "text"),
+    [
+        ("euc-kr", "euc-kr", "반품"),
+        ("windows-1250", "cp1250", "żółć"),
+        ("gb2312", "gbk", "朱镕基的水壶"),
+        ("iso-8859-1", "cp1252", "“Pääsy” €5"),
+        ("no such name", "utf-8", "水壶"),
+        ("gbk", "utf-8-sig", "水壶"),
+        ("utf-16", "utf-16", "水壶"),
+    ],
+)
+def test_html_is_decoded_as_a_browser_does(folder, declared, encoding, text):
+    (folder / "a.html").write_text(f'<meta charset="{declared}"><p>Kettle {text}', encoding)
+    assert best(folder, "kettle") == (None, f"Kettle {text}")
+
+
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("10<sup>6</sup> of CO<sub>2</sub>", "10⁶ of CO₂"),
+        ("2<sup>n</sup> on the 1<sup>st</sup>", "2^(n) on the 1st"),
+        (
+            "<table><tr><td rowspan=2>North<td>Pot<tr><td>Pan<tr><td colspan=2>Any<td>7</table>",
+            "| North | Pot |\n| North | Pan |\n| Any | Any | 7 |",
+        ),
+    ],
+)
+def test_html_keeps_what_its_layout_means(folder, html, text):
+    (folder / "a.html").write_text(f"<h1>Kettles</h1>{html}")
+    assert best(folder, "kettle") == ("Kettles", text)
+
+
+def test_html_with_damaged_text_is_reported_and_not_read_as_nonsense(folder):
+    text = "退货政策：水壶可在30天内退货。".encode()
+    (folder / "a.html").write_bytes(b"<meta charset=utf-8><p>" + text + b"\xe9" + text)
+    assert "save it as UTF-8" in index_documents(folder).skipped["a.html"]
+
+
+def test_merged_cells_that_would_fill_the_memory_are_refused(folder):
+    (folder / "a.html").write_text("<table>" + "<tr><td rowspan=999 colspan=999>x" * 999)
+    assert "merged cells are too large" in index_documents(folder).skipped["a.html"]
+
+
+def test_a_stray_nul_byte_costs_nothing(folder):
+    (folder / "a.txt").write_bytes(b"Kettles can be returned\0 within 45 days.")
+    assert best(folder, "kettle") == (None, "Kettles can be returned within 45 days.")
 
 
 def test_html_is_read_as_a_visitor_sees_it(folder):
@@ -80,3 +137,16 @@ def test_html_with_endless_open_tags_is_still_read(folder):
 def test_a_csv_row_comes_with_its_column_names(folder, content, row):
     (folder / "a.csv").write_text(content, "utf-8-sig", newline="")
     assert best(folder, "kettle") == (f"row {row}", "item: kettle; price: 1,5")
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("Toaster,19.90\nKettle,24.50\n", "Kettle; 24.50"),
+        ("SKU-17,Toaster\nSKU-18,Kettle\n", "SKU-18; Kettle"),
+        ("Item,2030,2031\nKettle,7,9\n", "Item: Kettle; 2030: 7; 2031: 9"),
+    ],
+)
+def test_a_first_row_of_data_is_not_taken_for_column_names(folder, content, text):
+    (folder / "a.csv").write_text(content)
+    assert best(folder, "kettle") == ("row 2", text)

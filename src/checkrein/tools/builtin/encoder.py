@@ -1,6 +1,7 @@
 """Runs an embedding model of the ModernBERT kind with NumPy, which spares users PyTorch."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -22,7 +23,7 @@ DEFAULT = "ibm-granite/granite-embedding-311m-multilingual-r2"
 
 _MAX_TOKENS = 512
 _TOKENS = "embeddings.tok_embeddings.weight"
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": lambda x: x / 2 * (1 + np.tanh(0.7978846 * (x + 0.044715 * x * x * x))),
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
 }

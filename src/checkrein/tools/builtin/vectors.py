@@ -107,7 +107,8 @@ def _unit(embed: Callable[[], ArrayLike]) -> NDArray[np.float32]:
     except Exception as error:  # each provider has its own
         cause = redact_text(f"{type(error).__name__}: {error}")[:300]
         raise CheckreinError(f"The embedding model failed. {cause}") from error
-    return (vectors / lengths.clip(1e-9)).astype(np.float32)
+    vectors /= lengths.clip(1e-9)
+    return vectors
 
 
 def _write(db: sqlite3.Connection, statement: str, rows: Sequence[tuple[bytes, ...]]) -> None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from checkrein.textfiles import decode_text
 from checkrein.tools.builtin.formats.grid import Cell, unmerged
 from checkrein.tools.builtin.formats.scripts import shifted
 
@@ -82,13 +83,16 @@ def _parsed(html: bytes, check: Callable[[], None], charset: str | None) -> "Bea
     if html.count(b"<") > MAX_TAGS:
         raise ValueError(f"it has over {MAX_TAGS:,} tags; split it")
     with warnings.catch_warnings(action="ignore"):  # about input that looks like XML or a URL
-        return Soup(
+        soup = Soup(
             html,
             "html.parser",
             from_encoding=charset,
             exclude_encodings=LATIN_1,
             element_classes={Tag: CheckedTag},
         )
+    if soup.original_encoding not in (charset, soup.declared_html_encoding):
+        decode_text(html)  # the parser had to guess, and it never says that the text is damaged
+    return soup
 
 
 def _rows(table: "Tag", markdown: Callable[["Tag"], str]) -> list[list[Cell]]:

@@ -1,4 +1,4 @@
-"""Writes the files that `converters.py` reads, each with one thing that readers get wrong.
+"""Writes Word, Excel and PowerPoint files, each with one thing that readers get wrong.
 
 Needs python-docx, openpyxl, XlsxWriter, python-pptx and LibreOffice's `soffice`.
 """
