@@ -49,7 +49,7 @@ RIGHT = {
     "chinese-date": "2031年3月9日|2031-03-09",
     "duration": "36:00|1 days?,? 12:00",
     "zeros": "00042",
-    "rounded": r"0\.6*7",
+    "rounded": r"0\.6[67]",
     "sheets": r"(?s)价格.*水壶.*199",
     "chart": r"(?s)Kettle.*731",
     "form": "KT-9052",

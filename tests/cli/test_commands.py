@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from support.endpoint import Endpoint, calls, says
+from support.endpoint import Endpoint, Raw, calls, says
 from support.processes import COMMAND, checkrein, free_port
 from typer.testing import CliRunner
 
@@ -72,6 +72,23 @@ def test_run_searches_a_folder_and_shows_each_step(tmp_path):
         and "退货.txt" in ran.stderr
         and "photo.png" in ran.stderr
     )
+
+
+def test_docs_can_be_searched_by_meaning(tmp_path):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "a.md").write_text("# Pay\nOn the 28th.\n# Leave\nYou have 25 days.")
+
+    def serving(request):
+        if "input" not in request:
+            return searching(request)
+        texts = [request["input"]] if isinstance(request["input"], str) else request["input"]
+        vectors = [[0.1, float("Leave" in text or text == "vacation")] for text in texts]
+        return Raw({"data": [{"embedding": vector} for vector in vectors]})
+
+    flags = ["--docs", tmp_path / "docs", "--embeddings", "openai:any"]
+    with Endpoint(serving) as model:
+        ran = checkrein("run", "vacation", *flags, env=model.env())
+    assert (ran.returncode, ran.stdout) == (0, "You have 25 days.\n")
 
 
 def test_json_is_one_object_and_flags_decide_a_pause(sender, tmp_path):

@@ -104,6 +104,11 @@ def test_merged_cells_that_would_fill_the_memory_are_refused(folder):
     assert "merged cells are too large" in index_documents(folder).skipped["a.html"]
 
 
+def test_the_name_of_an_empty_column_is_not_lost(folder):
+    (folder / "a.csv").write_text("Kettle,Out of stock\nToaster,\n")
+    assert best(folder, "stock") == ("row 1", "Out of stock")
+
+
 def test_a_stray_nul_byte_costs_nothing(folder):
     (folder / "a.txt").write_bytes(b"Kettles can be returned\0 within 45 days.")
     assert best(folder, "kettle") == (None, "Kettles can be returned within 45 days.")

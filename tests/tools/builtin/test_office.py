@@ -73,6 +73,17 @@ def test_raised_and_lowered_digits_in_word_stay_so(folder):
     assert found(folder, "limit") == [(None, "Limit: 10⁶ of CO₂")]
 
 
+@pytest.mark.parametrize(
+    ("tag", "unread"),
+    [("m:oMath", "the layout of equations"), ("w:ruby", "words with phonetic guides")],
+)
+def test_what_word_cannot_give_as_text_is_reported(folder, tag, unread):
+    document = docx.Document()
+    document.add_paragraph("Kettles").runs[0].element.append(docx.oxml.OxmlElement(tag))
+    document.save(folder / "a.docx")
+    assert index_documents(folder).skipped == {"a.docx": f"it was read without {unread}"}
+
+
 def test_a_large_picture_in_word_is_reported(folder):
     picture = io.BytesIO()
     Image.new("L", (10, 14)).save(picture, "PNG")
@@ -92,6 +103,7 @@ def test_a_large_picture_in_word_is_reported(folder):
     [
         (0.075, "0.0%", "7.5%"),
         (1234.5, '"¥"#,##0.00', "¥1,234.50"),
+        ("Red\r\nor blue", "@", "Red or blue"),
         (42, "00000", "00042"),
         (datetime.date(2031, 3, 9), "yyyy-mm-dd", "2031-03-09"),
         (1.5, "[h]:mm:ss", "36:00:00"),
@@ -193,6 +205,14 @@ def test_a_small_file_that_unpacks_to_much_is_refused(folder, parts, cause):
         for name, content in parts.items():
             archive.writestr(name, content)
     assert cause in index_documents(folder).skipped["a.docx"]
+
+
+def test_a_long_text_in_many_cells_is_refused(folder):
+    with xlsxwriter.Workbook(folder / "a.xlsx") as book:
+        book.add_worksheet().write_column(0, 0, ["x" * 30_000] * 4_000)
+    assert index_documents(folder).skipped == {
+        "a.xlsx": "its cells hold over 100 MB of text; split it"
+    }
 
 
 def test_without_the_extra_the_report_names_it(folder, monkeypatch):

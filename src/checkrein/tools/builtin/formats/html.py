@@ -27,6 +27,8 @@ def html_text(
     """
     from markdownify import MarkdownConverter
 
+    if not html:
+        return ""  # the parser would log that it cannot decode it
     soup = _parsed(html, check, charset)
     for element in soup.select(_UNSEEN):
         check()

@@ -50,9 +50,9 @@ def read_office(data: bytes) -> Iterator[Passage | Unread]:
         raise ValueError("it needs a password" if locked else "it is damaged") from None
     yield from unread
     if kind == "ppt":
-        yield Unread("any charts, table layout and superscripts (save it as .pptx)")
+        yield Unread("charts, table layout and superscripts, if it has any (save it as .pptx)")
     elif kind == "xlsx" and not is_zip:
-        yield Unread("any hidden cells, notes and drawings (save it as .xlsx)")
+        yield Unread("hidden cells, notes and drawings, if it has any (save it as .xlsx)")
 
 
 def _text(data: bytes, kind: Literal["docx", "doc", "pptx", "ppt"]) -> Iterator[Passage | Unread]:
@@ -63,7 +63,8 @@ def _text(data: bytes, kind: Literal["docx", "doc", "pptx", "ppt"]) -> Iterator[
         html = re.sub("</?span[^>]*>", "", document.to_html())  # fonts, and most of the tags
         json.loads(document.to_ir_json(), object_hook=nodes.append)
     # A slide with no title does not belong under the title of the one before it.
-    for part in html.split("<hr />") if kind in ("pptx", "ppt") else [html]:
+    parts = html.split("<hr />") if kind in ("pptx", "ppt") else [html]
+    for part in parts:
         yield from from_markdown(html_text(part.encode(), charset="utf-8"))
     if any(map(_is_large_picture, nodes)):
         yield Unread("large pictures and embedded objects")
@@ -92,4 +93,5 @@ def _cell(cell: "anydoc.Cell") -> Cell:
 
 def _words(block: "anydoc.Block") -> str:
     marks = {True: "☑", False: "☐", None: " "}
-    return "".join(inline.text or marks[inline.checked] for inline in block.content or ())
+    text = "".join(inline.text or marks[inline.checked] for inline in block.content or ())
+    return re.sub("_x000[dD]_", "", text)  # how Excel stores the first half of a Windows line end

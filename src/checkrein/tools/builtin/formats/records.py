@@ -35,6 +35,10 @@ def record_passages(table: Iterable[tuple[str, list[str]]]) -> Iterator[Passage]
             pairs = zip_longest(names if at > header.start else [], cells, fillvalue="")
             line = "; ".join(f"{name}: {cell}" if name else cell for name, cell in pairs if cell)
             yield from (Passage(section, part) for part in pack([line]))
+    # The name of an empty column stands in no row, and it may be a value that looked like a name.
+    filled = {at for _, cells in rows[header.stop :] for at, cell in enumerate(cells) if cell}
+    if unused := [name for at, name in enumerate(names) if name and at not in filled]:
+        yield from (Passage(rows[header.start][0], part) for part in pack(["; ".join(unused)]))
 
 
 def _header(rows: list[list[str]]) -> tuple[range, list[str]]:
