@@ -104,6 +104,15 @@ def test_a_damaged_index_is_rebuilt(search, cache, damage):
     assert search("kettle")["passages"]
 
 
+def test_a_folder_that_the_first_release_indexed_is_read_again(folder, monkeypatch):
+    (folder / "a.md").write_text("Kettles.")
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "FORMAT", 1)
+        index_documents(folder)
+    assert index_documents(folder).read == 1
+    assert document_search(folder).invoke({"query": "kettle"})["passages"]
+
+
 def test_search_works_without_a_usable_cache(folder, cache):
     cache.write_text("a file where the folder should be")
     (folder / "a.md").write_text("Kettles.")

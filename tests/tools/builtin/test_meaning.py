@@ -1,6 +1,7 @@
 """Document search with an embedding model."""
 
 import json
+import math
 import sys
 
 import pytest
@@ -47,6 +48,11 @@ def test_a_passage_is_found_by_its_meaning_or_by_its_words(folder):
     search = document_search(folder, embeddings=Topics())
     assert first(search, "vacation") == "Leave"
     assert first(search, "XK-200") == "Laptop"
+
+
+def test_a_part_number_counts_for_more_than_a_near_meaning(folder):
+    search = document_search(folder, embeddings=Topics())
+    assert first(search, "Tell me which money sum covers one brand new XK-200") == "Laptop"
 
 
 def test_only_changed_passages_are_embedded_again(folder):
@@ -103,3 +109,14 @@ def test_a_local_model_finds_other_words_and_another_language(folder):
     search = document_search(folder, embeddings=SMALL)
     assert first(search, "How much vacation do I get?") == "Leave"
     assert first(search, "几号发工资？") == "Salary"
+
+
+@pytest.mark.real
+def test_the_local_model_gives_the_vectors_of_its_makers_library():
+    from checkrein.tools.builtin.encoder import load_encoder
+
+    texts = ["How much vacation do I get?", "几号发工资？"]
+    vectors = load_encoder(SMALL.removeprefix("local:")).embed_documents(texts)
+    starts = [value / math.hypot(*vector) for vector in vectors for value in vector[:3]]
+    expected = [-0.0265, 0.0022, -0.0009, -0.0022, -0.0037, -0.0349]  # from sentence-transformers
+    assert starts == pytest.approx(expected, abs=2e-4)

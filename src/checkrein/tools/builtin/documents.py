@@ -28,8 +28,8 @@ def document_search(
 ) -> StructuredTool:
     """The tool `search_documents`, which gives up to `passages` passages from `folder`.
 
-    The folder is indexed now; only files that changed since the last time are read.
-    It matches words. With `embeddings` it also matches meanings: give `"local"` for a model that
+    The folder is indexed now, and only files that changed since the last time are read. A search
+    matches words. With `embeddings` it also matches meanings: give `"local"` for a model that
     is downloaded once, `"local:NAME_OR_FOLDER"`, `"PROVIDER:NAME"` or LangChain's `Embeddings`.
     """
     if passages < 1:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from checkrein.errors import CheckreinError
 from checkrein.redaction import redact_text
 from checkrein.tools.builtin.passages import Hit, Passage
+from checkrein.tools.terms import terms
 
 MAX_PASSAGES = 200_000
 
@@ -23,7 +24,9 @@ CREATE TABLE IF NOT EXISTS vectors (model BLOB, text BLOB, vector BLOB, PRIMARY 
 # An `Embeddings` object has no name to go by, so a model is known by what it makes of this.
 _PROBE = "Which model is this? 这是哪个模型？"
 _BATCH = 10  # the most that some providers take at once
-_WORDS = 3.0  # standard deviations of similarity that a perfect match of the words is worth
+# In standard deviations of similarity: what a perfect match of the words is worth, and what it
+# is worth to hold a code from the query, since to a model all part numbers look alike.
+_WORDS, _CODE = 1.5, 4.0
 
 
 class Vectors:
@@ -57,8 +60,12 @@ class Vectors:
         similarity = matrix @ _unit(lambda: [self._embeddings.embed_query(query)])[0]
         # Each model has its own range of similarities, so they are measured by their spread.
         scores = (similarity - similarity.min()) / max(similarity.std(), 0.01)
-        words = {(hit.file, hit.passage): hit.score for hit in by_words}
-        scores += [_WORDS * words.get(place, 0.0) for place in places]
+        codes = {term for term in terms(query) if len(term) > 2 and any(map(str.isdigit, term))}
+        words = {
+            (file, passage): _WORDS * score + _CODE * bool(codes.intersection(terms(passage.text)))
+            for score, file, passage in by_words
+        }
+        scores += [words.get(place, 0.0) for place in places]
         return [Hit(float(scores[at]), *places[at]) for at in np.argsort(-scores)[:100]]
 
     def _stored(
