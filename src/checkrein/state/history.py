@@ -51,7 +51,9 @@ class Receipt(TypedDict, total=False):
 
 
 def receipt(message: BaseMessage) -> Receipt:
-    kept = message.response_metadata.get(RECEIPT) or getattr(message, "artifact", None)
+    if not isinstance(message, ToolMessage):
+        return {}
+    kept = message.response_metadata.get(RECEIPT) or message.artifact
     return cast(Receipt, kept if isinstance(kept, dict) and "task" in kept else {})
 
 
