@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import griffe
 import pytest
 from support.endpoint import Endpoint
 from support.manual import pages, program
@@ -48,3 +49,13 @@ def test_the_links_on_a_page_lead_somewhere(page):
         if anchor.startswith("checkrein."):  # made from a docstring, and checked by `make docs`
             continue
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_reference_shows_every_exported_name():
+    """The site leaves out a name that has no docstring, and gives no warning."""
+    package = griffe.load("checkrein", search_paths=[ROOT / "src"])
+    paths = re.findall(r"^::: checkrein\.?(.*)", text(ROOT / "docs/reference.md"), re.MULTILINE)
+    shown = [package[path] if path else package for path in paths]
+    names = [module[name] for module in shown if module.is_module for name in module.exports]
+    assert len(names) > 50
+    assert [name.path for name in (*shown, *names) if not name.docstring] == []

@@ -63,4 +63,6 @@ class StopEvent(Generic[OutputT]):
 
 
 Event = TextEvent | CallEvent | ResultEvent | StopEvent
+"""Any of these events. Its `type` is `"text"`, `"call"`, `"result"` or `"stop"`."""
+
 EventOf = TextEvent | CallEvent | ResultEvent | StopEvent[OutputT]  # of an agent with that output

@@ -24,10 +24,16 @@ from checkrein.state.tasks import find_tasks
 
 @dataclass(frozen=True)
 class Record:
+    """One thing that happened in a task.
+
+    `kind` says what it was, and `data` holds the details. `at` is the time when it ended, in
+    seconds since the epoch.
+    """
+
     task_id: str
     step: int
     kind: Kind
-    at: float  # seconds since the epoch, when the thing recorded ended
+    at: float
     data: dict[str, Any]
 
 
