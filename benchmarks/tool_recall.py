@@ -11,8 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-from checkrein.tools.catalog import ToolIndex
-from checkrein.tools.lint import description_warning, duplicate_warnings
+from checkrein.tools.declaration.lint import description_warning, duplicate_warnings
+from checkrein.tools.search.catalog import ToolIndex
 
 
 def main(folder: Path) -> None:

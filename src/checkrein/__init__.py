@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from checkrein.state.ledger import Action
     from checkrein.state.principal import Principal
     from checkrein.storage import Storage
-    from checkrein.tools.context import ToolContext
-    from checkrein.tools.declare import tool
-    from checkrein.tools.later import Later
+    from checkrein.tools.declaration.context import ToolContext
+    from checkrein.tools.declaration.declare import tool
+    from checkrein.tools.declaration.later import Later
     from checkrein.tools.limits import Limit, Service
     from checkrein.tools.values import Page
 
@@ -69,9 +69,9 @@ _HOMES = {
     "state.ledger": "Action",
     "state.principal": "Principal",
     "storage": "Storage",
-    "tools.context": "ToolContext",
-    "tools.declare": "tool",
-    "tools.later": "Later",
+    "tools.declaration.context": "ToolContext",
+    "tools.declaration.declare": "tool",
+    "tools.declaration.later": "Later",
     "tools.limits": "Limit Service",
     "tools.values": "Page",
 }

@@ -43,6 +43,7 @@ from checkrein.result import Result
 from checkrein.runs.opening import call_request
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import CAPACITY, Instructions, Setup, ToolChoice, fill_toolbox
+from checkrein.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
 from checkrein.state.budget import Budget
 from checkrein.state.caps import Spending
 from checkrein.state.ledger import Action
@@ -50,11 +51,10 @@ from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.records import Brief
 from checkrein.storage import Storage
 from checkrein.tools.approval import decisions_from
-from checkrein.tools.declare import Target, tool
+from checkrein.tools.declaration.declare import Target, tool
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Limit
-from checkrein.tools.paging import page_for
-from checkrein.tools.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
+from checkrein.tools.values.paging import page_for
 
 _TASK = "What to do, with all that it needs to know. It sees nothing else of this conversation."
 _KINDS = {

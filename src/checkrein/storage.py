@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.redaction import Redactor
+from checkrein.settings import COUNT, NONE, TEXT, check_settings, instance_of
 from checkrein.state import gauges, ledger
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
@@ -18,7 +19,6 @@ from checkrein.state.records import Settled
 from checkrein.state.tasks import TaskInfo, find_tasks, latest_tasks
 from checkrein.state.upgrade import adopt_old_tasks
 from checkrein.state.waits import OPEN, Wait, find_waits
-from checkrein.tools.settings import COUNT, NONE, TEXT, check_settings, instance_of
 from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
 

@@ -1,6 +1,6 @@
 import pytest
 
-from checkrein.tools.catalog import ToolIndex
+from checkrein.tools.search.catalog import ToolIndex
 
 
 def spec(name, description, **properties):

@@ -1,6 +1,6 @@
 import pytest
 
-from checkrein.tools.lint import description_warning, duplicate_warnings
+from checkrein.tools.declaration.lint import description_warning, duplicate_warnings
 
 
 def specs(**tools):

@@ -20,8 +20,8 @@ from support.agents import codes, results, scripted
 from checkrein import Page, ToolContext, tool
 from checkrein.testing import call
 from checkrein.tokens import estimate_tokens
-from checkrein.tools.paging import page
 from checkrein.tools.values import as_data, plain
+from checkrein.tools.values.paging import page
 
 ROWS = [{"order": n, "item": f"水壶 {n}"} for n in range(600)]
 

@@ -12,8 +12,8 @@ from checkrein.errors import ToolError
 from checkrein.models.reading.arguments import BadArguments, read_arguments
 from checkrein.state.history import History
 from checkrein.tools.checks import validate
-from checkrein.tools.contract import Contract
-from checkrein.tools.control import FINAL_ANSWER
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.control import FINAL_ANSWER
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Ready, Refused, Verdict, findings
 

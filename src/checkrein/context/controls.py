@@ -16,9 +16,9 @@ from checkrein.state.history import History, receipt
 from checkrein.state.results import whole_result
 from checkrein.state.schema import Plan
 from checkrein.state.store import TaskStore
-from checkrein.tools import control
-from checkrein.tools.paging import page
+from checkrein.tools.declaration import control
 from checkrein.tools.scope import Outcome
+from checkrein.tools.values.paging import page
 
 _ENDINGS = {
     control.REFUSE.name: Stop.refused,

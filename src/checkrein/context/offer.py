@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History
 from checkrein.state.principal import Principal
-from checkrein.tools.control import FINAL_ANSWER, FIND_TOOLS
+from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS
 from checkrein.tools.toolbox import RELEVANT, Toolbox
 
 

@@ -18,7 +18,7 @@ from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History
 from checkrein.state.schema import Plan, Task
 from checkrein.tokens import estimate_tokens
-from checkrein.tools.control import FINAL_ANSWER, READ_RESULT
+from checkrein.tools.declaration.control import FINAL_ANSWER, READ_RESULT
 
 _FRAME = 20  # tokens of a chat template around the instructions and the notes
 

@@ -13,8 +13,8 @@ from checkrein.errors import UsageError
 from checkrein.evals.casefiles import JSON_LINES, parse_cases
 from checkrein.jsondata import leaves
 from checkrein.textfiles import read_text
-from checkrein.tools import control
-from checkrein.tools.contract import Contract
+from checkrein.tools.declaration import control
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.values import embedded_json
 from checkrein.trace.records import Trace
 

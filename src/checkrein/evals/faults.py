@@ -13,12 +13,12 @@ from checkrein.errors import ToolError
 from checkrein.evals.cases import Fault
 from checkrein.jsondata import leaf_places
 from checkrein.state.ledger import Action
-from checkrein.tools.context import ToolContext
-from checkrein.tools.contract import Contract
-from checkrein.tools.returns import parted
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.execution.world import RealWorld
 from checkrein.tools.scope import Job, Scope
 from checkrein.tools.values import dumps, embedded_json, plain
-from checkrein.tools.world import RealWorld
+from checkrein.tools.values.returns import parted
 
 SHADOW_RESULT = "done"
 OVERSIZED = 500_000  # characters

@@ -17,8 +17,8 @@ from checkrein.runs.setup import Setup
 from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped
 from checkrein.state.gauges import check_halt
 from checkrein.state.tasks import outside_tool
+from checkrein.tools.execution.recovery import writes_so_far
 from checkrein.tools.gates import Writes
-from checkrein.tools.recovery import writes_so_far
 from checkrein.tools.scope import Job
 
 MAX_DEPTH = 4  # sub-agents, one inside the other

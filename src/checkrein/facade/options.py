@@ -14,9 +14,9 @@ from checkrein.errors import UsageError
 from checkrein.facade.driver import REQUEST
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import INSTRUCTIONS, Instructions, Setup, ToolChoice
+from checkrein.settings import NONE, check_settings, instance_of
 from checkrein.state.budget import Budget
 from checkrein.state.principal import Principal
-from checkrein.tools.settings import NONE, check_settings, instance_of
 
 Task = str | Sequence[str | dict[str, Any]]
 _CONFIG = ("callbacks", "tags", "metadata", "run_name", "run_id", "configurable")

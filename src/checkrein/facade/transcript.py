@@ -21,7 +21,7 @@ from checkrein.state.history import (
 )
 from checkrein.state.schema import State
 from checkrein.state.waits import Wait, find_waits
-from checkrein.tools.control import FINAL_ANSWER
+from checkrein.tools.declaration.control import FINAL_ANSWER
 from checkrein.trace.story import as_text
 
 Questions = dict[str, list[Wait]]

@@ -17,7 +17,7 @@ from checkrein.state.budget import Budget
 from checkrein.state.ledger import Action
 from checkrein.state.principal import Principal
 from checkrein.storage import Storage
-from checkrein.tools.declare import Target
+from checkrein.tools.declaration.declare import Target
 from checkrein.tools.gates import Writes
 
 

@@ -31,7 +31,7 @@ from checkrein.state.waits import Wait
 from checkrein.tools import approval
 from checkrein.tools.executor import Finished, first_stop
 from checkrein.tools.scope import Outcome
-from checkrein.tools.values import MAX_CHARACTERS
+from checkrein.tools.values import LARGEST_RESULT
 from checkrein.tools.verdicts import Verdict, dump, load_verdict
 from checkrein.tools.waits import deliver
 
@@ -41,7 +41,7 @@ _BRANCHES = Turns()  # those of one task spend its calls, and write, one at a ti
 class _Whole:
     """The executor's `Conversation`. The graph's own model has no `read_result`, so no paging."""
 
-    limit = 2 * MAX_CHARACTERS
+    limit = 2 * LARGEST_RESULT
 
     def page(self, tool: str) -> int:
         return self.limit

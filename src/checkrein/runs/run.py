@@ -43,8 +43,8 @@ from checkrein.state.schema import CALL, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
 from checkrein.timing import Deadline
+from checkrein.tools.approval.decisions import Approvals
 from checkrein.tools.checks import awaited_hook, call_hook
-from checkrein.tools.decisions import Approvals
 from checkrein.tools.executor import Executor
 from checkrein.tools.limits import Limit
 from checkrein.tools.origins import Origins

@@ -17,17 +17,7 @@ from checkrein.models.allowance import Caps, checked_caps
 from checkrein.models.lineup import Lineup
 from checkrein.models.request import Asker
 from checkrein.redaction import Redactor
-from checkrein.state.budget import Budget
-from checkrein.state.database import Database
-from checkrein.state.journal import Listener
-from checkrein.state.ledger import Action
-from checkrein.state.principal import Principal
-from checkrein.tools import control
-from checkrein.tools.declare import Target
-from checkrein.tools.gates import Writes
-from checkrein.tools.limits import Limit
-from checkrein.tools.paging import SMALL_PAGE
-from checkrein.tools.settings import (
+from checkrein.settings import (
     COUNT,
     FLAG,
     NONE,
@@ -36,8 +26,18 @@ from checkrein.tools.settings import (
     function_of,
     instance_of,
 )
+from checkrein.state.budget import Budget
+from checkrein.state.database import Database
+from checkrein.state.journal import Listener
+from checkrein.state.ledger import Action
+from checkrein.state.principal import Principal
+from checkrein.tools.declaration import control
+from checkrein.tools.declaration.declare import Target
+from checkrein.tools.execution.world import RealWorld, World
+from checkrein.tools.gates import Writes
+from checkrein.tools.limits import Limit
 from checkrein.tools.toolbox import Toolbox
-from checkrein.tools.world import RealWorld, World
+from checkrein.tools.values.paging import SMALL_PAGE
 from checkrein.trace.records import announce
 
 CAPACITY = 1_000

@@ -10,12 +10,12 @@ from typing import Any
 
 from checkrein.concurrency import Started, ended, spare_loop, spawn
 from checkrein.errors import ToolError
+from checkrein.settings import takes
 from checkrein.state.budget import Stopped, exhausted
 from checkrein.timing import Deadline
 from checkrein.tools.arguments import Values
-from checkrein.tools.contract import Contract, Judge
+from checkrein.tools.declaration.contract import Contract, Judge
 from checkrein.tools.scope import Scope
-from checkrein.tools.settings import takes
 
 _GRACE = 0.25  # seconds past the deadline, so that a reply which came just in time is still judged
 

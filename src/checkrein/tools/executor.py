@@ -22,16 +22,16 @@ from checkrein.state.schema import Task
 from checkrein.state.tasks import note_outside
 from checkrein.state.waits import ask_again, in_doubt
 from checkrein.tools.arguments import Values
-from checkrein.tools.dispatch import Conversation, Dispatch
+from checkrein.tools.execution.dispatch import Conversation, Dispatch
+from checkrein.tools.execution.recovery import late_results, recorded_result
+from checkrein.tools.execution.results import shape
+from checkrein.tools.execution.world import World
 from checkrein.tools.gates import Gates, Situation, Writes, twin_of
 from checkrein.tools.observers import observed
-from checkrein.tools.recovery import late_results, recorded_result
-from checkrein.tools.results import shape
 from checkrein.tools.scope import Outcome, Scope
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.verdicts import Call, Judged, Verdict
 from checkrein.tools.waits import waits_by_ticket
-from checkrein.tools.world import World
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from checkrein.state.tasks import outside_tool
 from checkrein.state.waits import Wait
 from checkrein.tools.arguments import Values, fingerprint
 from checkrein.tools.checks import authorise, check_rule, holds, validate
-from checkrein.tools.contract import Contract
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.origins import SENSITIVE
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Awaiting, Call, Intent, Ready, Refused, Verdict, findings

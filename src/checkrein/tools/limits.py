@@ -16,11 +16,11 @@ from typing import Any, ClassVar
 
 from checkrein.concurrency import at_fork, ended
 from checkrein.errors import StorageError, ToolError
+from checkrein.settings import COUNT, NONE, PERIOD, SECONDS, TEXT, check_settings
 from checkrein.state import gauges
 from checkrein.state.database import Database
 from checkrein.state.store import TaskStore
 from checkrein.timing import Deadline
-from checkrein.tools.settings import COUNT, NONE, PERIOD, SECONDS, TEXT, check_settings
 
 _HELD = 10.0  # seconds for which a turn that is not yet stamped keeps its place
 _TICK = 0.002  # SQLite's clock counts whole milliseconds, so a stamp could be early by one

@@ -12,7 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 
 from checkrein.activity import during
 from checkrein.callbacks import hush, listeners, only, unavoidable
-from checkrein.tools.contract import Contract
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.verdicts import Call
 
 

@@ -17,9 +17,9 @@ from checkrein.state.origins import OriginIndex
 from checkrein.state.results import whole_result
 from checkrein.state.schema import Origin
 from checkrein.tools.arguments import Values
-from checkrein.tools.contract import Contract
-from checkrein.tools.control import READ_RESULT
-from checkrein.tools.schemas import key_names
+from checkrein.tools.arguments.schemas import key_names
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.control import READ_RESULT
 from checkrein.tools.values import dumps, embedded_json
 
 USER = "the user's words"

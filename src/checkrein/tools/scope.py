@@ -15,8 +15,8 @@ from checkrein.state.principal import Principal
 from checkrein.state.store import TaskStore
 from checkrein.timing import Deadline
 from checkrein.tools.arguments import Values
-from checkrein.tools.context import ToolContext
-from checkrein.tools.contract import Contract
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.limits import Limit
 from checkrein.tools.origins import Origins
 from checkrein.tools.values import is_empty

@@ -11,13 +11,13 @@ from checkrein.errors import UsageError
 from checkrein.state.history import receipt
 from checkrein.state.principal import Principal
 from checkrein.tokens import estimate_tokens
-from checkrein.tools.catalog import ToolIndex
-from checkrein.tools.contract import Contract
-from checkrein.tools.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
-from checkrein.tools.declare import DeclaredTool, Target, check_name, contract_of
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
+from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name, contract_of
+from checkrein.tools.declaration.lint import duplicate_warnings
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Service
-from checkrein.tools.lint import duplicate_warnings
+from checkrein.tools.search.catalog import ToolIndex
 from checkrein.tools.values import dumps
 
 RELEVANT = 10  # tools offered for the task's words, and again for those used or found lately

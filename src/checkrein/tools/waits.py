@@ -14,8 +14,8 @@ from checkrein.state.history import History, receipt
 from checkrein.state.store import TaskStore
 from checkrein.state.waits import OPEN, Wait, close_wait, find_waits, move_waits, open_wait
 from checkrein.tools.checks import call_hook
-from checkrein.tools.contract import Contract
-from checkrein.tools.later import Interrupted, Later
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.later import Interrupted, Later
 from checkrein.tools.scope import Scope
 from checkrein.tools.values import plain
 from checkrein.tools.verdicts import Awaiting, Refused, Verdict, dump, findings, load_verdict

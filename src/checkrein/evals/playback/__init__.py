@@ -25,7 +25,7 @@ from checkrein.redaction import Redactor, printable
 from checkrein.runs.setup import Setup
 from checkrein.storage import Storage
 from checkrein.textfiles import read_text
-from checkrein.tools.paging import SMALL_PAGE
+from checkrein.tools.values.paging import SMALL_PAGE
 from checkrein.trace.export import write_private
 
 

@@ -29,13 +29,13 @@ from checkrein.state.tasks import TaskInfo, check_owner, note_outside
 from checkrein.state.waits import close_wait, find_waits, open_wait
 from checkrein.storage import Storage
 from checkrein.tools.approval import read_decisions
-from checkrein.tools.later import Interrupted, Later
+from checkrein.tools.declaration.later import Interrupted, Later
+from checkrein.tools.execution.writes import unknown
 from checkrein.tools.origins import USER
 from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
 from checkrein.tools.verdicts import Judged, load
 from checkrein.tools.waits import wait_of
-from checkrein.tools.writes import unknown
 from checkrein.trace.records import PASSED
 
 THREAD = "replay"

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from checkrein.errors import ToolError
-from checkrein.tools.declare import tool
+from checkrein.tools.declaration.declare import tool
 
 MAX_LENGTH = 2_000
 MAX_DIGITS = 1_000

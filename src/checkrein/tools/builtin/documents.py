@@ -10,8 +10,8 @@ from langchain_core.tools import StructuredTool
 from checkrein.errors import ToolError, UsageError
 from checkrein.redaction import printable
 from checkrein.tools.builtin.index import Hit, Index, IndexReport, Progress
-from checkrein.tools.declare import tool
-from checkrein.tools.terms import terms
+from checkrein.tools.declaration.declare import tool
+from checkrein.tools.search.terms import terms
 
 log = logging.getLogger("checkrein")
 

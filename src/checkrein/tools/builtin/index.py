@@ -20,8 +20,8 @@ from typing import NamedTuple, TypeVar
 from checkrein.errors import StorageError
 from checkrein.tools.builtin.folders import File, read, scan
 from checkrein.tools.builtin.passages import Passage
-from checkrein.tools.ranking import Ranking, rarity
-from checkrein.tools.terms import STEMMER, is_character, terms
+from checkrein.tools.search.ranking import Ranking, rarity
+from checkrein.tools.search.terms import STEMMER, is_character, terms
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]

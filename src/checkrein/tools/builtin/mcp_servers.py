@@ -15,8 +15,8 @@ from checkrein.concurrency import Started, ended, spare_loop
 from checkrein.errors import ToolError, UsageError, missing_extra
 from checkrein.redaction import printable
 from checkrein.timing import Deadline
-from checkrein.tools.context import ToolContext
-from checkrein.tools.declare import tool
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.declare import tool
 from checkrein.tools.values import embedded_json
 
 if TYPE_CHECKING:

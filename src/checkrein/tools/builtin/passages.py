@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from checkrein.tools.terms import CJK
+from checkrein.tools.search.terms import CJK
 
 # In UTF-8 bytes, which follow tokens in Chinese and English alike: at most about 200 tokens.
 SIZE = 600

@@ -1,7 +1,7 @@
 """Lets the model ask the user something in the middle of a task."""
 
-from checkrein.tools.declare import tool
-from checkrein.tools.later import Later
+from checkrein.tools.declaration.declare import tool
+from checkrein.tools.declaration.later import Later
 
 
 @tool(effect="read")

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.tools import StructuredTool
 
 from checkrein.errors import ToolError, UsageError, missing_extra
-from checkrein.tools.declare import tool
+from checkrein.tools.declaration.declare import tool
 
 MAX_CODE = 50_000
 MAX_OUTPUT = 100_000

@@ -18,7 +18,7 @@ from checkrein.errors import CheckreinError, ToolError
 from checkrein.textfiles import decode_text
 from checkrein.tools.builtin.formats import html_text, pdf_pages
 from checkrein.tools.builtin.hosts import AllowList, port_of
-from checkrein.tools.declare import tool
+from checkrein.tools.declaration.declare import tool
 from checkrein.tools.faults import classify
 
 MAX_REDIRECTS = 5

@@ -17,13 +17,13 @@ from checkrein.state.waits import Wait
 from checkrein.tools import waits
 from checkrein.tools.arguments import Values
 from checkrein.tools.checks import authorise, check_rule, holds, validate
+from checkrein.tools.declaration.later import Later
+from checkrein.tools.execution.world import World
+from checkrein.tools.execution.writes import unknown
 from checkrein.tools.gates import LATER, Writes, check_in_turn
-from checkrein.tools.later import Later
 from checkrein.tools.scope import Job, Outcome, Scope
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.verdicts import Intent, Refused, Verdict
-from checkrein.tools.world import World
-from checkrein.tools.writes import unknown
 
 _CODES: dict[Stop, Code] = {
     Stop.outcome_unknown: "outcome_unknown",

@@ -11,9 +11,9 @@ from checkrein.state.history import Receipt, with_artifact
 from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
 from checkrein.tokens import estimate_tokens
-from checkrein.tools.paging import page
 from checkrein.tools.scope import Outcome
-from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, as_data, dumps
+from checkrein.tools.values import LARGEST_RESULT, TOO_LARGE, as_data, dumps
+from checkrein.tools.values.paging import page
 from checkrein.tools.verdicts import Judged
 
 _MESSAGE_CHARACTERS = 1_000
@@ -68,7 +68,7 @@ def _bounded(
     if isinstance(data, dict) and data.keys() == {"items", "page"}:
         facts["covers"] = str(data["page"].get("covers")) if isinstance(data["page"], dict) else ""
     body = dumps(data)
-    if len(body) > MAX_CHARACTERS:
+    if len(body) > LARGEST_RESULT:
         if judged.intent:  # the write has happened, and must not look like a failure
             return {"data": None, "note": "Done. Its result was too large to keep."}
         outcome.error = ToolError("too_large", TOO_LARGE)

@@ -12,10 +12,10 @@ from typing import Any
 from pydantic_core import from_json
 
 from checkrein.labels import named
-from checkrein.tools.shapes import key_text, simpler, with_names
+from checkrein.tools.values.shapes import key_text, simpler, with_names
 
-MAX_CHARACTERS = 32_000_000  # of a result, written as JSON
-TOO_LARGE = f"The result is over {MAX_CHARACTERS:,} characters. Ask for less."
+LARGEST_RESULT = 32_000_000  # characters, written as JSON
+TOO_LARGE = f"The result is over {LARGEST_RESULT:,} characters. Ask for less."
 _MAX_DEPTH = 100
 _MESSAGE = 2_000  # characters; a longer text is data, and no message in place of the records
 _CUT_OFF = "(the rest was not read)"
@@ -68,7 +68,7 @@ class _Reading:
     """The conversion of one result, which ends at the size limit however long the result is."""
 
     def __init__(self) -> None:
-        self._left = MAX_CHARACTERS
+        self._left = LARGEST_RESULT
         self._given_up = given_up.get() or threading.Event()
 
     def taken(self, items: Iterable[Any]) -> Iterator[Any]:

@@ -25,9 +25,10 @@ from checkrein.state.budget import Usage
 from checkrein.state.gauges import check_halt
 from checkrein.state.schema import CALL
 from checkrein.timing import backoff
+from checkrein.tools.declaration.injection import runtime
+from checkrein.tools.declaration.later import Later, interruption
+from checkrein.tools.execution.refusals import is_refusal, refusal
 from checkrein.tools.faults import classify
-from checkrein.tools.injection import runtime
-from checkrein.tools.later import Later, interruption
 from checkrein.tools.limits import (
     POOL,
     Slot,
@@ -37,11 +38,10 @@ from checkrein.tools.limits import (
     report_health,
     thread_limits,
 )
-from checkrein.tools.refusals import is_refusal, refusal
-from checkrein.tools.returns import parted, storable
 from checkrein.tools.scope import Job
-from checkrein.tools.shapes import with_names
-from checkrein.tools.values import MAX_CHARACTERS, TOO_LARGE, dumps, given_up, plain
+from checkrein.tools.values import LARGEST_RESULT, TOO_LARGE, dumps, given_up, plain
+from checkrein.tools.values.returns import parted, storable
+from checkrein.tools.values.shapes import with_names
 
 _LEAST_USEFUL = 0.25  # seconds; a retry that would have less is not started
 
@@ -168,7 +168,7 @@ class Attempt:
             size += 1 + len(dumps(item))
             if self._context.cancelled.is_set() or self._deadline.left() <= 0:
                 raise self._timeout()
-            if size > MAX_CHARACTERS:
+            if size > LARGEST_RESULT:
                 raise ToolError("outcome_unknown" if self._key else "too_large", TOO_LARGE)
             return item
 

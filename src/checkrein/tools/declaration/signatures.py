@@ -13,10 +13,10 @@ from pydantic_core import SchemaError
 
 from checkrein.errors import UsageError
 from checkrein.tools.arguments import Arguments, not_json
-from checkrein.tools.context import ToolContext
-from checkrein.tools.contract import Contract
-from checkrein.tools.injection import Injected, injected, injected_values
-from checkrein.tools.returns import refuse_commands
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.injection import Injected, injected, injected_values
+from checkrein.tools.values.returns import refuse_commands
 
 Schema = type[BaseModel] | dict[str, Any]
 

@@ -13,7 +13,7 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from checkrein.tools.forms import fields_of, nodes, normal, opened, spellings, unwrapped
+from checkrein.tools.arguments.forms import fields_of, nodes, normal, opened, spellings, unwrapped
 
 Pair = tuple[tuple[Any, ...], Any, Any]  # a path, the JSON there, and the value that it became
 

@@ -15,17 +15,22 @@ from pydantic import Field
 from checkrein.concurrency import Started, on_thread, spare_loop
 from checkrein.errors import UsageError
 from checkrein.redaction import hidden_in
+from checkrein.settings import NONE, TEXT, Kind, check_settings
 from checkrein.tools.arguments import Arguments
-from checkrein.tools.context import ToolContext
-from checkrein.tools.contract import Contract, Effect, Options
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.contract import Contract, Effect, Options
+from checkrein.tools.declaration.foreign import from_langchain
+from checkrein.tools.declaration.injection import injected_values, runtime
+from checkrein.tools.declaration.lint import description_warning
+from checkrein.tools.declaration.signatures import (
+    Schema,
+    from_function,
+    is_model,
+    refuse_unbound_method,
+)
 from checkrein.tools.faults import Explained
-from checkrein.tools.foreign import from_langchain
-from checkrein.tools.injection import injected_values, runtime
 from checkrein.tools.limits import Service
-from checkrein.tools.lint import description_warning
-from checkrein.tools.returns import WithArtifact
-from checkrein.tools.settings import NONE, TEXT, Kind, check_settings
-from checkrein.tools.signatures import Schema, from_function, is_model, refuse_unbound_method
+from checkrein.tools.values.returns import WithArtifact
 
 Target = Callable[..., Any] | BaseTool
 

@@ -7,13 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from checkrein.digests import digest
 from checkrein.errors import UsageError
-from checkrein.state.principal import Principal, as_names
-from checkrein.tools.arguments import Arguments
-from checkrein.tools.context import ToolContext
-from checkrein.tools.injection import FROM_GRAPH, Injected
-from checkrein.tools.limits import Service
-from checkrein.tools.schemas import declares
-from checkrein.tools.settings import (
+from checkrein.settings import (
     COUNT,
     FLAG,
     NAMES,
@@ -25,6 +19,12 @@ from checkrein.tools.settings import (
     hook_of,
     instance_of,
 )
+from checkrein.state.principal import Principal, as_names
+from checkrein.tools.arguments import Arguments
+from checkrein.tools.arguments.schemas import declares
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
+from checkrein.tools.limits import Service
 
 Effect = Literal["read", "write"]
 Args = dict[str, Any]

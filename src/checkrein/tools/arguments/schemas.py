@@ -14,7 +14,7 @@ import referencing
 import regex
 
 from checkrein.errors import ToolError, UsageError
-from checkrein.tools.forms import is_endless, nodes, normal
+from checkrein.tools.arguments.forms import is_endless, nodes, normal
 
 _MATCH_SECONDS = 0.5
 _LEAST_SECONDS = 1.0  # for all checks of one call, which get more for longer arguments

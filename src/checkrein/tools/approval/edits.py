@@ -5,9 +5,9 @@ from typing import Any
 
 from checkrein.digests import digest
 from checkrein.errors import ToolError
+from checkrein.tools.arguments.forms import nodes, normal
 from checkrein.tools.checks import validate
-from checkrein.tools.contract import Contract
-from checkrein.tools.forms import nodes, normal
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.scope import Scope
 
 Leaf = tuple[tuple[str, ...], str]  # the path of a scalar, and its key

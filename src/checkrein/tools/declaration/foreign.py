@@ -15,14 +15,21 @@ from langchain_core.utils.pydantic import get_fields
 from pydantic import BaseModel, create_model
 
 from checkrein.tools.arguments import Arguments
-from checkrein.tools.context import ToolContext
-from checkrein.tools.contract import Contract
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.injection import EMPTY, Injected, injected, injected_values
+from checkrein.tools.declaration.later import Later
+from checkrein.tools.declaration.signatures import (
+    Schema,
+    from_function,
+    hints,
+    is_context,
+    is_model,
+    returned,
+)
 from checkrein.tools.faults import Explained
-from checkrein.tools.injection import EMPTY, Injected, injected, injected_values
-from checkrein.tools.later import Later
 from checkrein.tools.observers import as_this_run
-from checkrein.tools.returns import WithArtifact, refuse_commands
-from checkrein.tools.signatures import Schema, from_function, hints, is_context, is_model, returned
+from checkrein.tools.values.returns import WithArtifact, refuse_commands
 
 
 def from_langchain(foreign: BaseTool, schema: Schema | None) -> Contract:

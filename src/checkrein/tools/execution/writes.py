@@ -20,10 +20,10 @@ from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.ledger import Action, Status
-from checkrein.tools.attempt import Attempt, pause_for_retry
 from checkrein.tools.checks import ask_hook, authorise
-from checkrein.tools.contract import Contract
-from checkrein.tools.later import Later
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.later import Later
+from checkrein.tools.execution.attempt import Attempt, pause_for_retry
 from checkrein.tools.scope import Job, Scope
 from checkrein.tools.values import plain
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from checkrein.tools.terms import terms
+from checkrein.tools.search.terms import terms
 
 MAX_WARNINGS = 10
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from checkrein.tools.arguments import Arguments
-from checkrein.tools.contract import Contract
+from checkrein.tools.declaration.contract import Contract
 
 
 class _ReadResult(BaseModel):

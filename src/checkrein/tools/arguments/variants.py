@@ -6,7 +6,15 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from checkrein.tools.forms import fields_of, is_opaque, nodes, normal, opened, shown, stated
+from checkrein.tools.arguments.forms import (
+    fields_of,
+    is_opaque,
+    nodes,
+    normal,
+    opened,
+    shown,
+    stated,
+)
 
 _KINDS = {"str": str, "decimal": Decimal, "dict": dict, "typed-dict": dict, "dataclass": dict}
 

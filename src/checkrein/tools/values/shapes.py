@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 from pydantic import RootModel
 from pydantic_core import to_json
 
-from checkrein.tools.forms import fields_of, is_endless, is_opaque
+from checkrein.tools.arguments.forms import fields_of, is_endless, is_opaque
 
 _COLLECTIONS = (dict, list, tuple, deque, range, Set, MappingView, Iterator)
 _MISSING = ("NaTType", "NAType")  # of pandas

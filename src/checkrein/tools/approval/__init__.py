@@ -11,10 +11,10 @@ from checkrein.state.budget import Stopped
 from checkrein.state.ledger import unsettled_twin
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.waits import Wait
+from checkrein.tools.approval.edits import meant
+from checkrein.tools.arguments.forms import as_json
 from checkrein.tools.checks import admit
-from checkrein.tools.contract import Contract
-from checkrein.tools.edits import meant
-from checkrein.tools.forms import as_json
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Awaiting, Ready, Refused, Verdict, findings
 

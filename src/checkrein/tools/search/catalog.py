@@ -4,8 +4,8 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
-from checkrein.tools.ranking import Ranking, rarity
-from checkrein.tools.terms import terms
+from checkrein.tools.search.ranking import Ranking, rarity
+from checkrein.tools.search.terms import terms
 
 MAX_QUERY = 4_000  # characters read from each end of a long task
 

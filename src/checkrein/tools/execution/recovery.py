@@ -12,12 +12,12 @@ from checkrein.state.ledger import Action, find_actions, get_action, was_followe
 from checkrein.state.schema import Task
 from checkrein.state.store import TaskStore
 from checkrein.state.waits import Wait
-from checkrein.tools.results import result_id, shape
+from checkrein.tools.execution.results import result_id, shape
+from checkrein.tools.execution.writes import unknown
 from checkrein.tools.scope import Outcome
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.verdicts import Awaiting, Call, Intent, Judged, Refused, Verdict, load_verdict
 from checkrein.tools.waits import delivered, loss, still_waiting, waits_by_ticket
-from checkrein.tools.writes import unknown
 
 _TOKENS = 500  # of a late result, shown at once
 _WRITES = 20  # listed beside a sub-agent that did not finish

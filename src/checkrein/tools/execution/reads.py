@@ -13,12 +13,12 @@ from checkrein.concurrency import ended, on_thread
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.state.gauges import check_halt
 from checkrein.state.ledger import data_epoch
-from checkrein.tools.attempt import Attempt, pause_for_retry
 from checkrein.tools.checks import admit, ask_hook
-from checkrein.tools.later import Later
-from checkrein.tools.paging import size
-from checkrein.tools.returns import WithArtifact, parted
+from checkrein.tools.declaration.later import Later
+from checkrein.tools.execution.attempt import Attempt, pause_for_retry
 from checkrein.tools.scope import Job
+from checkrein.tools.values.paging import size
+from checkrein.tools.values.returns import WithArtifact, parted
 
 CACHE_ENTRIES = 1_000
 CACHE_TOKENS = 8_000_000

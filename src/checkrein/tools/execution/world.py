@@ -3,10 +3,10 @@
 from typing import Any, Protocol
 
 from checkrein.state.ledger import Action
-from checkrein.tools.contract import Contract
-from checkrein.tools.reads import Reads
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.execution.reads import Reads
+from checkrein.tools.execution.writes import Write, reconcile
 from checkrein.tools.scope import Job, Scope
-from checkrein.tools.writes import Write, reconcile
 
 
 class World(Protocol):

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from checkrein.tools.terms import is_character
+from checkrein.tools.search.terms import is_character
 
 Fields = Sequence[list[str]]
 

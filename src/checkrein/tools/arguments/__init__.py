@@ -15,9 +15,9 @@ from pydantic_core import SchemaValidator, to_json
 from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
 from checkrein.sizes import MAX_CHARACTERS, MAX_DEPTH
-from checkrein.tools import forms, schemas
-from checkrein.tools.coercions import pairs, problems
-from checkrein.tools.variants import Variants
+from checkrein.tools.arguments import forms, schemas
+from checkrein.tools.arguments.coercions import pairs, problems
+from checkrein.tools.arguments.variants import Variants
 
 _PROBLEMS_SHOWN = 5
 

@@ -1,0 +1,1 @@
+"""Declaring a tool. `declare` makes a `Contract`, which is all that the rest knows of a tool."""

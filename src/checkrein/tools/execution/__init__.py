@@ -1,0 +1,1 @@
+"""Running a call that has passed the gates. Start with `dispatch`, then `reads` or `writes`."""

@@ -1,0 +1,1 @@
+"""Finding tools and passages by their words."""
