@@ -1,5 +1,7 @@
 """What checkrein raises. Expected endings of a run are results, never exceptions."""
 
+import difflib
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 Code = Literal[
@@ -46,6 +48,10 @@ class NotOwner(CheckreinError, PermissionError):
     """The thread belongs to another principal."""
 
 
+class NotApprover(UsageError, PermissionError):
+    """This person may not decide the action."""
+
+
 class ToolError(Exception):
     """A tool raises this to give the model an error code and a message of up to 1,000 characters.
 
@@ -65,6 +71,12 @@ class ToolError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(name.lower(), known, 1)
+    return f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known) or 'none'}"
 
 
 def missing_extra(extra: str, feature: str) -> CheckreinError:

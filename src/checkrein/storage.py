@@ -77,7 +77,7 @@ class Storage:
         """
         if found := find_tasks(self._database, "thread = ? AND parent IS NULL", thread_id):
             return found
-        raise UsageError(f"There is no thread {thread_id!r} in this storage.")
+        raise UsageError(f"There is no thread {thread_id!r}. {self._database.name} was searched.")
 
     def pending(self, *, tenant: str | EllipsisType | None = ...) -> list[Action]:
         """Return the actions that await a decision, oldest first. The list is not paged.

@@ -79,8 +79,9 @@ def test_only_a_second_person_with_the_role_and_tenant_decides(desk, moved_on, d
     agent = desk.agent()
     before = agent.storage.tasks("t")
     for approver in (None, "bo", ANN, Principal("cy", "north"), Principal("bo", "x", BOSS.roles)):
-        with pytest.raises(CheckreinError, match="needs a second person"):
+        with pytest.raises(CheckreinError, match="needs a second person") as refusal:
             agent.resume("t", **{decision: [action.id]}, approver=approver, principal=ANN)
+        assert isinstance(refusal.value, PermissionError)
     assert (desk.done, desk.inbox()) == ([], [action])
     assert [task.stop for task in agent.storage.tasks("t")] == [task.stop for task in before]
 

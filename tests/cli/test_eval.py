@@ -193,6 +193,27 @@ def test_a_case_from_a_run_holds_the_users_answer_to_a_question():
     assert evaluate(agent, [case], trials=1).passed
 
 
+def test_a_case_from_a_run_holds_a_sub_agents_write_and_its_approval():
+    @tool(effect="write")
+    def refund(order: str) -> str:
+        """Pay an order's price back."""
+        return "refunded"
+
+    def agent_for(request, tools, **settings):
+        model = ScriptedModel(lambda messages: "Done." if messages[-1].type == "tool" else request)
+        return Agent(model, tools, writes="ask", **settings)
+
+    clerk = agent_for(call("refund", order="A"), [refund])
+    tools = [clerk.as_tool(name="clerk", description="Handles refunds for one order.")]
+    agent = agent_for(call("clerk", task="Refund A"), tools, storage="runs.db")
+    [action] = agent.run("Refund A.", thread_id="t").pending
+    agent.resume("t", approve=[action.id])
+    assert invoke("add-case", "t", "c.yaml", "--storage", "runs.db").exit_code == 0
+    [case] = read_cases("c.yaml")
+    assert (case.approval, [c.tool for c in case.expect.calls]) == ("approve", ["clerk", "refund"])
+    assert evaluate(agent, [case], trials=1).passed
+
+
 def test_a_task_that_no_user_asked_for_does_not_become_a_case():
     @tool(effect="write", approvers=["lead"])
     def pay(amount: int) -> str:

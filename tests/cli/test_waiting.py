@@ -127,6 +127,17 @@ def test_a_result_is_delivered(shop, flag, value, told, status):
     assert told in done["answer"].replace(" ", "") and done["actions"][0]["status"] == status
 
 
+@pytest.mark.parametrize(("typed", "ran"), [("是", True), ("Ｙ", True), ("否\n太贵", False)])
+def test_a_decision_can_be_typed_with_a_chinese_keyboard(shop, typed, ran):
+    on_a_terminal("run", "export", *shop, "--writes", "ask", typed=f"{typed}\n")
+    assert [row["needs"] for row in as_json("pending")] == ["result"] * ran
+
+
+def test_a_missing_thread_names_the_storage_that_was_searched(shop, tmp_path):
+    invoke("run", "Hello.", *shop)
+    assert str(tmp_path / "runs.db") in invoke("show", "other").stderr.replace("\n", "")
+
+
 def test_chat_asks_the_users_questions_and_nothing_that_is_anothers(shop):
     seen = on_a_terminal("chat", *shop, *ANN, typed="ask\n红的\nrefund\nexport\n/exit\n")
     assert '"红的"' in seen and seen.count("Your answer") == 1 and "Approve?" not in seen

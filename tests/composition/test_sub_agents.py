@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from support.agents import assert_valid, codes, lookup_tool, results, scripted
 
 from checkrein import Agent, Budget, CheckreinError, Price, Principal, ToolContext, ToolError, tool
-from checkrein.evals import replay
+from checkrein.evals import Case, evaluate, replay
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import ask_user
 
@@ -381,3 +381,21 @@ def test_while_a_sub_agent_waits_the_model_is_told_what_it_has_done():
     agent.run("Help.", **HERS)
     [told] = results(agent.run("When?", **HERS))
     assert (told["error"]["code"], told["writes_so_far"][0]["args"]) == ("pending", {"order": "A"})
+
+
+@pytest.mark.parametrize(
+    ("expect", "passes"),
+    [
+        ({"calls": [{"tool": "refund", "args": {"order": "A"}}]}, True),
+        ({"calls": [{"tool": "refund", "args": {"order": "B"}}]}, False),
+        ({"allowed_tools": ["manager", "clerk", "refund"]}, True),
+        ({"allowed_tools": ["manager", "clerk"]}, False),
+        ({"forbidden_tools": ["refund"]}, False),
+        ({}, False),  # nothing authorises the write
+    ],
+)
+def test_an_evaluation_checks_the_calls_of_sub_agents(expect, passes):
+    firm = Firm()
+    report = evaluate(firm.nested(), [Case(task="Help.", expect=expect)], trials=1)
+    assert report.passed is passes
+    assert firm.paid == []

@@ -131,6 +131,14 @@ def test_an_output_that_is_no_object_is_refused_with_the_fix(output):
         scripted([], output=output)
 
 
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("authorise", "authorize"), ("honors_key", "honours_key")]
+)
+def test_a_misspelt_option_is_refused_with_the_right_spelling(typed, meant):
+    with pytest.raises(CheckreinError, match=f"Did you mean {meant}"):
+        tool(lambda: None, effect="write", name="pay", description=ABOUT, **{typed: True})
+
+
 def test_a_tool_may_have_a_chinese_name():
     @tool(effect="read")
     def 查天气(城市: str) -> str:

@@ -78,6 +78,38 @@ def test_a_rule_on_the_arguments_demands_approval_under_allow():
     assert (bank.amounts, [a.args for a in result.pending]) == ([5], [{"amount": 500}])
 
 
+@pytest.mark.parametrize("pause", ["approval", "halt"])
+def test_a_rule_that_no_longer_holds_after_a_pause_refuses_the_write(pause):
+    bank, balance = Bank(), [100]
+
+    def covered(args):
+        if pause == "halt" and balance[0]:
+            agent.storage.halt(tool="refund")
+        return args["amount"] <= balance[0] or "The balance is too low."
+
+    mode = "ask" if pause == "approval" else "allow"
+    agent, _ = scripted([refunds(80), "Sorry."], bank.tool(rule=covered), writes=mode)
+    paused = agent.run("go", thread_id="t")
+    assert paused.stop in ("awaiting_approval", "halted")
+    balance[0] = 0
+    agent.storage.unhalt(tool="refund")
+    result = agent.resume("t", approve=[action.id for action in paused.pending])
+    assert bank.paid == []
+    assert results(result.messages)[-1]["error"]["message"] == "The balance is too low."
+
+
+def test_a_write_in_doubt_is_reconciled_although_its_own_effect_now_breaks_the_rule():
+    bank, reachable = Bank(("after", ConnectionResetError())), []
+    refund = bank.tool(
+        rule=lambda args: not bank.paid, reconcile=lambda key: reachable[0] and bank.find(key)
+    )
+    agent, _ = scripted([refunds(80), "Done."], refund, writes="allow")
+    assert agent.run("go", thread_id="t").stop == Stop.outcome_unknown
+    reachable.append(True)
+    assert [action.status for action in agent.resume("t").actions] == ["done"]
+    assert bank.amounts == [80]
+
+
 def test_one_pause_lists_every_valid_action_and_nothing_runs_until_all_are_decided(tmp_path):
     bank, seen = Bank(), []
 

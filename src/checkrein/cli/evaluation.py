@@ -51,7 +51,7 @@ def evaluate(
 ) -> None:
     """Run cases against agents. Exits with 0 if a candidate passes the gate, and 1 if none does."""
     from checkrein import evals
-    from checkrein.evals.files import suggestion
+    from checkrein.errors import suggestion
 
     chosen, thresholds = evals.read_cases(cases), evals.Gate.read(gate) if gate else None
     for unknown in sorted(set(only or ()) - set(ids := [case.id for case in chosen])):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -25,6 +26,12 @@ from checkrein.state.waits import Wait
 from checkrein.trace.story import as_text
 
 _LINE = 200
+_CHOICES = {
+    "yes": ("y", "yes", "是", "同意"),
+    "no": ("n", "no", "否", "拒绝"),
+    "edit": ("e", "edit", "修改"),
+    "later": ("l", "later", "稍后"),
+}
 
 
 class Watcher:
@@ -172,16 +179,22 @@ def _decide(pending: Sequence[Wait]) -> dict[str, Any] | None:
     decided: dict[str, Any] = {"approve": [], "reject": {}, "edit": {}}
     for action in pending:
         _describe(action)
-        reply = ""
-        while reply not in ("y", "yes", "n", "no", "e", "edit", "l", "later"):
-            reply = prompt("Approve? [y]es, [n]o, [e]dit, [l]ater: ", "l").lower()
-        if reply[0] == "y":
+        reply = _choice()
+        if reply == "yes":
             decided["approve"].append(action.id)
-        elif reply[0] == "n":
+        elif reply == "no":
             decided["reject"][action.id] = prompt("Reason: ", "")
-        elif reply[0] == "e":
+        elif reply == "edit":
             decided["edit"][action.id] = _json_or_text(prompt("New arguments, as JSON: ", ""))
     return {**decided, "approver": local_user()} if any(decided.values()) else None
+
+
+def _choice() -> str:
+    while True:
+        typed = prompt("Approve? [y]es, [n]o, [e]dit, [l]ater: ", "l")
+        word = unicodedata.normalize("NFKC", typed).lower()  # full-width letters count too
+        if chosen := next((name for name, words in _CHOICES.items() if word in words), None):
+            return chosen
 
 
 def _json_or_text(text: str) -> Any:

@@ -12,6 +12,7 @@ import yaml
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import JSON_LINES, parse_cases
 from checkrein.jsondata import leaves
+from checkrein.state.records import Kind
 from checkrein.textfiles import read_text
 from checkrein.tools.declaration import control
 from checkrein.tools.declaration.contract import Contract
@@ -42,9 +43,9 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
                 "checkrein replay THREAD --save FILE"
             )
     start, end = starts[-1], trace.of("stop")[-1].data
-    decided = [r.data["decision"] for t in traces for r in t.of("approval")][-1:]
-    written = [r.data["tool"] for t in earlier for r in t.of("call") if r.data["action"]]
-    used = [r.data["tool"] for t in traces for r in t.of("call")] if written else []
+    decided = [each["decision"] for each in _records("approval", traces)][-1:]
+    written = any(call["action"] for call in _records("call", earlier))
+    used = [call["tool"] for call in _records("call", traces)] if written else []
     expect = {
         "stop": end["stop"],
         "output": _stable(end.get("output") or {}),
@@ -65,9 +66,14 @@ def case_from_run(traces: list[Trace]) -> dict[str, Any]:
     return _filled(case)
 
 
+def _records(kind: Kind, traces: list[Trace]) -> list[dict[str, Any]]:
+    """The data of these tasks' records, and of their sub-agents' records."""
+    return [record.data for trace in traces for each in trace.tree() for record in each.of(kind)]
+
+
 def _calls(trace: Trace) -> list[dict[str, Any]]:
     """The calls that succeeded or were denied. Repeats and the model's mistakes are left out."""
-    made = [record.data for record in trace.of("call") if record.data["tool"] not in _OWN]
+    made = [call for call in _records("call", [trace]) if call["tool"] not in _OWN]
     wanted = [
         call
         for call in made
@@ -84,9 +90,11 @@ def _calls(trace: Trace) -> list[dict[str, Any]]:
 
 def _later_results(traces: list[Trace]) -> dict[str, Any]:
     """The result that each waiting call was given, such as the user's answer, by tool."""
-    calls = [record.data for trace in traces for record in trace.of("call")]
-    waited = {call["source"] for call in calls if call.get("later")}
-    shown = {c["tool"]: embedded_json(c["result"]) for c in calls if c["source"] in waited}
+    calls = _records("call", traces)
+    waited = {(call["tool"], call["source"]) for call in calls if call.get("later")}
+    shown = {
+        c["tool"]: embedded_json(c["result"]) for c in calls if (c["tool"], c["source"]) in waited
+    }
     return {tool: it["data"] for tool, it in shown.items() if isinstance(it, dict) and "data" in it}
 
 

@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from checkrein.errors import UsageError
+from checkrein.errors import UsageError, suggestion
 from checkrein.evals.cases import Case
-from checkrein.evals.files import Entry, check_version, read_json_lines, read_yaml, suggestion
+from checkrein.evals.files import Entry, check_version, read_json_lines, read_yaml
 from checkrein.evals.sheets import read_sheet
 from checkrein.textfiles import read_text
 

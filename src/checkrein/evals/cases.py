@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator, model_validator
 
-from checkrein.errors import Code, UsageError
+from checkrein.errors import Code, UsageError, suggestion
 from checkrein.evals.fields import Fields, Names, Several, Text
-from checkrein.evals.files import Entry, FieldError, Place, suggestion
+from checkrein.evals.files import Entry, FieldError, Place
 from checkrein.evals.matchers import checked_pattern, checked_value
 from checkrein.state.budget import Stop
 from checkrein.state.principal import Principal

@@ -5,7 +5,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from checkrein.evals.files import FieldError, suggestion
+from checkrein.errors import suggestion
+from checkrein.evals.files import FieldError
 
 T = TypeVar("T")
 

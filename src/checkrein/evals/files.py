@@ -4,10 +4,9 @@ Every YAML scalar except null stays text, so `no`, `007` and `12:30` keep their 
 gets its type later, from what it is compared with.
 """
 
-import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -82,12 +81,6 @@ def _in_words(error: Any) -> str:
         return str(cause)
     wanted = error["msg"].replace("Input should", "it should").partition(", unable to")[0]
     return f"{wanted}, not {error['input']!r:.60}"
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    known = list(known)
-    close = difflib.get_close_matches(name.lower(), known, 1)
-    return f"Did you mean {close[0]}?" if close else f"There are: {', '.join(known) or 'none'}"
 
 
 def check_version(entry: Entry) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 from checkrein.agent import Agent
 from checkrein.digests import digest
-from checkrein.errors import UsageError
+from checkrein.errors import UsageError, suggestion
 from checkrein.evals.casefiles import read_cases, with_ids
 from checkrein.evals.cases import Case
-from checkrein.evals.files import Place, suggestion
+from checkrein.evals.files import Place
 from checkrein.evals.folder import REPORT, TRACES, Folder
 from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
@@ -154,7 +154,7 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
     if not agents or not cases:
         raise UsageError("An evaluation needs at least one agent and one case.")
     toolboxes = [agent._setup.toolbox for agent in agents.values()]
-    contracts = [contract for toolbox in toolboxes for contract in toolbox.contracts.values()]
+    contracts = [contract for toolbox in toolboxes for contract in toolbox.with_sub_agents.values()]
     contracts += [contract.fallback for contract in contracts if contract.fallback]
     effects = {contract.name: contract.effect for contract in contracts}
     for case in cases:

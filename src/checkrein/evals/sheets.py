@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from checkrein.errors import UsageError
+from checkrein.errors import UsageError, suggestion
 from checkrein.evals.cases import Case, Expect
-from checkrein.evals.files import Entry, Place, read_yaml, suggestion
+from checkrein.evals.files import Entry, Place, read_yaml
 from checkrein.tables import Row, read_rows
 
 _HEADER_WITHIN = 30  # rows; a title and notes may stand above the header

@@ -21,12 +21,14 @@ from checkrein.result import Result
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import Setup
 from checkrein.state.budget import Stop
+from checkrein.state.database import Database
 from checkrein.state.journal import read_journal
 from checkrein.state.principal import Principal
 from checkrein.state.results import whole_result
 from checkrein.state.waits import find_waits
 from checkrein.storage import Storage
 from checkrein.tools.approval import read_decisions
+from checkrein.tools.declaration.contract import Contract
 
 _APPROVER = "evaluation"
 _BUSY_WAIT = 0.25
@@ -34,7 +36,7 @@ _BUSY_WAIT = 0.25
 
 @dataclass(frozen=True)
 class Request:
-    """A call that the model asked for, whatever became of it."""
+    """A call that the agent or a sub-agent asked for, whatever became of it."""
 
     tool: str
     args: dict[str, Any]
@@ -67,6 +69,10 @@ class Trial:
     def principal(self) -> Principal:
         given = self.case.principal
         return Principal(**vars(given)) if given else self.setup.principal
+
+    @property
+    def tools(self) -> Mapping[str, Contract]:
+        return self.setup.toolbox.with_sub_agents
 
     @property
     def result(self) -> Result[Any] | None:
@@ -103,7 +109,8 @@ class Trial:
 
     def arguments(self, request: Request) -> dict[str, Any]:
         """The request's arguments, with the defaults that the model left out."""
-        fields = self.setup.schemas.get(request.tool, {}).get("properties", {})
+        contract = self.tools.get(request.tool)
+        fields = contract.arguments.schema.get("properties", {}) if contract else {}
         given = {
             k: v["default"] for k, v in fields.items() if isinstance(v, dict) and "default" in v
         }
@@ -135,7 +142,7 @@ def run_trial(
         except UsageError as error:
             trial.refusal, trial.own = str(error), []
             break
-        trial.own = _requests(trial.results[-1], driver.setup)
+        trial.own = _requests(trial.results[-1], driver.setup.database)
         trial.requests += trial.own
     trial.struck = [fault for fault, times in zip(case.faults, world.struck, strict=True) if times]
     return trial
@@ -170,17 +177,21 @@ async def _approver(trial: Trial) -> Principal:
     return Principal(f"not {who.id}", who.tenant, {r for wait in waits for r in wait.approvers})
 
 
-def _requests(result: Result[Any], setup: Setup) -> list[Request]:
+def _requests(result: Result[Any], database: Database) -> list[Request]:
+    made = [each for trace in result.trace.tree() for each in _recorded(trace.task_id, database)]
+    waiting = [Request(a.tool, a.args, {"approve": "ask"}, action=a.id) for a in result.pending]
+    return made + waiting
+
+
+def _recorded(task: str, database: Database) -> list[Request]:
     requests: dict[str, Request] = {}
-    records = read_journal(setup.database, result.task_id)
-    for record, raw in (each for each in records if each[0].kind == "call"):
+    for record, raw in (each for each in read_journal(database, task) if each[0].kind == "call"):
         message, facts = ToolMessage(**raw["message"]["data"]), record.data
         request = Request(message.name or "", raw["args"], facts["gates"], action=facts["action"])
         if error := facts["error"]:
             shown = json.loads(message.text)["error"]["message"]
             request = replace(request, error=error, message=shown)
         else:
-            request = replace(request, data=whole_result(setup.database, message))
+            request = replace(request, data=whole_result(database, message))
         requests[facts["id"]] = request
-    waiting = [Request(a.tool, a.args, {"approve": "ask"}, action=a.id) for a in result.pending]
-    return [*requests.values(), *waiting]
+    return [*requests.values()]

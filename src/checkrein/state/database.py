@@ -97,6 +97,7 @@ _FORMATS = (_FORMAT_1, _FORMAT_2)
 class Database(Protocol):
     """Its methods block, and so does all of `state`. A coroutine calls them on `threads`."""
 
+    name: str  # for the start of a sentence in an error
     saver: BaseCheckpointSaver[Any]
     threads: Pool
 

@@ -39,7 +39,7 @@ class SqliteDatabase:
 
     def __init__(self, path: str | os.PathLike[str] | None, *, create: bool = True) -> None:
         self._path = None if path is None else Path(path).expanduser().absolute()
-        self._name = f"The storage file {path}" if path else "The in-memory storage"
+        self.name = f"The storage file {path}" if path else "The in-memory storage"
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._contents: sqlite3.Connection | None = None  # of a private database, across a fork
@@ -85,7 +85,7 @@ class SqliteDatabase:
         try:
             file.acquire(BUSY_SECONDS)
         except OSError as error:
-            raise StorageError(f"{self._name} needs a lock file beside it: {error}") from error
+            raise StorageError(f"{self.name} needs a lock file beside it: {error}") from error
         return partial(_unlock, file)
 
     def is_locked(self, name: str) -> bool:
@@ -135,26 +135,26 @@ class SqliteDatabase:
 
     def _prepare_file(self, path: Path, create: bool) -> None:
         if path.is_dir():
-            raise StorageError(f"{self._name} is a folder. Name a file, such as {path}/runs.db.")
+            raise StorageError(f"{self.name} is a folder. Name a file, such as {path}/runs.db.")
         if not path.exists() and not create:
-            raise StorageError(f"{self._name} does not exist. Check the path.")
+            raise StorageError(f"{self.name} does not exist. Check the path.")
         if not path.exists():
             try:
                 path.touch(0o600)
             except OSError as error:
                 raise StorageError(
-                    f"{self._name} cannot be created: {error.strerror}. "
+                    f"{self.name} cannot be created: {error.strerror}. "
                     "Check that its folder exists and is writable."
                 ) from None
         elif create and not _is_writable(path):
-            raise StorageError(f"{self._name} is read-only. Make it writable, or use another file.")
+            raise StorageError(f"{self.name} is read-only. Make it writable, or use another file.")
 
     def _set_up(self, connection: sqlite3.Connection, create: bool) -> sqlite3.Connection:
-        check_format(version := _version(connection), self._name)
+        check_format(version := _version(connection), self.name)
         if version == FORMAT:
             return connection
         if not version and not create:
-            raise StorageError(f"{self._name} holds no checkrein data. Check the path.")
+            raise StorageError(f"{self.name} holds no checkrein data. Check the path.")
         if self._path and not _is_writable(self._path):  # it is read through an upgraded copy
             self._path, self._contents, close = None, connection, self._close
             connection = self._connect()
@@ -182,7 +182,7 @@ class SqliteDatabase:
 
     def _explained(self, error: sqlite3.Error) -> StorageError:
         family = "_".join(str(getattr(error, "sqlite_errorname", "")).split("_")[:2])
-        message = f"{self._name} cannot be used: {error}. {_ADVICE.get(family, '')}"
+        message = f"{self.name} cannot be used: {error}. {_ADVICE.get(family, '')}"
         return StorageError(message.strip())
 
 

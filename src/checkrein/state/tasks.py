@@ -116,7 +116,8 @@ def check_owner(database: Database, thread: str, principal: Principal, *, claim:
     if rows and rows[0][0] != principal.key:
         raise NotOwner(
             f"Thread {thread!r} belongs to another principal. "
-            "Pass the principal that started it, or use a new thread id."
+            "Pass the principal that started it, or use a new thread id. "
+            "A second person who decides an action is passed as approver."
         )
     return bool(rows)
 

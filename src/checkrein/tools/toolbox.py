@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -124,6 +125,12 @@ class Toolbox:
         found = [self.contracts[name]] if name in self.contracts else []
         found += [c for each in self.sub_agents.values() for c in each.setup.toolbox.anywhere(name)]
         return found[:1] if len({*found}) == 1 else []
+
+    @cached_property
+    def with_sub_agents(self) -> dict[str, Contract]:
+        """Every tool that a task can reach, by name. This agent's own come before a namesake."""
+        below = [each.setup.toolbox.with_sub_agents for each in self.sub_agents.values()]
+        return dict(ChainMap(self.contracts, *below))
 
     def permitted(self, principal: Principal) -> list[str]:
         """In the order of declaration, so that the prompt's prefix stays the same."""

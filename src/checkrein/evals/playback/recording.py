@@ -142,7 +142,7 @@ def load_recording(database: Database, thread: str, *, last: bool = False) -> Re
     found = find_tasks(database, "thread = ? AND parent IS NULL", thread)
     tasks = [task for info in (found[-1:] if last else found) if (task := reader.task(info))]
     if not tasks:
-        raise UsageError(f"There is no thread {thread!r} in this storage.")
+        raise UsageError(f"There is no thread {thread!r}. {database.name} was searched.")
     for number, task in enumerate(tasks):
         if task.legs[-1].stop is None:
             _close_abandoned(task.legs[-1], tasks[number + 1 :])

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from checkrein.errors import ToolError, UsageError
+from checkrein.errors import NotApprover, ToolError, UsageError
 from checkrein.state.budget import Stopped
 from checkrein.state.ledger import unsettled_twin
 from checkrein.state.principal import Principal, tenant_key
@@ -178,7 +178,7 @@ def check_approver(
         problem = "The approver has no such role"
     else:
         return
-    raise UsageError(
+    raise NotApprover(
         f"Action {action} needs a second person with the role {' or '.join(sorted(roles))}, "
         f"so nothing was changed. {problem}."
     )

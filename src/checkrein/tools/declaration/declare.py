@@ -13,7 +13,7 @@ from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import Field
 
 from checkrein.concurrency import Started, on_thread, spare_loop
-from checkrein.errors import UsageError
+from checkrein.errors import UsageError, suggestion
 from checkrein.redaction import hidden_in
 from checkrein.settings import NONE, TEXT, Kind, check_settings
 from checkrein.tools.arguments import Arguments
@@ -198,8 +198,8 @@ def _declare(
     **options: Any,
 ) -> StructuredTool:
     if unknown := options.keys() - {"effect", *Options.__annotations__}:
-        known = ", ".join(Options.__annotations__)
-        raise UsageError(f"tool() has no option {min(unknown)!r}. It has: {known}.")
+        hint = suggestion(min(unknown), Options.__annotations__)
+        raise UsageError(f"tool() has no option {min(unknown)!r}. {hint}")
     check_settings(
         "tool()", locals(), name=TEXT | NONE, description=TEXT | NONE, args_schema=_SCHEMA | NONE
     )

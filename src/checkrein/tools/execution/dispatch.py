@@ -63,7 +63,7 @@ class Dispatch:
     held_by: Stopped | None = None  # an earlier call of this reply must be resumed first
 
     async def perform(self, verdict: Verdict, values: Values | None) -> Outcome:
-        """`values` are the ones that the gates saw, if that was in this process."""
+        """`values` are the ones that the gates saw, if that was in this run."""
         outcome, ticket = Outcome(), verdict.ticket(self.scope.store.id)
         try:
             if (wait := self.waited.get(ticket)) and self._hear(wait, verdict, outcome):
@@ -153,7 +153,7 @@ class Dispatch:
             return await self._done_before(verdict, intent, known, outcome)
         try:
             job = await self._job(verdict, values, outcome)
-            await self._check_unchanged(verdict, intent, job, known)
+            await self._check_unchanged(verdict, intent, job, known, resumed=values is None)
             if known and (intent.repeat or known.fingerprint == verdict.fingerprint):
                 job = await self._as_begun(job, known)
         except (ToolError, Stopped):
@@ -172,7 +172,7 @@ class Dispatch:
         return await self._done_before(verdict, intent, replace(action, result=result), outcome)
 
     async def _check_unchanged(
-        self, verdict: Verdict, intent: Intent, job: Job, known: Action | None
+        self, verdict: Verdict, intent: Intent, job: Job, known: Action | None, *, resumed: bool
     ) -> None:
         contract, unasked = job.contract, verdict.gates["approve"] == "pass"
         if self.writes == "off":
@@ -193,7 +193,8 @@ class Dispatch:
                 f"{contract.name} has changed since this was approved, so it was not run. "
                 "Request it again.",
             )
-        if shared := self.scope.writing is not None and not known:  # others write meanwhile
+        shared = self.scope.writing is not None and not known  # others write meanwhile
+        if shared or (resumed and not (known and known.unsettled)):
             await check_rule(contract, job.values, self.scope)
         recheck = unasked and not known and (self.after_write or shared)
         if recheck and await holds(contract.approval, contract, job.values, job.scope, safe=True):
