@@ -1,3 +1,4 @@
+import sys
 from decimal import Decimal
 
 import pytest
@@ -62,6 +63,16 @@ def test_costly_expressions_are_refused(expression):
     with pytest.raises(ToolError) as caught:
         compute(expression)
     assert caught.value.code == "too_large"
+
+
+def test_the_depth_is_limited_in_a_process_with_a_high_recursion_limit():
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(5000)  # as IPython's completer does
+    try:
+        with pytest.raises(ToolError, match="nested too deeply"):
+            compute("1+" * 999 + "1")
+    finally:
+        sys.setrecursionlimit(usual)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from checkrein.tools.declaration.declare import tool
 
 MAX_LENGTH = 2_000
 MAX_DIGITS = 1_000
+MAX_DEPTH = 500  # of its tree, whatever the recursion limit of the process is
 SHOWN_DIGITS = 15  # of a result that is not exact
 
 _LIMIT = 10**MAX_DIGITS
@@ -90,9 +91,14 @@ class _Walk:
     def __init__(self, source: str) -> None:
         self.source = source
         self.exact = True
+        self._depth = 0
 
     def value(self, node: ast.expr) -> Fraction:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise RecursionError
         value = Fraction(self._node(node))
+        self._depth -= 1
         if abs(value.numerator) >= _LIMIT or value.denominator >= _LIMIT:
             value = self._rounded(Context.plus, value)
         return value
