@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypedDict, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
@@ -90,7 +91,13 @@ def attached(message: BaseMessage) -> list[Attachment]:
     return references(message.content) or references(receipt(message).get("attachments"))
 
 
-@dataclass
+def _size(texts: Callable[[BaseMessage], list[str]], message: BaseMessage) -> int:
+    sent = filter(None, texts(message))
+    files = sum(each.tokens for each in attached(message))
+    return (sum(estimate_tokens(text) + _OVERHEAD for text in sent) or _OVERHEAD) + files
+
+
+@dataclass(slots=True)
 class Entry:
     """Messages that stay or go together: one message, or a reply with its results."""
 
@@ -99,13 +106,16 @@ class Entry:
     size: Callable[[BaseMessage], int]
     stub: "Entry | None" = None  # its shrunk form, once that has been needed
     open_calls: dict[str, str] = field(default_factory=dict)  # their tools, by call id
-    _sizes: list[int] = field(default_factory=list)
+    _counted: int = 0  # of its messages
+    _tokens: int = 0
 
     @property
     def tokens(self) -> int:
         """Counted on first use, since most of a long thread has left the window for good."""
-        self._sizes += map(self.size, self.messages[len(self._sizes) :])
-        return sum(self._sizes)
+        for message in self.messages[self._counted :]:
+            self._tokens += self.size(message)
+            self._counted += 1
+        return self._tokens
 
 
 @dataclass
@@ -132,7 +142,7 @@ class History:
     """`texts` gives what is sent of a message, and so what counts against the window."""
 
     def __init__(self, texts: Callable[[BaseMessage], list[str]] = lambda m: [m.text]) -> None:
-        self._texts = texts
+        self.size = partial(_size, texts)
         self.messages: list[BaseMessage] = []
         self.entries: list[Entry] = []
         self.task = Progress()
@@ -167,11 +177,6 @@ class History:
             if isinstance(message, AIMessage):
                 requests = (*message.tool_calls, *message.invalid_tool_calls)
                 entry.open_calls = {call["id"] or "": call["name"] or "" for call in requests}
-
-    def size(self, message: BaseMessage) -> int:
-        texts = filter(None, self._texts(message))
-        files = sum(each.tokens for each in attached(message))
-        return (sum(estimate_tokens(text) + _OVERHEAD for text in texts) or _OVERHEAD) + files
 
     def _note_attachments(self, message: BaseMessage) -> BaseMessage:
         """An entry holds references, also where a client's message holds the files."""

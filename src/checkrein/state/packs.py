@@ -10,6 +10,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, DeltaChannelHistory, get_checkpoint_id
@@ -49,7 +50,7 @@ class Packs:
     def _thread(self) -> str:
         return str(self.config["configurable"]["thread_id"])
 
-    @property
+    @cached_property
     def _prefix(self) -> str:
         namespace = self.config["configurable"].get("checkpoint_ns", "")
         return f"pack:{digest([self._thread, namespace])}"
