@@ -12,8 +12,8 @@ from checkrein.errors import CheckreinError, ToolError, UsageError, missing_extr
 from checkrein.redaction import printable, redact_text
 from checkrein.tools.builtin.index import Index, IndexReport, Progress
 from checkrein.tools.builtin.passages import Hit
-from checkrein.tools.declare import tool
-from checkrein.tools.terms import terms
+from checkrein.tools.declaration.declare import tool
+from checkrein.tools.search.terms import terms
 
 if TYPE_CHECKING:
     from checkrein.tools.builtin.vectors import Vectors

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from checkrein.errors import StorageError
 from checkrein.tools.builtin.folders import IN_PART, File, read, scan
 from checkrein.tools.builtin.passages import Hit, Passage
-from checkrein.tools.ranking import Ranking, rarity
-from checkrein.tools.terms import STEMMER, is_character, terms
+from checkrein.tools.search.ranking import Ranking, rarity
+from checkrein.tools.search.terms import STEMMER, is_character, terms
 
 if TYPE_CHECKING:
     from checkrein.tools.builtin.vectors import Vectors

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from checkrein.errors import CheckreinError
 from checkrein.redaction import redact_text
 from checkrein.tools.builtin.passages import Hit, Passage
-from checkrein.tools.terms import terms
+from checkrein.tools.search.terms import terms
 
 MAX_PASSAGES = 200_000
 

@@ -19,7 +19,7 @@ from checkrein.textfiles import decode_text
 from checkrein.tools.builtin.formats.html import LATIN_1, html_text
 from checkrein.tools.builtin.formats.pdf import pdf_pages
 from checkrein.tools.builtin.hosts import AllowList, port_of
-from checkrein.tools.declare import tool
+from checkrein.tools.declaration.declare import tool
 from checkrein.tools.faults import classify
 
 MAX_REDIRECTS = 5

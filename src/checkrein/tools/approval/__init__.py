@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from checkrein.errors import ToolError, UsageError
+from checkrein.errors import NotApprover, ToolError, UsageError
 from checkrein.state.budget import Stopped
 from checkrein.state.ledger import unsettled_twin
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.waits import Wait
+from checkrein.tools.approval.edits import meant
+from checkrein.tools.arguments.forms import as_json
 from checkrein.tools.checks import admit
-from checkrein.tools.contract import Contract
-from checkrein.tools.edits import meant
-from checkrein.tools.forms import as_json
+from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.scope import Scope
 from checkrein.tools.verdicts import Awaiting, Ready, Refused, Verdict, findings
 
@@ -178,7 +178,7 @@ def check_approver(
         problem = "The approver has no such role"
     else:
         return
-    raise UsageError(
+    raise NotApprover(
         f"Action {action} needs a second person with the role {' or '.join(sorted(roles))}, "
         f"so nothing was changed. {problem}."
     )
