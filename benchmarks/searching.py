@@ -4,6 +4,7 @@ Usage: python benchmarks/searching.py tuning|held-out [EMBEDDINGS]
 
 `search/` has a folder of documents for each language, and questions that name the one section
 that answers them. A model wrote and labelled all of it. Tune only on the tuning questions.
+Set XDG_CACHE_HOME to an empty folder to time the indexing.
 """
 
 import csv

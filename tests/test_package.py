@@ -4,7 +4,10 @@ import sys
 import checkrein
 
 # OpenTelemetry is not listed: LangChain imports it whenever it is installed.
-EXTRAS = "mistralrs huggingface_hub pydantic_monty mcp pypdfium2 mammoth psycopg langgraph_api"
+EXTRAS = """
+    mistralrs huggingface_hub pydantic_monty mcp psycopg langgraph_api
+    pypdfium2 anydoc office_oxide tokenizers safetensors ml_dtypes
+"""
 PROGRAM = """
 import sys
 from checkrein import Agent
