@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo desk test live lint docs studio pins
 
-demo: .venv/has-local
+# A folder of your own may hold PDF and Office files.
+demo: .venv/has-local $(if $(filter file,$(origin DOCS)),,.venv/has-documents)
 	$(BIN)/checkrein run "$(TASK)" --docs "$(DOCS)"
 
 desk: .venv/has-local .venv/has-desk
@@ -47,4 +48,4 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[$*]"
-	@touch $@ $(if $(filter dev,$*),.venv/has-local .venv/has-studio .venv/has-desk)
+	@touch $@ $(if $(filter dev,$*),$(addprefix .venv/has-,local studio desk documents))
