@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -11,13 +12,13 @@ from checkrein.errors import UsageError
 from checkrein.state.history import receipt
 from checkrein.state.principal import Principal
 from checkrein.tokens import estimate_tokens
-from checkrein.tools.catalog import ToolIndex
-from checkrein.tools.contract import Contract
-from checkrein.tools.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
-from checkrein.tools.declare import DeclaredTool, Target, check_name, contract_of
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
+from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name, contract_of
+from checkrein.tools.declaration.lint import duplicate_warnings
 from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Service
-from checkrein.tools.lint import duplicate_warnings
+from checkrein.tools.search.catalog import ToolIndex
 from checkrein.tools.values import dumps
 
 RELEVANT = 10  # tools offered for the task's words, and again for those used or found lately
@@ -124,6 +125,12 @@ class Toolbox:
         found = [self.contracts[name]] if name in self.contracts else []
         found += [c for each in self.sub_agents.values() for c in each.setup.toolbox.anywhere(name)]
         return found[:1] if len({*found}) == 1 else []
+
+    @cached_property
+    def with_sub_agents(self) -> dict[str, Contract]:
+        """Every tool that a task can reach, by name. This agent's own come before a namesake."""
+        below = [each.setup.toolbox.with_sub_agents for each in self.sub_agents.values()]
+        return dict(ChainMap(self.contracts, *below))
 
     def permitted(self, principal: Principal) -> list[str]:
         """In the order of declaration, so that the prompt's prefix stays the same."""

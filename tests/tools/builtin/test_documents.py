@@ -67,7 +67,7 @@ def test_only_changed_files_are_read_again(search, folder):
 
 
 def test_skipped_files_are_named_with_the_reason_every_time(search, folder, tmp_path):
-    (folder / "warranty.doc").write_text("x")
+    (folder / "warranty.wps").write_text("x")
     (folder / "binary.txt").write_bytes(bytes(range(256)))
     (folder / "empty.md").touch()
     (folder / ".env").write_text("zebra")
@@ -80,10 +80,10 @@ def test_skipped_files_are_named_with_the_reason_every_time(search, folder, tmp_
         "empty.md": "it is empty",
         "link.md": "it is a link that leads outside the folder",
         "pipe.txt": "it is not a regular file",
-        "warranty.doc": ".doc files are not read; save it as .docx",
+        "warranty.wps": ".wps files are not read; save it as .docx",
     }
     assert search("zebra")["passages"] == []
-    assert list(search("kettle warranty")["skipped"]) == ["warranty.doc"]
+    assert list(search("kettle warranty")["skipped"]) == ["warranty.wps"]
     assert "skipped" not in search("kettle")
 
 
@@ -102,6 +102,15 @@ def test_the_index_is_private_and_outside_the_folder(search, folder, cache):
 def test_a_damaged_index_is_rebuilt(search, cache, damage):
     damage(*cache.rglob("*.db"))
     assert search("kettle")["passages"]
+
+
+def test_a_folder_that_the_first_release_indexed_is_read_again(folder, monkeypatch):
+    (folder / "a.md").write_text("Kettles.")
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "FORMAT", 1)
+        index_documents(folder)
+    assert index_documents(folder).read == 1
+    assert document_search(folder).invoke({"query": "kettle"})["passages"]
 
 
 def test_search_works_without_a_usable_cache(folder, cache):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from checkrein.tools.terms import CJK
+from checkrein.tools.search.terms import CJK
 
 # In UTF-8 bytes, which follow tokens in Chinese and English alike: at most about 200 tokens.
 SIZE = 600
@@ -22,8 +22,18 @@ _FINER = [
 
 
 class Passage(NamedTuple):
-    section: str  # the headings above it, a page, or rows
+    section: str  # the headings above it, a page, a sheet or a row
     text: str
+
+
+class Hit(NamedTuple):
+    score: float
+    file: str
+    passage: Passage
+
+
+class Unread(NamedTuple):
+    what: str  # in a document of which the rest was read
 
 
 def from_markdown(text: str) -> Iterator[Passage]:

@@ -1,0 +1,250 @@
+"""`tool`: turns a function or a LangChain tool into a `StructuredTool` with a contract."""
+
+import inspect
+import reprlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack, overload
+
+from langchain_core.tools import BaseTool, StructuredTool
+from pydantic import Field
+
+from checkrein.concurrency import Started, on_thread, spare_loop
+from checkrein.errors import UsageError, suggestion
+from checkrein.redaction import hidden_in
+from checkrein.settings import NONE, TEXT, Kind, check_settings
+from checkrein.tools.arguments import Arguments
+from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.contract import Contract, Effect, Options
+from checkrein.tools.declaration.foreign import from_langchain
+from checkrein.tools.declaration.injection import injected_values, runtime
+from checkrein.tools.declaration.lint import description_warning
+from checkrein.tools.declaration.signatures import (
+    Schema,
+    from_function,
+    is_model,
+    refuse_unbound_method,
+)
+from checkrein.tools.faults import Explained
+from checkrein.tools.limits import Service
+from checkrein.tools.values.returns import WithArtifact
+
+Target = Callable[..., Any] | BaseTool
+
+
+_SCHEMA = Kind(
+    "a pydantic model class or a JSON schema", lambda v: isinstance(v, dict) or is_model(v)
+)
+
+
+_GUARDS = ("roles", "rule", "authorize", "approval", "approvers")
+
+
+class DeclaredTool(StructuredTool):
+    """Invoked directly it validates and runs, with none of the agent's other gates."""
+
+    contract: Any = Field(exclude=True, repr=False)
+
+    def run(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        self._warn_if_ungoverned(kwargs)
+        return StructuredTool.run(self._unchecked(), self._named(tool_input), *args, **kwargs)
+
+    async def arun(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
+        self._warn_if_ungoverned(kwargs)
+        given = self._named(tool_input)
+        return await StructuredTool.arun(self._unchecked(), given, *args, **kwargs)
+
+    def _warn_if_ungoverned(self, given: dict[str, Any]) -> None:
+        """An agent names the call or is a graph's node. A test or a script does neither."""
+        if not given.get("tool_call_id") and "langgraph_node" not in (given.get("metadata") or {}):
+            return
+        if skipped := [name for name in _GUARDS if getattr(self.contract, name)]:
+            warnings.warn(
+                f"Tool {self.name!r} is being run outside checkrein's gates, so nothing enforces "
+                f"its {', '.join(skipped)}. Use checkrein.tool_node(tools) in place of ToolNode, "
+                "or checkrein.Agent in place of create_agent.",
+                stacklevel=3,
+            )
+
+    def _unchecked(self) -> StructuredTool:
+        """With a JSON schema, LangChain hands the arguments on as they were given."""
+        return self.model_copy(update={"args_schema": self.contract.arguments.schema})
+
+    def _named(self, given: Any) -> Any:
+        return dict(zip(self.args, [given], strict=False)) if isinstance(given, str) else given
+
+    def _start(self, given: dict[str, Any]) -> Any:
+        runtime.set(None)  # it may be invoked by a tool that has one, for another call
+        injected_values(self.name, self.contract.injected)  # raises if one is needed
+        values = self.contract.arguments.validate(self.name, given)
+        return self.contract.function(values.copy(), ToolContext())
+
+    def _run(self, /, *args: Any, **given: Any) -> Any:
+        with _as_langchain_expects():
+            result = self._start(given)
+            if inspect.iscoroutine(result):
+                result = Started(result, spare_loop()).future.result()
+        return self._shaped(result)
+
+    async def _arun(self, /, *args: Any, **given: Any) -> Any:
+        with _as_langchain_expects():
+            start = partial(self._start, given)
+            result = start() if self.contract.is_async else await on_thread(start)
+            return self._shaped(await result if inspect.iscoroutine(result) else result)
+
+    def _shaped(self, result: Any) -> Any:
+        if isinstance(result, WithArtifact):
+            return result.content, result.artifact
+        return result if self.response_format == "content" else (result, None)
+
+
+@contextmanager
+def _as_langchain_expects() -> Iterator[None]:
+    """Outside the gates, a `ToolException` stays one."""
+    try:
+        yield
+    except Explained as error:
+        raise error.__cause__ or error from None
+
+
+@overload
+def tool(
+    target: Target,
+    /,
+    *,
+    effect: Effect,
+    name: str | None = None,
+    description: str | None = None,
+    args_schema: Schema | None = None,
+    **options: Unpack[Options],
+) -> StructuredTool: ...
+@overload
+def tool(
+    *,
+    effect: Effect,
+    name: str | None = None,
+    description: str | None = None,
+    args_schema: Schema | None = None,
+    **options: Unpack[Options],
+) -> Callable[[Target], StructuredTool]: ...
+def tool(
+    target: Target | None = None, /, *, effect: Effect | None = None, **keywords: Any
+) -> StructuredTool | Callable[[Target], StructuredTool]:
+    """Declare a function or a LangChain tool as a tool. It also works as a decorator.
+
+    It returns a `StructuredTool`, whose own `invoke` validates the arguments and skips every other
+    gate. If you declare a tool again, the options that you leave out stay as they were.
+
+    The hooks (`rule`, `authorize`, `approval`, `vouch`, `reconcile` and `data_version`) may be
+    async, and get a `ToolContext` if they take one more argument. They can run several times for
+    one call, so they should change nothing.
+
+    Keyword Args:
+        effect: `"read"`, or `"write"` for a tool that changes anything. It is required.
+        name: Up to 64 letters of any script, digits, `_` or `-`. By default, the function's.
+        description: By default, the docstring.
+        args_schema: A pydantic model or a JSON schema. The function gets its fields as keywords.
+        version: Raise it when the tool's behaviour changes. That voids caches and approvals.
+        roles: The tool is offered only to a principal with one of these.
+        rule: `rule(args)` refuses by returning `False` or a message. `None` and `True` pass.
+        authorize: `authorize(principal, args)` returns whether the call is allowed.
+        timeout: The seconds for one attempt, and for each hook. The default is 30.
+        attempts: The most executions of one call. The default is 3.
+        repeats: It replaces `Budget.repeats`. Raise it for a tool that is polled.
+        service: A `Service` or its name, for shared limits and a circuit breaker.
+        fields: The only keys of each record that are kept. `"rows.id"` names a nested key.
+        kept_fields: Short fields that stay when an old result is shrunk, such as a unit.
+        page_tokens: How much of a result is shown at once. By default it follows the window.
+        sensitive: Fields that are masked in traces and logs. The model still sees them.
+        outside: Its results contain text that outsiders wrote.
+        targets: The arguments that name a recipient, an account, a URL or an id.
+        trusted_fields: For each field of its results that you trust, the targets that it may fill.
+        return_direct: Its result is the task's answer.
+        fresh_for: For a read, the seconds for which a result is reused.
+        stale_for: For a read, how old a result may be that is used after a failure.
+        data_version: For a read, a function whose value must be unchanged for any reuse.
+        fallback: For a read, another read tool that is tried after a failure.
+        approval: For a write, `True` or `approval(principal, args)`: ask a person.
+        approvers: For a write, the roles of which a second person needs one to decide.
+        expires_in: For a write, the seconds after which it can no longer be approved.
+        vouch: For a write, `True` or `vouch(principal, args)`: it is safe after outside content.
+        reconcile: For a write, `reconcile(key)` finds out whether it took effect.
+        honours_key: For a write, its service runs each idempotency key only once.
+        trust_refusals: For a write, HTTP 400, 401, 403, 404 and 422 mean that nothing changed.
+            That holds for `raise_for_status()` of httpx or requests after a POST, PUT, PATCH or
+            DELETE, unless it follows a redirect or another exception.
+        repeatable: For a write, the model may make the same write twice in one task.
+        independent: For a write, it may run in parallel with other independent writes.
+    """
+    if effect is None:
+        raise _MissingEffect('Say what the tool does: tool(effect="read") or tool(effect="write").')
+    if target is None:
+        return partial(_declare, effect=effect, **keywords)
+    return _declare(target, effect=effect, **keywords)
+
+
+class _MissingEffect(UsageError, TypeError):
+    pass
+
+
+def _declare(
+    target: Target,
+    name: str | None = None,
+    description: str | None = None,
+    args_schema: Schema | None = None,
+    **options: Any,
+) -> StructuredTool:
+    if unknown := options.keys() - {"effect", *Options.__annotations__}:
+        hint = suggestion(min(unknown), Options.__annotations__)
+        raise UsageError(f"tool() has no option {min(unknown)!r}. {hint}")
+    check_settings(
+        "tool()", locals(), name=TEXT | NONE, description=TEXT | NONE, args_schema=_SCHEMA | NONE
+    )
+    if isinstance(options.get("service"), str):
+        options["service"] = Service(options["service"])
+    if options.get("fallback") is not None:
+        options["fallback"] = contract_of(options["fallback"])
+    base = contract_of(target, args_schema)
+    contract = replace(
+        base, name=name or base.name, description=description or base.description, **options
+    )
+    check_name(contract.name)
+    if warning := description_warning(contract.name, contract.description):
+        warnings.warn(warning, stacklevel=2)
+    function = None if isinstance(target, BaseTool) else target
+    return DeclaredTool(
+        name=contract.name,
+        description=contract.description,
+        args_schema=args_schema or contract.arguments.schema,
+        func=None if contract.is_async else function,
+        coroutine=function if contract.is_async else None,
+        contract=contract,
+        return_direct=contract.return_direct,
+        response_format=getattr(target, "response_format", "content"),
+    )
+
+
+def check_name(name: str) -> None:
+    if not name.replace("-", "0").isidentifier() or len(name) > 64 or hidden_in(name):
+        raise UsageError(
+            f"{name!r} cannot be a tool's name. Pass name= with up to 64 letters of any script, "
+            "digits, _ or -, starting with a letter."
+        )
+
+
+def contract_of(target: Target, schema: Schema | None = None) -> Contract:
+    """A declared tool's contract. Anything else counts as a write."""
+    if isinstance(target, DeclaredTool):
+        contract: Contract = target.contract
+        return replace(contract, arguments=Arguments(schema)) if schema else contract
+    if isinstance(target, BaseTool):
+        return from_langchain(target, schema)
+    if not callable(target):
+        raise UsageError(f"A tool is a function or a LangChain tool, not {reprlib.repr(target)}.")
+    refuse_unbound_method(target)
+    inner = target.func if isinstance(target, partial) else target
+    name = getattr(inner, "__name__", type(inner).__name__)
+    return from_function(target, name, inspect.getdoc(inner) or "", schema)
