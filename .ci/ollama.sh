@@ -1,6 +1,6 @@
 #!/bin/sh
-# Prepares the Ollama server of tests/test_real_ollama.py: conda-forge's CPU build, with
-# SmolLM2-360M imported as "smollm2". Safe to run again; it leaves nothing running.
+# Prepares the Ollama server of tests/test_real_ollama.py: conda-forge's CPU build, with the
+# embedded model's weights imported as "smollm2". Safe to run again; it leaves nothing running.
 set -eu
 
 here=$(cd "$(dirname "$0")" && pwd)
@@ -18,16 +18,10 @@ if [ ! -x "$ollama" ]; then
     micromamba create -q -y -p "$root/env" -c conda-forge 'ollama=0.24.*=cpu*'
 fi
 
-# Ollama refuses links that lead out of the folder, and the Hugging Face cache is made of them.
-weights=$("$python" -c 'from huggingface_hub import snapshot_download as fetch
-print(fetch("HuggingFaceTB/SmolLM2-360M-Instruct",
-    allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))')
 work=$root/import
 rm -rf "$work"
 mkdir "$work"
-for file in config.json tokenizer.json tokenizer_config.json model.safetensors; do
-    ln -L "$weights/$file" "$work/$file" 2>/dev/null || cp "$weights/$file" "$work/$file"
-done
+"$python" "$here/to_gguf.py" "$work/smollm2.gguf"
 cp "$here/Modelfile" "$work/Modelfile"
 
 port=$("$python" -c 'import socket
@@ -44,7 +38,7 @@ until "$ollama" list >/dev/null 2>&1; do
     sleep 1
 done
 
-"$ollama" create smollm2 -q q8_0 -f "$work/Modelfile" >"$root/create.log" 2>&1 || {
+"$ollama" create smollm2 -f "$work/Modelfile" >"$root/create.log" 2>&1 || {
     tail -n 5 "$root/create.log" >&2
     exit 1
 }

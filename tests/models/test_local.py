@@ -216,19 +216,6 @@ def test_a_call_already_made_is_replaced_by_an_answer(rig):
     assert second["messages"][-1]["content"].strip() == first["messages"][-1]["content"]
 
 
-def test_a_forced_call_that_was_already_made_gives_way_to_another_tool(rig):
-    rig.play(CALL, written("search", query="weather"))
-    bound = rig.model().bind_tools([get_weather, search], tool_choice="required")
-    assert [call["name"] for call in bound.invoke(after({"data": "warm"})).tool_calls] == ["search"]
-    assert "get_weather" not in rig.asked("generate")[1]["grammar"]
-
-
-def test_of_several_calls_only_the_new_ones_are_made(rig):
-    rig.play(CALL.replace("[", '[{"name": "get_weather", "arguments": {"city": "Oslo"}}, '))
-    reply = rig.model().bind_tools([get_weather]).invoke(after({"data": "warm"}))
-    assert [call["args"] for call in reply.tool_calls] == [{"city": "Oslo"}]
-
-
 def test_a_call_that_failed_for_now_may_be_made_again(rig):
     rig.play(CALL)
     failed = after({"error": {"code": "unavailable", "retryable": True}})

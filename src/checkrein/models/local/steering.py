@@ -13,7 +13,7 @@ from checkrein.models.listing import Offer, list_tools, parameters
 from checkrein.models.local.grammar import INVENTED
 from checkrein.models.local.grounding import CHINESE, grounded
 from checkrein.models.local.prompt import PROSE, Prompt
-from checkrein.models.protocol import OPEN, Call, Turn, as_chat, instructions, read_calls, turns, write_calls
+from checkrein.models.protocol import OPEN, Call, Turn, as_chat, instructions, read_calls, turns
 from checkrein.state.history import receipt
 
 # Added to the logit of the token that opens a call. Left alone, the model calls a tool even for
@@ -82,13 +82,13 @@ def steered(
     results = _last_results(messages)
 
     if offer.forced or not (tools or results):
-        return _without_repeats(Prompt(as_chat(with_rules, written), tools), messages, generate)
+        return generate(Prompt(as_chat(with_rules, written), tools))
     if results:
         told, opening = _wording(results, request)
         chat = as_chat(with_rules, [*written, Turn("user", told.format(request))])
         prose = rf"{json.dumps(opening, ensure_ascii=False)} /(.|\n)*/"
         prompt = Prompt(chat, tools, prose, 0.0 if _correctable(results) else _AFTER_RESULTS)
-        return _without_repeats(prompt, messages, generate)
+        return _unless_made(prompt, _made(messages), generate)
 
     choice = Prompt(as_chat(with_rules, written), tools, _FIRST_WORD, draft=True)
     if not any(map(_query_name, tools)):
@@ -104,18 +104,12 @@ def steered(
     return generate(Prompt(as_chat(f"{system}\n\n{_WITHOUT_TOOLS}".strip(), written), prose=PROSE))
 
 
-def _without_repeats(
-    prompt: Prompt, messages: Sequence[BaseMessage], generate: Callable[[Prompt], str]
-) -> str:
-    """Leave out calls whose results the model has. If none is left, ask it for something else."""
-    held, made = generate(prompt), _made(messages)
+def _unless_made(prompt: Prompt, made: list[Call], generate: Callable[[Prompt], str]) -> str:
+    """If the model only repeats calls whose results it has, ask it for an answer instead."""
+    held = generate(prompt)
     calls = read_calls(held)
-    if new := [call for call in calls if call not in made]:
-        return write_calls(new)
-    if calls and prompt.prose:
-        return generate(replace(_again(prompt), tools=()))
-    others = [tool for tool in prompt.tools if tool["name"] not in dict(calls)]
-    return generate(replace(_again(prompt), tools=others)) if calls and others else held
+    repeated = calls and all(call in made for call in calls)
+    return generate(replace(_again(prompt), tools=())) if repeated else held
 
 
 def _if_sure(prompt: Prompt, said: str, generate: Callable[[Prompt], str]) -> str:
