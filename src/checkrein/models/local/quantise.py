@@ -56,7 +56,8 @@ def _levels(groups: Floats, step: Floats, drop: Floats) -> Floats:
 
 def _rounded(values: Floats, unit: Floats, most: int) -> Floats:
     """The nearest multiples of `unit`. Halves are rounded up."""
-    multiples: Floats = values / np.where(unit > 0, unit, np.inf) + 0.5
+    multiples: Floats = values / np.where(unit > 0, unit, np.inf)
+    multiples += 0.5
     return np.floor(multiples, out=multiples).clip(0, most, out=multiples)
 
 
