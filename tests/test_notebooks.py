@@ -53,4 +53,5 @@ def test_sections_open_in_chinese_and_links_lead_somewhere(number):
     for cell in read(number).cells:
         if cell.cell_type == "markdown":
             assert not re.findall(r"^#+ .*\n(?!\n> \*\*摘要\*\*：)", cell.source, re.MULTILINE)
-            assert all((FOLDER / link).exists() for link in re.findall(r"\]\((.+?)\)", cell.source))
+            links = re.findall(r"\]\(([^)#]+)", cell.source)
+            assert [link for link in links if not (FOLDER / link).exists()] == []

@@ -56,7 +56,7 @@ def _levels(groups: Floats, step: Floats, drop: Floats) -> Floats:
 
 def _rounded(values: Floats, unit: Floats, most: int) -> Floats:
     """The nearest multiples of `unit`. Halves are rounded up."""
-    multiples: Floats = values / np.where(unit > 0, unit, np.inf)
+    multiples: Floats = np.divide(values, unit, out=np.zeros_like(values), where=unit > 0)
     multiples += 0.5
     return np.floor(multiples, out=multiples).clip(0, most, out=multiples)
 
