@@ -68,7 +68,6 @@ def flight_status(flight: str) -> dict[str, object]:
     [
         ("Is flight MU583 on time?", 1, "45"),
         ("Is flight CA12 on time?", 1, "The request failed because"),
-        ("hello", 0, "Hello"),
     ],
 )
 def test_the_embedded_model_decides_whether_to_call_and_reports_the_outcome(task, calls, said):
@@ -76,6 +75,14 @@ def test_the_embedded_model_decides_whether_to_call_and_reports_the_outcome(task
         result = agent.run(task)
     assert (result.stop, result.usage.calls) == ("answered", calls)
     assert said in result.answer
+
+
+def test_the_embedded_model_greets_and_still_calls_in_the_next_turn():
+    with Agent("local", [flight_status], budget=Budget(seconds=600)) as agent:
+        greeted = agent.run("hello")
+        asked = agent.run("Is flight MU583 on time?", thread_id=greeted.thread_id)
+    assert (greeted.usage.calls, asked.usage.calls) == (0, 1)
+    assert "Hello" in greeted.answer and "45" in asked.answer
 
 
 OWN_TEMPLATE = """\

@@ -147,6 +147,16 @@ def test_a_follow_up_leans_to_a_call_and_may_take_its_values_from_earlier(rig):
     assert lean(asked) > 0
 
 
+def test_the_choice_to_call_is_made_without_earlier_replies_that_needed_none(rig):
+    rig.play("The", "Goodbye.")
+    greeting = [HumanMessage("Hi"), AIMessage("Welcome.")]
+    chat = [*greeting, *after({"data": "warm"}), AIMessage("Mild."), HumanMessage("Bye")]
+    rig.model().bind_tools([get_weather]).invoke(chat)
+    choice, answer = (asked["prompt"] for asked in rig.asked("generate"))
+    assert "Welcome." not in choice and "Welcome." in answer
+    assert all(kept in choice for kept in ("Hi", "北京", "Mild."))
+
+
 def test_a_reply_without_a_call_is_written_without_the_list_of_tools(rig):
     rig.play("The", "Hello to you.")
     assert rig.model().bind_tools([get_weather]).invoke("Hi").text == "Hello to you."

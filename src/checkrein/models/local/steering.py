@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
@@ -75,7 +76,8 @@ def steered(
     """Have the model reply, more than once if need be, and give the text of its calls."""
     system, written = instructions(messages), turns(messages, _plain)
     request = next((turn.text for turn in reversed(written) if turn.role == "user"), "")
-    first = all(turn.role == "user" for turn in written)
+    shown = _without_plain_replies(written)
+    first = all(turn.role == "user" for turn in shown)
     tools = [_searching_for(request, tool) for tool in offer.tools] if first else offer.tools
     rules = _RULES.format(tools=list_tools(offer.tools)) if tools else ""
     with_rules = f"{system}\n\n{rules}".strip()
@@ -90,7 +92,7 @@ def steered(
         prompt = Prompt(chat, tools, prose, 0.0 if _correctable(results) else _AFTER_RESULTS)
         return _unless_made(prompt, _made(messages), generate)
 
-    choice = Prompt(as_chat(with_rules, written), tools, _FIRST_WORD, draft=True)
+    choice = Prompt(as_chat(with_rules, shown), tools, _FIRST_WORD, draft=True)
     if not any(map(_query_name, tools)):
         said = "\n".join([system, *(turn.text for turn in written)])
         lean = _AT_FIRST if first else _ON_A_FOLLOW_UP
@@ -102,6 +104,15 @@ def steered(
     if held.startswith(OPEN[0]):
         return held
     return generate(Prompt(as_chat(f"{system}\n\n{_WITHOUT_TOOLS}".strip(), written), prose=PROSE))
+
+
+def _without_plain_replies(written: list[Turn]) -> list[Turn]:
+    """Shown that it once answered without a call, even to a greeting, the model stops calling."""
+    return [
+        turn
+        for before, turn in pairwise([Turn("user", ""), *written])
+        if turn.role != "assistant" or before.role == "results" or OPEN in turn.text
+    ]
 
 
 def _unless_made(prompt: Prompt, made: list[Call], generate: Callable[[Prompt], str]) -> str:
