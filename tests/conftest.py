@@ -35,6 +35,9 @@ def private_folders(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     if not request.node.get_closest_marker("real"):
         monkeypatch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        # They need no certificates on loopback, and each HTTP client would read all of them.
+        monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+        monkeypatch.setenv("SSL_CERT_DIR", str(home))
 
 
 @pytest.fixture
