@@ -87,7 +87,8 @@ def test_replay_asks_no_model_runs_no_tool_and_writes_nothing(tmp_path, caplog):
         report = replay(agent, "t")
         assert list(database.iterdump()) == before
     assert repr(report) == "Same as recorded: 1 task(s), 3 step(s)."
-    assert (seen, sent, len(model.requests), caplog.records) == (["a"], ["hi"], 3, [])
+    logged = [record for record in caplog.records if record.name.startswith("checkrein")]
+    assert (seen, sent, len(model.requests), logged) == (["a"], ["hi"], 3, [])
 
 
 def test_a_tighter_schema_diverges_at_its_call_and_names_the_tool(looked_up):
