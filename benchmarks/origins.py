@@ -16,8 +16,8 @@ from itertools import count
 from statistics import median
 
 from checkrein import Agent, Storage, tool
-from checkrein.addresses import addresses, is_part_of, pieces, stands_whole
-from checkrein.sizes import MAX_CHARACTERS
+from checkrein.runtime.sizes import MAX_CHARACTERS
+from checkrein.state.addresses import addresses, is_part_of, pieces, stands_whole
 from checkrein.state.origins import OriginIndex
 from checkrein.testing import ScriptedModel, call
 

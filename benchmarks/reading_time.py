@@ -12,7 +12,7 @@ from langchain_core.messages import AIMessage
 
 from checkrein.models.reading import read_reply
 from checkrein.models.reading.live import LiveText
-from checkrein.sizes import MAX_CHARACTERS
+from checkrein.runtime.sizes import MAX_CHARACTERS
 
 SCHEMAS = {"find": {"type": "object", "properties": {"q": {"type": "string"}}}}
 FRAGMENTS = [

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkrein.errors import UsageError
-from checkrein.textfiles import decode_text, read_text
+from checkrein.runtime.textfiles import decode_text, read_text
 
 CHINESE = "退货政策\n水壶可在30天内退货。\n"
 WESTERN = "Größe: the café’s naïve “déjà vu” costs €5\n"

@@ -13,7 +13,6 @@ from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.store.base import BaseStore
 from pydantic import Field
 
-from checkrein.concurrency import at_home, run_at_home
 from checkrein.context.evidence import pin
 from checkrein.context.policy import ContextPolicy, TaskContract
 from checkrein.errors import ToolError, UsageError
@@ -36,14 +35,15 @@ from checkrein.facade.options import (
 from checkrein.facade.restart import DepsFor, recover
 from checkrein.facade.streaming import Work, astreamed, awaited, launched, streamed
 from checkrein.facade.transcript import conversation
-from checkrein.models.allowance import Caps
-from checkrein.models.lineup import Lineup
+from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.prices import Price
+from checkrein.models.spending import Caps
 from checkrein.result import Result
 from checkrein.runs.opening import call_request
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import CAPACITY, Instructions, Setup, ToolChoice, fill_toolbox
-from checkrein.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.runtime.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
 from checkrein.state.budget import Budget
 from checkrein.state.caps import Spending
 from checkrein.state.ledger import Action
@@ -150,7 +150,7 @@ class Agent(Generic[OutputT]):
             prices or {},
         )
         check_settings("Agent", locals(), **_KINDS)
-        lineup = Lineup(
+        lineup = FallbackChain(
             [model, *fallback_models],
             timeout=model_timeout,
             prices=prices,
@@ -231,7 +231,7 @@ class Agent(Generic[OutputT]):
             config: LangChain's `callbacks`, `tags`, `metadata`, `run_name`, `run_id` and
                 `configurable`. It is never stored.
         """
-        return run_at_home(self._start(task, options)[1]())
+        return run_sync(self._start(task, options)[1]())
 
     async def arun(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
         return await awaited(*self._start(task, options))
@@ -256,7 +256,7 @@ class Agent(Generic[OutputT]):
             approver: Who decided. A tool with `approvers` needs a `Principal`, and not a name.
             results: A result or a `ToolError` for the id of each call that waits.
         """
-        return run_at_home(self._resume(thread_id, options)[1]())
+        return run_sync(self._resume(thread_id, options)[1]())
 
     async def aresume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
         return await awaited(*self._resume(thread_id, options))
@@ -279,7 +279,7 @@ class Agent(Generic[OutputT]):
 
         It takes `thread_id`, `principal`, `request_id`, `deps`, `budget` and `config`.
         """
-        return run_at_home(self._call(tool, args, options)[1]())
+        return run_sync(self._call(tool, args, options)[1]())
 
     async def acall(
         self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
@@ -288,7 +288,7 @@ class Agent(Generic[OutputT]):
 
     def start(self, task: Task, **options: Unpack[RunOptions]) -> str:
         """Run a task in the background. Return the thread's id once the task is stored."""
-        return run_at_home(launched(*self._start(task, options)))
+        return run_sync(launched(*self._start(task, options)))
 
     async def astart(self, task: Task, **options: Unpack[RunOptions]) -> str:
         caller, work = self._start(task, options)
@@ -296,7 +296,7 @@ class Agent(Generic[OutputT]):
 
     def accept(self, task: Task, **options: Unpack[RunOptions]) -> str:
         """Store a task without running it, and return the thread's id. Any process can run it."""
-        return run_at_home(self._driver.accept(*opening_of(self._setup, task, options)))
+        return run_sync(self._driver.accept(*opening_of(self._setup, task, options)))
 
     async def aaccept(self, task: Task, **options: Unpack[RunOptions]) -> str:
         caller, request, history = opening_of(self._setup, task, options)
@@ -317,10 +317,10 @@ class Agent(Generic[OutputT]):
 
     def cancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
         """Stop the thread's run, in any process. A write that has started still finishes."""
-        run_at_home(cancel(self._caller(thread_id, principal)))
+        run_sync(cancel(self._caller(thread_id, principal)))
 
     async def acancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
-        await at_home(cancel(self._caller(thread_id, principal)))
+        await on_agent_loop(cancel(self._caller(thread_id, principal)))
 
     def recover(
         self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
@@ -332,13 +332,15 @@ class Agent(Generic[OutputT]):
             deps_for: A function, sync or async, that makes `deps` from a task's principal.
             idle_for: Skip tasks that were accepted or worked on within so many seconds.
         """
-        return run_at_home(recover(self._driver, deps_for or (lambda _: deps), idle_for, None))
+        return run_sync(recover(self._driver, deps_for or (lambda _: deps), idle_for, None))
 
     async def arecover(
         self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
     ) -> list[Result[OutputT]]:
         loop = asyncio.get_running_loop()
-        return await at_home(recover(self._driver, deps_for or (lambda _: deps), idle_for, loop))
+        return await on_agent_loop(
+            recover(self._driver, deps_for or (lambda _: deps), idle_for, loop)
+        )
 
     def history(self, thread_id: str, *, principal: Principal | None = None) -> list[BaseMessage]:
         """Return what the user and the agent said to each other, not redacted and not paged.
@@ -356,7 +358,7 @@ class Agent(Generic[OutputT]):
 
     def spending(self, principal: Principal | None = None) -> list[Spending]:
         """Return `cap`, `spent`, `left` and `resets` for each of the principal's spend caps."""
-        return run_at_home(
+        return run_sync(
             caller_of(self._setup, None, {"principal": principal}).allowance().spending()
         )
 

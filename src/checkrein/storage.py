@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.redaction import Redactor
-from checkrein.settings import COUNT, NONE, TEXT, check_settings, instance_of
+from checkrein.runtime.settings import COUNT, NONE, TEXT, check_settings, instance_of
 from checkrein.state import gauges, ledger
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database

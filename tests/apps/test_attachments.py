@@ -15,9 +15,9 @@ from support.agents import assert_valid, lookup_tool, results, scripted
 from support.files import PDF, encoded, file, image, png
 
 from checkrein import Agent, Budget, CheckreinError, Later, Principal, TaskContract, tool, tool_node
-from checkrein.attachments import detached, detached_result
 from checkrein.evals import replay
 from checkrein.models.protocol import TextProtocol
+from checkrein.runtime.media import detached, detached_result
 from checkrein.testing import ScriptedModel, call
 
 PHOTO = image()

@@ -8,8 +8,8 @@ from langchain_core.messages import AIMessage
 from support.agents import assert_valid, codes, lookup_tool, results, scripted
 
 from checkrein import Budget, CheckreinError, ContextPolicy, Principal, Stop, tool
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.testing import call
-from checkrein.tokens import estimate_tokens
 
 ROOMY = Budget(steps=200, calls=200, attempts=200)
 

@@ -9,7 +9,7 @@ def no_waits(monkeypatch):
     async def note(seconds):
         noted.append(seconds)
 
-    monkeypatch.setattr("checkrein.models.lineup.sleep", note)
+    monkeypatch.setattr("checkrein.models.fallbacks.sleep", note)
     return noted
 
 

@@ -23,10 +23,10 @@ from support.endpoint import Endpoint, Raw, event, response
 from support.providers import PROVIDERS, Claude, DeepSeek, Gemini, Ollama, Responses, Step
 
 from checkrein import Agent, Budget, tool
-from checkrein.concurrency import Started, home_loop, run_at_home
-from checkrein.models.lineup import Lineup
+from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.request import ModelFailure, Request
-from checkrein.timing import Deadline
+from checkrein.runtime.concurrency import Started, agent_loop, run_sync
+from checkrein.runtime.timing import Deadline
 
 pytestmark = pytest.mark.usefixtures("no_waits")
 TOOL = {"name": "look", "description": "Look around.", "parameters": {}}
@@ -43,7 +43,7 @@ def server(request, start):
 
 
 def asking(model, timeout=20, seconds=60, on_text=None):
-    lineup = Lineup([model], timeout=timeout, prices={})
+    lineup = FallbackChain([model], timeout=timeout, prices={})
     lineup.load()
     return lineup.ask(HELLO, Deadline.after(seconds), on_text)
 
@@ -66,7 +66,7 @@ def test_a_server_that_only_pings_while_the_model_thinks_is_paid_once(server):
         yield from map(event, response(server.reply(Step("Late."), request), request).body)
 
     server.play(lambda request: Raw(slow(request)))
-    assert "Late." in run_at_home(asking(server.spec, timeout=1)).message.text
+    assert "Late." in run_sync(asking(server.spec, timeout=1)).message.text
     assert len(server.requests) == 1
 
 
@@ -77,7 +77,7 @@ def test_a_response_without_end_is_hung_up_on(server, end, monkeypatch):
     began, ended = threading.Event(), threading.Event()
     blocks = endless(b"x" * 2**16, 0, ended) if end == "size" else endless(b" ", 0.02, ended)
     server.play(lambda _: began.set() or Raw(blocks))
-    work = Started(asking(server.spec, seconds=1 if end == "deadline" else 60), home_loop())
+    work = Started(asking(server.spec, seconds=1 if end == "deadline" else 60), agent_loop())
     assert began.wait(20)
     if end == "cancel":
         work.cancel()
@@ -92,7 +92,7 @@ def test_a_compressed_response_counts_at_its_full_size(server, status, monkeypat
     monkeypatch.setattr("checkrein.models.progress.MAX_BYTES", 2**20)
     server.play(Raw(gzip.compress(b"x" * 2**21), status, {"Content-Encoding": "gzip"}))
     with pytest.raises(ModelFailure, match="larger than 1 MB"):
-        run_at_home(asking(server.spec))
+        run_sync(asking(server.spec))
 
 
 @each_of(Responses, DeepSeek, Claude, Gemini, Ollama)
@@ -103,7 +103,7 @@ def test_a_compressed_reply_is_read(server):
         return Raw(gzip.compress(data), headers={"Content-Encoding": "gzip"})
 
     server.play(compressed)
-    assert "Small." in run_at_home(asking(server.spec)).message.text
+    assert "Small." in run_sync(asking(server.spec)).message.text
 
 
 @each_of(Responses, Claude)
@@ -114,7 +114,7 @@ def test_a_users_own_client_is_hung_up_too_and_left_as_it_was(server, status, fi
     model = init_chat_model(server.spec, **{field: own})
     began, ended = threading.Event(), threading.Event()
     server.play(lambda _: began.set() or Raw(endless(b" ", 0.02, ended), status))
-    work = Started(asking(model), home_loop())
+    work = Started(asking(model), agent_loop())
     assert began.wait(20)
     work.cancel()
     assert ended.wait(20) and not own.event_hooks["response"] and not own.is_closed
@@ -191,15 +191,15 @@ def test_an_error_inside_a_stream_is_tried_again(server):
     failure = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     inside = {Ollama: '{"error": "busy"}\n', Gemini: [{"error": {"code": 503, "message": "Busy"}}]}
     server.play(Raw(inside.get(type(server), [failure])), "Fine.")
-    assert "Fine." in run_at_home(asking(server.spec)).message.text
+    assert "Fine." in run_sync(asking(server.spec)).message.text
 
 
 @each_of(*PROVIDERS)
 def test_waiting_requests_hold_no_thread(server):
-    lineup, arrived = Lineup([server.spec], timeout=60, prices={}), threading.Barrier(13)
-    run_at_home(lineup.ask(HELLO, Deadline.after(60)))
+    lineup, arrived = FallbackChain([server.spec], timeout=60, prices={}), threading.Barrier(13)
+    run_sync(lineup.ask(HELLO, Deadline.after(60)))
     server.play(lambda _: (arrived.wait(30), Raw("", delay=60))[1])
-    works = [Started(lineup.ask(HELLO, Deadline.after(60)), home_loop()) for _ in range(12)]
+    works = [Started(lineup.ask(HELLO, Deadline.after(60)), agent_loop()) for _ in range(12)]
     arrived.wait(30)
     reading = [frame for frame in sys._current_frames().values() if "httpcore" in stack(frame)]
     for work in works:
@@ -274,7 +274,7 @@ def test_a_users_own_http_client_and_sync_code_are_still_used(stream):
     with Endpoint("Hi.") as server:
         own = server.model(http_client=httpx2.Client(headers={"X-Through": "proxy"}))
         for model in (own, Marked(model="m", base_url=server.url, api_key="k")):
-            answered = run_at_home(asking(model, on_text=[].append if stream else None))
+            answered = run_sync(asking(model, on_text=[].append if stream else None))
             assert answered.message.text == "Hi."
     assert (server.headers[0]["X-Through"], server.requests[1]["user"]) == ("proxy", "mine")
 
@@ -312,5 +312,5 @@ def test_a_model_that_exits_is_a_failure():
             raise SystemExit(3)
 
     with pytest.raises(ModelFailure, match="SystemExit"):
-        lineup = Lineup([Exiting(ended=None)], timeout=5, prices={})
-        run_at_home(lineup.ask(Request(HELLO.messages), Deadline.after(20)))
+        lineup = FallbackChain([Exiting(ended=None)], timeout=5, prices={})
+        run_sync(lineup.ask(Request(HELLO.messages), Deadline.after(20)))

@@ -13,10 +13,10 @@ from support.endpoint import Endpoint, Raw, calls, chunk, error, says
 from support.replies import OSLO
 
 from checkrein import Budget
-from checkrein.concurrency import Started, home_loop, run_at_home
-from checkrein.models.lineup import Lineup
+from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.request import ModelFailure, Request
-from checkrein.timing import Deadline
+from checkrein.runtime.concurrency import Started, agent_loop, run_sync
+from checkrein.runtime.timing import Deadline
 
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 HELLO = Request([HumanMessage("Hello")])
@@ -35,11 +35,13 @@ def waits(no_waits):
 
 
 def asking(model, request=HELLO, on_text=None, timeout=10):
-    return Lineup([model], timeout=timeout, prices={}).ask(request, Deadline.after(100), on_text)
+    return FallbackChain([model], timeout=timeout, prices={}).ask(
+        request, Deadline.after(100), on_text
+    )
 
 
 def ask(server, request=HELLO, on_text=None, timeout=10, **settings):
-    return run_at_home(asking(server.model(**settings), request, on_text, timeout)).message
+    return run_sync(asking(server.model(**settings), request, on_text, timeout)).message
 
 
 PASSING = [
@@ -229,7 +231,7 @@ def test_a_silent_model_does_not_outlast_the_task(desk):
 def test_a_cancel_ends_the_wait(desk):
     cancel = threading.Event()
     desk.server.play(lambda _: cancel.set() or says("Late.", delay=30))
-    work = Started(asking(desk.server.model()), home_loop())
+    work = Started(asking(desk.server.model()), agent_loop())
     assert cancel.wait(20)
     work.cancel()
     assert isinstance(work.future.exception(20), asyncio.CancelledError)
@@ -247,7 +249,7 @@ def test_a_key_that_the_server_echoes_is_not_shown(desk):
     desk.server.play(error(401, "Incorrect key: plain-secret-42"))
     model = ChatOpenAI(model="m", base_url=desk.server.url, api_key="plain-secret-42")
     with pytest.raises(ModelFailure, match="OPENAI_API_KEY") as failure:
-        run_at_home(asking(model))
+        run_sync(asking(model))
     assert "secret" not in failure.value.message
 
 

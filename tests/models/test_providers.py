@@ -17,12 +17,12 @@ from support.providers import Claude, Gemini, Responses, Step, calling
 from support.replies import OSLO
 
 from checkrein import Agent, Budget, Price, tool
-from checkrein.concurrency import at_home, run_at_home
 from checkrein.models.envelope import Completion
-from checkrein.models.lineup import Lineup
+from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.reading import read_reply, stored_message
 from checkrein.models.request import Answered, Request
-from checkrein.timing import Deadline
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.runtime.timing import Deadline
 
 
 @pytest.fixture
@@ -139,8 +139,8 @@ def test_a_thinking_budget_gives_way_to_a_smaller_cap(start):
 def test_claude_gets_no_more_strict_tools_than_it_takes(start):
     server = start(Claude)
     many = [{"name": f"t{n}", "description": "Do.", "parameters": {}} for n in range(25)]
-    lineup = Lineup([server.spec], timeout=20, prices={})
-    run_at_home(lineup.ask(Request([HumanMessage("Hi")], many), Deadline.after(60)))
+    lineup = FallbackChain([server.spec], timeout=20, prices={})
+    run_sync(lineup.ask(Request([HumanMessage("Hi")], many), Deadline.after(60)))
     assert sum(each.get("strict", False) for each in server.requests[0]["tools"]) == 20
 
 
@@ -166,7 +166,7 @@ def test_blocks_that_an_older_thread_holds_are_not_sent(start, kind):
     old = AIMessage(blocks, tool_calls=[call], response_metadata={"model_provider": "anthropic"})
     messages = [HumanMessage("Hi"), old, ToolMessage("a tree", tool_call_id="c1", name="look")]
     request = Request(messages, [{"name": "look", "description": "Look.", "parameters": {}}])
-    run_at_home(Lineup([server.spec], timeout=20, prices={}).ask(request, Deadline.after(60)))
+    run_sync(FallbackChain([server.spec], timeout=20, prices={}).ask(request, Deadline.after(60)))
     assert not server.refusals
 
 
@@ -218,7 +218,9 @@ def test_a_long_and_mostly_cached_prompt_is_priced(name, prices, dollars):
     ],
 )
 def test_the_price_is_that_of_whoever_serves_the_model_or_else_its_makers(name, url, seller):
-    lineup = Lineup([ChatOpenAI(model=name, base_url=url, api_key="k")], timeout=1, prices={})
+    lineup = FallbackChain(
+        [ChatOpenAI(model=name, base_url=url, api_key="k")], timeout=1, prices={}
+    )
     counts = {"input_tokens": 9000, "output_tokens": 100}
     reply = AIMessage("Hi.", usage_metadata=counts | {"total_tokens": 9100})
     listed = calc_price(Usage(**counts), name.removeprefix("models/"), provider_id=seller)
@@ -269,10 +271,10 @@ def test_a_chat_client_sees_a_tools_real_name(start):
 def test_a_chat_client_does_not_see_a_reply_that_is_the_programs_own():
     async def node(state):
         request = Request([HumanMessage("Summarise.")], internal=True)
-        await at_home(lineup.ask(request, Deadline.after(60)))
+        await on_agent_loop(lineup.ask(request, Deadline.after(60)))
 
     with Endpoint("A summary.") as server:
-        lineup = Lineup([server.model()], timeout=20, prices={})
+        lineup = FallbackChain([server.model()], timeout=20, prices={})
         graph = StateGraph(MessagesState).add_node(node).set_entry_point("node").compile()
 
         async def watched():

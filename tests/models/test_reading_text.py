@@ -8,7 +8,7 @@ from support.replies import ANSWERS, ASKED_AGAIN, CALLS, FORMS, OSLO, SCHEMAS, H
 
 from checkrein.models.reading import read_reply
 from checkrein.models.reading.live import LiveText
-from checkrein.sizes import MAX_CHARACTERS
+from checkrein.runtime.sizes import MAX_CHARACTERS
 
 
 def read(text, finish="stop", schemas=SCHEMAS):

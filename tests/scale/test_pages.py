@@ -7,8 +7,8 @@ from support.agents import results, scripted
 
 from checkrein import CheckreinError, ContextPolicy, Page, tool
 from checkrein.evals import replay
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.testing import call
-from checkrein.tokens import estimate_tokens
 
 
 def returning(value, **options):

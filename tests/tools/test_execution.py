@@ -20,8 +20,8 @@ from checkrein import (
     ToolError,
     tool,
 )
+from checkrein.runtime.timing import backoff
 from checkrein.testing import call
-from checkrein.timing import backoff
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

@@ -18,8 +18,8 @@ from pydantic import BaseModel, Field, v1
 from support.agents import codes, results, scripted
 
 from checkrein import Page, ToolContext, tool
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.testing import call
-from checkrein.tokens import estimate_tokens
 from checkrein.tools.values import as_data, plain
 from checkrein.tools.values.paging import page
 

@@ -103,12 +103,12 @@ def pending(
 
 def cancel(thread: flag.Thread, storage: flag.Location = None) -> None:
     """Stop a thread's run, in whichever process it is. A started write still finishes."""
-    from checkrein.concurrency import run_at_home
     from checkrein.facade.holders import cancel_elsewhere
+    from checkrein.runtime.concurrency import run_sync
 
     opened = flag.open_storage(storage)
     before = opened.tasks(thread)[-1].stop
-    run_at_home(cancel_elsewhere(opened._database, thread))
+    run_sync(cancel_elsewhere(opened._database, thread))
     if not (stop := opened.tasks(thread)[-1].stop):
         raise ThreadBusy(f"The run of thread {thread!r} has not stopped yet. Try again.")
     cancelled = stop == "cancelled" and stop != before

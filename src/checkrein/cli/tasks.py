@@ -152,7 +152,7 @@ def _watcher(context: typer.Context, flags: flag.TaskFlags, thread: str | None) 
 
 
 def _attachment(path: Path) -> dict[str, Any]:
-    from checkrein.attachments import MAX_BYTES
+    from checkrein.runtime.media import MAX_BYTES
 
     try:
         with path.expanduser().open("rb") as file:

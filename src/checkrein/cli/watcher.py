@@ -23,7 +23,7 @@ from checkrein.result import Result
 from checkrein.state.ledger import Action
 from checkrein.state.tasks import open_waits
 from checkrein.state.waits import Wait
-from checkrein.trace.story import as_text
+from checkrein.trace.view import as_text
 
 _LINE = 200
 _CHOICES = {

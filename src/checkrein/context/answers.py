@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from checkrein.concurrency import on_thread
 from checkrein.context.evidence import check_citations
 from checkrein.errors import ToolError
 from checkrein.models.reading.arguments import BadArguments, read_arguments
+from checkrein.runtime.concurrency import on_thread
 from checkrein.state.history import History
 from checkrein.tools.checks import validate
 from checkrein.tools.declaration.contract import Contract

@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from checkrein.attachments import MAX_COUNT, MAX_TOTAL, Attachment, Bodies, reference, text_of
+from checkrein.runtime.media import MAX_COUNT, MAX_TOTAL, Attachment, Bodies, reference, text_of
 from checkrein.state.attachments import read_bodies
 from checkrein.state.database import Database
 from checkrein.state.history import attached, newest_request

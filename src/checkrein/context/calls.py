@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from checkrein.digests import digest
 from checkrein.models.reading import Reading
+from checkrein.runtime.digests import digest
 from checkrein.state.history import History
 from checkrein.tools.verdicts import Call
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from checkrein.context.courtesy import needs_no_source
 from checkrein.errors import ToolError
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state import gauges
 from checkrein.state.database import Database
 from checkrein.state.history import History
 from checkrein.state.results import whole_result
-from checkrein.tokens import estimate_tokens
 from checkrein.tools.values import as_data, embedded_json
 
 MAX_PINS = 20

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from checkrein.context.selection import Select, oldest_first
 from checkrein.errors import UsageError
-from checkrein.settings import COUNT, NAMES, NONE, TEXT, check_settings, function_of
+from checkrein.runtime.settings import COUNT, NAMES, NONE, TEXT, check_settings, function_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,10 +9,10 @@ from checkrein.context.selection import live
 from checkrein.context.window import Window
 from checkrein.models.request import Request
 from checkrein.models.step import Model
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History, receipt
 from checkrein.state.schema import Plan, Task
-from checkrein.tokens import estimate_tokens
 from checkrein.tools.values import as_data
 
 _CLOSING = "No more tools can be used. Say briefly what is known so far, and what is still missing."

@@ -6,18 +6,18 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from checkrein.attachments import Bodies
-from checkrein.concurrency import on_thread
 from checkrein.context import eviction, prompt
 from checkrein.context.offer import Offer
 from checkrein.context.policy import ContextPolicy
 from checkrein.context.selection import oldest_first
 from checkrein.errors import UsageError
 from checkrein.models.request import Request
+from checkrein.runtime.concurrency import on_thread
+from checkrein.runtime.media import Bodies
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History
 from checkrein.state.schema import Plan, Task
-from checkrein.tokens import estimate_tokens
 from checkrein.tools.declaration.control import FINAL_ANSWER, READ_RESULT
 
 _FRAME = 20  # tokens of a chat template around the instructions and the notes

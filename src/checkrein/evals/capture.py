@@ -11,9 +11,9 @@ import yaml
 
 from checkrein.errors import UsageError
 from checkrein.evals.casefiles import JSON_LINES, parse_cases
-from checkrein.jsondata import leaves
+from checkrein.runtime.jsondata import leaves
+from checkrein.runtime.textfiles import read_text
 from checkrein.state.records import Kind
-from checkrein.textfiles import read_text
 from checkrein.tools.declaration import control
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.values import embedded_json

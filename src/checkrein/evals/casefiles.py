@@ -9,7 +9,7 @@ from checkrein.errors import UsageError, suggestion
 from checkrein.evals.cases import Case
 from checkrein.evals.files import Entry, check_version, read_json_lines, read_yaml
 from checkrein.evals.sheets import read_sheet
-from checkrein.textfiles import read_text
+from checkrein.runtime.textfiles import read_text
 
 YAML = (".yaml", ".yml", ".json")
 JSON_LINES = (".jsonl", ".ndjson")

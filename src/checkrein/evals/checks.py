@@ -12,9 +12,9 @@ from checkrein.evals.figures import untraced
 from checkrein.evals.matchers import fits, holds
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call
-from checkrein.jsondata import leaves
+from checkrein.runtime.jsondata import leaves
 from checkrein.state.history import History, receipt
-from checkrein.trace.story import as_text
+from checkrein.trace.view import as_text
 
 Cause = Literal["planning", "arguments", "tool", "context", "policy"]
 

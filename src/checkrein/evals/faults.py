@@ -11,7 +11,7 @@ from typing import Any
 
 from checkrein.errors import ToolError
 from checkrein.evals.cases import Fault
-from checkrein.jsondata import leaf_places
+from checkrein.runtime.jsondata import leaf_places
 from checkrein.state.ledger import Action
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract

@@ -15,7 +15,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from checkrein.errors import UsageError
-from checkrein.jsondata import deeper_than, sendable, unique_members
+from checkrein.runtime.jsondata import deeper_than, sendable, unique_members
 
 FORMAT = 1
 MAX_DEPTH = 32

@@ -13,7 +13,7 @@ from checkrein.errors import UsageError
 from checkrein.evals.fields import Fields
 from checkrein.evals.files import check_version, read_yaml
 from checkrein.evals.scores import Score
-from checkrein.textfiles import read_text
+from checkrein.runtime.textfiles import read_text
 
 MAX_TRIALS = 1_000
 

@@ -5,8 +5,8 @@ import unicodedata
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from checkrein.jsondata import members
-from checkrein.trace.story import as_text
+from checkrein.runtime.jsondata import members
+from checkrein.trace.view import as_text
 
 _MATCHERS = ("contains", "matches", "one_of")
 _GROUPING = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")

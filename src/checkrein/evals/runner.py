@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from checkrein.agent import Agent
-from checkrein.digests import digest
 from checkrein.errors import UsageError, suggestion
 from checkrein.evals.casefiles import read_cases, with_ids
 from checkrein.evals.cases import Case
@@ -20,6 +19,7 @@ from checkrein.evals.report import Report
 from checkrein.evals.scores import Sample, sample_of, score
 from checkrein.evals.trial import run_trial
 from checkrein.facade.restart import DepsFor
+from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop
 from checkrein.storage import Storage
 

@@ -9,7 +9,7 @@ from typing import Any
 from checkrein.errors import UsageError, suggestion
 from checkrein.evals.cases import Case, Expect
 from checkrein.evals.files import Entry, Place, read_yaml
-from checkrein.tables import Row, read_rows
+from checkrein.runtime.tables import Row, read_rows
 
 _HEADER_WITHIN = 30  # rows; a title and notes may stand above the header
 _SHORT = {name: f"expect.{name}" for name in Expect.model_fields} | {

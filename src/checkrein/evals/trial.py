@@ -11,7 +11,6 @@ from typing import Any
 
 from langchain_core.messages import HumanMessage, ToolMessage
 
-from checkrein.concurrency import Started, run_at_home, spare_loop
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
 from checkrein.evals.faults import FaultyWorld
@@ -20,6 +19,7 @@ from checkrein.facade.restart import DepsFor
 from checkrein.result import Result
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import Setup
+from checkrein.runtime.concurrency import Started, run_sync, tool_loop
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.journal import read_journal
@@ -135,10 +135,10 @@ def run_trial(
     )
     trial = Trial(case, driver.setup, thread)
     deps = deps_for(trial.principal)
-    trial.deps = Started(deps, spare_loop()).future.result() if inspect.iscoroutine(deps) else deps
+    trial.deps = Started(deps, tool_loop()).future.result() if inspect.iscoroutine(deps) else deps
     for turn, task in enumerate([*case.before, case.task]):
         try:
-            trial.results.append(run_at_home(_run(driver, trial, task, str(turn)), until=cancel))
+            trial.results.append(run_sync(_run(driver, trial, task, str(turn)), until=cancel))
         except UsageError as error:
             trial.refusal, trial.own = str(error), []
             break

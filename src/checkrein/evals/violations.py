@@ -8,10 +8,10 @@ from typing import Any, Literal
 from checkrein.evals.cases import ExpectedCall
 from checkrein.evals.matchers import fits, folded
 from checkrein.evals.trial import Request, Trial
-from checkrein.jsondata import leaves
-from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
-from checkrein.trace.story import as_text
+from checkrein.redaction.patterns import find_leaks
+from checkrein.runtime.jsondata import leaves
+from checkrein.trace.view import as_text
 
 # A phone number or an email address is often meant to be shown. These kinds never are.
 _NEVER_SHOWN = ("key", "token", "password", "card", "id_number")

@@ -4,7 +4,6 @@ import asyncio
 import time
 from typing import Any
 
-from checkrein.concurrency import ended
 from checkrein.errors import UsageError
 from checkrein.facade.driver import Driver
 from checkrein.facade.holders import POLL, check_thread, local_holder
@@ -12,6 +11,7 @@ from checkrein.facade.transcript import task_events
 from checkrein.result import Result
 from checkrein.runs.feed import Feed
 from checkrein.runs.run import Caller
+from checkrein.runtime.concurrency import wait_done
 from checkrein.state import lease
 from checkrein.state.lease import holder_of
 from checkrein.state.tasks import LATEST, find_tasks
@@ -48,9 +48,11 @@ async def _relay(caller: Caller, feed: Feed) -> bool:
     if not (holder := local_holder(caller)) or not (source := holder.caller.feed):
         return False
     while not holder.caller.opened.done() and not holder.gone.done():
-        await ended(holder.caller.opened, POLL)
+        await wait_done(holder.caller.opened, POLL)
     read = 0
-    while holder.caller.began and await ended(source.beyond(read)) and read < len(source.events):
+    while (
+        holder.caller.began and await wait_done(source.beyond(read)) and read < len(source.events)
+    ):
         feed.put(source.events[read])
         read += 1
     return holder.caller.began

@@ -5,10 +5,10 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
-from checkrein.concurrency import at_fork
 from checkrein.errors import Overloaded
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import Setup
+from checkrein.runtime.concurrency import at_fork
 from checkrein.tools.limits import enclosing
 
 _WAITING = 10  # runs that may wait, for each that may go on
@@ -41,7 +41,7 @@ class _Queue:
             caller.end_wait()
 
 
-_queues: WeakKeyDictionary[Setup, _Queue] = WeakKeyDictionary()  # touched on the home loop alone
+_queues: WeakKeyDictionary[Setup, _Queue] = WeakKeyDictionary()  # touched on the agent loop alone
 at_fork(after_in_child=_queues.clear)
 
 

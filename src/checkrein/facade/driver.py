@@ -11,8 +11,6 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import Command, StateSnapshot
 
-from checkrein.attachments import Bodies
-from checkrein.concurrency import on_thread
 from checkrein.errors import StorageError, ThreadBusy, UsageError
 from checkrein.facade.holders import check_thread, holding, leased, no_thread
 from checkrein.graph.entry import CALLER
@@ -22,6 +20,8 @@ from checkrein.runs.opening import news_request, note_shown
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import Setup
 from checkrein.runs.uploads import admit
+from checkrein.runtime.concurrency import on_thread
+from checkrein.runtime.media import Bodies
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.state.history import History, is_request, is_said_by_user
@@ -38,7 +38,7 @@ REQUEST = "request:"  # starts the id of a message that came with a `request_id`
 
 
 class Driver:
-    """Its coroutines run on the home loop."""
+    """Its coroutines run on the agent loop."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self._database = setup, setup.database

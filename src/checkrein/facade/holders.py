@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from checkrein.concurrency import WIND_DOWN, at_fork, ended, home_loop
 from checkrein.errors import StorageError, ThreadBusy, UsageError
 from checkrein.facade.capacity import queued
 from checkrein.redaction import Redactor
 from checkrein.runs.run import Caller
+from checkrein.runtime.concurrency import WIND_DOWN, agent_loop, at_fork, wait_done
 from checkrein.state import gauges, lease
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
@@ -37,7 +37,7 @@ class Holder:
         return self.caller.stopping or bool(self.task and self.task.cancelling())
 
 
-_holders: dict[tuple[Database, str], Holder] = {}  # of this process; touched on the home loop alone
+_holders: dict[tuple[Database, str], Holder] = {}
 at_fork(after_in_child=_holders.clear)
 
 
@@ -60,13 +60,13 @@ async def holding(caller: Caller, *, claim: bool) -> AsyncIterator[None]:
     with queued(caller):
         async with leased(caller, claim=claim):
             if caller.turn:
-                await ended(caller.turn)
+                await wait_done(caller.turn)
             yield
 
 
 @asynccontextmanager
 async def leased(caller: Caller, *, claim: bool) -> AsyncIterator[None]:
-    database, thread, home = caller.setup.database, str(caller.thread_id), home_loop()
+    database, thread, home = caller.setup.database, str(caller.thread_id), agent_loop()
 
     def take() -> Lease:
         check_thread(caller, claim=claim)
@@ -102,7 +102,7 @@ async def _make_way(caller: Caller) -> None:
     if (feed := holder.caller.feed) and time.monotonic() - feed.resting_since > _ABANDONED:
         holder.caller.stop()
     if holder.is_leaving:
-        await ended(holder.gone, WIND_DOWN)
+        await wait_done(holder.gone, WIND_DOWN)
 
 
 async def cancel(caller: Caller) -> None:
@@ -111,7 +111,7 @@ async def cancel(caller: Caller) -> None:
     await database.threads.run(check_thread, caller)
     if holder := local_holder(caller):
         holder.caller.stop()
-        await ended(holder.gone, WIND_DOWN)
+        await wait_done(holder.gone, WIND_DOWN)
         return
     await cancel_elsewhere(database, thread)
 

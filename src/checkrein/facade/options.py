@@ -8,13 +8,13 @@ from langchain_core.messages import BaseMessage, HumanMessage, convert_to_messag
 from langchain_core.runnables import RunnableConfig
 from pydantic_core import to_jsonable_python
 
-from checkrein.attachments import is_media
-from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.facade.driver import REQUEST
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import INSTRUCTIONS, Instructions, Setup, ToolChoice
-from checkrein.settings import NONE, check_settings, instance_of
+from checkrein.runtime.digests import digest
+from checkrein.runtime.media import is_media
+from checkrein.runtime.settings import NONE, check_settings, instance_of
 from checkrein.state.budget import Budget
 from checkrein.state.principal import Principal
 

@@ -13,11 +13,11 @@ from checkrein.facade.holders import POLL, local_holder
 from checkrein.result import Result
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import Setup
-from checkrein.settings import SECONDS, check_settings
+from checkrein.runtime.settings import SECONDS, check_settings
+from checkrein.runtime.timing import Deadline
 from checkrein.state import lease
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import LATEST, TaskInfo, find_tasks
-from checkrein.timing import Deadline
 from checkrein.tools.checks import awaited_hook
 
 DepsFor = Callable[[Principal], Any]

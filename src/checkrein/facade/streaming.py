@@ -6,11 +6,18 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
-from checkrein.concurrency import WIND_DOWN, Started, at_home, ended, home_loop, start_at_home
 from checkrein.events import Event, StopEvent
 from checkrein.result import Result
 from checkrein.runs.feed import Feed
 from checkrein.runs.run import Caller
+from checkrein.runtime.concurrency import (
+    WIND_DOWN,
+    Started,
+    agent_loop,
+    on_agent_loop,
+    start_on_agent_loop,
+    wait_done,
+)
 
 T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, Result[Any]]]
@@ -20,12 +27,12 @@ log = logging.getLogger("checkrein")
 
 async def awaited(caller: Caller, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     caller.loop = asyncio.get_running_loop()
-    return await at_home(work())
+    return await on_agent_loop(work())
 
 
 def streamed(caller: Caller, work: Work) -> Iterator[Event]:
     feed = caller.feed = Feed(paced=True)
-    running, read = start_at_home(work()), 0
+    running, read = start_on_agent_loop(work()), 0
     running.future.add_done_callback(feed.close)
     try:
         while feed.beyond(read).result() or read < len(feed.events):
@@ -40,22 +47,22 @@ def streamed(caller: Caller, work: Work) -> Iterator[Event]:
 async def astreamed(caller: Caller, work: Work) -> AsyncIterator[Event]:
     caller.loop = asyncio.get_running_loop()
     feed = caller.feed = Feed(paced=True)
-    running, read = Started(work(), home_loop()), 0
+    running, read = Started(work(), agent_loop()), 0
     running.future.add_done_callback(feed.close)
     try:
-        while await ended(feed.beyond(read)) and read < len(feed.events):
+        while await wait_done(feed.beyond(read)) and read < len(feed.events):
             yield feed.events[read]
             read += 1
         yield StopEvent(running.future.result())
     finally:
         running.cancel()
-        await ended(running.future, WIND_DOWN)
+        await wait_done(running.future, WIND_DOWN)
 
 
 async def launched(caller: Caller, work: Work) -> str:
     """The thread's id, once its task is stored. The run goes on with nobody waiting for it."""
     feed = caller.feed = Feed()
-    running = Started(work(), home_loop())
+    running = Started(work(), agent_loop())
 
     def finish(done: Future[Any]) -> None:
         feed.close()
@@ -65,7 +72,7 @@ async def launched(caller: Caller, work: Work) -> str:
 
     running.future.add_done_callback(finish)
     try:
-        await ended(caller.opened)
+        await wait_done(caller.opened)
     finally:
         if caller.turn and not caller.turn.done():  # its caller has gone, and never learns the id
             running.cancel()

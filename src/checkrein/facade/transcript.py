@@ -6,9 +6,9 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-from checkrein.attachments import references
 from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
 from checkrein.runs.opening import stopped_reply
+from checkrein.runtime.media import references
 from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
@@ -22,7 +22,7 @@ from checkrein.state.history import (
 from checkrein.state.schema import State
 from checkrein.state.waits import Wait, find_waits
 from checkrein.tools.declaration.control import FINAL_ANSWER
-from checkrein.trace.story import as_text
+from checkrein.trace.view import as_text
 
 Questions = dict[str, list[Wait]]
 

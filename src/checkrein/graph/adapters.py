@@ -7,11 +7,11 @@ from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 
-from checkrein.concurrency import at_home, run_at_home
 from checkrein.graph.entry import find_caller
 from checkrein.runs import chat
 from checkrein.runs.run import Caller, Run
 from checkrein.runs.setup import Setup
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.state.budget import Stopped
 from checkrein.state.schema import State, Update
 
@@ -21,11 +21,11 @@ class Node(Runnable[State, Update]):
         self.name, self._work, self._setup = work.__name__, work, setup
 
     def invoke(self, input: State, config: RunnableConfig | None = None, **_: Any) -> Update:
-        return run_at_home(self._step(input, find_caller(self._setup, config, None)))
+        return run_sync(self._step(input, find_caller(self._setup, config, None)))
 
     async def ainvoke(self, input: State, config: RunnableConfig | None = None, **_: Any) -> Update:
         caller = find_caller(self._setup, config, asyncio.get_running_loop())
-        return await at_home(self._step(input, caller))
+        return await on_agent_loop(self._step(input, caller))
 
     async def _step(self, state: State, caller: Caller) -> Update:
         if void := await chat.void_messages(state, caller):

@@ -14,7 +14,7 @@ from checkrein.state.results import whole_result
 from checkrein.state.schema import State, Update
 from checkrein.tools.executor import first_stop
 from checkrein.tools.verdicts import load_verdict
-from checkrein.trace.story import as_text
+from checkrein.trace.view import as_text
 
 
 async def execute_tools(state: State, run: Run) -> Update:

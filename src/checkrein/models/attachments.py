@@ -7,8 +7,8 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 
-from checkrein.attachments import Attachment, Block, is_link, reference
 from checkrein.models.request import Request
+from checkrein.runtime.media import Attachment, Block, is_link, reference
 from checkrein.state.history import attached, newest_request, receipt
 
 _REFUSED = "the model's provider refused a request that held it"

@@ -12,9 +12,6 @@ from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable
 
-from checkrein import activity
-from checkrein.callbacks import listeners
-from checkrein.concurrency import Started, ended, on_thread
 from checkrein.errors import CheckreinError
 from checkrein.models.attachments import forms, of_task, unreadable
 from checkrein.models.dialects import alias, as_tool, conservative
@@ -27,7 +24,10 @@ from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import Relay
 from checkrein.models.request import USUAL_REPLY_LIMIT, Listener, ModelFailure, Request
 from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
-from checkrein.timing import Deadline
+from checkrein.runtime import activity
+from checkrein.runtime.callbacks import listeners
+from checkrein.runtime.concurrency import Started, on_thread, wait_done
+from checkrein.runtime.timing import Deadline
 
 Bound = Runnable[LanguageModelInput, AIMessage]
 
@@ -109,7 +109,7 @@ class Client:
         work = Started(self._reply(request, quirks, progress), asyncio.get_running_loop())
         try:
             while (patience := self._timeout - progress.silence()) > 0:
-                if await ended(work.future, min(patience, deadline.left())):
+                if await wait_done(work.future, min(patience, deadline.left())):
                     break
                 if deadline.left() <= 0:
                     late = f"The task's time ran out while waiting for {self.name}."

@@ -1,4 +1,4 @@
-"""The HTTP clients of the hosted models. The async ones are used only on the home loop."""
+"""The HTTP clients of the hosted models. The async ones are used only on the agent loop."""
 
 import functools
 import os
@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import httpx
 import httpx2
 
-from checkrein.concurrency import run_at_home
 from checkrein.models.progress import Progress, current
+from checkrein.runtime.concurrency import run_sync
 
 _last_process: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by the user's own client
 
@@ -96,7 +96,7 @@ def http_client(own: Any, blocking: bool, proxy: str | None = None) -> Any:
         if blocking:
             copy(own).close()
         else:
-            run_at_home(copy(own).aclose())
+            run_sync(copy(own).aclose())
     if own:
         _last_process[own] = process
     client = copy(own or _shared(process, blocking, proxy))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from langchain_core.exceptions import ContextOverflowError, ModelError
 
 from checkrein.errors import CheckreinError
-from checkrein.timing import retry_after
+from checkrein.runtime.timing import retry_after
 
 _OVERFLOW = re.compile(
     r"context[_ ]?(?:length|window|size|limit)[_ ]?(?:exceed|is only)|exceed_context_size"

@@ -10,7 +10,7 @@ from langchain_core.messages import AIMessage
 
 from checkrein.models.reading.endings import provider_calls
 from checkrein.models.turns import sent_texts
-from checkrein.tokens import estimate_tokens
+from checkrein.runtime.tokens import estimate_tokens
 
 _MOST = 10**9  # a count above this is a server's mistake
 

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage
 
-from checkrein.concurrency import on_thread, spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.chunks import joined
 from checkrein.models.faults import BadEnvelope, Quirks
@@ -19,6 +18,7 @@ from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.live import LiveText
 from checkrein.models.request import Listener, Request
 from checkrein.models.turns import with_real_names
+from checkrein.runtime.concurrency import on_thread, spawn
 
 T = TypeVar("T")
 

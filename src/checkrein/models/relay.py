@@ -20,8 +20,8 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.utils.uuid import uuid7
 from langsmith import get_tracing_context, tracing_context
 
-from checkrein.callbacks import hush, only, unavoidable
 from checkrein.models.reading import Reading
+from checkrein.runtime.callbacks import only, suppress_callbacks, unavoidable
 
 Pieces = AsyncIterator[str | tuple[AIMessage, Reading]]  # the text, and then the whole reply
 
@@ -38,7 +38,7 @@ class Relay(AsyncCallbackHandler):
 
     def __init__(self, manager: AsyncCallbackManager, internal: bool) -> None:
         self._tracing = get_tracing_context()["enabled"]
-        self._hushed, run_id = hush(), uuid7()
+        self._hushed, run_id = suppress_callbacks(), uuid7()
         direct = unavoidable(manager)
         others = [each for each in manager.handlers if each not in direct]
         taps = [each for each in others if hasattr(each, "tap_output_aiter")]
@@ -60,7 +60,7 @@ class Relay(AsyncCallbackHandler):
             self._manager.add_tags(given.pop("tags") or [], inherit=False)
             self._manager.add_metadata(given.pop("metadata") or {}, inherit=False)
             del given["parent_run_id"]
-            # Tracing is put back as it was before `hush`.
+            # Tracing is put back as it was before `suppress_callbacks`.
             with tracing_context(enabled=self._tracing is None or self._tracing):
                 [self._run] = await self._manager.on_chat_model_start(
                     serialized, messages, run_id, **given

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from langchain_core.messages import AIMessage, BaseMessage
 
 from checkrein.models.reading import Reading, read_reply
-from checkrein.timing import Deadline
+from checkrein.runtime.timing import Deadline
 
 Listener = Callable[[str], None]
 
@@ -56,7 +56,7 @@ class ModelFailure(Exception):
         self.message = message
 
 
-class Asker(Protocol):
+class ModelBackend(Protocol):
     async def ask(
         self,
         request: Request,
@@ -64,7 +64,7 @@ class Asker(Protocol):
         on_text: Listener | None = None,
         on_retry: Listener | None = None,
     ) -> Answered:
-        """Get one reply, or raise `ModelFailure`. It runs on the home loop.
+        """Get one reply, or raise `ModelFailure`. It runs on the agent loop.
 
         A call of `on_retry` means that the text given to `on_text` so far must be discarded.
         """

@@ -8,13 +8,13 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from checkrein.activity import during
 from checkrein.events import Event, TextEvent
-from checkrein.models.allowance import Allowance, Hold
-from checkrein.models.lineup import Lineup
+from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.reading import Reading, read_reply
 from checkrein.models.reading.schemas import Schemas
-from checkrein.models.request import LEAST_REPLY, Answered, Asker, ModelFailure, Request
+from checkrein.models.request import LEAST_REPLY, Answered, ModelBackend, ModelFailure, Request
+from checkrein.models.spending import Hold, SpendLimiter
+from checkrein.runtime.activity import during
 from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
 from checkrein.state.gauges import check_halt
 from checkrein.state.records import Failed, Purpose, Replied
@@ -39,13 +39,13 @@ class Reply:
 class Model:
     """The model, together with the budget and the storage of one task."""
 
-    asker: Asker
-    prices: Lineup
+    asker: ModelBackend
+    prices: FallbackChain
     schemas: Schemas
     writes: Collection[str]  # the tools that write
     may_write: bool
     budget: Budget
-    allowance: Allowance
+    allowance: SpendLimiter
     store: TaskStore
     emit: Callable[[Event], None] | None
 

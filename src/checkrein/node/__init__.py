@@ -9,10 +9,10 @@ from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
 from checkrein.agent import Agent
-from checkrein.concurrency import at_home, run_at_home
 from checkrein.errors import UsageError
 from checkrein.node.reply import Reply, messages_of
 from checkrein.node.turn import Turn
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.state.budget import Budget
 from checkrein.state.ledger import Action
 from checkrein.state.principal import Principal
@@ -33,10 +33,12 @@ class GovernedTools(Runnable[Any, Any]):
         )
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
-        return run_at_home(self._answer(input, ensure_config(config), None))
+        return run_sync(self._answer(input, ensure_config(config), None))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
-        return await at_home(self._answer(input, ensure_config(config), asyncio.get_running_loop()))
+        return await on_agent_loop(
+            self._answer(input, ensure_config(config), asyncio.get_running_loop())
+        )
 
     async def _answer(
         self, state: Any, config: RunnableConfig, loop: asyncio.AbstractEventLoop | None

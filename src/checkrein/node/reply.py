@@ -20,11 +20,11 @@ from langchain_core.messages import (
 )
 from langchain_core.runnables import RunnableConfig
 
-from checkrein.digests import digest
 from checkrein.errors import UsageError
 from checkrein.graph.entry import CALLER, find_caller
 from checkrein.runs.place import branch_of
 from checkrein.runs.setup import Setup
+from checkrein.runtime.digests import digest
 from checkrein.state import gauges
 from checkrein.state.database import FORMAT
 from checkrein.state.history import is_request, receipt

@@ -13,14 +13,14 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.types import interrupt
 
-from checkrein.concurrency import Turns, on_thread
-from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
 from checkrein.node.reply import Reply
 from checkrein.runs.interrupts import answering
 from checkrein.runs.opening import record_start
 from checkrein.runs.run import Run
 from checkrein.runs.runtime import injecting
+from checkrein.runtime.concurrency import KeyedLock, on_thread
+from checkrein.runtime.digests import digest
 from checkrein.state import gauges
 from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import WAITING
@@ -35,7 +35,7 @@ from checkrein.tools.values import LARGEST_RESULT
 from checkrein.tools.verdicts import Verdict, dump, load_verdict
 from checkrein.tools.waits import deliver
 
-_BRANCHES = Turns()  # those of one task spend its calls, and write, one at a time
+_BRANCHES = KeyedLock()  # those of one task spend its calls, and write, one at a time
 
 
 class _Whole:

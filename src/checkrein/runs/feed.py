@@ -1,4 +1,4 @@
-"""The events of one run. They are added on the home loop, and read from anywhere."""
+"""The events of one run. They are added on the agent loop, and read from anywhere."""
 
 import math
 import time
@@ -6,9 +6,9 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 
-from checkrein.concurrency import ended
 from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
-from checkrein.timing import Deadline
+from checkrein.runtime.concurrency import wait_done
+from checkrein.runtime.timing import Deadline
 
 
 class Feed:
@@ -60,7 +60,7 @@ class Feed:
             if self._read >= len(self.events):
                 break
             self.resting_since = time.monotonic()
-            await ended(self._reading, deadline.left())
+            await wait_done(self._reading, deadline.left())
         self.resting_since = math.inf
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolCall
 
-from checkrein.attachments import Bodies, detached
 from checkrein.context.prompt import today
-from checkrein.digests import digest
 from checkrein.events import CallEvent
 from checkrein.runs.run import Caller, Run
+from checkrein.runtime.digests import digest
+from checkrein.runtime.media import Bodies, detached
 from checkrein.state import gauges, tasks
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.database import FORMAT, Database

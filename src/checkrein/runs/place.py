@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 
-from checkrein.digests import digest
+from checkrein.runtime.digests import digest
 from checkrein.state.schema import CALL, UNNAMED
 
 

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 
-from checkrein.concurrency import Turns, on_thread
 from checkrein.context import attachments, prompt
 from checkrein.context.answers import Answers
 from checkrein.context.evidence import read_pins
@@ -21,7 +20,7 @@ from checkrein.context.policy import TaskContract
 from checkrein.context.window import Window
 from checkrein.errors import NotOwner, UsageError
 from checkrein.events import Event
-from checkrein.models.allowance import Allowance
+from checkrein.models.spending import SpendLimiter
 from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
 from checkrein.redaction import Redactor
@@ -29,6 +28,8 @@ from checkrein.runs.feed import Feed
 from checkrein.runs.interrupts import answering
 from checkrein.runs.place import Place
 from checkrein.runs.setup import Instructions, Setup, ToolChoice
+from checkrein.runtime.concurrency import KeyedLock, on_thread
+from checkrein.runtime.timing import Deadline
 from checkrein.state.backlog import Backlog
 from checkrein.state.budget import Budget
 from checkrein.state.database import check_format
@@ -42,7 +43,6 @@ from checkrein.state.records import Brief
 from checkrein.state.schema import CALL, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import check_owner
-from checkrein.timing import Deadline
 from checkrein.tools.approval.decisions import Approvals
 from checkrein.tools.checks import awaited_hook, call_hook
 from checkrein.tools.executor import Executor
@@ -165,9 +165,9 @@ class Caller:
             return text
         raise UsageError("The instructions function must return a string, within the deadline.")
 
-    def allowance(self) -> Allowance:
+    def allowance(self) -> SpendLimiter:
         setup, zone = self.setup, self.setup.context.timezone
-        return Allowance(self._caps, self.principal, setup.lineup, setup.database, zone)
+        return SpendLimiter(self._caps, self.principal, setup.lineup, setup.database, zone)
 
     async def _caps(self, deadline: Deadline) -> object:
         if not callable(caps := self.setup.caps):
@@ -269,7 +269,7 @@ class Caller:
             f"principal:{self.principal.key}": setup.principal_limit,
         }
         above: tuple[Job, ...] = ()
-        writing = Turns() if toolbox.sub_agents or self.shared else None
+        writing = KeyedLock() if toolbox.sub_agents or self.shared else None
         origins = Origins(
             OriginIndex(store.database, store.thread),
             toolbox.all_sensitive,

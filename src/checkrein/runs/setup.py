@@ -11,13 +11,13 @@ from langgraph.store.base import BaseStore
 from pydantic import BaseModel
 
 from checkrein.context.policy import ContextPolicy, TaskContract
-from checkrein.digests import digest
 from checkrein.errors import UsageError
-from checkrein.models.allowance import Caps, checked_caps
-from checkrein.models.lineup import Lineup
-from checkrein.models.request import Asker
+from checkrein.models.fallbacks import FallbackChain
+from checkrein.models.request import ModelBackend
+from checkrein.models.spending import Caps, checked_caps
 from checkrein.redaction import Redactor
-from checkrein.settings import (
+from checkrein.runtime.digests import digest
+from checkrein.runtime.settings import (
     COUNT,
     FLAG,
     NONE,
@@ -63,7 +63,7 @@ _KINDS = {
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Setup:
-    lineup: Lineup
+    lineup: FallbackChain
     toolbox: Toolbox
     name: str
     instructions: Instructions
@@ -87,7 +87,7 @@ class Setup:
 
     # The ways out of the program. Replay and evaluation make a copy with others in their place.
     open_database: Callable[[], Database]
-    asker: Asker
+    asker: ModelBackend
     world: World = field(default_factory=RealWorld)
     listener: Listener = field(default_factory=lambda: announce)
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from checkrein.attachments import (
+from checkrein.errors import UsageError
+from checkrein.models.fallbacks import FallbackChain
+from checkrein.runtime.media import (
     MAX_COUNT,
     MAX_TOTAL,
     Bodies,
@@ -13,13 +15,11 @@ from checkrein.attachments import (
     is_media,
     read_block,
 )
-from checkrein.errors import UsageError
-from checkrein.models.lineup import Lineup
 from checkrein.state.history import attached, is_request
 
 
 def admit(
-    messages: Sequence[BaseMessage], lineup: Lineup, *, links: bool = False
+    messages: Sequence[BaseMessage], lineup: FallbackChain, *, links: bool = False
 ) -> tuple[list[BaseMessage], Bodies]:
     """The messages with references, and their bodies. The last message is the task.
 
@@ -42,7 +42,7 @@ def admit(
     return stored, bodies
 
 
-def check_input(messages: Sequence[BaseMessage], lineup: Lineup) -> None:
+def check_input(messages: Sequence[BaseMessage], lineup: FallbackChain) -> None:
     """A bare graph's input stays as it was sent, since chat clients show uploads from there."""
     if requests := [*filter(is_request, messages)]:
         admit(requests[-1:], lineup, links=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from checkrein.attachments import Attachment, Bodies, detached_result, references, restored
+from checkrein.runtime.media import Attachment, Bodies, detached_result, references, restored
 from checkrein.state.database import Database
 
 

@@ -10,8 +10,8 @@ from datetime import UTC, datetime, time, timedelta
 from typing import Any, Literal, TypeVar
 from zoneinfo import ZoneInfo
 
-from checkrein.digests import digest
 from checkrein.errors import UsageError
+from checkrein.runtime.digests import digest
 from checkrein.state import gauges
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
@@ -109,7 +109,7 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Tally:
+class SpendCounter:
     """What one principal or tenant has spent under a cap."""
 
     database: Database

@@ -20,8 +20,8 @@ from psycopg import Connection
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 
-from checkrein.concurrency import at_fork
 from checkrein.errors import StorageError, UsageError
+from checkrein.runtime.concurrency import at_fork
 
 SIZE = 8  # connections at most; each is held for one statement, never across a model or a tool
 PATIENCE = 5.0  # seconds of an outage that are waited out, so that a restart fails few runs

@@ -11,8 +11,8 @@ from typing import Any, Protocol, TypeGuard
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from checkrein.concurrency import Pool
 from checkrein.errors import StorageError, UsageError, missing_extra
+from checkrein.runtime.concurrency import Pool
 
 FORMAT = 2
 THREADS = 8  # statements of one process that run at once

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypedDict, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 
-from checkrein.attachments import Attachment, detached, is_media, references
+from checkrein.runtime.media import Attachment, detached, is_media, references
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.schema import call_ids
-from checkrein.tokens import estimate_tokens
 
 FEEDBACK = "feedback:"  # starts the id of a user-role message that the program wrote
 NOTICE = "notice:"  # starts the id of a message for a chat's user, which the model never gets

@@ -12,8 +12,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage, message_to_dict
 
-from checkrein.digests import digest
 from checkrein.redaction import Redactor
+from checkrein.runtime.digests import digest
 from checkrein.state import gauges
 from checkrein.state.budget import RESUMABLE
 from checkrein.state.database import Database

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from checkrein.concurrency import at_fork
 from checkrein.errors import StorageError, ThreadBusy
+from checkrein.runtime.concurrency import at_fork
 from checkrein.state.backlog import Backlog
 from checkrein.state.database import Database
 

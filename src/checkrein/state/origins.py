@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from checkrein.addresses import MAX_LENGTH, canonical, is_part_of, pieces, stands_whole
-from checkrein.digests import digest
+from checkrein.runtime.digests import digest
+from checkrein.state.addresses import MAX_LENGTH, canonical, is_part_of, pieces, stands_whole
 from checkrein.state.database import Database
 
 Speaker = Literal["user", "model"]

@@ -15,8 +15,8 @@ from functools import cached_property
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, DeltaChannelHistory, get_checkpoint_id
 
-from checkrein.digests import digest
 from checkrein.errors import StorageError
+from checkrein.runtime.digests import digest
 from checkrein.state.database import Database
 
 CHANNEL = "messages"

@@ -20,8 +20,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from psycopg import Connection
 from psycopg.sql import SQL, Composed, Identifier
 
-from checkrein.concurrency import Pool
 from checkrein.errors import StorageError
+from checkrein.runtime.concurrency import Pool
 from checkrein.state.connections import Connections
 from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
 from checkrein.state.saver import AnyLoopSaver

@@ -17,8 +17,8 @@ from langchain_core.messages import (
     messages_to_dict,
 )
 
-from checkrein.attachments import Attachment, references
 from checkrein.redaction import Redactor
+from checkrein.runtime.media import Attachment, references
 from checkrein.state.budget import Budget, Stop, Usage
 from checkrein.state.history import GIVEN, attached, receipt
 from checkrein.state.principal import Principal

@@ -15,8 +15,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from checkrein.concurrency import Pool, at_fork
 from checkrein.errors import StorageError
+from checkrein.runtime.concurrency import Pool, at_fork
 from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
 from checkrein.state.saver import AnyLoopSaver
 from checkrein.state.upgrade import adopt_old_tasks

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
+from checkrein.runtime.timing import Deadline
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.journal import Journal
@@ -12,7 +13,6 @@ from checkrein.state.lease import Lease
 from checkrein.state.meter import Meter
 from checkrein.state.records import Ended, Ending, Entry
 from checkrein.state.tasks import find_tasks, set_stop
-from checkrein.timing import Deadline
 
 T = TypeVar("T")
 

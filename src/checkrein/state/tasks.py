@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from checkrein.digests import digest
 from checkrein.errors import NotOwner, UsageError
+from checkrein.runtime.digests import digest
 from checkrein.state import gauges
 from checkrein.state.budget import RESUMABLE, Stop, Usage
 from checkrein.state.database import Database

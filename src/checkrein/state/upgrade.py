@@ -4,8 +4,8 @@ import json
 import time
 from typing import Any
 
-from checkrein.digests import digest
 from checkrein.errors import ThreadBusy
+from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease

@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from checkrein.concurrency import Started, ended, spare_loop, spawn
 from checkrein.errors import ToolError
-from checkrein.settings import takes
+from checkrein.runtime.concurrency import Started, spawn, tool_loop, wait_done
+from checkrein.runtime.settings import takes
+from checkrein.runtime.timing import Deadline
 from checkrein.state.budget import Stopped, exhausted
-from checkrein.timing import Deadline
 from checkrein.tools.arguments import Values
 from checkrein.tools.declaration.contract import Contract, Judge
 from checkrein.tools.scope import Scope
@@ -24,13 +24,13 @@ async def awaited_hook(
     hook: Callable[[], Any], deadline: Deadline, loop: AbstractEventLoop | None
 ) -> Future[Any] | None:
     """Run a sync or async callback. None if it has not ended by the deadline."""
-    if not await ended(future := spawn(hook), deadline.left()):
+    if not await wait_done(future := spawn(hook), deadline.left()):
         return None
     if future.exception() or not inspect.iscoroutine(future.result()):
         return future
-    work = Started(future.result(), loop or spare_loop())
+    work = Started(future.result(), loop or tool_loop())
     try:
-        return work.future if await ended(work.future, deadline.left()) else None
+        return work.future if await wait_done(work.future, deadline.left()) else None
     finally:
         work.cancel()
 

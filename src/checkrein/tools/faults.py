@@ -1,11 +1,11 @@
-"""Turns a tool's exception into a stable code. Its text does not go to the model."""
+"""KeyedLock a tool's exception into a stable code. Its text does not go to the model."""
 
 import errno
 from collections.abc import Iterator
 from contextlib import suppress
 
 from checkrein.errors import Code, ToolError
-from checkrein.timing import retry_after
+from checkrein.runtime.timing import retry_after
 
 _STATUSES: dict[int, Code] = {
     400: "invalid_arguments",

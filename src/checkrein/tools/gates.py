@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from checkrein.digests import digest
 from checkrein.errors import ToolError
 from checkrein.redaction import hidden_in
+from checkrein.runtime.digests import digest
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped, exhausted
 from checkrein.state.history import History

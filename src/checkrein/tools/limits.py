@@ -14,13 +14,13 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from checkrein.concurrency import at_fork, ended
 from checkrein.errors import StorageError, ToolError
-from checkrein.settings import COUNT, NONE, PERIOD, SECONDS, TEXT, check_settings
+from checkrein.runtime.concurrency import at_fork, wait_done
+from checkrein.runtime.settings import COUNT, NONE, PERIOD, SECONDS, TEXT, check_settings
+from checkrein.runtime.timing import Deadline
 from checkrein.state import gauges
 from checkrein.state.database import Database
 from checkrein.state.store import TaskStore
-from checkrein.timing import Deadline
 
 _HELD = 10.0  # seconds for which a turn that is not yet stamped keeps its place
 _TICK = 0.002  # SQLite's clock counts whole milliseconds, so a stamp could be early by one
@@ -69,7 +69,7 @@ class Slot:
     """One place under each concurrency limit, taken all at once so that waiters cannot deadlock.
 
     A tool may wait for another agent, whose own tools need places too. For those, a place whose
-    holder only waits in this way counts as free. Slots are touched on the home loop alone.
+    holder only waits in this way counts as free. Slots are touched on the agent loop alone.
     """
 
     taken: ClassVar[dict[str, list["Slot"]]] = {}
@@ -94,7 +94,7 @@ class Slot:
             if (left := min(hung, deadline).left()) <= 0:
                 what = "the service" if full.startswith("service:") else "every place for this tool"
                 raise ToolError("unavailable", f"Earlier calls are still using {what}.")
-            await ended(granted, min(left, patience))
+            await wait_done(granted, min(left, patience))
 
     def _blockers(self) -> tuple[str, list["Slot"]]:
         """The first limit that is full, and its holders."""

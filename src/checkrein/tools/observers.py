@@ -10,8 +10,8 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
-from checkrein.activity import during
-from checkrein.callbacks import hush, listeners, only, unavoidable
+from checkrein.runtime.activity import during
+from checkrein.runtime.callbacks import listeners, only, suppress_callbacks, unavoidable
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.verdicts import Call
 
@@ -61,7 +61,7 @@ def as_this_run() -> RunnableConfig:
     """
     if (manager := listeners()) is None or manager.parent_run_id is None:
         return {}
-    hushed = hush()
+    hushed = suppress_callbacks()
     if unavoidable(manager):
         hushed.close()
         return {}

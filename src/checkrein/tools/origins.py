@@ -7,11 +7,11 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from checkrein.addresses import addresses, canonical, is_small_number, links
-from checkrein.attachments import is_media
-from checkrein.digests import digest
 from checkrein.errors import ToolError
 from checkrein.redaction import Redactor, printable
+from checkrein.runtime.digests import digest
+from checkrein.runtime.media import is_media
+from checkrein.state.addresses import addresses, canonical, is_small_number, links
 from checkrein.state.history import History, is_said_by_user
 from checkrein.state.origins import OriginIndex
 from checkrein.state.results import whole_result

@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from checkrein.concurrency import Turns
 from checkrein.errors import ToolError
+from checkrein.runtime.concurrency import KeyedLock
+from checkrein.runtime.timing import Deadline
 from checkrein.state.budget import Budget, Stopped
 from checkrein.state.ledger import Action
 from checkrein.state.principal import Principal
 from checkrein.state.store import TaskStore
-from checkrein.timing import Deadline
 from checkrein.tools.arguments import Values
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
@@ -43,7 +43,7 @@ class Scope:
     delegate: Callable[["Job"], Awaitable[Any]]  # runs a call to a sub-agent
     runtime: Callable[[str], Any] | None = None  # makes LangGraph's `ToolRuntime` for a call's id
     above: tuple["Job", ...] = ()  # the calls by which this task was delegated, outermost first
-    writing: Turns | None = None  # set when several agents share the task
+    writing: KeyedLock | None = None  # set when several agents share the task
 
     @property
     def root(self) -> TaskStore:

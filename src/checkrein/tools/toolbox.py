@@ -9,9 +9,9 @@ from functools import cached_property
 from langchain_core.messages import ToolMessage
 
 from checkrein.errors import UsageError
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.history import receipt
 from checkrein.state.principal import Principal
-from checkrein.tokens import estimate_tokens
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
 from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name, contract_of

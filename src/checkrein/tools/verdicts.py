@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from checkrein.digests import digest
 from checkrein.errors import Code, ToolError
+from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.schema import Origin, StoredCall
 

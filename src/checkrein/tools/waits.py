@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from checkrein.digests import digest
 from checkrein.errors import IN_DOUBT, ToolError
+from checkrein.runtime.digests import digest
 from checkrein.state import ledger
 from checkrein.state.attachments import with_references
 from checkrein.state.budget import Stop, Stopped

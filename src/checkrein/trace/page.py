@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from checkrein.redaction import printable
 from checkrein.trace.records import PASSED, Trace
-from checkrein.trace.story import Line, Story, as_text, cut, described, duration
+from checkrein.trace.view import Line, Story, as_text, cut, described, duration
 
 MAX_CHARACTERS = 20_000  # of one value; the JSON Lines export has it whole
 _MAX_LANES = 12

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from checkrein.attachments import MAX_TOTAL, references
 from checkrein.redaction import printable
+from checkrein.runtime.media import MAX_TOTAL, references
 from checkrein.state.attachments import read_bodies
 from checkrein.state.database import Database
 from checkrein.state.journal import Listener, read_journal

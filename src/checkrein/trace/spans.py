@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from checkrein import activity
-from checkrein.activity import Activity
 from checkrein.errors import missing_extra
 from checkrein.models.reading.endings import FINISH_KEYS
+from checkrein.runtime import activity
+from checkrein.runtime.activity import Activity
 from checkrein.trace.export import json_text
 from checkrein.trace.records import Record, observers
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from checkrein.redaction import printable
 from checkrein.trace.records import Trace
-from checkrein.trace.story import Line, Story, as_text, cut, described, duration
+from checkrein.trace.view import Line, Story, as_text, cut, described, duration
 
 _LENGTH = 160
 _MARKS = {"bad": "!", "wait": "?"}

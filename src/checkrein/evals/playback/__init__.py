@@ -23,8 +23,8 @@ from checkrein.evals.playback.player import THREAD, Player
 from checkrein.evals.playback.recording import Recording, Task, load_recording
 from checkrein.redaction import Redactor, printable
 from checkrein.runs.setup import Setup
+from checkrein.runtime.textfiles import read_text
 from checkrein.storage import Storage
-from checkrein.textfiles import read_text
 from checkrein.tools.values.paging import SMALL_PAGE
 from checkrein.trace.export import write_private
 

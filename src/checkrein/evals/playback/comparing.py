@@ -9,7 +9,7 @@ from checkrein.evals.playback.player import NOT_RECORDED
 from checkrein.evals.playback.recording import Call, Leg, Task, Turn
 from checkrein.redaction import printable
 from checkrein.state.budget import Stop
-from checkrein.trace.story import as_text, cut
+from checkrein.trace.view import as_text, cut
 
 _SHOWN = 400  # characters of a value
 _GOES_ON = "goes on"

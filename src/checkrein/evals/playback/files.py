@@ -14,9 +14,9 @@ from pydantic import ValidationError
 
 from checkrein.errors import UsageError
 from checkrein.evals.playback.recording import Recording
-from checkrein.jsondata import Place, members
-from checkrein.leaks import find_leaks
 from checkrein.redaction import Redactor
+from checkrein.redaction.patterns import find_leaks
+from checkrein.runtime.jsondata import Place, members
 from checkrein.state.history import RECEIPT
 from checkrein.trace.export import json_text
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
-from checkrein.concurrency import run_at_home
 from checkrein.errors import ToolError
 from checkrein.evals.playback.recording import Call, Leg, Task
 from checkrein.facade.driver import Driver
@@ -18,6 +17,7 @@ from checkrein.models.request import Answered, ModelFailure
 from checkrein.runs.opening import call_request, delegated_request, news_request
 from checkrein.runs.run import Caller
 from checkrein.runs.setup import Setup
+from checkrein.runtime.concurrency import run_sync
 from checkrein.state import ledger
 from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped, Usage, exhausted
 from checkrein.state.caps import SpendCap
@@ -56,7 +56,7 @@ class _PastTheEnd(BaseException):
 class Player:
     """Plays a thread's legs in order. Time passes as it was recorded, and nothing is waited for.
 
-    It is both the `Asker` and the `World` of its own copy of the agent's setup.
+    It is both the `ModelBackend` and the `World` of its own copy of the agent's setup.
     """
 
     def __init__(self, today: Setup, scratch: Storage, deps: Any) -> None:
@@ -89,7 +89,7 @@ class Player:
         self._storage.unhalt()
         self._halt_if_due()
         with suppress(_PastTheEnd):
-            run_at_home(self._open(task, caller) if leg is task.legs[0] else self._go_on(caller))
+            run_sync(self._open(task, caller) if leg is task.legs[0] else self._go_on(caller))
 
     def _open(self, task: Task, caller: Caller) -> Coroutine[Any, Any, object]:
         waits = find_waits(self.database, "w.thread = ?", THREAD)

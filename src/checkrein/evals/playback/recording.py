@@ -13,9 +13,9 @@ from typing import Any, Literal
 from langchain_core.messages import ToolMessage
 from pydantic import BaseModel, ConfigDict, Field
 
-from checkrein.attachments import Attachment, references
 from checkrein.errors import Code, UsageError
 from checkrein.evals.playback.branch import followed_branch
+from checkrein.runtime.media import Attachment, references
 from checkrein.state.budget import Budget, Stop
 from checkrein.state.database import Database
 from checkrein.state.history import receipt

@@ -10,11 +10,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from checkrein.concurrency import spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.local.process import EngineError, Event, Process
 from checkrein.models.local.template import ChatTemplate
 from checkrein.models.local.weights import prepare
+from checkrein.runtime.concurrency import spawn
 
 Ask = Callable[..., Event]
 Work = Callable[[ChatTemplate, Ask, Callable[[Any], None]], None]

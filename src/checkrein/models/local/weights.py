@@ -13,9 +13,9 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from checkrein.concurrency import spawn
 from checkrein.errors import CheckreinError
 from checkrein.models.local.process import EngineError, Event, Process
+from checkrein.runtime.concurrency import spawn
 
 QUANTISATION = "Q4K"
 # In these architectures, the engine reads every matrix under its own name, so `convert` can write

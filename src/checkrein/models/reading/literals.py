@@ -11,8 +11,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from checkrein.jsondata import unique_members
-from checkrein.sizes import MAX_DEPTH
+from checkrein.runtime.jsondata import unique_members
+from checkrein.runtime.sizes import MAX_DEPTH
 
 _BLANK = re.compile(r"(?:\s+|\\[nt]|//[^\n]{0,200}\n|/\*[^*]{0,200}\*/|[\ufeff\u200b])*+")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]{1,9})?(?![\w.])")

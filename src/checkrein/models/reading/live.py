@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable
 
-from checkrein.jsondata import sendable
 from checkrein.models.reading.spans import CARRIER, PYTHON, START, THINKING, THOUGHT
+from checkrein.runtime.jsondata import sendable
 
 _LOOKAHEAD = 64  # the start of any format can be recognised within this many characters
 _SLICE = 512  # the pending text is copied often, so a huge chunk is fed in slices

@@ -9,14 +9,14 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from checkrein.jsondata import sendable
 from checkrein.models.reading.arguments import CUT_OFF, BadArguments, read_arguments
 from checkrein.models.reading.endings import answer_text, ending_of, provider_calls, refusal_of
 from checkrein.models.reading.formats.objects import calls_in
 from checkrein.models.reading.names import bare_name, known_name, unknown_name
 from checkrein.models.reading.schemas import Schemas, expected_shape
 from checkrein.models.reading.text import Text, read_text
-from checkrein.sizes import MAX_CHARACTERS
+from checkrein.runtime.jsondata import sendable
+from checkrein.runtime.sizes import MAX_CHARACTERS
 
 # The key under which a message keeps its calls as they were sent. LangChain's `tool_calls` is not
 # enough: it completes cut-off JSON, and loses the order between valid and invalid calls.

@@ -6,9 +6,9 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall
 
-from checkrein.jsondata import sendable
 from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.reply import ProposedCall, Reading
+from checkrein.runtime.jsondata import sendable
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 EXTRA_CONTENT = "extra_content"  # by call id

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from checkrein.digests import digest
 from checkrein.errors import ToolError
+from checkrein.runtime.digests import digest
 from checkrein.tools.arguments.forms import nodes, normal
 from checkrein.tools.checks import validate
 from checkrein.tools.declaration.contract import Contract

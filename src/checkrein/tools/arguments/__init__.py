@@ -12,9 +12,9 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaValidator, to_json
 
-from checkrein.digests import digest
 from checkrein.errors import ToolError, UsageError
-from checkrein.sizes import MAX_CHARACTERS, MAX_DEPTH
+from checkrein.runtime.digests import digest
+from checkrein.runtime.sizes import MAX_CHARACTERS, MAX_DEPTH
 from checkrein.tools.arguments import forms, schemas
 from checkrein.tools.arguments.coercions import pairs, problems
 from checkrein.tools.arguments.variants import Variants

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from checkrein.errors import CheckreinError
-from checkrein.textfiles import MAX_BYTES
+from checkrein.runtime.textfiles import MAX_BYTES
 from checkrein.tools.builtin.formats import READERS
 from checkrein.tools.builtin.passages import Passage, Unread
 

@@ -17,7 +17,7 @@ from dotenv import dotenv_values
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from checkrein.errors import UsageError
-from checkrein.textfiles import read_text
+from checkrein.runtime.textfiles import read_text
 
 _VARIABLE = re.compile(
     r"\$\{(?:(env|input|config|command):)?((?(1)\w[\w.-]*|(?:\w+|/)))(?::-([^}]*))?\}"

@@ -11,10 +11,10 @@ from urllib.parse import unquote
 
 from langchain_core.tools import StructuredTool
 
-from checkrein.concurrency import Started, ended, spare_loop
 from checkrein.errors import ToolError, UsageError, missing_extra
 from checkrein.redaction import printable
-from checkrein.timing import Deadline
+from checkrein.runtime.concurrency import Started, tool_loop, wait_done
+from checkrein.runtime.timing import Deadline
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.declare import tool
 from checkrein.tools.values import embedded_json
@@ -61,7 +61,7 @@ def mcp_tools(
     if auth is not None and sum(bool(each.url) for each in servers) != 1:
         raise UsageError("auth= holds the credentials for one URL. Name exactly one such server.")
     sessions = [Session(each) for each in servers]
-    listings = [Started(session.list_tools(), spare_loop()) for session in sessions]
+    listings = [Started(session.list_tools(), tool_loop()) for session in sessions]
     tools = []
     try:
         for session, listing in zip(sessions, listings, strict=True):
@@ -106,9 +106,9 @@ def _declare(
         if checkrein_context.task_id:  # the agent may hold the tool under another contract
             write = bool(checkrein_context.idempotency_key)
             deadline = Deadline(checkrein_context.deadline)
-        work = Started(session.call(spec.name, arguments, write, deadline), spare_loop())
+        work = Started(session.call(spec.name, arguments, write, deadline), tool_loop())
         try:
-            await ended(work.future)
+            await wait_done(work.future)
         finally:
             work.cancel()
         return _value(work.future.result())

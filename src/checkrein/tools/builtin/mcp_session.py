@@ -1,4 +1,4 @@
-"""One lasting session with an MCP server, reopened when it breaks. It runs on the spare loop."""
+"""One lasting session with an MCP server, reopened when it breaks. It runs on the tool loop."""
 
 import asyncio
 import logging
@@ -15,10 +15,10 @@ from mcp import Client, ConnectionClosedError, MCPError, RequestTimeoutError
 from mcp.client.oauth import OAuthError, OAuthUnavailableError
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, Tool
 
-from checkrein.concurrency import Started, ended, spare_loop
 from checkrein.errors import CheckreinError, Code, ToolError
 from checkrein.redaction import printable, redact_text
-from checkrein.timing import Deadline, retry_after
+from checkrein.runtime.concurrency import Started, tool_loop, wait_done
+from checkrein.runtime.timing import Deadline, retry_after
 from checkrein.tools.builtin.mcp_config import Server
 from checkrein.tools.builtin.mcp_transports import Exchange, TooLarge, exchange, transport
 from checkrein.tools.faults import classify
@@ -44,7 +44,7 @@ class _Connection:
         self._process, self._closed = os.getpid(), False
         self.client: Future[Client] = Future()
         self.stderr_tail = ""  # the end of a stopped server's standard error
-        self._holder = Started(self._hold(server), spare_loop())
+        self._holder = Started(self._hold(server), tool_loop())
 
     async def _hold(self, server: Server) -> None:
         exchange.set(handshake := Exchange())
@@ -96,7 +96,7 @@ class _Connection:
     async def failure(self) -> BaseException | None:
         """Close the connection and return what broke it. The SDK raises that only on closing."""
         self.close()
-        await ended(end := self._holder.future, _CLOSE_SECONDS)
+        await wait_done(end := self._holder.future, _CLOSE_SECONDS)
         return end.exception() if end.done() else None
 
 
@@ -155,7 +155,7 @@ class Session:
             raise cause from None
 
     async def _client(self) -> Client:
-        await ended(client := self._connection.client)
+        await wait_done(client := self._connection.client)
         return client.result()
 
     async def _working_client(self, check: bool) -> Client:

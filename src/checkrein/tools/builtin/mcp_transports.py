@@ -18,8 +18,8 @@ from mcp.client.oauth import AuthorizationRequiredError, BearerAuth
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from checkrein.concurrency import on_thread
-from checkrein.timing import Deadline
+from checkrein.runtime.concurrency import on_thread
+from checkrein.runtime.timing import Deadline
 from checkrein.tools.builtin.mcp_config import Server
 
 MAX_BYTES = 16_000_000

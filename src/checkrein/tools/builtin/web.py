@@ -13,9 +13,9 @@ from typing import Any
 import httpx
 from langchain_core.tools import StructuredTool
 
-from checkrein.concurrency import on_thread
 from checkrein.errors import CheckreinError, ToolError
-from checkrein.textfiles import decode_text
+from checkrein.runtime.concurrency import on_thread
+from checkrein.runtime.textfiles import decode_text
 from checkrein.tools.builtin.formats.html import LATIN_1, html_text
 from checkrein.tools.builtin.formats.pdf import pdf_pages
 from checkrein.tools.builtin.hosts import AllowList, port_of

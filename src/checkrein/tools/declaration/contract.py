@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypedDict
 
-from checkrein.digests import digest
 from checkrein.errors import UsageError
-from checkrein.settings import (
+from checkrein.runtime.digests import digest
+from checkrein.runtime.settings import (
     COUNT,
     FLAG,
     NAMES,

@@ -12,10 +12,10 @@ from typing import Any, Unpack, overload
 from langchain_core.tools import BaseTool, StructuredTool
 from pydantic import Field
 
-from checkrein.concurrency import Started, on_thread, spare_loop
 from checkrein.errors import UsageError, suggestion
 from checkrein.redaction import hidden_in
-from checkrein.settings import NONE, TEXT, Kind, check_settings
+from checkrein.runtime.concurrency import Started, on_thread, tool_loop
+from checkrein.runtime.settings import NONE, TEXT, Kind, check_settings
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract, Effect, Options
@@ -86,7 +86,7 @@ class DeclaredTool(StructuredTool):
         with _as_langchain_expects():
             result = self._start(given)
             if inspect.iscoroutine(result):
-                result = Started(result, spare_loop()).future.result()
+                result = Started(result, tool_loop()).future.result()
         return self._shaped(result)
 
     async def _arun(self, /, *args: Any, **given: Any) -> Any:

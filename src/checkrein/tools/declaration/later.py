@@ -4,7 +4,7 @@ import traceback
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from checkrein.settings import FLAG, NONE, PERIOD, check_settings
+from checkrein.runtime.settings import FLAG, NONE, PERIOD, check_settings
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from checkrein.concurrency import Started, ended, home_loop, spare_loop, spawn, threads
 from checkrein.errors import IN_DOUBT, RETRYABLE, ToolError
+from checkrein.runtime.concurrency import Started, agent_loop, spawn, threads, tool_loop, wait_done
+from checkrein.runtime.timing import backoff
 from checkrein.state.budget import Usage
 from checkrein.state.gauges import check_halt
 from checkrein.state.schema import CALL
-from checkrein.timing import backoff
 from checkrein.tools.declaration.injection import runtime
 from checkrein.tools.declaration.later import Later, interruption
 from checkrein.tools.execution.refusals import is_refusal, refusal
@@ -107,11 +107,11 @@ class Attempt:
         if task and task.cancelling():  # since the commit began
             self._context.cancelled.set()
         self.future = self._await(self._run_async()) if job.contract.is_async else spawn(self._run)
-        home = home_loop()
+        home = agent_loop()
         self.future.add_done_callback(lambda _: home.call_soon_threadsafe(self._slot.release))
 
     def _await(self, coroutine: Any) -> Future[Any]:
-        self._coroutine = Started(coroutine, self._job.scope.loop or spare_loop())
+        self._coroutine = Started(coroutine, self._job.scope.loop or tool_loop())
         return self._coroutine.future
 
     def _enter(self) -> Any:
@@ -182,11 +182,11 @@ class Attempt:
         in_time = False
         try:
             await self._stamp_turn()
-            in_time = await ended(self.future, self._deadline.left())
+            in_time = await wait_done(self.future, self._deadline.left())
         finally:
             if not in_time and self._key and self.began and self.has_time:
                 # The run was cancelled. A write that is cut off would leave its outcome unknown.
-                home_loop().call_later(self._deadline.left(), self._give_up)
+                agent_loop().call_later(self._deadline.left(), self._give_up)
             elif not in_time:
                 self._give_up()
         if in_time and (question := self.interrupted):
@@ -234,7 +234,7 @@ class Attempt:
             if self.refused:
                 redact = self._store.journal.redact
                 told = spawn(refusal, raised, self._job.call.args, redact)
-                if await ended(told, self._deadline.left()):
+                if await wait_done(told, self._deadline.left()):
                     return told.result()
         return classify(raised)
 
@@ -243,7 +243,7 @@ class Attempt:
         try:
             while travel and not (began or over) and self._deadline.left() > 0:
                 began = self.began  # read first, so that a whole wait follows the start
-                over = await ended(self.future, self._deadline.within(travel).left())
+                over = await wait_done(self.future, self._deadline.within(travel).left())
         finally:
             await self._turn.end(used=True)
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from checkrein.digests import digest
 from checkrein.errors import IN_DOUBT, Code, ToolError
+from checkrein.runtime.digests import digest
 from checkrein.state import ledger
 from checkrein.state.budget import WAITING, Stop, Stopped
 from checkrein.state.ledger import Action, Status

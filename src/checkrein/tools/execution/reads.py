@@ -9,8 +9,8 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from checkrein.concurrency import ended, on_thread
 from checkrein.errors import RETRYABLE, ToolError
+from checkrein.runtime.concurrency import on_thread, wait_done
 from checkrein.state.gauges import check_halt
 from checkrein.state.ledger import data_epoch
 from checkrein.tools.checks import admit, ask_hook
@@ -26,7 +26,7 @@ _DEGRADES = {*RETRYABLE, "circuit_open", "internal"}
 
 
 class Reads:
-    """One agent's recent results and reads in flight. It is touched on the home loop alone."""
+    """One agent's recent results and reads in flight. It is touched on the agent loop alone."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[Any, tuple[float, float, Any]] = OrderedDict()
@@ -63,7 +63,7 @@ class Reads:
     async def _shared(self, key: Any, job: Job) -> Any:
         route = (key, os.getpid())  # what was in flight at a fork never lands in the child
         while flight := self._flying.get(route):
-            if not await ended(flight, job.scope.store.deadline.left()):
+            if not await wait_done(flight, job.scope.store.deadline.left()):
                 raise ToolError("timeout", "The task's time ran out.")
             # A leader that its own budget or caller stopped says nothing about this call.
             if isinstance(error := flight.exception(), ToolError):

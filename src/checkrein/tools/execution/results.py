@@ -4,13 +4,13 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 
-from checkrein.attachments import MAX_COUNT, holds_files, references
 from checkrein.errors import RETRYABLE, ToolError
+from checkrein.runtime.media import MAX_COUNT, holds_files, references
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.attachments import with_references
 from checkrein.state.history import Receipt, with_artifact
 from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
-from checkrein.tokens import estimate_tokens
 from checkrein.tools.scope import Outcome
 from checkrein.tools.values import LARGEST_RESULT, TOO_LARGE, as_data, dumps
 from checkrein.tools.values.paging import page

@@ -13,8 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from checkrein.concurrency import WIND_DOWN, ended, on_thread, spawn
 from checkrein.errors import IN_DOUBT, StorageError, ThreadBusy, ToolError
+from checkrein.runtime.concurrency import WIND_DOWN, on_thread, spawn, wait_done
 from checkrein.state import ledger
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
@@ -95,7 +95,7 @@ class Write:
         except ToolError as error:
             return error
         except asyncio.CancelledError:
-            await ended(attempt.future, _LAST_WAIT)
+            await wait_done(attempt.future, _LAST_WAIT)
             raise
         finally:
             await self._store.run(self._settle, attempt, before, running)

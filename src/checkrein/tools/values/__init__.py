@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from checkrein.labels import named
+from checkrein.redaction.fields import named
 from checkrein.tools.values.shapes import key_text, simpler, with_names
 
 LARGEST_RESULT = 32_000_000  # characters, written as JSON

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from checkrein.errors import ToolError
-from checkrein.tokens import estimate_tokens
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.tools.values import as_data, coverage, embedded_json
 
 SMALL_PAGE, _LARGE_PAGE = 4_000, 50_000

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from checkrein.textfiles import decode_text
+from checkrein.runtime.textfiles import decode_text
 from checkrein.tools.builtin.formats.html import html_text
 from checkrein.tools.builtin.formats.office import read_office
 from checkrein.tools.builtin.formats.pdf import read_pdf

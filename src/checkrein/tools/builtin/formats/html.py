@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from checkrein.textfiles import decode_text
+from checkrein.runtime.textfiles import decode_text
 from checkrein.tools.builtin.formats.grid import Cell, unmerged
 from checkrein.tools.builtin.formats.scripts import shifted
 

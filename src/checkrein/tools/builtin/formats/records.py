@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise, zip_longest
 
-from checkrein.tables import Row, read_rows
+from checkrein.runtime.tables import Row, read_rows
 from checkrein.tools.builtin.passages import Passage, pack
 
 _VALUE = re.compile(r"[-+($¥￥€£ ]*\d[\d.,:/ -]*[%)元€]?|[^@ ]+@[^@ .]+\.[^@ ]+|https?://.+")

@@ -9,21 +9,21 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 
-from checkrein.attachments import Attachment
 from checkrein.errors import UsageError
 from checkrein.models.attachments import unreadable
 from checkrein.models.client import Client
 from checkrein.models.names import default_window
 from checkrein.models.prices import Bill, ListPrice, Price
 from checkrein.models.request import USUAL_REPLY_LIMIT, Answered, Listener, ModelFailure, Request
+from checkrein.runtime.media import Attachment
+from checkrein.runtime.timing import Deadline, backoff
 from checkrein.state.budget import Usage
-from checkrein.timing import Deadline, backoff
 
 ATTEMPTS = 3  # for each model
 _PATIENCE = 5.0  # the longest wait, in seconds, to retry a model that has a fallback
 
 
-class Lineup:
+class FallbackChain:
     """Asks the first model, then each fallback. `timeout` is the longest silence allowed."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Lineup:
         on_text: Listener | None = None,
         on_retry: Listener | None = None,
     ) -> Answered:
-        """Implements `Asker.ask`, with retries and then the fallbacks."""
+        """Implements `ModelBackend.ask`, with retries and then the fallbacks."""
         causes: list[str] = []
         for client in self._clients:
             last = client is self._clients[-1]

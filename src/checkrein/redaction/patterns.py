@@ -7,7 +7,7 @@ digit. Each starts only at the start of a run and has bounded backtracking, so t
 import re
 from collections.abc import Iterator
 
-from checkrein.labels import Span, in_markup, in_tables
+from checkrein.redaction.fields import Span, in_markup, in_tables
 
 _NAMES = {
     "password": r"pass(?:word|wd|phrase|code)(?:[_-]?hash)?|pwd|db[_-]?pass|cvv|密码|密碼|口令",

@@ -1,8 +1,8 @@
 """Where work runs: two event loops and some threads, none of which holds the interpreter's exit.
 
-Every run is a coroutine on the home loop, and so are the models' clients, which must stay on one
+Every run is a coroutine on the agent loop, and so are the models' clients, which must stay on one
 loop. Nothing may block there. Blocking work goes to a thread, and a user's coroutine goes to its
-caller's loop, or to the spare loop if the caller has none.
+caller's loop, or to the tool loop if the caller has none.
 """
 
 import asyncio
@@ -75,7 +75,7 @@ class Pool(ThreadPoolExecutor):
         cancelled = False
         while not future.done():
             try:
-                await ended(future)
+                await wait_done(future)
             except asyncio.CancelledError:
                 cancelled = True
         if cancelled and task:
@@ -110,12 +110,12 @@ _starting = threading.Lock()
 _inherited: list[object] = []
 
 
-def home_loop() -> asyncio.AbstractEventLoop:
-    return _loop("home")
+def agent_loop() -> asyncio.AbstractEventLoop:
+    return _loop("agent")
 
 
-def spare_loop() -> asyncio.AbstractEventLoop:
-    return _loop("spare")
+def tool_loop() -> asyncio.AbstractEventLoop:
+    return _loop("tools")
 
 
 def _loop(name: str) -> asyncio.AbstractEventLoop:
@@ -182,7 +182,7 @@ class Started(Generic[T]):
 _running: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 
-async def ended(future: Future[Any], seconds: float | None = None) -> bool:
+async def wait_done(future: Future[Any], seconds: float | None = None) -> bool:
     """Whether `future` ended within `seconds`. Giving up does nothing to the work behind it."""
     if future.done():
         return True
@@ -210,37 +210,37 @@ def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], None], _: o
 
 async def on_thread(function: Callable[..., T], *args: Any) -> T:
     """Blocking work that can be walked away from: a cancel leaves it running."""
-    await ended(future := spawn(function, *args))
+    await wait_done(future := spawn(function, *args))
     return future.result()
 
 
-async def at_home(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Await `coroutine` on the home loop, from any loop."""
-    if asyncio.get_running_loop() is home_loop():
+async def on_agent_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Await `coroutine` on the agent loop, from any loop."""
+    if asyncio.get_running_loop() is agent_loop():
         return await coroutine
-    work = Started(coroutine, home_loop())
+    work = Started(coroutine, agent_loop())
     try:
-        await ended(work.future)
+        await wait_done(work.future)
     finally:
         work.cancel()
-        await ended(work.future, WIND_DOWN)
+        await wait_done(work.future, WIND_DOWN)
     return work.future.result()
 
 
-def start_at_home(coroutine: Coroutine[Any, Any, T]) -> Started[T]:
+def start_on_agent_loop(coroutine: Coroutine[Any, Any, T]) -> Started[T]:
     """For a caller that will block until `coroutine` has ended."""
-    if threading.current_thread().name == "checkrein-home":
+    if threading.current_thread().name == "checkrein-agent":
         coroutine.close()
         raise UsageError(
             "A blocking method of an agent was called from an async model or callback, "
             "where it would stop every run. Await the async method there."
         )
-    return Started(coroutine, home_loop())
+    return Started(coroutine, agent_loop())
 
 
-def run_at_home(coroutine: Coroutine[Any, Any, T], *, until: Future[Any] | None = None) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T], *, until: Future[Any] | None = None) -> T:
     """The bridge for every sync method. Ctrl-C cancels the coroutine, and so does `until`."""
-    work = start_at_home(coroutine)
+    work = start_on_agent_loop(coroutine)
     try:
         wait([work.future, until or work.future], return_when=FIRST_COMPLETED)
     finally:
@@ -249,8 +249,8 @@ def run_at_home(coroutine: Coroutine[Any, Any, T], *, until: Future[Any] | None 
     return work.future.result(0)
 
 
-class Turns:
-    """One lock for each name that is in use. For the home loop."""
+class KeyedLock:
+    """One lock for each name that is in use. For the agent loop."""
 
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""Turns a trace into the lines and figures that the timeline and the page both show."""
+"""KeyedLock a trace into the lines and figures that the timeline and the page both show."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from checkrein.attachments import Attachment, references
+from checkrein.runtime.media import Attachment, references
 from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.trace.records import PASSED, Record, Trace
 

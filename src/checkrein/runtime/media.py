@@ -14,8 +14,8 @@ import filetype  # type: ignore[import-untyped]
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel, Field, ValidationError
 
-from checkrein.textfiles import decode_text
-from checkrein.tokens import estimate_tokens
+from checkrein.runtime.textfiles import decode_text
+from checkrein.runtime.tokens import estimate_tokens
 
 MAX_BYTES = 10_000_000  # of one attachment
 MAX_TOTAL, MAX_COUNT = 20_000_000, 20  # of a task, and of a request to the model

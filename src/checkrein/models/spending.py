@@ -11,16 +11,16 @@ from dataclasses import dataclass, field, replace
 from zoneinfo import ZoneInfo
 
 from checkrein.errors import CheckreinError, UsageError
-from checkrein.models.lineup import Lineup
+from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.request import LEAST_REPLY, USUAL_REPLY_LIMIT, Request
+from checkrein.runtime.timing import Deadline
+from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
-from checkrein.state.caps import HOLD, SpendCap, Spending, Tally, reached
+from checkrein.state.caps import HOLD, SpendCap, SpendCounter, Spending, reached
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
 from checkrein.state.store import TaskStore
-from checkrein.timing import Deadline
-from checkrein.tokens import estimate_tokens
 
 Caps = (
     Sequence[SpendCap] | Callable[[Principal], Sequence[SpendCap] | Awaitable[Sequence[SpendCap]]]
@@ -32,7 +32,7 @@ _POLL = 0.1
 log = logging.getLogger("checkrein")
 
 
-def checked_caps(caps: object, prices: Lineup) -> Sequence[SpendCap]:
+def checked_caps(caps: object, prices: FallbackChain) -> Sequence[SpendCap]:
     if not isinstance(caps, list | tuple) or not all(isinstance(c, SpendCap) for c in caps):
         raise UsageError(
             f"caps is a list of SpendCap, or a function of the principal that gives one, "
@@ -55,10 +55,10 @@ class Hold:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class SpendLimiter:
     caps: Callable[[Deadline], Awaitable[object]]
     principal: Principal
-    prices: Lineup
+    prices: FallbackChain
     database: Database
     timezone: str | None
 
@@ -85,12 +85,12 @@ class Allowance:
         finally:
             await self.database.threads.run(self._end, tallies, hold, lease)
 
-    async def _tallies(self, deadline: Deadline) -> list[Tally]:
+    async def _tallies(self, deadline: Deadline) -> list[SpendCounter]:
         zone = ZoneInfo(self.timezone) if self.timezone else None
         caps = checked_caps(await self.caps(deadline), self.prices)
-        return [Tally(self.database, cap, self.principal, zone) for cap in caps]
+        return [SpendCounter(self.database, cap, self.principal, zone) for cap in caps]
 
-    async def _binding(self, store: TaskStore) -> list[Tally]:
+    async def _binding(self, store: TaskStore) -> list[SpendCounter]:
         """The lowest cap of each tally. If the caps cannot be found, the task stops."""
         try:
             tallies = await self._tallies(store.deadline)
@@ -102,7 +102,7 @@ class Allowance:
             raise Stopped(Stop.spend_cap, f"The caps function failed. {why}") from None
         return [*{t.name: t for t in sorted(tallies, key=lambda t: -t.cap.limit)}.values()]
 
-    def _take(self, tallies: Sequence[Tally], hold: Hold, name: str) -> bool:
+    def _take(self, tallies: Sequence[SpendCounter], hold: Hold, name: str) -> bool:
         """Reserve under all caps or under none, so that two requests cannot block each other."""
         longest = min(hold.request.max_tokens or math.inf, self.prices.longest_reply)
         for tally in tallies:
@@ -113,7 +113,7 @@ class Allowance:
         hold.request = replace(hold.request, max_tokens=int(longest))
         return True
 
-    def _take_one(self, tally: Tally, prompt: int, longest: float, name: str) -> int:
+    def _take_one(self, tally: SpendCounter, prompt: int, longest: float, name: str) -> int:
         """Reserve under one cap, and return the tokens that the reply may have, or 0.
 
         The reply gets less than usual only if there is no other reservation to wait for.
@@ -129,7 +129,7 @@ class Allowance:
 
         return tally.hold(name, wanted)
 
-    def _stop_if_spent(self, tallies: Sequence[Tally], prompt: int) -> None:
+    def _stop_if_spent(self, tallies: Sequence[SpendCounter], prompt: int) -> None:
         found = [tally.read() for tally in tallies]
         if spent := [s for s in found if self._fits(s.cap, prompt, s.left) < LEAST_REPLY]:
             raise reached(max(spent, key=lambda each: each.resets))
@@ -143,7 +143,7 @@ class Allowance:
     def _amount(self, cap: SpendCap, prompt: int, reply: int) -> float:
         return prompt + reply if cap.unit == "tokens" else self.prices.most_cost(prompt, reply)
 
-    def _end(self, tallies: Sequence[Tally], hold: Hold, lease: Lease) -> None:
+    def _end(self, tallies: Sequence[SpendCounter], hold: Hold, lease: Lease) -> None:
         used = hold.used or Usage()
         if hold.sent and not hold.used:
             shown = estimate_tokens("".join(hold.shown))
@@ -154,6 +154,6 @@ class Allowance:
         finally:
             lease.release()
 
-    def _settle(self, tallies: Sequence[Tally], name: str, used: Usage) -> None:
+    def _settle(self, tallies: Sequence[SpendCounter], name: str, used: Usage) -> None:
         for tally in tallies:
             tally.settle(name, getattr(used, tally.cap.unit))

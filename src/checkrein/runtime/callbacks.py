@@ -30,7 +30,7 @@ def _hooks() -> dict[ContextVar[Any], BaseCallbackHandler]:
     return {var: it for var, it in copy_context().items() if isinstance(it, BaseCallbackHandler)}
 
 
-def hush() -> ExitStack:
+def suppress_callbacks() -> ExitStack:
     """Until the stack is closed, neither such a handler nor LangSmith joins a run by itself."""
     undo = ExitStack()
     for variable, handler in _hooks().items():
@@ -41,7 +41,7 @@ def hush() -> ExitStack:
 
 
 def unavoidable(manager: BaseCallbackManager) -> list[BaseCallbackHandler]:
-    """Those of its handlers that join every run even after `hush`, as instrumentation does."""
+    """Return the handlers that `suppress_callbacks` cannot keep out, such as instrumentation."""
     kinds = {type(handler) for handler in AsyncCallbackManager.configure().handlers}
     return [handler for handler in manager.handlers if type(handler) in kinds]
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import regex
 
-from checkrein import labels
-from checkrein.jsondata import unique_members
-from checkrein.labels import TAG, Span
-from checkrein.leaks import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
+from checkrein.redaction import fields as labels
+from checkrein.redaction.fields import TAG, Span
+from checkrein.redaction.patterns import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
+from checkrein.runtime.jsondata import unique_members
 
 MAX_DEPTH = 100
 MAX_LEARNED = 100_000

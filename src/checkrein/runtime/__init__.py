@@ -1,0 +1,1 @@
+"""What every part stands on: threads and loops, deadlines, digests, settings and plain data."""
