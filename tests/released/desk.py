@@ -8,10 +8,14 @@ import json
 from decimal import Decimal
 from typing import Literal
 
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import tools_condition
+from langgraph.types import interrupt
 from pydantic import BaseModel
 
-from checkrein import Agent, Principal, ToolContext, tool
+from checkrein import Agent, Later, Principal, SpendCap, ToolContext, tool, tool_node
 from checkrein.testing import ScriptedModel, call
+from checkrein.tools.builtin import ask_user
 
 OWNER = Principal("李雷", tenant="north", roles={"support"})
 
@@ -140,6 +144,103 @@ class Desk:
         return [orders, report, mail, send, pay, refund, ship]
 
 
+BOSS = Principal("韩梅梅", tenant="north", roles={"supervisor"})
+CENTURY = 100 * 365 * 24 * 3600
+CAP = SpendCap(tokens=1_000_000, period=10**9)  # the longest period, which ends in May 2033
+PHOTO = {"type": "image", "base64": "R0lGODlhAQABAAAAADs=", "mime_type": "image/gif"}
+CREDIT = call("credit", order="A-1")
+# The model's replies to each request, in turn. After those, it always says "Done."
+OFFICE_PLANS = {
+    "Thanks": ["You are welcome."],
+    "Blue": [],
+    "credit": [CREDIT],
+    "credit and count": [CREDIT, *(call("count", shelf=shelf) for shelf in range(5))],
+    "count and credit": [*(call("count", shelf=shelf) for shelf in range(20)), CREDIT],
+    "notify": [call("notify", text="甲")],
+    "notify twice": [call("notify", text="甲"), call("notify", text="乙")],
+    "export": [call("export", month="March")],
+    "survey": [call("survey", shop="北店")],
+    "ask": [call("ask_user", question="Which colour?")],
+    "letter": [call("letter", to="韩梅梅")],
+    "delegate credit": [call("clerk", task="credit")],
+    "delegate notify": [call("clerk", task="notify")],
+}
+OFFICE_OPTIONS = {"withdrawn": ASK, "capped": {"caps": [CAP]}}
+
+
+class Office(Desk):
+    """The agent of the threads that were added with 0.2.0. Its name keeps `recover` to those."""
+
+    def __init__(self, location, thread, **changes):
+        options = {"name": "office", **OFFICE_OPTIONS.get(thread, {}), **changes}
+        super().__init__(location, thread, **options)
+
+    def reply(self, messages):
+        said = [m.content_blocks[0].get("text") if m.type == "human" else None for m in messages]
+        start = max(n for n, text in enumerate(said) if text in OFFICE_PLANS)
+        given = sum(m.type == "ai" for m in messages[start:])
+        return next(iter(OFFICE_PLANS[said[start]][given:]), "Done.")
+
+    def tools(self):
+        @tool(effect="write", approvers=["supervisor"], expires_in=CENTURY)
+        def credit(order: str, ctx: ToolContext) -> str:
+            """Credit the price of an order to the customer."""
+            self.write("credit", order, ctx)
+            return f"credited {order}"
+
+        @tool(effect="write")
+        def notify(text: str, ctx: ToolContext) -> str:
+            """Send a notice to the customer."""
+            self.write("notify", text, ctx)
+            return "sent"
+
+        @tool(effect="write")
+        def export(month: str, ctx: ToolContext) -> Later:
+            """Start the export of one month's orders."""
+            self.write("export", month, ctx)
+            return Later({"job": month}, expires_in=CENTURY)
+
+        @tool(effect="read")
+        def survey(shop: str) -> Later:
+            """Have the stock of one shop looked at."""
+            self.read(shop)
+            return Later(f"The survey of {shop}")
+
+        @tool(effect="read")
+        def count(shelf: int) -> str:
+            """Count the boxes on one shelf."""
+            self.read(shelf)
+            return f"{shelf + 100} boxes"
+
+        @tool(effect="write")
+        def letter(to: str, ctx: ToolContext) -> str:
+            """Send a letter once a person has worded it."""
+            self.write("letter", f"{to}: {interrupt('Subject?')}, {interrupt('Body?')}", ctx)
+            return "posted"
+
+        clerk = Agent(ScriptedModel(self.reply), [credit, notify], writes="allow")
+        delegate = clerk.as_tool(name="clerk", description="Handles one order.")
+        return [credit, notify, export, survey, count, letter, ask_user, delegate]
+
+    def host(self, checkpointer):
+        """A graph of the user's own, with a `tool_node` on this agent's storage."""
+        tools = [each for each in self.tools() if each.name == "notify"]
+        node = tool_node(tools, writes="ask", storage=self.agent.storage, principal=OWNER)
+        builder = StateGraph(MessagesState)
+        builder.add_node(
+            "model", lambda state: {"messages": [self.model.invoke(state["messages"])]}
+        )
+        builder.add_node("tools", node)
+        builder.add_edge(START, "model")
+        builder.add_conditional_edges("model", tools_condition)
+        builder.add_edge("tools", "model")
+        return builder.compile(checkpointer).with_config(configurable={"thread_id": self.thread})
+
+
+HOST_INPUT = {"messages": [{"role": "user", "content": "notify", "id": "message-1"}]}
+OFFICE_CASES = ("approved-late", "delegated")
+
+
 def contents(storage):
     """What an operator reads in a storage, by thread, as JSON values."""
 
@@ -147,7 +248,9 @@ def contents(storage):
         return {name: getattr(value, name) for name in names.split()}
 
     def task(found):
+        waiting = [fields(wait, "id tool args note") for wait in found.waiting]
         return {
+            **({"waiting": waiting} if waiting else {}),  # the files of 0.1.0 have no such key
             **fields(found, "id stop"),
             "usage": fields(found.usage, "steps calls attempts input_tokens output_tokens"),
             "pending": [fields(action, "id tool args reason") for action in found.pending],

@@ -13,7 +13,7 @@ import tomllib
 from contextlib import closing
 from pathlib import Path
 
-from released.desk import Desk, contents
+from released.desk import OFFICE_CASES, Desk, Office, contents
 from released.interface import describe
 from released.threads import fill
 from support.manual import pages, program
@@ -55,18 +55,21 @@ def freeze_interface(path):
 
 
 def freeze_sqlite(path):
-    fill(str(path))
+    write_json(path.with_suffix(".db.closed.json"), fill(str(path), f"{path}.host"))
     with closing(sqlite3.connect(path, isolation_level=None)) as connection:
         connection.execute(LAPSE)
+    for lock in path.parent.glob("*.lock"):  # the empty files that killed writes leave
+        lock.unlink()
     with Storage(path) as storage:
         write_json(path.with_suffix(".db.json"), contents(storage))
-        for thread in ("partly-decided", "unknown"):
-            replay(Desk(storage, thread).agent, thread).save(path.parent / f"cases/{thread}.json")
+        for thread in ("partly-decided", "unknown", *OFFICE_CASES):
+            desk = (Office if thread in OFFICE_CASES else Desk)(storage, thread)
+            replay(desk.agent, thread).save(path.parent / f"cases/{thread}.json")
 
 
 def freeze_postgres(path):
     with empty_database() as address:
-        fill(address)
+        write_json(path.with_suffix(".sql.closed.json"), fill(address, f"{path}.host"))
         sql(address, LAPSE)
         with Storage(address) as storage:
             write_json(path.with_suffix(".sql.json"), contents(storage))

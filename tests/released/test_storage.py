@@ -1,87 +1,22 @@
 """Each thread that a release stored opens, resumes, shows and replays on today's code."""
 
 import datetime
-import json
-import shutil
-from contextlib import ExitStack, contextmanager
 from decimal import Decimal
-from pathlib import Path
 
 import pytest
-from released.desk import Desk, Stock, contents
+from released.desk import OFFICE_CASES, Desk, Office, Stock, contents
+from released.samples import HERE, stored
 from released.threads import REASONING
 from support.endpoint import Endpoint
-from support.postgres import empty_database, sql
-from typer.testing import CliRunner
 
 from checkrein import CheckreinError, NotOwner, Principal, Storage
-from checkrein.cli import app
 from checkrein.evals import replay
 
-HERE = Path(__file__).parent
 PAID = "19.90 CNY to 韩梅梅 at 工行 on 2030-01-02"
-
-
-def stored(*patterns):
-    files = [file for pattern in patterns for file in sorted(HERE.glob(f"*/{pattern}"))]
-    marks = {".db": (), ".sql": pytest.mark.real}
-    samples = [pytest.param(f, marks=marks[f.suffix], id=f"{f.parts[-2]}-{f.name}") for f in files]
-    return pytest.mark.parametrize("sample", samples, indirect=True)
 
 
 # early.db holds only the threads `answered`, `paused` and `unknown`.
 in_every_file, in_full_files = stored("*.db", "*.sql"), stored("threads.db", "threads.sql")
-
-
-class Sample:
-    """A copy of a frozen storage. `then` is what the release itself read in it."""
-
-    def __init__(self, file, location):
-        self.location = location
-        self.then = json.loads(Path(f"{file}.json").read_text(encoding="utf-8"))
-
-    def pending(self, thread):
-        return [action["id"] for action in self.then[thread]["tasks"][-1]["pending"]]
-
-    def action(self, thread):
-        [action] = self.then[thread]["actions"]
-        return action["id"]
-
-    @contextmanager
-    def desk(self, thread, **changes):
-        """The thread must show and replay both before and after what the test does with it."""
-        desk = Desk(self.location, thread, **changes)
-        with desk.agent:
-            self._inspect(desk)
-            yield desk
-            self._inspect(desk)
-
-    def _inspect(self, desk):
-        storage, before = desk.agent.storage, (desk.effects[:], desk.reads[:])
-        shown = CliRunner().invoke(app, ["show", desk.thread, "--storage", self.location])
-        assert shown.exit_code == 0, shown.output
-        for task in storage.tasks(desk.thread):
-            trace = storage.trace(task.id)
-            views = (shown.stdout, trace.to_text(), trace.to_text(full=True), trace.to_html())
-            words = [trace.of("start")[0].data["request"]]
-            words += [record.data["tool"] for record in trace.of("call")]
-            assert all(word in view for word in words for view in views)
-        report = replay(desk.agent, desk.thread)
-        report.check()
-        assert report.tasks == len(storage.tasks(desk.thread))
-        assert (desk.effects, desk.reads) == before
-
-
-@pytest.fixture
-def sample(request, tmp_path):
-    file = request.param
-    with ExitStack() as stack:
-        if file.suffix == ".sql":
-            location = stack.enter_context(empty_database())
-            sql(location, file.read_text(encoding="utf-8"))
-        else:
-            location = str(shutil.copy(file, tmp_path))
-        yield Sample(file, location)
 
 
 @in_every_file
@@ -236,5 +171,6 @@ def test_a_write_that_was_done_before_a_kill_is_known_when_it_is_requested_again
 
 @pytest.mark.parametrize("file", sorted(HERE.glob("*/cases/*.json")), ids=lambda file: file.stem)
 def test_a_saved_case_replays_and_still_notices_a_change(file):
-    assert replay(Desk(None, file.stem).agent, file)
-    assert not replay(Desk(None, file.stem, writes="off").agent, file)
+    kind = Office if file.stem in OFFICE_CASES else Desk
+    assert replay(kind(None, file.stem).agent, file)
+    assert not replay(kind(None, file.stem, writes="off").agent, file)
