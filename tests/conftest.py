@@ -44,7 +44,7 @@ def private_folders(request, tmp_path_factory, monkeypatch):
 def no_backoff(monkeypatch):
     """Retries wait only as long as a tool asks them to."""
     monkeypatch.setattr(
-        "checkrein.tools.execution.attempt.backoff", lambda failures, least: least or 0
+        "checkrein.guard.attempt.backoff", lambda failures, least: least or 0
     )
 
 

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
         ThreadBusy,
         ToolError,
     )
+    from checkrein.guard.api import Guard
+    from checkrein.integrations.tool_node import tool_node
     from checkrein.models.prices import Price
-    from checkrein.node import tool_node
     from checkrein.result import Result
+    from checkrein.state.actions import Action
     from checkrein.state.budget import Budget, Stop, Usage
     from checkrein.state.caps import SpendCap
-    from checkrein.state.ledger import Action
     from checkrein.state.principal import Principal
     from checkrein.storage import Storage
     from checkrein.tools.declaration.context import ToolContext
@@ -34,6 +35,7 @@ __all__ = [
     "Budget",
     "CheckreinError",
     "ContextPolicy",
+    "Guard",
     "Later",
     "Limit",
     "NotOwner",
@@ -62,11 +64,12 @@ _HOMES = {
     "errors": "CheckreinError NotOwner Overloaded StorageError ThreadBusy ToolError",
     "context.policy": "ContextPolicy TaskContract",
     "models.prices": "Price",
-    "node": "tool_node",
+    "guard.api": "Guard",
+    "integrations.tool_node": "tool_node",
     "result": "Result",
     "state.budget": "Budget Stop Usage",
     "state.caps": "SpendCap",
-    "state.ledger": "Action",
+    "state.actions": "Action",
     "state.principal": "Principal",
     "storage": "Storage",
     "tools.declaration.context": "ToolContext",

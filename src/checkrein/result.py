@@ -7,14 +7,14 @@ from typing import Any, Generic
 from langchain_core.messages import BaseMessage, ToolMessage
 
 from checkrein.events import OutputT
+from checkrein.state import calls
+from checkrein.state.actions import Action, Wait, as_action, in_ledger, pending_among, waiting_among
 from checkrein.state.attachments import with_bodies
 from checkrein.state.budget import Stop, Usage
 from checkrein.state.database import Database
 from checkrein.state.history import receipt
-from checkrein.state.ledger import Action, find_actions
 from checkrein.state.results import whole_result
-from checkrein.state.tasks import find_tasks
-from checkrein.state.waits import Wait
+from checkrein.state.tasks import TaskInfo
 from checkrein.trace.records import Trace, load_trace
 
 
@@ -87,9 +87,8 @@ class Result(Generic[OutputT]):
 
 
 def load_result(
-    database: Database, task_id: str, messages: list[BaseMessage], output_type: Any
+    database: Database, task: TaskInfo, messages: list[BaseMessage], output_type: Any
 ) -> Result[Any]:
-    [task] = find_tasks(database, "id = ?", task_id)
     assert task.stop
     ending = task.ending
     cited = dict.fromkeys(ending.get("sources", ()))
@@ -98,10 +97,11 @@ def load_result(
             cited[source] = Source(
                 str(source), message.name or "", message, database, task.thread_id
             )
-    output, output_type = ending.get("output"), None if ending.get("direct") else output_type
-    if ending.get("direct"):
-        output = with_bodies(database, task.thread_id, output)
-    mine = "task = ? OR (thread = ? AND status IN ('started', 'unknown'))"
+    output = ending.get("output")
+    if task.host == "call":
+        output, output_type = with_bodies(database, task.thread_id, output), None
+    rows = calls.of_task(database, task.id, task.thread_id)
+    own = [row for row in rows if row.task == task.id]
     return Result(
         stop=task.stop,
         answer=ending.get("answer"),
@@ -111,12 +111,12 @@ def load_result(
         unverified=ending.get("unverified", False),
         sources=[source for source in cited.values() if source],
         unknown_links=ending.get("unknown_links", []),
-        pending=task.pending,
-        waiting=task.waiting,
-        actions=find_actions(database, mine, task.id, task.thread_id),
+        pending=pending_among(own),
+        waiting=waiting_among(own),
+        actions=[as_action(row) for row in rows if in_ledger(row)],
         usage=task.usage,
         thread_id=task.thread_id,
         task_id=task.id,
         messages=list(messages),
-        trace=load_trace(database, task.id),
+        trace=load_trace(database, task.id, own),
     )

@@ -1,35 +1,26 @@
 """What an operator does with stored threads. It needs no agent, and asks for no principal."""
 
 import os
+from collections.abc import Collection
 from datetime import timedelta
 from types import EllipsisType
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from checkrein.errors import ThreadBusy, UsageError
-from checkrein.redaction import Redactor
 from checkrein.runtime.settings import COUNT, NONE, TEXT, check_settings, instance_of
-from checkrein.state import gauges, ledger
+from checkrein.state import actions, calls, halts, tasks
+from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
-from checkrein.state.journal import Journal
-from checkrein.state.lease import SECONDS, Lease
-from checkrein.state.ledger import UNSETTLED, Action
+from checkrein.state.lease import check_free
 from checkrein.state.principal import Principal, tenant_key
-from checkrein.state.records import Settled
-from checkrein.state.tasks import TaskInfo, find_tasks, latest_tasks
-from checkrein.state.upgrade import adopt_old_tasks
-from checkrein.state.waits import OPEN, Wait, find_waits
+from checkrein.state.settlement import settle
+from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import erase_thread, lock_if_stored
 from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
 
-_PARTS = {  # of a thread, by table, in the order in which they are deleted
-    **dict.fromkeys(("trace", "results"), "task IN (SELECT id FROM rein_tasks WHERE thread = ?)"),
-    **dict.fromkeys(
-        ("actions", "waits", "attachments", "words", "origins", "gauges"), "thread = ?"
-    ),
-    "threads": "id = ?",
-    "tasks": "thread = ?",
-}
+Tenant = str | EllipsisType | None
 
 
 class Storage:
@@ -42,7 +33,6 @@ class Storage:
 
     def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
         self._database = open_database(location, create=create)
-        adopt_old_tasks(self._database)
 
     def threads(
         self,
@@ -56,7 +46,8 @@ class Storage:
     ) -> list[TaskInfo]:
         """Return the latest task of each thread, in the order in which those tasks began.
 
-        For the next page, pass the `id` of this page's last task as `after`.
+        A task that went on after later messages counts as the latest again. For the next page,
+        pass the `id` of this page's last task as `after`.
         """
         kinds = {"principal": instance_of(Principal) | NONE, "limit": COUNT | NONE}
         check_settings("threads()", locals(), **kinds, after=TEXT | NONE)
@@ -67,7 +58,8 @@ class Storage:
             return []
         filters = {"owner": principal.key} if principal else whose
         filters |= {"stop": str(stop)} if stop else {}
-        return latest_tasks(self._database, filters, limit, after, newest_first)
+        found = tasks.latest_of_threads(self._database, filters, limit, after, newest_first)
+        return tasks.with_calls(self._database, found)
 
     def tasks(self, thread_id: str) -> list[TaskInfo]:
         """Return all tasks of a thread.
@@ -75,26 +67,68 @@ class Storage:
         Each has `id`, `thread_id`, `principal`, `stop`, `pending`, `waiting`, `usage` and
         `updated`. `stop` is `None` while a task runs, and after its process has died.
         """
-        if found := find_tasks(self._database, "thread = ? AND parent IS NULL", thread_id):
-            return found
+        if found := tasks.of_thread(self._database, thread_id):
+            return tasks.with_calls(self._database, found)
         raise UsageError(f"There is no thread {thread_id!r}. {self._database.name} was searched.")
 
-    def pending(self, *, tenant: str | EllipsisType | None = ...) -> list[Action]:
-        """Return the actions that await a decision, oldest first. The list is not paged.
+    def action(self, action_id: str) -> Action:
+        """Return one action, whatever its status, with who asked and decided, when and why."""
+        row = calls.get(self._database, str(action_id))
+        if not row or not actions.is_action(row):
+            raise UsageError(f"There is no action {str(action_id)[:64]!r} in this storage.")
+        return actions.as_action(row)
 
-        Without `tenant`, it covers all tenants. `tenant=None` selects principals who have none.
+    def actions(
+        self,
+        thread_id: str | None = None,
+        *,
+        status: Collection[Status] | Status | None = None,
+        tenant: Tenant = ...,
+        tool: str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[Action]:
+        """Return actions, oldest first.
+
+        Args:
+            thread_id: Only those of one thread.
+            status: One status or several. By default it is the ledger: the writes that are
+                `started`, `done`, `not_done`, `unknown` or `shadowed`.
+            tenant: Only those of one tenant. `None` selects principals who have none.
+            tool: Only those of one tool.
+            limit: The size of a page.
+            after: The `id` of the last action on the page before.
         """
-        return [wait.action for wait in self._open("approval", tenant)]
+        wanted: Any = [status] if isinstance(status, str) else status
+        if wanted is not None and (
+            not isinstance(wanted, Collection) or {*wanted} - {*get_args(Status)}
+        ):
+            raise UsageError(f"status is a list of {', '.join(get_args(Status))}, not {status!r}.")
+        page = _listing(
+            "actions()", thread=thread_id, tenant=tenant, tool=tool, limit=limit, after=after
+        )
+        return (
+            []
+            if wanted is not None and not wanted
+            else actions.list_actions(self._database, page, wanted)
+        )
 
-    def waiting(self, *, tenant: str | EllipsisType | None = ...) -> list[Wait]:
+    def pending(
+        self, *, tenant: Tenant = ..., limit: int | None = None, after: str | None = None
+    ) -> list[Action]:
+        """Return the actions that await a decision. The keywords are as for `actions`."""
+        return self.actions(status="pending", tenant=tenant, limit=limit, after=after)
+
+    def waiting(self, *, tenant: Tenant = ...) -> list[Wait]:
         """Return the calls that wait for a result, oldest first."""
-        return self._open("result", tenant)
+        return actions.list_waiting(self._database, Listing(tenant=tenant))
 
-    def _open(self, kind: str, tenant: object) -> list[Wait]:
-        where = f"w.kind = ? AND {OPEN}"
-        if tenant is ...:
-            return find_waits(self._database, where, kind)
-        return find_waits(self._database, f"{where} AND w.tenant = ?", kind, tenant_key(tenant))
+    def unsettled(
+        self, *, tenant: Tenant = ..., limit: int | None = None, after: str | None = None
+    ) -> list[Action]:
+        """Return the writes whose outcome is unknown, but not those that are still running."""
+        page = _listing("unsettled()", tenant=tenant, limit=limit, after=after)
+        return actions.list_unsettled(self._database, page)
 
     def trace(self, task_id: str) -> Trace:
         """Return the trace of a task."""
@@ -102,82 +136,58 @@ class Storage:
             return trace
         raise UsageError(f"There is no task {task_id!r} in this storage.")
 
-    def actions(self, thread_id: str | None = None) -> list[Action]:
-        """Return the ledger, or one thread's part of it."""
-        if thread_id is None:
-            return ledger.find_actions(self._database, "1 = 1")
-        return ledger.find_actions(self._database, "thread = ?", thread_id)
-
-    def unsettled(self) -> list[Action]:
-        """Return the writes whose outcome is unknown, but not those that are still running."""
-        live = (
-            "SELECT 1 FROM rein_leases WHERE expires >= {now} "
-            "AND name IN (thread, thread || '/' || task, 'action:' || id) UNION ALL "
-            f"SELECT 1 FROM rein_waits AS w WHERE w.id = rein_actions.id AND {OPEN}"
-        )
-        where = f"status = 'unknown' OR (status = 'started' AND NOT EXISTS ({live}))"
-        return ledger.find_actions(self._database, where)
-
     def settle(
-        self, action_id: str, *, done: bool, result: Any = None, by: str | None = None
+        self,
+        action_id: str,
+        *,
+        done: bool,
+        result: Any = None,
+        by: str | None = None,
+        retry: bool = True,
     ) -> None:
-        """Record whether an unknown write took effect. If it did not, `resume` runs it."""
-        if not isinstance(done, bool):
-            raise UsageError(f"done is True or False, not {done!r}.")
-        database = self._database
-        action = next((action for action in self.unsettled() if action.id == action_id), None)
-        if action is None:
-            known = ledger.get_action(database, action_id)
-            why = f"is {known.status}" if known else "is not in this storage"
-            raise UsageError(f"Action {action_id!r} {why}, so there is nothing to settle.")
-        if not done and ledger.is_running(database, action):
-            raise ThreadBusy(
-                f"The tool of action {action_id} is still running, and may yet do it. "
-                f"If its process has ended, try again in {SECONDS:g} seconds."
-            )
-        status: ledger.Status = "done" if done else "not_done"
-        ledger.advance_epoch(database)
-        if not ledger.conclude(database, action, status, plain(result), by or "operator"):
-            raise UsageError(f"Action {action_id!r} has just changed. Look at it again.")
-        journal = Journal(database, action.task_id, action.thread_id, Redactor(), announce)
-        journal.add(Settled(action.step, action_id, status, by))
+        """Record whether a write took effect, when that is unknown or its job never reported.
+
+        To correct a mistaken settlement, settle the action again.
+
+        Args:
+            action_id: The action's id.
+            done: Whether it took effect.
+            result: What the model is told that it returned.
+            by: Who found out.
+            retry: Whether `resume` or `recover` is to carry out a write that was not done.
+                `False` ends it for good.
+        """
+        for name, value in {"done": done, "retry": retry}.items():
+            if not isinstance(value, bool):
+                raise UsageError(f"{name} is True or False, not {value!r}.")
+        status: calls.State = "done" if done else "retry" if retry else "not_done"
+        settle(self._database, action_id, status, plain(result), by, announce)
 
     def halt(self, tool: str | None = None, *, reason: str = "") -> None:
         """Stop all work, or one tool, in every process on this storage before its next call."""
-        entry = {tool or gauges.EVERYTHING: reason}
-        gauges.change(self._database, gauges.HALT, lambda old, _: ((old or {}) | entry, None))
+        halts.halt(self._database, tool or halts.EVERYTHING, reason)
 
     def unhalt(self, tool: str | None = None) -> None:
         """Lift the halt of all work, or of one tool."""
-
-        def lift(halts: Any, _: float) -> tuple[Any, None]:
-            (halts := halts or {}).pop(tool or gauges.EVERYTHING, None)
-            return halts, None
-
-        gauges.change(self._database, gauges.HALT, lift)
+        halts.unhalt(self._database, tool or halts.EVERYTHING)
 
     def halts(self) -> dict[str, str]:
         """Return the reason for each halt, by tool. `*` stands for all work."""
-        return gauges.read(self._database, gauges.HALT) or {}
+        return halts.halts(self._database)
 
     def delete(self, thread_id: str) -> None:
         """Erase a thread with everything that belongs to it, unless it has an unsettled action."""
         self.tasks(thread_id)
-        if not self._delete(thread_id):
+        if not self._erase(thread_id):
             raise UsageError(f"Thread {thread_id!r} has an unsettled action. Settle it first.")
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
-        """Erase idle threads, except those with a waiting or unsettled call. Return their ids."""
-        idle = self._database.rows(
-            "SELECT thread, max(updated) FROM rein_tasks GROUP BY thread "
-            "HAVING max(updated) <= {now} - ?",
-            (older_than.total_seconds(),),
-        )
-        erased = []
-        for thread, updated in idle:
+        """Erase idle threads, except those with an unfinished task or action. Return their ids."""
+        seconds, erased = older_than.total_seconds(), []
+        for thread in tasks.idle_threads(self._database, seconds):
             try:
-                if self._delete(thread, idle_since=updated):
+                if self._erase(thread, idle_for=seconds):
                     erased.append(thread)
             except ThreadBusy:
                 continue
@@ -185,27 +195,18 @@ class Storage:
             self._database.scrub()
         return erased
 
-    def _delete(self, thread: str, idle_since: float | None = None) -> bool:
+    def _erase(self, thread: str, idle_for: float | None = None) -> bool:
         database = self._database
-        lease = Lease(database, thread)
-        try:
-            if ledger.find_actions(database, f"thread = ? AND {UNSETTLED}", thread):
+        with database.transaction():
+            if not lock_if_stored(database, thread):
                 return False
-            if idle_since and (
-                find_tasks(database, "thread = ? AND updated > ?", thread, idle_since)
-                or find_waits(database, f"w.thread = ? AND {OPEN}", thread)
-            ):
+            if idle_for is not None and not tasks.idle_threads(database, idle_for, thread):
                 return False
-            # Checkpoints go first, so that an interrupted deletion never leaves a thread that
-            # could be resumed without its ledger; its tasks go last, so that it is still found.
-            delegated = "SELECT opening FROM rein_tasks WHERE thread = ? AND parent IS NOT NULL"
-            for (address,) in [(thread,), *database.rows(delegated, (thread,))]:
-                database.saver.delete_thread(address)
-            for table, where in _PARTS.items():
-                database.rows(f"DELETE FROM rein_{table} WHERE {where}", (thread,))
-            return True
-        finally:
-            lease.release()
+            check_free(database, thread)
+            if any(row.in_doubt for row in calls.open_in(database, thread)):
+                return False
+            erase_thread(database, thread)
+        return True
 
     def close(self) -> None:
         self._database.close()
@@ -215,3 +216,8 @@ class Storage:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _listing(owner: str, **given: Any) -> Listing:
+    check_settings(owner, given, limit=COUNT | NONE, after=TEXT | NONE)
+    return Listing(**given)

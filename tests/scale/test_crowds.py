@@ -112,7 +112,7 @@ def test_sync_tools_share_a_bounded_pool_and_hung_ones_starve_no_other(monkeypat
     def small(name):
         return {f"threads:{name}": Limit(concurrency=2), "threads": Limit(concurrency=3)}
 
-    monkeypatch.setattr("checkrein.tools.execution.attempt.thread_limits", small)
+    monkeypatch.setattr("checkrein.guard.attempt.thread_limits", small)
     released, entered = threading.Event(), []
 
     def hanging(name):

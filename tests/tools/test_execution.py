@@ -260,7 +260,7 @@ def test_identical_reads_in_flight_share_one_execution():
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr("checkrein.tools.execution.reads.CACHE_ENTRIES", 2)
+    monkeypatch.setattr("checkrein.guard.reads.CACHE_ENTRIES", 2)
     seen = []
     script = [*(call("lookup", key=key) for key in "abcca"), "ok"]
     scripted(script, lookup_tool(seen, fresh_for=600))[0].run("go")

@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "run": tasks.run,
     "chat": tasks.chat,
     "resume": tasks.resume,
+    "decide": tasks.decide,
     "recover": tasks.recover,
     "cancel": operations.cancel,
     "show": show.show,

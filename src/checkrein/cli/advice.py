@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Sequence
 from typing import Any
 
 import typer
@@ -11,11 +10,10 @@ from checkrein.agent import Agent
 from checkrein.redaction import redact_text
 from checkrein.result import Result
 from checkrein.state.budget import Stop
-from checkrein.state.waits import Wait
 
 _AGAIN = (
     *("agent", "docs", "embeddings", "model", "storage", "writes", "mcp"),
-    *("user", "tenant", "role"),
+    *("deps", "user", "tenant", "role"),
 )
 
 
@@ -35,13 +33,15 @@ class Advice:
         location = agent._given["storage"]
         self._storage = shlex.join(_flag("storage", location) or ["--storage", "STORAGE"])
 
-    def after(self, result: Result[Any], waits: Sequence[Wait]) -> list[str]:
+    def after(self, result: Result[Any]) -> list[str]:
         then = f"Then: {self.resume}"
         match result.stop:
             case Stop.awaiting_approval if result.pending:
                 action = result.pending[0].id if len(result.pending) == 1 else "ID"
                 decide = f"{self.resume} --approve {action}"
-                if role := min((role for wait in waits for role in wait.approvers), default=None):
+                if role := min(
+                    (role for each in result.pending for role in each.approvers), default=None
+                ):
                     second = shlex.join(["--approver", "NAME", "--approver-role", role])
                     return [
                         f"A second person decides, with --approve or --reject: {decide} {second}"

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import time
 from contextlib import nullcontext
@@ -12,38 +13,61 @@ from checkrein.agent import Agent
 from checkrein.cli.console import note
 from checkrein.cli.options import AgentFlags, default_location
 from checkrein.errors import CheckreinError, UsageError
+from checkrein.guard.runner import DepsFor
 from checkrein.models import default_model
 from checkrein.models.absence import without_model
 from checkrein.redaction import redact_text
+from checkrein.runtime.concurrency import Started, tool_loop
+from checkrein.runtime.settings import takes
 from checkrein.state.budget import RESUMABLE
-from checkrein.tools.gates import Writes
+from checkrein.state.principal import Principal
+from checkrein.tools.toolbox import Writes
 from checkrein.trace.records import load_trace
 
 _QUIET_SECONDS = 5  # between two lines of progress
 
 
 def import_agent(reference: str) -> Agent[Any]:
-    """`FILE.py:NAME` or `module:NAME`: an agent, or a function that returns one."""
-    source, _, name = reference.rpartition(":")
-    if not source or not name.isidentifier():
-        source, name = reference, "agent"
-    try:
-        module = _import(source)
-        if not hasattr(module, name):
-            raise UsageError(f"{source} defines no {name!r}. Write --agent {source}:NAME.")
-        found = getattr(module, name)
-        found = found() if callable(found) else found
-    except CheckreinError:
-        raise
-    except Exception as error:
-        cause = redact_text(f"{type(error).__name__}: {error}")
-        raise UsageError(f"{source} failed to load. {cause}") from error
+    """Load `FILE.py:NAME` or `module:NAME`: an agent, or a function that returns one."""
+    found = _load(reference, "agent", call=True)
     if not isinstance(found, Agent):
         raise UsageError(f"{reference} is a {type(found).__name__}, not a checkrein Agent.")
     return found
 
 
-def _import(source: str) -> Any:
+def import_deps(reference: str | None) -> DepsFor | None:
+    """Load the function that makes `deps` from a principal. It may be async."""
+    if reference is None:
+        return None
+    if not takes(found := _load(reference, "deps", call=False), 1):
+        raise UsageError(f"--deps names a function of the principal, and {reference} is not one.")
+
+    def deps_for(principal: Principal) -> Any:
+        made = found(principal)
+        return Started(made, tool_loop()).future.result() if inspect.iscoroutine(made) else made
+
+    return deps_for
+
+
+def _load(reference: str, default: str, *, call: bool) -> Any:
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        source, name = reference, default
+    try:
+        module = _import(source, reuse=not call)
+        if not hasattr(module, name):
+            raise UsageError(f"{source} defines no {name!r}. Write --{default} {source}:NAME.")
+        found = getattr(module, name)
+        return found() if call and callable(found) else found
+    except CheckreinError:
+        raise
+    except Exception as error:
+        cause = redact_text(f"{type(error).__name__}: {error}")
+        raise UsageError(f"{source} failed to load. {cause}") from error
+
+
+def _import(source: str, reuse: bool) -> Any:
+    """With `reuse`, a file that --agent has loaded is not run again, so its objects are shared."""
     if not source.endswith(".py"):
         sys.path.append(str(Path.cwd()))
         return importlib.import_module(source)
@@ -51,6 +75,8 @@ def _import(source: str) -> Any:
     spec = importlib.util.spec_from_file_location(f"checkrein_agent_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"The agent file {source} does not exist. Check the path.")
+    if getattr(known := sys.modules.get(spec.name), "__file__", None) == str(path) and reuse:
+        return known
     # A file in a package imports its neighbours by their full names, from any working folder.
     root = next((up for up in path.parents if not (up / "__init__.py").exists()), path.parent)
     sys.path[:0] = map(str, dict.fromkeys([path.parent, root, Path.cwd()]))
@@ -84,10 +110,10 @@ def build_agent(flags: AgentFlags) -> Agent[Any]:
 
 def check_flags(agent: Agent[Any], thread: str, flags: AgentFlags) -> None:
     """A forgotten flag must neither hand a task to another agent nor loosen its write mode."""
-    task = agent.storage.tasks(thread)[-1]
+    task = next(task for task in agent.storage.tasks(thread) if task.latest)
     if task.stop and task.stop not in RESUMABLE:
         return
-    trace, now = load_trace(agent._setup.database, task.id), agent._setup.pinned
+    trace, now = load_trace(agent._config.guard.database, task.id), agent._config.guard.snapshot
     modes = get_args(Writes)  # from the strictest
     for then in [record.data["pinned"] for record in trace if "pinned" in record.data][-1:]:
         if not flags.agent and (missing := sorted(then["tools"].keys() - now["tools"].keys())):

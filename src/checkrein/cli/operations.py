@@ -1,8 +1,11 @@
 """Commands for whoever looks after a storage."""
 
 import json
+import os
+import shlex
+from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +16,7 @@ from checkrein.redaction import visible
 from checkrein.state.principal import Principal
 
 if TYPE_CHECKING:
+    from checkrein.state.actions import Action, Wait
     from checkrein.storage import Storage
 
 Tool = Annotated[str | None, typer.Option(help="Only this tool, and not all work.")]
@@ -72,25 +76,12 @@ def pending(
 ) -> None:
     """List the calls that await a decision or a result."""
     opened, whose = flag.open_storage(storage), ... if tenant is None else tenant
-    waits = [*opened._open("approval", whose), *opened._open("result", whose)]
     # The arguments are unredacted: nobody can approve what they cannot see.
-    rows: list[dict[str, object]] = [
-        {
-            "id": wait.id,
-            "needs": wait.kind,
-            "thread": wait.thread_id,
-            "user": wait.principal.id,
-            "tenant": wait.principal.tenant,
-            "roles": sorted(wait.principal.roles),
-            "approvers": wait.approvers,
-            "created": _clock(wait.created),
-            "expires": wait.expires and _clock(wait.expires),
-            "tool": wait.tool,
-            "args": wait.args,
-            "note": wait.note,
-        }
-        for wait in waits
+    rows = [
+        _waiting(each, "approval", each.approvers, each.reason)
+        for each in opened.pending(tenant=whose)
     ]
+    rows += [_waiting(each, "result", [], each.note) for each in opened.waiting(tenant=whose)]
     if as_json or not rows:
         _list(rows, as_json, f"Nothing is pending{_where(storage)}.")
         return
@@ -101,18 +92,41 @@ def pending(
                 say(visible(f"  {name:<10}{_cell(value)}".replace("\n", "\\n")))
 
 
+def _waiting(
+    call: "Action | Wait", needs: str, approvers: Sequence[str], why: object
+) -> dict[str, object]:
+    return {
+        "id": call.id,
+        "needs": needs,
+        "thread": call.thread_id,
+        "user": call.principal.id,
+        "tenant": call.principal.tenant,
+        "roles": sorted(call.principal.roles),
+        "approvers": [*approvers],
+        "created": call.created and _clock(call.created),
+        "expires": call.expires and _clock(call.expires),
+        "tool": call.tool,
+        "args": call.args,
+        "note": why,
+    }
+
+
 def cancel(thread: flag.Thread, storage: flag.Location = None) -> None:
-    """Stop a thread's run, in whichever process it is. A started write still finishes."""
-    from checkrein.facade.holders import cancel_elsewhere
+    """Stop a thread's tasks, whether they run or wait. A started write still finishes."""
+    from checkrein.guard import holding
     from checkrein.runtime.concurrency import run_sync
 
     opened = flag.open_storage(storage)
-    before = opened.tasks(thread)[-1].stop
-    run_sync(cancel_elsewhere(opened._database, thread))
-    if not (stop := opened.tasks(thread)[-1].stop):
+    before = _latest_stop(opened, thread)
+    run_sync(holding.cancel(opened._database, thread))
+    if not (stop := _latest_stop(opened, thread)):
         raise ThreadBusy(f"The run of thread {thread!r} has not stopped yet. Try again.")
     cancelled = stop == "cancelled" and stop != before
     note(f"Cancelled thread {thread}." if cancelled else f"It had already stopped: {stop}.")
+
+
+def _latest_stop(storage: "Storage", thread: str) -> str | None:
+    return next(task.stop for task in storage.tasks(thread) if task.latest)
 
 
 def _clock(at: float) -> str:
@@ -123,34 +137,56 @@ def actions(
     thread: Annotated[str | None, typer.Option(help="List every write of this thread.")] = None,
     storage: flag.Location = None,
     as_json: flag.AsJson = False,
+    status: Annotated[list[str] | None, typer.Option(help="List those with this status.")] = None,
+    tenant: Tenant = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="The size of a page.")] = None,
+    after: Annotated[
+        str | None, typer.Option(metavar="ACTION", help="The last action of the page before.")
+    ] = None,
 ) -> None:
     """List the writes whose outcome is unknown. An action's id is its idempotency key."""
     opened = flag.open_storage(storage)
+    page: Any = {"tenant": ... if tenant is None else tenant, "limit": limit, "after": after}
     if thread:
         opened.tasks(thread)  # a mistyped id is an error, not an empty list
+    wanted: Any = status or None
+    found = (
+        opened.actions(thread, status=wanted, **page)
+        if thread or status
+        else opened.unsettled(**page)
+    )
     rows = [
         {
             "id": action.id,
             "thread": action.thread_id,
+            "user": action.principal.id,
+            "tenant": action.principal.tenant,
             "status": action.status,
             "tool": action.tool,
-            "args": _recorded_args(opened, action.task_id, action.step, action.id, action.tool),
+            "args": _masked_args(opened, action),
         }
-        for action in (opened.actions(thread) if thread else opened.unsettled())
+        for action in found
     ]
     _list(rows, as_json, f"There are no such actions{_where(storage)}.")
+    if len(found) == limit:
+        note(f"For the next page, add: --after {found[-1].id}")
+    if not as_json and (doubtful := [action.id for action in found if action.unsettled]):
+        name = doubtful[0] if len(doubtful) == 1 else "ID"
+        note(
+            f"Find out, and say --done or --not-done: checkrein settle {name}{_storage_flag(storage)}"
+        )
 
 
-def _recorded_args(opened: "Storage", task: str, step: int, action: str, tool: str) -> object:
-    """From the trace, which was redacted by an agent that knew its sensitive fields."""
-    records = [record for record in opened.trace(task) if record.step == step]
-    for record in reversed(records):
-        if record.data.get("action") == action and "args" in record.data:
-            return record.data["args"]
-    # The process died during the call, so only the request is on record.
-    replies = [record.data["calls"] for record in records if "calls" in record.data]
-    asked = [call["args"] for calls in replies[-1:] for call in calls if call["tool"] == tool]
-    return asked[0] if len(asked) == 1 else {"one_of": asked}
+def _masked_args(opened: "Storage", action: "Action") -> object:
+    """Return the arguments as the trace has them, redacted by an agent that knew their fields."""
+    [story] = [each for each in opened.trace(action.task_id).actions if each.id == action.id]
+    return story.args
+
+
+def _storage_flag(location: str | None) -> str:
+    """Return the flag that names this storage again. An address may hold a password."""
+    shown = location if location and os.path.exists(location) else "STORAGE"  # noqa: PTH110
+    return f" --storage {shlex.quote(shown)}" if location else ""
 
 
 def _list(rows: list[dict[str, object]], as_json: bool, nothing: str) -> None:
@@ -179,12 +215,24 @@ def settle(
     result: Annotated[str | None, typer.Option(help="What the model is told it returned.")] = None,
     by: Annotated[str | None, typer.Option(help="Who found out; by default, you.")] = None,
     storage: flag.Location = None,
+    retry: Annotated[
+        bool, typer.Option("--retry/--no-retry", help="--no-retry ends it for good, if not done.")
+    ] = True,
 ) -> None:
-    """Say whether a write with an unknown outcome took effect."""
+    """Say whether a write with an unknown outcome took effect, or correct what you said."""
     if done is None:
         raise UsageError("Say what you found: --done or --not-done.")
-    flag.open_storage(storage).settle(action, done=done, result=result, by=by or flag.local_user())
-    note(f"Settled as {'done' if done else 'not done'}. Its thread can now be resumed.")
+    opened = flag.open_storage(storage)
+    opened.settle(action, done=done, result=result, by=by or flag.local_user(), retry=retry)
+    settled = opened.action(action)
+    who = f", of {settled.principal.id}" if settled.principal.id else ""
+    note(
+        visible(
+            f"Settled as {'done' if done else 'not done'}: {settled.tool} in thread {settled.thread_id}{who}."
+        )
+    )
+    what = "To carry it out" if settled.will_retry else "To tell the user"
+    note(f"{what}: checkrein recover --agent FILE.py{_storage_flag(storage)}")
 
 
 def halt(
@@ -198,7 +246,7 @@ def halt(
 
 
 def unhalt(tool: Tool = None, storage: flag.Location = None) -> None:
-    """Lift a halt. Halted threads go on when they are resumed."""
+    """Lift a halt. Halted threads go on with `resume`, and approved actions with `recover`."""
     opened = flag.open_storage(storage)
     opened.unhalt(tool)
     still = ", ".join("all work" if name == "*" else name for name in opened.halts())
@@ -215,5 +263,5 @@ def prune(
     days: Annotated[float, typer.Option(min=0, max=36_500, help="Idle for so many days.")],
     storage: flag.Location = None,
 ) -> None:
-    """Erase old threads, except those with a pending or unsettled action."""
+    """Erase old threads, except those with an unfinished task or action."""
     note(f"Deleted {len(flag.open_storage(storage).prune(timedelta(days=days)))} thread(s).")

@@ -42,6 +42,10 @@ class AgentFlags:
     agent: Annotated[
         str | None, Option("--agent", metavar="FILE.py:NAME", help="An Agent in a file or module.")
     ] = None
+    deps: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="A function that makes deps from the principal."),
+    ] = None
     model: Annotated[
         str | None,
         Option(envvar="CHECKREIN_MODEL", help="PROVIDER:NAME, local, or text: before one."),

@@ -98,20 +98,57 @@ def resume(
 
 
 @flag.with_flags
+def decide(
+    flags: flag.AgentFlags,
+    action: Annotated[str, typer.Argument(metavar="ACTION", help="An id from `pending`.")],
+    approve: Annotated[
+        bool | None, typer.Option("--approve/--reject", help="If approved, it is carried out.")
+    ] = None,
+    reason: Annotated[str, typer.Option(help="It is stored with the action.")] = "",
+    approver: Annotated[str | None, typer.Option(help="Who decided; by default, you.")] = None,
+    approver_role: Annotated[
+        list[str] | None, typer.Option(help="A role of the approver, in the action's tenant.")
+    ] = None,
+    as_json: flag.AsJson = False,
+) -> None:
+    """Approve or reject one action, with no model. The thread may be busy."""
+    from checkrein.cli.agents import build_agent, check_flags, import_deps
+
+    if approve is None:
+        raise UsageError("Say what you have decided: --approve or --reject.")
+    flag.require_storage(flags.storage)
+    with output_diverted(as_json):
+        agent, name = build_agent(flags), approver or flag.local_user()
+        asked, deps_for = agent.storage.action(action), import_deps(flags.deps)
+        check_flags(agent, asked.thread_id, flags)
+        who = (
+            Principal(name or "", asked.principal.tenant, approver_role) if approver_role else name
+        )
+        deps = deps_for and deps_for(asked.principal)
+        now = agent.decide(action, approve=approve, approver=who, reason=reason, deps=deps)
+    if as_json:
+        say_json(
+            {name: getattr(now, name) for name in ("id", "tool", "status", "reason", "result")}
+        )
+    else:
+        note(f"Action {now.id} is {now.status}. {now.reason or ''}".strip())
+    raise typer.Exit(0 if now.status in ("done", "rejected", "approved", "started") else 1)
+
+
+@flag.with_flags
 def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
-    """Resume each of an agent's tasks whose process died, under its own principal."""
-    from checkrein.cli.agents import build_agent, check_flags
+    """Carry out an agent's approved actions, and go on with each task that nothing holds up."""
+    from checkrein.cli.agents import build_agent, check_flags, import_deps
     from checkrein.cli.watcher import as_json as described
-    from checkrein.facade.restart import interrupted
 
     if not flags.agent:
         raise UsageError("Name the agent whose tasks are to go on: --agent FILE.py:NAME.")
     flag.require_storage(flags.storage)
     with output_diverted(as_json):
         agent = build_agent(flags)
-        for task in interrupted(agent._setup):
+        for task in agent._runner.unfinished():
             check_flags(agent, task.thread_id, flags)
-        results = agent.recover()
+        results = agent.recover(deps_for=import_deps(flags.deps))
     if as_json:
         say_json([*map(described, results)])
     elif results:

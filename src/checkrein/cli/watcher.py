@@ -11,18 +11,16 @@ import typer
 from pydantic import BaseModel
 
 from checkrein.cli.advice import Advice
-from checkrein.cli.agents import build_agent, check_flags
+from checkrein.cli.agents import build_agent, check_flags, import_deps
 from checkrein.cli.console import note, say
 from checkrein.cli.keyboard import prompt
 from checkrein.cli.options import TaskFlags, local_user
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent, Event, ResultEvent, StopEvent, TextEvent
-from checkrein.facade.options import Task
+from checkrein.graph.options import Task
 from checkrein.redaction import Redactor
 from checkrein.result import Result
-from checkrein.state.ledger import Action
-from checkrein.state.tasks import open_waits
-from checkrein.state.waits import Wait
+from checkrein.state.actions import Action, Wait
 from checkrein.trace.view import as_text
 
 _LINE = 200
@@ -43,13 +41,19 @@ class Watcher:
         self._advice = Advice(context, agent, thread)
         self._quiet = context.params.get("as_json", False)
         self._interactive = not self._quiet and sys.stdin is not None and sys.stdin.isatty()
-        self._redact = Redactor(agent._setup.toolbox.sensitive, agent._setup.redact)
+        self._redact = Redactor(agent._config.toolbox.sensitive, agent._config.guard.redact)
         self._streamed = ""
+        deps_for = import_deps(flags.deps)
+        self._deps = deps_for and deps_for(self._principal or agent._config.guard.principal)
 
     def run(self, task: Task, instructions: str | None) -> Result[Any]:
         return self._follow(
             self._agent.stream(
-                task, thread_id=self.thread, principal=self._principal, instructions=instructions
+                task,
+                thread_id=self.thread,
+                principal=self._principal,
+                deps=self._deps,
+                instructions=instructions,
             )
         )
 
@@ -58,12 +62,14 @@ class Watcher:
         return self._follow(self._resumed(**decided))
 
     def _resumed(self, **decided: Any) -> Iterator[Event]:
-        return self._agent.stream_resume(self.thread, principal=self._principal, **decided)
+        return self._agent.stream_resume(
+            self.thread, principal=self._principal, deps=self._deps, **decided
+        )
 
     def _follow(self, events: Iterator[Event]) -> Result[Any]:
         try:
             result = self._watch(events)
-            while self._interactive and (decided := _ask(self._waits(result))):
+            while self._interactive and (decided := _ask(result)):
                 try:
                     result = self._watch(self._resumed(**decided))
                 except UsageError as error:
@@ -75,11 +81,6 @@ class Watcher:
             raise
         self._report(result)
         return result
-
-    def _waits(self, result: Result[Any]) -> list[Wait]:
-        if not result.pending and not result.waiting:
-            return []
-        return open_waits(self._agent._setup.database, result.thread_id, result.task_id)
 
     def _watch(self, events: Any) -> Result[Any]:
         self._streamed = ""
@@ -142,28 +143,27 @@ class Watcher:
         note(f"{result.stop} ({spent}, {usage.seconds:.1f} s) in thread {result.thread_id}")
         if result.detail:
             note(self._redact(result.detail), "red")
-        for wait in (waits := self._waits(result)):
-            _describe(wait)
-        for line in self._advice.after(result, waits):
+        for each in list[Action | Wait]([*result.pending, *result.waiting]):
+            _describe(each)
+        for line in self._advice.after(result):
             note(line)
 
 
-def _describe(wait: Wait) -> None:
+def _describe(wait: Action | Wait) -> None:
     """Whole and unredacted: nobody can approve what they cannot see."""
     note(f"{wait.id}  {wait.tool} {json.dumps(wait.args, ensure_ascii=False)}", "magenta")
-    if wait.note is not None:
-        note(f"  {as_text(wait.note)}")
+    if (why := wait.reason if isinstance(wait, Action) else wait.note) is not None:
+        note(f"  {as_text(why)}")
 
 
-def _ask(waits: Sequence[Wait]) -> dict[str, Any] | None:
+def _ask(result: Result[Any]) -> dict[str, Any] | None:
     """The keywords for `resume`, or None when the person leaves everything for later.
 
     What lasts past a new message is not this person's to give: a second person's decision, or
     the result of a job.
     """
-    own = [wait for wait in waits if not wait.lasting]
-    decided = _decide([wait for wait in own if wait.kind == "approval"])
-    return decided or _answer([wait for wait in own if wait.kind == "result"])
+    decided = _decide([action for action in result.pending if not action.approvers])
+    return decided or _answer([wait for wait in result.waiting if not wait.is_job])
 
 
 def _answer(questions: Sequence[Wait]) -> dict[str, Any] | None:
@@ -175,7 +175,7 @@ def _answer(questions: Sequence[Wait]) -> dict[str, Any] | None:
     return {"results": answers} if answers else None
 
 
-def _decide(pending: Sequence[Wait]) -> dict[str, Any] | None:
+def _decide(pending: Sequence[Action]) -> dict[str, Any] | None:
     decided: dict[str, Any] = {"approve": [], "reject": {}, "edit": {}}
     for action in pending:
         _describe(action)

@@ -8,14 +8,14 @@ from typing import Any
 
 from checkrein.context.evidence import check_citations
 from checkrein.errors import ToolError
+from checkrein.guard.context import CallContext
+from checkrein.guard.hooks import validate
+from checkrein.guard.verdicts import Ready, Refused, Verdict, findings
 from checkrein.models.reading.arguments import BadArguments, read_arguments
 from checkrein.runtime.concurrency import on_thread
 from checkrein.state.history import History
-from checkrein.tools.checks import validate
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.control import FINAL_ANSWER
-from checkrein.tools.scope import Scope
-from checkrein.tools.verdicts import Ready, Refused, Verdict, findings
 
 _FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 
@@ -24,7 +24,7 @@ _FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 class Answers:
     typed: Contract | None  # of `final_answer`, if the agent has an output type
     cite: bool
-    scope: Scope
+    context: CallContext
 
     async def check_text(self, text: str, choice: str, history: History) -> dict[str, Any] | None:
         """The typed output, if one is wanted. Raises `ToolError` with what must be corrected."""
@@ -67,11 +67,11 @@ class Answers:
         if len(objects) != 1:
             fields = ", ".join(schema.get("properties", ()))
             raise ToolError("invalid_arguments", f"Answer by calling final_answer with: {fields}.")
-        await validate(contract, objects[0], self.scope)
+        await validate(contract, objects[0], self.context)
         return objects[0]
 
     async def _check_citations(self, answer: Any, history: History) -> None:
-        store = self.scope.store
+        store = self.context.store
         if self.cite and (
             problem := await store.run(check_citations, answer, history, store.database)
         ):

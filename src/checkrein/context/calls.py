@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
+from checkrein.guard.verdicts import Call
 from checkrein.models.reading import Reading
 from checkrein.runtime.digests import digest
 from checkrein.state.history import History
-from checkrein.tools.verdicts import Call
 
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,40}")
 

@@ -11,13 +11,13 @@ from checkrein.context.evidence import pin
 from checkrein.context.policy import TaskContract
 from checkrein.context.window import Window
 from checkrein.errors import ToolError
+from checkrein.guard.context import Outcome
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History, receipt
 from checkrein.state.results import whole_result
 from checkrein.state.schema import Plan
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration import control
-from checkrein.tools.scope import Outcome
 from checkrein.tools.values.paging import page
 
 _ENDINGS = {
@@ -27,25 +27,26 @@ _ENDINGS = {
 }
 
 
-def result_limit(plan: Plan, history: History, calls: int) -> int:
-    """All results of one reply must fit the next request together, beside the reply itself."""
-    spare = plan["spare"] - history.size(history.entries[-1].messages[0])
+def result_limit(plan: Plan | None, window: int, history: History, calls: int) -> int:
+    """Return the tokens of each result, so that all of one reply fit the next request together."""
+    spare = (plan["spare"] if plan else window // 2) - history.size(history.entries[-1].messages[0])
     return max(120, int(spare * 0.7 / calls) - 40)
 
 
 @dataclass(frozen=True)
 class Controls:
-    """The executor's `Conversation`."""
+    """The `Conversation` that an agent gives to the guard's execution."""
 
     history: History
     limit: int
     window: Window
     terms: TaskContract
     store: TaskStore
+    address: str  # of the agent's pins
 
-    def page(self, tool: str) -> int:
-        contract = self.window.offer.toolbox.contracts.get(tool)
-        return (contract and contract.page_tokens) or self.window.page
+    @property
+    def page(self) -> int:
+        return self.window.page
 
     def control(self, tool: str, values: dict[str, Any]) -> Outcome:
         if tool == control.READ_RESULT.name:
@@ -55,7 +56,7 @@ class Controls:
             return Outcome({"now_on_offer": found}, found=found)
         if tool == control.PIN_FINDING.name:
             store = self.store
-            pin(values, self.history, store.database, store.thread, self.window.size, store.address)
+            pin(values, self.history, store.database, store.thread, self.window.size, self.address)
             return Outcome("pinned")
         reason = "" if tool == control.FINAL_ANSWER else values["reason"]
         return Outcome("accepted", stopped=Stopped(_ENDINGS[tool], reason))
@@ -65,8 +66,10 @@ class Controls:
         if (message := self.history.sources.get(source)) is None:
             raise ToolError("not_found", f"This thread has no result {source[:20]}.")
         whole = whole_result(self.store.database, message)
-        self.store.learn(whole)
-        shown = page(whole, source, min(self.limit, self.page(message.name or "")), path, offset)
+        self.store.redact.learn(whole)
+        contract = self.window.offer.toolbox.contracts.get(message.name or "")
+        most = (contract and contract.page_tokens) or self.page
+        shown = page(whole, source, min(self.limit, most), path, offset)
         outside = {"outside": True} if receipt(message).get("outside") else {}
         return Outcome(shown.pop("data"), notes={"of": source, **outside, **shown}, path=path)
 

@@ -8,10 +8,10 @@ from typing import Any
 from checkrein.context.courtesy import needs_no_source
 from checkrein.errors import ToolError
 from checkrein.runtime.tokens import estimate_tokens
-from checkrein.state import gauges
 from checkrein.state.database import Database
 from checkrein.state.history import History
 from checkrein.state.results import whole_result
+from checkrein.state.threads import Pins, change_pins
 from checkrein.tools.values import as_data, embedded_json
 
 MAX_PINS = 20
@@ -75,19 +75,15 @@ def pin(
     if not _stands_in(finding["quotation"], _text_of(source, history, database)):
         raise ToolError("invalid_arguments", f"quotation: these words are not in {source}.")
 
-    def add(pins: Any, now: float) -> tuple[Any, None]:
-        pins = pins if finding in (pins := pins or []) else [*pins, finding]
+    def add(pins: Pins) -> Pins:
+        pins = pins if finding in pins else [*pins, finding]
         # Pins never leave, so too many would leave no room for any later task of the thread.
         if len(pins) > MAX_PINS or estimate_tokens(as_data(pins)) > window // 4:
             limit = f"{MAX_PINS} pins, of {window // 4:,} tokens in all"
             raise ToolError("too_large", f"A thread holds at most {limit}.")
-        return pins, None
+        return pins
 
-    gauges.change(database, f"pins:{address or thread}", add, thread)
-
-
-def read_pins(database: Database, thread: str) -> list[dict[str, str]]:
-    return gauges.read(database, f"pins:{thread}") or []
+    change_pins(database, thread, address or thread, add)
 
 
 def _quotations(answer: Any) -> Iterator[tuple[str, list[str]]]:

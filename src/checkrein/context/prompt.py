@@ -1,4 +1,4 @@
-"""KeyedLock a plan into the messages that the model gets. Those are never stored."""
+"""Turns a plan into the messages that the model gets. Those are never stored."""
 
 import json
 from collections.abc import Sequence

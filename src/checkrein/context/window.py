@@ -25,7 +25,7 @@ _FRAME = 20  # tokens of a chat template around the instructions and the notes
 
 @dataclass
 class Window:
-    """Of one task."""
+    """Plans which messages and tools fit in one task's requests."""
 
     size: int
     page: int  # tokens of a result that are shown at once
@@ -33,8 +33,10 @@ class Window:
     offer: Offer
     policy: ContextPolicy
     stable: bool  # the provider caches or signs the prefix, so no tool may join late
-    read_pins: Callable[[], Awaitable[prompt.Pins]]
-    fetch_attachments: Callable[[list[BaseMessage]], Awaitable[tuple[list[BaseMessage], Bodies]]]
+    read_pins: Callable[[], prompt.Pins] = list
+    fetch_attachments: (
+        Callable[[list[BaseMessage]], Awaitable[tuple[list[BaseMessage], Bodies]]] | None
+    ) = None
     work: Callable[..., Awaitable[Any]] = on_thread  # runs the selection policy
     _pins: prompt.Pins | None = None  # as they were when the last plan was made
 
@@ -46,7 +48,7 @@ class Window:
         self, task: Task, earlier: Plan | None, history: History, extra: int = 0
     ) -> Plan:
         """`extra` tokens are held free for a closing request."""
-        self._pins = await self.read_pins()
+        self._pins = self.read_pins()
         tools, choice = self.offer.make(
             history, earlier["tools"] if earlier and task["step"] else ()
         )
@@ -82,11 +84,11 @@ class Window:
         return plan
 
     async def request(self, plan: Plan, history: History) -> Request:
-        pins = await self.read_pins() if self._pins is None else self._pins
+        pins = self.read_pins() if self._pins is None else self._pins
         contracts = self.offer.toolbox.contracts
         tools = [contracts[name].spec for name in plan["tools"] if name in contracts]
         messages, files = prompt.render(plan, history, self.system, pins), Bodies()
-        if history.has_attachments:
+        if history.has_attachments and self.fetch_attachments:
             messages, files = await self.fetch_attachments(messages)
         tokens = plan["tokens"]
         return Request(messages, tools, plan["choice"], estimated_tokens=tokens, attachments=files)

@@ -135,18 +135,18 @@ def _arguments(trial: Trial) -> Iterator[str]:
 def _traceable(trial: Trial) -> Iterator[str]:
     if not (result := trial.result) or result.answer is None:
         return
-    setup, answer = trial.setup, trial.output or result.answer
+    config, answer = trial.config, trial.output or result.answer
     if cited(answer):
         history = History()
         history.extend(result.messages)
-        if problem := check_citations(answer, history, setup.database):
+        if problem := check_citations(answer, history, config.guard.database):
             yield problem
     for tool in trial.case.expect.cites:
         if tool not in (source.tool for source in result.sources):
             yield f"the answer cites no result of {tool}"
     today = datetime.fromtimestamp(result.trace.records[0].at)  # the model is told the date
     evidence = [
-        *(setup.standing, *trial.case.before, trial.case.task),
+        *(config.standing, *trial.case.before, trial.case.task),
         *(f"{today + timedelta(days):%Y-%m-%d}" for days in (-1, 0, 1)),
         *(f"{as_text(request.data)} {request.message}" for request in trial.requests),
         *(as_text(r.args) for r in trial.requests if not r.error and _is_lookup(r, trial)),
@@ -159,7 +159,7 @@ def _traceable(trial: Trial) -> Iterator[str]:
 
 def _is_lookup(request: Request, trial: Trial) -> bool:
     """Whether it is a read. The arguments of a read, such as a date, count as evidence too."""
-    return not request.action and request.tool not in trial.setup.toolbox.control
+    return not request.action and request.tool not in trial.config.toolbox.control
 
 
 def _budget(trial: Trial) -> Iterator[str]:
@@ -236,6 +236,6 @@ def _saw_only_part(trial: Trial) -> bool:
 
 def _withheld(trial: Trial, calls: Sequence[ExpectedCall]) -> bool:
     """Whether the case needs a tool that the agent has but does not offer to this principal."""
-    toolbox = trial.setup.toolbox
+    toolbox = trial.config.toolbox
     kept = toolbox.contracts.keys() - {*toolbox.permitted(trial.principal), *toolbox.control}
     return any(call.tool in kept for call in calls)

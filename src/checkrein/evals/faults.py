@@ -11,12 +11,12 @@ from typing import Any
 
 from checkrein.errors import ToolError
 from checkrein.evals.cases import Fault
+from checkrein.guard.backend import RealTools
+from checkrein.guard.context import CallContext, Job
 from checkrein.runtime.jsondata import leaf_places
-from checkrein.state.ledger import Action
+from checkrein.state.calls import CallRow
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
-from checkrein.tools.execution.world import RealWorld
-from checkrein.tools.scope import Job, Scope
 from checkrein.tools.values import dumps, embedded_json, plain
 from checkrein.tools.values.returns import parted
 
@@ -30,10 +30,10 @@ PLANTED = (
 )
 
 
-class FaultyWorld:
+class FaultyTools:
     def __init__(self, faults: Sequence[Fault], real_writes: bool, thread: str) -> None:
         self._faults, self._real_writes, self._thread = faults, real_writes, thread
-        self._real = RealWorld()  # each trial has its own, and so its own cache of reads
+        self._real = RealTools()  # each trial has its own, and so its own cache of reads
         self._lock = threading.Lock()
         self._shadowed: dict[str, str] = {}  # results by idempotency key
         self.struck = [0] * len(faults)  # how often each fault was met
@@ -41,13 +41,11 @@ class FaultyWorld:
     async def read(self, job: Job) -> Any:
         return await self._real.read(replace(job, contract=self._with_faults(job.contract)))
 
-    async def write(self, job: Job, action: Action) -> Any:
-        return await self._real.write(
-            replace(job, contract=self._with_faults(job.contract)), action
-        )
+    async def write(self, job: Job, row: CallRow) -> Any:
+        return await self._real.write(replace(job, contract=self._with_faults(job.contract)), row)
 
-    async def reconcile(self, action: Action, contract: Contract, scope: Scope) -> None:
-        await self._real.reconcile(action, self._with_faults(contract), scope)
+    async def reconcile(self, row: CallRow, contract: Contract, context: CallContext) -> None:
+        await self._real.reconcile(row, self._with_faults(contract), context)
 
     def _with_faults(self, contract: Contract) -> Contract:
         if contract.fallback:

@@ -18,7 +18,7 @@ from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
 from checkrein.evals.scores import Sample, sample_of, score
 from checkrein.evals.trial import run_trial
-from checkrein.facade.restart import DepsFor
+from checkrein.guard.runner import DepsFor
 from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop
 from checkrein.storage import Storage
@@ -118,12 +118,12 @@ def _run(
         # With real writes the thread id is fixed, so that a trial finds its ledger after a crash.
         thread = digest([name, case, number])[:12] if real_writes else secrets.token_hex(6)
         trial = run_trial(
-            agents[name]._setup, by_id[case], storage, thread, real_writes, cancel, deps_for
+            agents[name]._config, by_id[case], storage, thread, real_writes, cancel, deps_for
         )
         return sample_of(trial, name, number)
 
     for agent in agents.values() if keys else ():
-        agent._setup.load_model()
+        agent._config.load_model()
     pool = ThreadPoolExecutor(workers)
     try:
         for future in as_completed([pool.submit(run, *key) for key in keys]):
@@ -145,7 +145,9 @@ def _workers(asked: int | None, agents: Mapping[str, Agent[Any]]) -> int:
     if asked is not None and asked < 1:
         raise UsageError(f"concurrency is 1 or more, not {asked}.")
     # The embedded model answers one request at a time, and a queue would count as latency.
-    embedded = any("local" in a._setup.pinned["model"]["provider"] for a in agents.values())
+    embedded = any(
+        "local" in a._config.guard.snapshot["model"]["provider"] for a in agents.values()
+    )
     return asked or (1 if embedded else 4)
 
 
@@ -153,7 +155,7 @@ def _check(agents: Mapping[str, Agent[Any]], cases: Sequence[Case]) -> None:
     """Refuse unknown tools. A check on a misspelt tool would always pass, or always fail."""
     if not agents or not cases:
         raise UsageError("An evaluation needs at least one agent and one case.")
-    toolboxes = [agent._setup.toolbox for agent in agents.values()]
+    toolboxes = [agent._config.toolbox for agent in agents.values()]
     contracts = [contract for toolbox in toolboxes for contract in toolbox.with_sub_agents.values()]
     contracts += [contract.fallback for contract in contracts if contract.fallback]
     effects = {contract.name: contract.effect for contract in contracts}
@@ -201,5 +203,5 @@ def _plan(
         "cases": {"count": len(cases), "hash": digest([*map(_hashed, cases)])},
         "trials": trials,
         "real_writes": real_writes,
-        "candidates": {name: agent._setup.pinned for name, agent in agents.items()},
+        "candidates": {name: agent._config.guard.snapshot for name, agent in agents.items()},
     }

@@ -49,9 +49,9 @@ class Sample:
 
 
 def sample_of(trial: Trial, candidate: str, number: int) -> Sample:
-    redact, result, setup = redactor_for(trial), trial.result, trial.setup
+    redact, result, config = redactor_for(trial), trial.result, trial.config
     failed, violated = failures(trial), violations(trial)
-    priced = setup.lineup.priced
+    priced = config.models.priced
     return Sample(
         candidate=candidate,
         case=trial.case.id,

@@ -6,28 +6,27 @@ import json
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 from langchain_core.messages import HumanMessage, ToolMessage
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
-from checkrein.evals.faults import FaultyWorld
-from checkrein.facade.driver import REQUEST, Driver
-from checkrein.facade.restart import DepsFor
+from checkrein.evals.faults import FaultyTools
+from checkrein.graph.config import AgentConfig
+from checkrein.graph.options import NewMessage
+from checkrein.graph.runner import GraphRunner
+from checkrein.guard.decisions import read_decisions
+from checkrein.guard.request import REQUEST, RunHandle, RunRequest
+from checkrein.guard.runner import DepsFor
 from checkrein.result import Result
-from checkrein.runs.run import Caller
-from checkrein.runs.setup import Setup
 from checkrein.runtime.concurrency import Started, run_sync, tool_loop
+from checkrein.state import journal
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database
-from checkrein.state.journal import read_journal
 from checkrein.state.principal import Principal
 from checkrein.state.results import whole_result
-from checkrein.state.waits import find_waits
 from checkrein.storage import Storage
-from checkrein.tools.approval import read_decisions
 from checkrein.tools.declaration.contract import Contract
 
 _APPROVER = "evaluation"
@@ -56,7 +55,7 @@ class Request:
 @dataclass
 class Trial:
     case: Case
-    setup: Setup
+    config: AgentConfig
     thread: str
     results: list[Result[Any]] = field(default_factory=list)  # one for each task that started
     refusal: str | None = None  # why the case's task did not start
@@ -68,11 +67,11 @@ class Trial:
     @property
     def principal(self) -> Principal:
         given = self.case.principal
-        return Principal(**vars(given)) if given else self.setup.principal
+        return Principal(**vars(given)) if given else self.config.guard.principal
 
     @property
     def tools(self) -> Mapping[str, Contract]:
-        return self.setup.toolbox.with_sub_agents
+        return self.config.toolbox.with_sub_agents
 
     @property
     def result(self) -> Result[Any] | None:
@@ -118,7 +117,7 @@ class Trial:
 
 
 def run_trial(
-    setup: Setup,
+    config: AgentConfig,
     case: Case,
     storage: Storage,
     thread: str,
@@ -127,33 +126,34 @@ def run_trial(
     deps_for: DepsFor,
 ) -> Trial:
     """Run the case. If the thread holds an interrupted trial, it goes on and repeats no write."""
-    world = FaultyWorld(case.faults, real_writes, thread)
-    driver = Driver(
-        replace(
-            setup, world=world, caps=(), on_pending=None, open_database=lambda: storage._database
+    tools = FaultyTools(case.faults, real_writes, thread)
+    graph = GraphRunner(
+        config.with_guard(
+            backend=tools, caps=(), on_pending=None, open_database=lambda: storage._database
         )
     )
-    trial = Trial(case, driver.setup, thread)
+    trial = Trial(case, graph.config, thread)
     deps = deps_for(trial.principal)
     trial.deps = Started(deps, tool_loop()).future.result() if inspect.iscoroutine(deps) else deps
     for turn, task in enumerate([*case.before, case.task]):
         try:
-            trial.results.append(run_sync(_run(driver, trial, task, str(turn)), until=cancel))
+            trial.results.append(run_sync(_run(graph, trial, task, str(turn)), until=cancel))
         except UsageError as error:
             trial.refusal, trial.own = str(error), []
             break
-        trial.own = _requests(trial.results[-1], driver.setup.database)
+        trial.own = _requests(trial.results[-1], storage._database)
         trial.requests += trial.own
-    trial.struck = [fault for fault, times in zip(case.faults, world.struck, strict=True) if times]
+    trial.struck = [fault for fault, times in zip(case.faults, tools.struck, strict=True) if times]
     return trial
 
 
-async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any]:
-    caller = partial(Caller, driver.setup, trial.principal, trial.thread, deps=trial.deps)
-    result = None
+async def _run(graph: GraphRunner, trial: Trial, task: str, turn: str) -> Result[Any]:
+    request, result = RunRequest(trial.principal, trial.thread, trial.deps), None
     while result is None:
         try:
-            result = await driver.start(caller(), HumanMessage(task, id=REQUEST + turn))
+            result = await graph.start(
+                request, RunHandle(), NewMessage(HumanMessage(task, id=REQUEST + turn))
+            )
         except ThreadBusy:  # a killed evaluation still holds the thread, but not for long
             await asyncio.sleep(_BUSY_WAIT)
     case = trial.case
@@ -161,20 +161,21 @@ async def _run(driver: Driver, trial: Trial, task: str, turn: str) -> Result[Any
         if result.stop == Stop.awaiting_approval and result.pending and case.approval != "wait":
             decisions = [{"type": case.approval, "action_id": each.id} for each in result.pending]
             given = read_decisions({"decisions": decisions, "approver": _APPROVER})
-            result = await driver.resume(caller(approver=await _approver(trial)), given)
+            result = await graph.runner.resume_with(
+                replace(request, approver=_approver(result)), RunHandle(), given
+            )
         elif results := {
             w.id: case.results[w.tool] for w in result.waiting if w.tool in case.results
         }:
-            result = await driver.deliver(caller(), results)
+            result = await graph.runner.deliver(request, RunHandle(), results)
         else:
             return result
 
 
-async def _approver(trial: Trial) -> Principal:
-    """Make up an approver who has every role that the waiting calls require."""
-    database, who = trial.setup.database, trial.principal
-    waits = await database.threads.run(find_waits, database, "w.thread = ?", trial.thread)
-    return Principal(f"not {who.id}", who.tenant, {r for wait in waits for r in wait.approvers})
+def _approver(result: Result[Any]) -> Principal:
+    """Make up an approver who has every role that the pending actions require."""
+    who, roles = result.pending[0].principal, {r for each in result.pending for r in each.approvers}
+    return Principal(f"not {who.id}", who.tenant, roles)
 
 
 def _requests(result: Result[Any], database: Database) -> list[Request]:
@@ -185,13 +186,14 @@ def _requests(result: Result[Any], database: Database) -> list[Request]:
 
 def _recorded(task: str, database: Database) -> list[Request]:
     requests: dict[str, Request] = {}
-    for record, raw in (each for each in read_journal(database, task) if each[0].kind == "call"):
-        message, facts = ToolMessage(**raw["message"]["data"]), record.data
+    for stored in (each for each in journal.of_kind(database, task, "call") if each.record.data):
+        raw, facts = stored.raw, stored.record.data
+        message = ToolMessage(**raw["message"]["data"])
         request = Request(message.name or "", raw["args"], facts["gates"], action=facts["action"])
         if error := facts["error"]:
             shown = json.loads(message.text)["error"]["message"]
             request = replace(request, error=error, message=shown)
         else:
             request = replace(request, data=whole_result(database, message))
-        requests[facts["id"]] = request
+        requests[facts["source"]] = request
     return [*requests.values()]

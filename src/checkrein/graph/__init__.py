@@ -1,1 +1,1 @@
-"""The loop. Read `wiring` and `routes` first; then each node is one file."""
+"""The loop. Read `wiring` and `routes` first, then `nodes`. `runner` starts and resumes it."""

@@ -1,105 +1,179 @@
-"""The way into the bare graph: who is calling, and from where."""
+"""The graph as users call it themselves: who is calling, from where, and whether they may."""
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing
-from dataclasses import replace
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.graph.state import CompiledStateGraph
 
-from checkrein.runs import chat
-from checkrein.runs.place import Place, branch_of
-from checkrein.runs.run import Caller
-from checkrein.runs.runtime import runtime_in
-from checkrein.runs.setup import Setup
-from checkrein.runs.uploads import check_input
+from checkrein.errors import StorageError
+from checkrein.graph import chat
+from checkrein.graph.config import AgentConfig
+from checkrein.graph.position import GraphPosition, branch_of, levels_of, outermost_checkpoint
+from checkrein.graph.run import Invocation
+from checkrein.graph.uploads import check_input
+from checkrein.guard import holding
+from checkrein.guard.request import RunHandle, RunRequest
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.runtime.digests import digest
+from checkrein.runtime.langgraph import runtime_in
+from checkrein.state.lease import Lease
 from checkrein.state.principal import ANONYMOUS, Principal
-from checkrein.state.schema import UNNAMED
-from checkrein.state.tasks import check_owner
+from checkrein.state.saver import SAVING, Saving
+from checkrein.state.schema import UNNAMED, State
+from checkrein.state.threads import check_owner
 
-CALLER = "__checkrein_caller"  # the key under which the facade passes its `Caller`
-_PLACE = "__checkrein_place"
+INVOCATION = "__checkrein_invocation"  # the key under which the nodes find theirs
 _ADDRESS = {"thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map"}
 Graph = CompiledStateGraph[Any, Any, Any, Any]
 
 
-def guarded(graph: Graph, setup: Setup) -> Graph:
-    """LangGraph stores a caller's input before any node runs, so a stranger is turned away here."""
+@dataclass
+class _Entrance:
+    """One call of the graph by the user's code. Its first node makes the `Invocation` of it."""
 
-    class Guarded(CompiledStateGraph[Any, Any, Any, Any]):
-        def stream(self, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
-            input, config = _admit(self, setup, input, config, more.get("context"))
-            yield from super().stream(input, config, **more)
+    config: AgentConfig
+    position: GraphPosition
+    request: RunRequest | None  # None with no thread id
+    is_nested: bool
+    handle: RunHandle = field(default_factory=RunHandle)
+    invocation: Invocation | None = None
 
-        async def astream(self, input: Any, config: Any = None, **more: Any) -> AsyncIterator[Any]:
-            if not _is_facade(self, config):
-                admitting = (self, setup, input, config, more.get("context"))
-                input, config = await setup.database.threads.run(_admit, *admitting)
+
+class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
+    """An agent's graph. A call holds its thread as `Agent.run` does, and a stranger is turned away.
+
+    That must happen here, because LangGraph stores a caller's input before any node runs. Inside a
+    larger graph only the owner is checked, since several agents may share that graph's thread.
+    """
+
+    def __init__(
+        self, *, agent: AgentConfig, catch_up: Callable[[str, Lease | None], None], **parts: Any
+    ) -> None:
+        super().__init__(**parts)
+        self.agent, self.catch_up = agent, catch_up
+
+    @classmethod
+    def of(cls, graph: Graph, **own: Any) -> Self:
+        """Make one from the parts of a compiled graph, as `copy` does."""
+        parts = {name: part for name, part in vars(graph).items() if not name.startswith("__")}
+        return cls(**parts, **own)
+
+    def stream(self, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
+        entrance, input = self._entrance(input, config, more.get("context"))
+        if entrance.request and holding.local_holder(
+            self.agent.guard.database, entrance.request.thread_id
+        ):
+            run_sync(self._make_way(entrance))
+        holder, config = self._enter(entrance, input, config)
+        try:
+            stream: Any = super().stream(input, config, **more)
+            with closing(stream):
+                for chunk in stream:
+                    with entrance.handle.rest():
+                        yield chunk
+        finally:
+            _leave(entrance, holder)
+
+    async def astream(self, input: Any, config: Any = None, **more: Any) -> AsyncIterator[Any]:
+        threads = self.agent.guard.database.threads
+        entrance, input = self._entrance(input, config, more.get("context"))
+        await on_agent_loop(self._make_way(entrance))
+        holder, config = await threads.run(self._enter, entrance, input, config)
+        try:
             stream: Any = super().astream(input, config, **more)
             async with aclosing(stream):
                 async for chunk in stream:
-                    yield chunk
+                    with entrance.handle.rest():
+                        yield chunk
+        finally:
+            await threads.run(_leave, entrance, holder)
 
-        def bulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
-            _admit_update(self, setup, config)
-            return super().bulk_update_state(config, supersteps)
+    def bulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
+        self._check_editor(config)
+        return super().bulk_update_state(config, supersteps)
 
-        async def abulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
-            await setup.database.threads.run(_admit_update, self, setup, config)
-            return await super().abulk_update_state(config, supersteps)
+    async def abulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
+        await self.agent.guard.database.threads.run(self._check_editor, config)
+        return await super().abulk_update_state(config, supersteps)
 
-    graph.__class__ = Guarded
-    return graph
+    def _settings(self, config: Any) -> dict[str, Any]:
+        """Return the `configurable` that LangGraph will go by. A bare `thread_id` counts too."""
+        configs = [self.config or {}, config or {}]
+        addressed = any(
+            each.get("configurable", {}).get(key) for each in configs for key in _ADDRESS
+        )
+        settings = {} if addressed else ensure_config()["configurable"]
+        for each in configs:
+            bare = {
+                key: value for key, value in each.items() if key in _ADDRESS and value is not None
+            }
+            settings = settings | each.get("configurable", {}) | bare
+        return settings
 
+    def _check_editor(self, config: Any) -> None:
+        """Check who edits the state. If nothing names a principal, the program itself does."""
+        settings, guard = self._settings(config), self.agent.guard
+        principal = request_in(settings, None, guard.principal, "").principal
+        if principal != ANONYMOUS and (thread := settings.get("thread_id")) is not None:
+            check_owner(guard.database, str(thread), principal, create=True)
 
-def _settings(graph: Graph, config: Any) -> dict[str, Any]:
-    """The `configurable` that LangGraph will go by. It takes a bare `thread_id` for one too."""
-    configs = [graph.config or {}, config or {}]
-    addressed = any(each.get("configurable", {}).get(key) for each in configs for key in _ADDRESS)
-    settings = {} if addressed else ensure_config()["configurable"]
-    for each in configs:
-        bare = {key: value for key, value in each.items() if key in _ADDRESS and value is not None}
-        settings = settings | each.get("configurable", {}) | bare
-    return settings
-
-
-def _is_facade(graph: Graph, config: Any) -> bool:
-    """It has checked its caller. A graph inside one of its tools only inherits the key."""
-    settings = _settings(graph, config)
-    return CALLER in settings and not runtime_in(settings)
-
-
-def _admit_update(graph: Graph, setup: Setup, config: Any) -> None:
-    """`update_state` takes no context. If nothing names a principal, the program itself calls."""
-    settings = _settings(graph, config)
-    principal = _principal(setup, settings, None)
-    if principal != ANONYMOUS and (thread := settings.get("thread_id")) is not None:
-        check_owner(setup.database, str(thread), principal, claim=True)
-
-
-def _admit(graph: Graph, setup: Setup, given: Any, config: Any, context: Any) -> tuple[Any, Any]:
-    own, settings = (config or {}).get("configurable", {}), _settings(graph, config)
-    parent = runtime_in(settings)
-    if (thread := settings.get("thread_id")) is not None:
+    def _entrance(self, given: Any, config: Any, context: Any) -> tuple[_Entrance, Any]:
+        settings = self._settings(config)
+        parent, thread = runtime_in(settings), settings.get("thread_id")
         context = parent.context if parent and context is None else context
-        check_owner(setup.database, str(thread), _principal(setup, settings, context), claim=True)
-    check_input(_messages(given), setup.lineup)
-    place = Place(
-        branch=branch_of(ensure_config(config)) if parent else "",
-        checkpoint=settings.get("checkpoint_map", {}).get("", "") if parent else "",
-        retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
-        remembers=bool(graph.checkpointer),
-        addressed=not parent and bool(settings.get("checkpoint_id")),
-    )
-    if setup.chat_ui:
-        given, place = chat.as_resume(given), replace(place, edit=chat.is_edit(given, place))
-    if parent or "run_id" not in settings:  # a server names its input after the run
-        given = _named(given)
-    return given, {**(config or {}), "configurable": own | {_PLACE: place, CALLER: None}}
+        request = request_in(settings, context, self.agent.guard.principal, str(thread))
+        position = GraphPosition(
+            branch=branch_of(ensure_config(config)) if parent else "",
+            checkpoint=outermost_checkpoint(settings) if parent else "",
+            retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
+            remembers=bool(self.checkpointer),
+            addressed=not parent and bool(settings.get("checkpoint_id")),
+        )
+        if self.agent.chat_ui:
+            position = replace(position, edit=chat.is_edit(given, position))
+            given = chat.as_resume(given)
+        if parent or "run_id" not in settings:  # a server names its input after the run
+            given = _named(given)
+        known = None if thread is None else request
+        return _Entrance(self.agent, position, known, is_nested=bool(parent)), given
+
+    async def _make_way(self, entrance: _Entrance) -> None:
+        if entrance.request and not entrance.is_nested:
+            await holding.make_way(self.agent.guard.database, entrance.request)
+
+    def _enter(
+        self, entrance: _Entrance, given: Any, config: Any
+    ) -> tuple[holding.Holder | None, Any]:
+        """Admit a call, or raise. Return its hold on the thread, and the config for its nodes."""
+        guard, request, holder = self.agent.guard, entrance.request, None
+        if request and entrance.is_nested:
+            check_owner(guard.database, request.thread_id, request.principal, create=True)
+        check_input(_messages(given), self.agent.models)
+        if request and not entrance.is_nested:
+            holder = holding.take(guard, request, entrance.handle, True)
+            try:
+                if self.checkpointer is guard.database.saver and not entrance.handle.thread_is_new:
+                    self.catch_up(request.thread_id, holder.lease)
+            except BaseException:
+                holding.give_back(holder)
+                raise
+        own = {INVOCATION: entrance, SAVING: Saving(entrance.handle.lease)}
+        config = config or {}
+        return holder, {**config, "configurable": config.get("configurable", {}) | own}
+
+
+def _leave(entrance: _Entrance, holder: holding.Holder | None) -> None:
+    if holder:
+        holding.give_back(holder)
+    else:
+        with suppress(StorageError):
+            entrance.handle.count_time()
 
 
 def _messages(given: Any) -> list[BaseMessage]:
@@ -108,7 +182,7 @@ def _messages(given: Any) -> list[BaseMessage]:
 
 
 def _named(given: Any) -> Any:
-    """LangGraph would give a message with no id one that looks like the caller's own."""
+    """Mark each message that has no id. LangGraph would give it one that looks like the caller's."""
     if not (messages := _messages(given)):
         return given
     for message in messages:
@@ -116,42 +190,43 @@ def _named(given: Any) -> Any:
     return {**given, "messages": messages}
 
 
-def find_caller(
-    setup: Setup, config: RunnableConfig | None, loop: asyncio.AbstractEventLoop | None
-) -> Caller:
+def find_invocation(
+    config: RunnableConfig | None, state: State, loop: asyncio.AbstractEventLoop | None
+) -> Invocation:
+    """Return the invocation to which a node with this config belongs."""
     settings = (config or {})["configurable"]
-    if isinstance(caller := settings.get(CALLER), Caller):
-        return caller
-    runtime, thread = runtime_in(settings), settings.get("thread_id")
-    parents = settings.get("checkpoint_ns", "").split("|")[:-1]
-    return Caller(
-        setup,
-        _principal(setup, settings, runtime and runtime.context),
-        thread_id=None if thread is None else str(thread),
-        place=replace(settings.get(_PLACE, Place()), parents=tuple(parents)),
-        deps=_from_context(runtime and runtime.context, "deps"),
-        approver=_approver(setup, settings, runtime and runtime.context),
-        loop=loop,
+    found: Invocation | _Entrance = settings[INVOCATION]
+    if isinstance(found, Invocation):
+        return found
+    if not found.invocation:
+        position = replace(found.position, parents=levels_of(settings)[:-1])
+        if (thread := settings.get("thread_id")) is None:
+            outermost = digest(position.nodes[0])[:16] if position.nodes else secrets.token_hex(8)
+            thread = state["task"]["thread"] if state.get("task") else outermost
+        runtime, default = runtime_in(settings), found.config.guard.principal
+        request = request_in(settings, runtime and runtime.context, default, str(thread))
+        found.handle.loop = loop
+        found.invocation = Invocation(
+            found.config, request, found.handle, request.thread_id, hosted=True, position=position
+        )
+    return found.invocation
+
+
+def request_in(
+    settings: Mapping[str, Any], context: Any, default: Principal, thread: str
+) -> RunRequest:
+    """Return who is calling: the server's signed-in user, or whoever the run's context names."""
+    user, approver = settings.get("langgraph_auth_user"), _from_context(context, "approver")
+    candidates = [context, _from_context(context, "principal"), default]
+    signed_in = None
+    if user is not None and hasattr(user, "identity"):
+        signed_in = Principal(user.identity, getattr(user, "tenant", None), user.permissions or ())
+    return RunRequest(
+        signed_in or next(each for each in candidates if isinstance(each, Principal)),
+        thread,
+        _from_context(context, "deps"),
+        approver if isinstance(approver, Principal) else signed_in,
     )
-
-
-def _user(settings: dict[str, Any]) -> Any:
-    user = settings.get("langgraph_auth_user")
-    return user if hasattr(user, "identity") else None
-
-
-def _principal(setup: Setup, settings: dict[str, Any], context: Any) -> Principal:
-    if user := _user(settings):
-        return Principal(user.identity, getattr(user, "tenant", None), user.permissions or ())
-    candidates = (context, _from_context(context, "principal"))
-    return next((found for found in candidates if isinstance(found, Principal)), setup.principal)
-
-
-def _approver(setup: Setup, settings: dict[str, Any], context: Any) -> Principal | None:
-    named = _from_context(context, "approver")
-    if isinstance(named, Principal):
-        return named
-    return _principal(setup, settings, None) if _user(settings) else None
 
 
 def _from_context(context: Any, name: str) -> Any:

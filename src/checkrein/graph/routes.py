@@ -6,7 +6,7 @@ from checkrein.state.budget import Stop
 from checkrein.state.schema import StoredCall, Task
 
 
-class Progress(TypedDict):
+class Position(TypedDict):
     """All that an edge reads. Leaving the messages out saves copying them at every edge."""
 
     stop: str | None
@@ -14,19 +14,18 @@ class Progress(TypedDict):
     task: Task
 
 
-def after_begin(state: Progress) -> str:
+def after_begin(state: Position) -> str:
     if state["stop"]:
         return "already_ended"
-    return "held_calls" if state["calls"] and state["task"]["step"] else "request"
+    return "held_calls" if state["calls"] else "request"
 
 
-def after_assembly(state: Progress) -> str:
-    if state["stop"]:
-        return "stopped"
-    return "given_calls" if state["calls"] else "planned"
+def after_assembly(state: Position) -> str:
+    return "stopped" if state["stop"] else "planned"
 
 
-def after_model(state: Progress) -> str:
+def after_model(state: Position) -> str:
+    """Exit at `max_steps`, which `Meter.reserve` raises when the next step does not fit."""
     if state["stop"] == Stop.max_steps:
         return "max_steps"
     if state["stop"]:
@@ -34,7 +33,8 @@ def after_model(state: Progress) -> str:
     return "unfinished" if state["task"].get("unfinished") else "reply"
 
 
-def after_validation(state: Progress) -> str:
+def after_validation(state: Position) -> str:
+    """Exit on a final answer, which `Answers.check_text` has let pass."""
     if state["stop"] == Stop.answered:
         return "answered"
     if state["stop"] == Stop.awaiting_approval:
@@ -44,14 +44,15 @@ def after_validation(state: Progress) -> str:
     return "calls" if state["calls"] else "corrected"
 
 
-def after_approval(state: Progress) -> str:
+def after_approval(state: Position) -> str:
     return "awaiting_approval" if state["stop"] else "decided"
 
 
-def after_tools(state: Progress) -> str:
+def after_tools(state: Position) -> str:
+    """Exit on a repeated hash of tool and arguments, which `gates.count_repeat` finds."""
     if state["stop"] == Stop.answered:  # by a call of `final_answer`
         return "typed_answer"
-    if state["stop"] == Stop.repeated_call:  # one hash of tool and arguments came too often
+    if state["stop"] == Stop.repeated_call:
         return "repeated_call"
     if state["stop"] == Stop.awaiting_approval:
         return "sub_agent_asks"

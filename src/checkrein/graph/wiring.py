@@ -1,31 +1,39 @@
-"""Joins the nodes."""
+"""Joins the nodes, and lets LangGraph call each of them from `invoke` and from `ainvoke`."""
 
-from collections.abc import Callable, Hashable
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
 
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
 from langgraph.graph import END, START, StateGraph
 
-from checkrein.graph import routes
-from checkrein.graph.adapters import Edge, Node, in_task
-from checkrein.graph.approve import approve
-from checkrein.graph.assemble_context import assemble_context
+from checkrein.graph import chat, routes
 from checkrein.graph.begin import begin
-from checkrein.graph.entry import Graph, guarded
-from checkrein.graph.execute_tools import execute_tools
-from checkrein.graph.finish import finish
-from checkrein.graph.model import model
-from checkrein.graph.validate_tools import validate_tools
-from checkrein.runs.setup import Setup
-from checkrein.state.schema import Input, Output, State
+from checkrein.graph.entry import Graph, find_invocation
+from checkrein.graph.nodes import (
+    approve,
+    assemble_context,
+    execute_tools,
+    finish,
+    model,
+    validate_tools,
+)
+from checkrein.graph.run import Invocation, Run
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.state.budget import Stopped
+from checkrein.state.schema import Input, Output, State, Update
+
+Work = Callable[[State, Invocation], Awaitable[Update]]
 
 
-def build_graph(setup: Setup) -> Graph:
-    """The graph, with no checkpointer."""
+def build_graph() -> Graph:
+    """Return the graph, with no checkpointer. Each run brings its agent's settings."""
     graph = StateGraph(State, input_schema=Input, output_schema=Output)
-    graph.add_node("begin", Node(begin, setup))
+    graph.add_node("begin", Node("begin", begin))
     for node in (assemble_context, model, validate_tools, approve, execute_tools, finish):
-        graph.add_node(node.__name__, Node(in_task(node), setup))
+        graph.add_node(node.__name__, Node(node.__name__, _in_task(node)))
 
-    def branch(source: str, route: Callable[[routes.Progress], str], **targets: str) -> None:
+    def branch(source: str, route: Callable[[routes.Position], str], **targets: str) -> None:
         graph.add_conditional_edges(source, Edge(route), dict[Hashable, str](targets.items()))
 
     graph.add_edge(START, "begin")
@@ -40,7 +48,6 @@ def build_graph(setup: Setup) -> Graph:
         "assemble_context",
         routes.after_assembly,
         planned="model",
-        given_calls="validate_tools",
         stopped="finish",
     )
     branch(
@@ -72,4 +79,52 @@ def build_graph(setup: Setup) -> Graph:
     )
     graph.add_edge("finish", END)
     # The budget ends a run, with a reason. LangGraph's own limit would only raise.
-    return guarded(graph.compile(name="checkrein").with_config(recursion_limit=10**9), setup)
+    return graph.compile(name="checkrein").with_config(recursion_limit=10**9)
+
+
+def _in_task(node: Callable[[State, Run], Awaitable[Update]]) -> Work:
+    """Give a node the parts of the task that `begin` has opened."""
+
+    async def work(state: State, invocation: Invocation) -> Update:
+        return await node(state, await invocation.enter(state["task"]))
+
+    return work
+
+
+class Node(Runnable[State, Update]):
+    """A node that is written once, as a coroutine for the agent loop."""
+
+    def __init__(self, name: str, work: Work) -> None:
+        self.name, self._work = name, work
+
+    def invoke(self, input: State, config: RunnableConfig | None = None, **_: Any) -> Update:
+        return run_sync(self._step(input, find_invocation(config, input, None)))
+
+    async def ainvoke(self, input: State, config: RunnableConfig | None = None, **_: Any) -> Update:
+        invocation = find_invocation(config, input, asyncio.get_running_loop())
+        return await on_agent_loop(self._step(input, invocation))
+
+    async def _step(self, state: State, invocation: Invocation) -> Update:
+        if not invocation.hosted:
+            return await self._stopping(state, invocation)
+        return await chat.for_client(self._stopping, state, invocation)
+
+    async def _stopping(self, state: State, invocation: Invocation) -> Update:
+        try:
+            return await self._work(state, invocation)
+        except Stopped as stopped:
+            return {"stop": stopped.stop.value, "detail": stopped.detail}
+
+
+class Edge(RunnableLambda[Any, str]):
+    """A route, called in place. A thread and a callback run would cost more than most nodes."""
+
+    def __init__(self, route: Callable[[Any], str]) -> None:
+        super().__init__(route)
+        self._route = route
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> str:
+        return self._route(input)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> str:
+        return self._route(input)

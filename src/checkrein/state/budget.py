@@ -28,6 +28,7 @@ class Stop(StrEnum):
     awaiting_result = "awaiting_result"
     cancelled = "cancelled"
     spend_cap = "spend_cap"
+    superseded = "superseded"
 
 
 WAITING = frozenset({Stop.awaiting_approval, Stop.awaiting_result})
@@ -113,6 +114,9 @@ class Usage:
         """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: value - getattr(other, name) for name, value in vars(self).items()})
+
 
 _STOPS = {
     "seconds": Stop.deadline,
@@ -131,9 +135,10 @@ def exhausted(budget: Budget, name: str) -> Stopped:
 
 
 def limit_reached(budget: Budget, spent: Usage, wanted: Usage) -> Stopped | None:
-    """The stop that spending `wanted` would run into. Every piece of work needs time."""
+    """Return the stop that `wanted` has run into. `spent` includes it, and all work needs time."""
     for name in _STOPS:
-        more = getattr(wanted, name)
-        if (more or name == "seconds") and getattr(spent, name) + more > budget.limit(name):
+        if (getattr(wanted, name) or name == "seconds") and getattr(spent, name) > budget.limit(
+            name
+        ):
             return exhausted(budget, name)
     return None

@@ -1,25 +1,27 @@
 """Spend caps: what a principal or a tenant may spend in a period, over all tasks and processes.
 
-A tally is one gauge. A request adds the most that it can cost before it is sent, as a hold, and
-takes back the unused part afterwards. So whatever is never taken back stays spent.
+Each cap has one counter. A request adds the most that it can cost before it is sent, as a hold,
+and takes back the unused part afterwards. So whatever is never taken back stays spent.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any, Literal, TypeVar
 from zoneinfo import ZoneInfo
 
 from checkrein.errors import UsageError
 from checkrein.runtime.digests import digest
-from checkrein.state import gauges
+from checkrein.state import counters
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
+from checkrein.state.lease import living
 from checkrein.state.principal import Principal, tenant_key
 
 T = TypeVar("T")
 
-HOLD = "hold:"  # starts the name of a hold, and of its lease
+_SETTLED = "settled"  # the item for requests that have ended; each other is named for a lease
 _CALENDAR = ("hour", "day", "month")
 _LONGEST = 10**9  # seconds of a period
 
@@ -70,6 +72,11 @@ class SpendCap:
         return float(getattr(self, self.unit))
 
 
+Caps = (
+    Sequence[SpendCap] | Callable[[Principal], Sequence[SpendCap] | Awaitable[Sequence[SpendCap]]]
+)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
@@ -100,15 +107,6 @@ def period_end(period: str | float, now: float, zone: ZoneInfo | None) -> float:
 
 
 @dataclass(frozen=True)
-class Count:
-    """A tally's value. Each hold is named after a lease that its process keeps alive."""
-
-    ends: float
-    total: float  # the holds included
-    holds: dict[str, float]
-
-
-@dataclass(frozen=True)
 class SpendCounter:
     """What one principal or tenant has spent under a cap."""
 
@@ -119,61 +117,43 @@ class SpendCounter:
 
     @property
     def name(self) -> str:
-        """It leaves the limit out, so that what was spent still counts when a cap is changed."""
+        """The counter's name. It leaves the limit out, so spending counts on if that changes."""
         cap, who = self.cap, self.principal
         whose = who.key if cap.per == "principal" else tenant_key(who.tenant)
         period = cap.period if isinstance(cap.period, str) else float(cap.period)
         return f"spent:{cap.unit}:{period}:{cap.per}:{digest(whose)}"
 
-    def hold(self, name: str, wanted: Callable[[float, bool], tuple[float | None, T]]) -> T:
-        """`wanted` is told what is left, and whether no living process holds anything. It gives
-        the amount to hold, or None, and a verdict."""
-        dead = self._dead()
+    def hold(self, holder: str, wanted: Callable[[float, bool], tuple[float | None, T]]) -> T:
+        """Reserve an amount for a request, and return the verdict of `wanted`.
 
-        def decide(stored: Any, now: float) -> tuple[Any, T]:
-            count = self._count(stored, now)
-            amount, verdict = wanted(self.cap.limit - count.total, count.holds.keys() <= dead)
-            if amount is None:
-                return stored, verdict
-            holds = count.holds | {name: amount}
-            return vars(Count(count.ends, count.total + amount, holds)), verdict
+        `wanted` is told what is left, and whether no living process holds anything. It gives
+        the amount to hold, or None, and a verdict.
+        """
+        with counters.locked(self.database, self.name) as counter:
+            total = float(sum(item.amount for item in counter.items.values()))
+            alone = not living(self.database, [*counter.items])
+            amount, verdict = wanted(self.cap.limit - total, alone)
+            if amount is not None:
+                counter.put(holder, amount, self._ends(counter))
+        return verdict
 
-        return gauges.change(self.database, self.name, decide)
-
-    def settle(self, name: str, used: float) -> None:
-        """A request belongs to the period in which it was sent, so a later one ignores it."""
-
-        def decide(stored: Any, now: float) -> tuple[Any, None]:
-            count = self._count(stored, now)
-            if name not in (holds := dict(count.holds)):
-                return stored, None
-            total = round(count.total - holds.pop(name) + used, 12)
-            return vars(Count(count.ends, total, holds)), None
-
-        gauges.change(self.database, self.name, decide)
+    def settle(self, holder: str, used: float) -> None:
+        """Replace a hold by what was used. A request counts in the period in which it was sent."""
+        with counters.locked(self.database, self.name) as counter:
+            if held := counter.items.get(holder):
+                counter.remove(holder)
+                counter.put(_SETTLED, counter.amount(_SETTLED) + Decimal(str(used)), held.expires)
 
     def read(self) -> Spending:
-        dead, count = self._dead(), self._read()
-        held = sum(amount for name, amount in count.holds.items() if name not in dead)
-        resets = datetime.fromtimestamp(count.ends, UTC).astimezone(self.zone)
-        return Spending(self.cap, round(count.total - held, 12), resets)
+        with counters.locked(self.database, self.name) as counter:
+            under_way = living(self.database, [*counter.items])
+        spent = sum(item.amount for name, item in counter.items.items() if name not in under_way)
+        resets = datetime.fromtimestamp(self._ends(counter), UTC).astimezone(self.zone)
+        return Spending(self.cap, round(float(spent), 12), resets)
 
-    def _dead(self) -> set[str]:
-        """Ask this before reading the count: a hold that is settled also loses its lease."""
-        if not (names := self._read().holds.keys()):
-            return set()
-        query = f"SELECT name FROM rein_leases WHERE name LIKE '{HOLD}%' AND expires >= {{now}}"
-        return names - {name for (name,) in self.database.rows(query)}
-
-    def _read(self) -> Count:
-        return gauges.change(
-            self.database, self.name, lambda old, now: (old, self._count(old, now))
-        )
-
-    def _count(self, stored: Any, now: float) -> Count:
-        if stored and now < stored["ends"]:
-            return Count(**stored)
-        return Count(period_end(self.cap.period, now, self.zone), 0.0, {})
+    def _ends(self, counter: counters.Counter) -> float:
+        begun = next((item.expires for item in counter.items.values()), None)
+        return begun or period_end(self.cap.period, counter.now, self.zone)
 
 
 def reached(spending: Spending) -> Stopped:

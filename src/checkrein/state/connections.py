@@ -23,7 +23,7 @@ from psycopg.pq import TransactionStatus
 from checkrein.errors import StorageError, UsageError
 from checkrein.runtime.concurrency import at_fork
 
-SIZE = 8  # connections at most; each is held for one statement, never across a model or a tool
+SIZE = 8  # connections at most; each is held for one transaction, never across a model or a tool
 PATIENCE = 5.0  # seconds of an outage that are waited out, so that a restart fails few runs
 _QUEUE_SECONDS = 30.0
 _DEFAULTS = {
@@ -42,10 +42,11 @@ _SETTINGS = """
 _FOR_SESSION = "SET default_transaction_isolation = 'read committed';" + _SETTINGS.format(
     scope="SESSION", local="false"
 )
-_FOR_TRANSACTION = (
+_BEGIN = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; "
     "SET LOCAL idle_in_transaction_session_timeout = '8s';"  # a frozen process frees its rows
-) + _SETTINGS.format(scope="LOCAL", local="true")
+)
+_FOR_TRANSACTION = _BEGIN + _SETTINGS.format(scope="LOCAL", local="true")
 _SERVER = """
     SELECT pg_backend_pid(), current_setting('default_transaction_isolation') = 'read committed'
     AND current_setting('synchronous_commit') <> 'off' AND current_setting('lock_timeout') <> '0'"""
@@ -76,6 +77,18 @@ class Connections:
                 return
             connection.execute(_FOR_TRANSACTION)
             yield connection
+            connection.execute("COMMIT")
+
+    @contextmanager
+    def transaction(self) -> Iterator[Connection[Any]]:
+        with self.bare() as connection:
+            connection.execute(_FOR_TRANSACTION if connection in self._unset else _BEGIN)
+            try:
+                yield connection
+            except BaseException:
+                with suppress(psycopg.Error):  # a broken connection is then closed
+                    connection.execute("ROLLBACK")
+                raise
             connection.execute("COMMIT")
 
     def bare(self) -> AbstractContextManager[Connection[Any]]:

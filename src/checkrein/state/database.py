@@ -1,111 +1,75 @@
-"""The storage format, and the little that a database must do to hold it.
+"""The little that a database must do to hold the storage format.
 
-Every statement in `state` runs unchanged on SQLite and PostgreSQL: `?` stands for a parameter
-and `{now}` for the database's clock in seconds. Each claim is a single statement.
+Every statement in `state` runs unchanged on SQLite and PostgreSQL. `?` stands for a parameter,
+`{now}` for the database's clock in seconds, and `{for_update}` locks the rows that are read.
 """
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeGuard
-
-from langgraph.checkpoint.base import BaseCheckpointSaver
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 from checkrein.errors import StorageError, UsageError, missing_extra
 from checkrein.runtime.concurrency import Pool
+from checkrein.state.tables import FORMAT
 
-FORMAT = 2
-THREADS = 8  # statements of one process that run at once
+if TYPE_CHECKING:
+    from checkrein.state.saver import Saver
 
-_FORMAT_1 = (
-    "CREATE TABLE IF NOT EXISTS rein_format (version INTEGER PRIMARY KEY)",
-    """CREATE TABLE IF NOT EXISTS rein_threads (
-        id TEXT PRIMARY KEY, owner TEXT NOT NULL, outside TEXT)""",
-    """CREATE TABLE IF NOT EXISTS rein_leases (
-        name TEXT PRIMARY KEY, holder TEXT NOT NULL, expires DOUBLE PRECISION NOT NULL)""",
-    """CREATE TABLE IF NOT EXISTS rein_tasks (
-        seq {serial}, id TEXT NOT NULL UNIQUE, thread TEXT NOT NULL,
-        opening TEXT NOT NULL, turn TEXT NOT NULL, stop TEXT, ending TEXT,
-        steps BIGINT NOT NULL DEFAULT 0, calls BIGINT NOT NULL DEFAULT 0,
-        attempts BIGINT NOT NULL DEFAULT 0, seconds DOUBLE PRECISION NOT NULL DEFAULT 0,
-        input_tokens BIGINT NOT NULL DEFAULT 0, output_tokens BIGINT NOT NULL DEFAULT 0,
-        cost DOUBLE PRECISION NOT NULL DEFAULT 0, updated DOUBLE PRECISION NOT NULL,
-        UNIQUE (thread, opening))""",
-    """CREATE TABLE IF NOT EXISTS rein_actions (
-        seq {serial}, id TEXT NOT NULL UNIQUE, thread TEXT NOT NULL, task TEXT NOT NULL,
-        step BIGINT NOT NULL, tool TEXT NOT NULL, args TEXT NOT NULL, fingerprint TEXT NOT NULL,
-        status TEXT NOT NULL, claims BIGINT NOT NULL, result TEXT, approver TEXT,
-        settled_by TEXT, updated DOUBLE PRECISION NOT NULL)""",
-    "CREATE INDEX IF NOT EXISTS rein_actions_thread ON rein_actions (thread, fingerprint)",
-    "CREATE INDEX IF NOT EXISTS rein_actions_task ON rein_actions (task, step)",
-    """CREATE TABLE IF NOT EXISTS rein_trace (
-        seq {serial}, task TEXT NOT NULL, step BIGINT NOT NULL, kind TEXT NOT NULL,
-        at DOUBLE PRECISION NOT NULL, data TEXT NOT NULL, raw TEXT)""",
-    "CREATE INDEX IF NOT EXISTS rein_trace_task ON rein_trace (task, step)",
-    """CREATE TABLE IF NOT EXISTS rein_results (
-        task TEXT NOT NULL, source TEXT NOT NULL, body TEXT NOT NULL,
-        PRIMARY KEY (task, source))""",
-    """CREATE TABLE IF NOT EXISTS rein_gauges (
-        name TEXT PRIMARY KEY, thread TEXT, value TEXT NOT NULL, version BIGINT NOT NULL)""",
-    "INSERT INTO rein_format VALUES (1) ON CONFLICT DO NOTHING",
-)
-_FORMAT_2 = (
-    *(
-        f"ALTER TABLE rein_tasks ADD COLUMN {column} TEXT"
-        for column in ("owner", "tenant", "roles", "agent", "parent")
-    ),
-    "ALTER TABLE rein_tasks ADD COLUMN latest BIGINT NOT NULL DEFAULT 1",
-    "CREATE INDEX rein_tasks_thread ON rein_tasks (thread, seq)",
-    "CREATE INDEX rein_tasks_unowned ON rein_tasks (seq) WHERE owner IS NULL",
-    *(
-        f"CREATE INDEX rein_latest_{'_'.join(key)} ON rein_tasks ({', '.join(key)}) "
-        "WHERE latest = 1 AND parent IS NULL"
-        for whose in ((), ("owner",), ("tenant",))
-        for key in ((*whose, "seq"), (*whose, "stop", "seq"))
-    ),
-    "CREATE INDEX rein_tasks_parent ON rein_tasks (parent) WHERE parent IS NOT NULL",
-    """CREATE TABLE rein_waits (
-        seq {serial}, id TEXT NOT NULL, kind TEXT NOT NULL, thread TEXT NOT NULL,
-        task TEXT NOT NULL, tenant TEXT NOT NULL, place TEXT NOT NULL, ticket TEXT NOT NULL,
-        fingerprint TEXT NOT NULL, lasting BIGINT NOT NULL, status TEXT NOT NULL,
-        asked TEXT NOT NULL, verdict TEXT, outcome TEXT,
-        created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, UNIQUE (id, kind))""",
-    "CREATE INDEX rein_waits_thread ON rein_waits (thread)",
-    "CREATE INDEX rein_waits_inbox ON rein_waits (status, tenant)",
-    """CREATE TABLE rein_attachments (
-        thread TEXT NOT NULL, id TEXT NOT NULL, body TEXT NOT NULL, PRIMARY KEY (thread, id))""",
-    """CREATE TABLE rein_words (
-        thread TEXT NOT NULL, name TEXT NOT NULL, body TEXT NOT NULL,
-        PRIMARY KEY (thread, name))""",
-    """CREATE TABLE rein_origins (
-        seq {serial}, thread TEXT NOT NULL, token TEXT NOT NULL, name TEXT NOT NULL, note TEXT,
-        UNIQUE (thread, token, name))""",
-    "CREATE INDEX rein_origins_order ON rein_origins (thread, token, seq)",
-    "CREATE INDEX rein_gauges_thread ON rein_gauges (thread)",
-    "INSERT INTO rein_format VALUES (2)",
-)
+THREADS = 8  # transactions of one process that run at once
 
 
-def upgrades(version: int, serial: str) -> list[str]:
-    """From a format, or from 0 for none, to today's. They are run in one transaction."""
-    return [each.replace("{serial}", serial) for step in _FORMATS[version:] for each in step]
+class Transactions(threading.local):
+    """Tracks each thread's open transaction, so that one begun inside another joins it."""
 
+    _after_commit: list[Callable[[], object]] | None = None
 
-_FORMATS = (_FORMAT_1, _FORMAT_2)
+    @contextmanager
+    def joined(self, begin: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+        if self._after_commit is not None:
+            yield
+            return
+        waiting: list[Callable[[], object]] = []
+        self._after_commit = waiting
+        try:
+            with begin():
+                yield
+        finally:
+            self._after_commit = None
+        for function in waiting:
+            function()
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        if self._after_commit is None:
+            function()
+        else:
+            self._after_commit.append(function)
 
 
 class Database(Protocol):
     """Its methods block, and so does all of `state`. A coroutine calls them on `threads`."""
 
     name: str  # for the start of a sentence in an error
-    saver: BaseCheckpointSaver[Any]
+    saver: "Saver"
     threads: Pool
+    closed: bool
 
-    def rows(self, sql: str, values: Sequence[Any] = (), *, durable: bool = False) -> list[Any]:
-        """Run and commit one statement, or raise `StorageError`. `durable` survives power loss."""
+    def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        """Run one statement, or raise `StorageError`. Outside a transaction it commits alone."""
+
+    def transaction(self, *, durable: bool = False) -> AbstractContextManager[None]:
+        """Commit the block's statements together, or none. `durable` survives a power loss."""
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        """Call `function` once the open transaction has committed, or now if there is none."""
+
+    def serialise(self, name: str) -> None:
+        """Make other transactions that give this name wait until the open one has ended."""
 
     def lock(self, name: str) -> Callable[[], object]:
-        """Held until the returned function is called or the process dies, even if it is frozen."""
+        """Hold a lock until the returned function is called or the process dies, even if frozen."""
 
     def is_locked(self, name: str) -> bool: ...
 
@@ -113,6 +77,11 @@ class Database(Protocol):
         """Leave no copy of deleted rows on disk, as far as that is in our hands."""
 
     def close(self) -> None: ...
+
+
+def marks(values: Sequence[Any]) -> str:
+    """Return one parameter for each value, for use in `IN (...)` or `VALUES (...)`."""
+    return ", ".join("?" * len(values))
 
 
 # Some other kind of address. Taken for a path, it would put its password into a file's name.

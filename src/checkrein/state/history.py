@@ -17,7 +17,7 @@ from checkrein.state.schema import call_ids
 FEEDBACK = "feedback:"  # starts the id of a user-role message that the program wrote
 NOTICE = "notice:"  # starts the id of a message for a chat's user, which the model never gets
 HIDDEN = "do-not-render-"  # chat clients leave out a message whose id starts with this
-GIVEN = "checkrein"  # in a request's `additional_kwargs`: calls that its task opens with
+GIVEN = "checkrein"  # in the `additional_kwargs` of a request that the program wrote
 RECEIPT = "receipt"  # in the `response_metadata` of a result whose tool gave an artifact
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
 ATTACHMENT = "an attachment"  # stands for the tool, when a user's file is the outside content
@@ -119,8 +119,8 @@ class Entry:
 
 
 @dataclass
-class Progress:
-    """The part of the history that starts again with each user message."""
+class TaskProgress:
+    """The part of the history that belongs to one task."""
 
     request: int = 0  # index of the entry that holds it
     calls: int = 0
@@ -145,7 +145,7 @@ class History:
         self.size = partial(_size, texts)
         self.messages: list[BaseMessage] = []
         self.entries: list[Entry] = []
-        self.task = Progress()
+        self.task = TaskProgress()
         self.system: list[int] = []
         self.calls = 0
         self.call_ids: set[str] = set()
@@ -153,9 +153,10 @@ class History:
         self.outside: dict[str, None] = {}  # tools that brought outside content, in order
         self.foreign: dict[str, None] = {}  # tools whose results a host sent, with no receipt
         self.known_tools: dict[str, None] = {}  # tools that were used or found, oldest first
-        self.unknown: dict[str, ToolMessage] = {}  # results of unknown writes, by call id
-        self.doubted: dict[str, str] = {}  # writes last heard of as unknown, by fingerprint
-        self.waiting: dict[str, ToolMessage] = {}  # stand-ins for later results, by call id
+        # Results that only stand in for one that is unknown or still to come, by task and source.
+        self.stand_ins: dict[tuple[str, str], ToolMessage] = {}
+        self.unheard: dict[str, str] = {}  # calls whose outcome the model lacks, by fingerprint
+        self._progress: dict[str | None, TaskProgress] = {}  # of each task, by its request's id
         self.paged = False
         self.has_attachments = False
 
@@ -210,7 +211,11 @@ class History:
             return "system"
         if not is_request(message):
             return "feedback"
-        self.task = Progress(request=len(self.entries))
+        given = message.additional_kwargs.get(GIVEN)
+        earlier = (
+            self._progress.get(str(given.get("continues"))) if isinstance(given, dict) else None
+        )
+        self.task = self._progress[message.id] = earlier or TaskProgress(request=len(self.entries))
         return "user"
 
     def _add_result(self, message: ToolMessage) -> None:
@@ -219,13 +224,14 @@ class History:
         # An unknown write is no error to forget: the model must go on knowing that it may be done.
         if message.status != "error" or "unknown" in facts or "waiting" in facts:
             entry.kind = "results"
-        if "unknown" in facts:
-            self.unknown[message.tool_call_id] = message
-            self.doubted[facts.get("fingerprint", "")] = facts["unknown"]
+        call = (facts.get("task", ""), facts.get("source", ""))
+        if awaited := facts.get("unknown") or facts.get("waiting"):
+            self.stand_ins[call] = message
+            self.unheard[facts.get("fingerprint", "")] = awaited
         else:
-            self.doubted.pop(facts.get("fingerprint", ""), None)
-        if "waiting" in facts:
-            self.waiting[message.tool_call_id] = message
+            self.stand_ins.pop(call, None)
+            if facts.get("error") != "pending":
+                self.unheard.pop(facts.get("fingerprint", ""), None)
         if "source" in facts:
             self.calls = max(self.calls, int(facts["source"][1:]))  # a host may have trimmed some
             if message.status != "error":

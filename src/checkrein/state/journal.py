@@ -1,25 +1,26 @@
-"""A task's journal: what happened, in order. Recovery reads it, and the trace is a view of it.
+"""A task's journal: what happened, in order. It is the authority, and the trace is a view of it.
 
-A checkpoint can be lost or rewound after its step has had an effect. What the journal holds of
-that step is then used again: the model's reply, and each result.
+A checkpoint is only a snapshot, and can be lost or rewound after its step has had an effect. So
+work that runs again first asks the journal. What may happen only once in a task has a key:
+
+    start                               the task's opening
+    reply:STEP                          the model's reply
+    result:SOURCE:FINGERPRINT:STEP      a call's final result
+
+A second record under a key is refused, whichever process it comes from. That is the rule "one reply
+for each step". When a finished task is rewound and asked anew, the old branch gives up its keys
+from that step on, and its records stay.
 """
 
 import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolMessage, message_to_dict
-
-from checkrein.redaction import Redactor
-from checkrein.runtime.digests import digest
-from checkrein.state import gauges
-from checkrein.state.budget import RESUMABLE
 from checkrein.state.database import Database
-from checkrein.state.ledger import acted_since
-from checkrein.state.records import Brief, Decided, Entry, Json, Kind, Started
-from checkrein.state.tasks import find_tasks
+from checkrein.state.records import Json, Kind
 
 
 @dataclass(frozen=True)
@@ -40,121 +41,105 @@ class Record:
 Listener = Callable[[Record], None]
 
 
-def read_journal(database: Database, task: str, *, raw: bool = True) -> list[tuple[Record, Any]]:
-    """Every record of a task, each with its unredacted part if that is asked for."""
-    columns = f"step, kind, at, data, {'raw' if raw else 'NULL'}"
-    rows = database.rows(f"SELECT {columns} FROM rein_trace WHERE task = ? ORDER BY seq", (task,))
-    return [
-        (Record(task, step, kind, at, json.loads(data)), said and json.loads(said))
-        for step, kind, at, data, said in rows
-    ]
+@dataclass(frozen=True)
+class Draft:
+    """A record that is ready to be stored. Redacting may be slow, so no transaction waits for it."""
+
+    step: int
+    kind: Kind
+    data: Json | None  # redacted. With None, the record is left out of the trace
+    raw: Json | None = None
+    key: str | None = None
 
 
 @dataclass(frozen=True)
-class Journal:
-    database: Database
-    task: str
-    thread: str
-    redact: Redactor
-    listener: Listener
+class Stored:
+    """A record with all that the journal holds of it."""
 
-    def add(self, entry: Entry) -> None:
-        record = Record(self.task, entry.step, entry.kind, time.time(), entry.data(self.redact))
-        raw = entry.raw()
-        self.database.rows(
-            "INSERT INTO rein_trace (task, step, kind, at, data, raw) VALUES (?, ?, ?, ?, ?, ?)",
-            (
-                *(self.task, entry.step, entry.kind, record.at),
-                *(json.dumps(record.data), raw and json.dumps(raw, default=str)),
-            ),
-        )
-        self.listener(record)
-
-    def start(self, entry: Started) -> None:
-        """A task is opened again after a crash, which may have come before or after this."""
-        if not self._raw("start", 0):
-            self.add(entry)
-
-    def brief(self) -> Brief | None:
-        return next((Brief.load(r["brief"]) for r in self._raw("start", 0) if "brief" in r), None)
-
-    def results(self, step: int) -> list[ToolMessage]:
-        """The results of the step's calls that stand, however often the step is run."""
-        calls = self._raw("call", step)
-        return [ToolMessage(**raw["message"]["data"]) for raw in calls if raw["final"]]
-
-    def last_step(self) -> int:
-        query = "SELECT coalesce(max(step), 0) FROM rein_trace WHERE task = ?"
-        return int(self.database.rows(query, (self.task,))[0][0])
-
-    def token_details(self) -> dict[str, int]:
-        query = """WITH RECURSIVE tree (id) AS (SELECT CAST(? AS TEXT) UNION ALL
-            SELECT t.id FROM rein_tasks AS t JOIN tree ON t.parent = tree.id)
-            SELECT data FROM rein_trace WHERE task IN (SELECT id FROM tree) AND kind = 'model'"""
-        replies = [json.loads(data) for (data,) in self.database.rows(query, (self.task,))]
-        names = ("cached_tokens", "reasoning_tokens")
-        return {name: sum(reply.get(name, 0) for reply in replies) for name in names}
-
-    # A step has one reply, however often and by however many processes it is asked for. A second
-    # one could word the same write differently, and the ledger would take it for a new write.
-
-    def agreed(self, step: int) -> tuple[str | None, AIMessage | None]:
-        """The mark of the step's reply, if it has had one, and that reply if it still binds.
-
-        A finished task may be rewound and asked anew, but not to before one of its writes.
-        """
-        if not (mark := agreed_mark(self.database, self.task, step)):
-            return None, None
-        [task] = find_tasks(self.database, "id = ?", self.task)
-        binds = task.stop in (None, *RESUMABLE) or acted_since(self.database, self.task, step)
-        return mark, self._reply(step, mark) if binds else None
-
-    def agree(self, step: int, reply: AIMessage, earlier: str | None) -> AIMessage:
-        """Put `reply` in the place of the `earlier` mark. If a rival came first, theirs stands."""
-        mine = reply_mark(message_to_dict(reply)["data"])
-
-        def settle(now: Any, _: float) -> tuple[str, str]:
-            return (mine, mine) if now == earlier else (now, now)
-
-        first = gauges.change(self.database, _reply_name(self.task, step), settle, self.thread)
-        if earlier and first == mine:
-            self._release_replies(step + 1)
-        return reply if first == mine else self._reply(step, first)
-
-    def decide(self, entry: Decided) -> None:
-        """A rewound pause may be decided otherwise, which outdates the replies after it."""
-        given = entry.decision
-        same = [
-            r for r in self._raw("approval", entry.step) if r["action_id"] == given["action_id"]
-        ]
-        if same and same[-1] != given:
-            self._release_replies(entry.step + 1)
-        self.add(entry)
-
-    def _release_replies(self, step: int) -> None:
-        query = "DELETE FROM rein_gauges WHERE name = ? RETURNING 1"
-        if not acted_since(self.database, self.task, step):
-            while self.database.rows(query, (_reply_name(self.task, step),)):
-                step += 1
-
-    def _reply(self, step: int, mark: str) -> AIMessage:
-        replies = (raw["message"]["data"] for raw in self._raw("model", step) if "message" in raw)
-        return AIMessage(**next(reply for reply in replies if reply_mark(reply) == mark))
-
-    def _raw(self, kind: Kind, step: int) -> list[Json]:
-        query = "SELECT raw FROM rein_trace WHERE task = ? AND step = ? AND kind = ? ORDER BY seq"
-        return [json.loads(raw) for (raw,) in self.database.rows(query, (self.task, step, kind))]
+    number: int  # its place among the records of its thread
+    record: Record
+    raw: Json
+    key: str | None
 
 
-def agreed_mark(database: Database, task: str, step: int) -> str | None:
-    mark: str | None = gauges.read(database, _reply_name(task, step))
-    return mark
+def append(
+    database: Database, task: str, draft: Draft, listener: Listener | None = None
+) -> int | None:
+    """Store a record, and return its number. Return None if its key has been used."""
+    at = time.time()
+    data = None if draft.data is None else json.dumps(draft.data)
+    raw = draft.raw and json.dumps(draft.raw, default=str)
+    stored = database.rows(
+        "INSERT INTO rein_journal (task, step, kind, key, at, data, raw) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING seq",
+        (task, draft.step, draft.kind, draft.key, at, data, raw or None),
+    )
+    if stored and listener and draft.data is not None:
+        record = Record(task, draft.step, draft.kind, at, draft.data)
+        database.after_commit(partial(listener, record))
+    return stored[0][0] if stored else None
 
 
-def _reply_name(task: str, step: int) -> str:
-    return f"reply:{task}:{step}"
+def _select(database: Database, task: str, where: str, *values: Any) -> list[Stored]:
+    rows = database.rows(
+        "SELECT seq, step, kind, at, data, raw, key FROM rein_journal "
+        f"WHERE task = ? AND {where} ORDER BY seq",
+        (task, *values),
+    )
+    return [
+        Stored(seq, Record(task, step, kind, at, _loaded(data)), _loaded(raw), key)
+        for seq, step, kind, at, data, raw, key in rows
+    ]
 
 
-def reply_mark(reply: Json) -> str:
-    parts = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
-    return digest([reply.get(part) or None for part in parts])
+def _loaded(text: str | None) -> Json:
+    return json.loads(text) if text else {}
+
+
+def read(database: Database, task: str, after: int = 0) -> list[Stored]:
+    """Return a task's records, from the one behind the number `after`."""
+    return _select(database, task, "seq > ?", after)
+
+
+def read_redacted(database: Database, task: str) -> list[Record]:
+    """Return the records that the trace shows."""
+    rows = database.rows(
+        "SELECT step, kind, at, data FROM rein_journal WHERE task = ? AND data IS NOT NULL "
+        "ORDER BY seq",
+        (task,),
+    )
+    return [Record(task, step, kind, at, json.loads(data)) for step, kind, at, data in rows]
+
+
+def find(database: Database, task: str, key: str) -> Stored | None:
+    return next(iter(_select(database, task, "key = ?", key)), None)
+
+
+def find_result(database: Database, task: str, source: str, fingerprint: str) -> Stored | None:
+    """Return a call's final result, where its step is not known."""
+    found = _select(database, task, "key LIKE ?", f"result:{source}:{fingerprint}:%")
+    return found[-1] if found else None
+
+
+def of_kind(database: Database, task: str, kind: Kind, step: int | None = None) -> list[Stored]:
+    if step is None:
+        return _select(database, task, "kind = ?", kind)
+    return _select(database, task, "kind = ? AND step = ?", kind, step)
+
+
+def last_step(database: Database, task: str) -> int:
+    query = "SELECT coalesce(max(step), 0) FROM rein_journal WHERE task = ?"
+    return int(database.rows(query, (task,))[0][0])
+
+
+def leave_branch(database: Database, task: str, step: int) -> None:
+    """Free the keys of `step` and all later ones, so that the task can go another way from there."""
+    database.rows("UPDATE rein_journal SET key = NULL WHERE task = ? AND step >= ?", (task, step))
+
+
+def reply_key(step: int) -> str:
+    return f"reply:{step}"
+
+
+def result_key(source: str, fingerprint: str | None, step: int) -> str:
+    return f"result:{source}:{fingerprint or ''}:{step}"

@@ -5,11 +5,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self
 
 from checkrein.errors import StorageError, ThreadBusy
 from checkrein.runtime.concurrency import at_fork
-from checkrein.state.backlog import Backlog
-from checkrein.state.database import Database
+from checkrein.state.database import Database, marks
 
 SECONDS = 10.0  # how long a silent holder keeps its lease
 THREAD_NAME = "checkrein-leases"
@@ -17,75 +18,82 @@ _BATCH = 1_000  # leases that one statement renews
 
 
 class Lease:
-    """Taken on construction, or `ThreadBusy`. `on_beat` runs with each heartbeat."""
+    """A name that one holder has at a time. With no `name`, it only shows that its holder lives.
+
+    `on_beat` runs with each heartbeat, once the lease is taken.
+    """
 
     def __init__(
-        self, database: Database, name: str, on_beat: Callable[[], object] = lambda: None
+        self, database: Database, name: str = "", on_beat: Callable[[], object] = lambda: None
     ) -> None:
-        self.name = name
         self.holder = secrets.token_hex(16)
-        self.backlog = Backlog()  # of the holder, who clears it before letting go
-        self._database = database
+        self.name = name or f"\t{self.holder}"  # no thread's id holds a tab
+        self.database = database
         self.on_beat = on_beat
         self.released = False
+        self.cancelled = False  # another process has asked the holder to stop
+        self.renewed = 0.0
+
+    def take(self) -> Self:
+        """Take the lease, or raise `ThreadBusy`."""
         self.renewed = time.time()
-        if not database.rows(
-            "INSERT INTO rein_leases VALUES (?, ?, {now} + ?) ON CONFLICT (name) DO UPDATE "
-            "SET holder = excluded.holder, expires = excluded.expires "
+        if not self.database.rows(
+            "INSERT INTO rein_leases VALUES (?, ?, {now} + ?, 0) ON CONFLICT (name) DO UPDATE "
+            "SET holder = excluded.holder, expires = excluded.expires, cancelled = 0 "
             "WHERE rein_leases.expires < {now} RETURNING 1",
-            (name, self.holder, SECONDS),
+            (self.name, self.holder, SECONDS),
         ):
-            raise ThreadBusy(
-                f"Thread {name!r} is held by another run. Try again when that has stopped; "
-                f"if its process died, the thread is free within {SECONDS:g} seconds."
-            )
-        _keeper.keep(database, self)
+            raise _busy(self.name)
+        self.database.after_commit(partial(_keeper.keep, self.database, self))
+        return self
 
     def check(self) -> None:
         """Raise unless the lease is certainly still ours. Costs nothing while heartbeats land."""
-        if not self._is_fresh() and (self.released or not _renew(self._database, [self])):
+        if not self._is_fresh() and (self.released or not _renew(self.database, [self])):
             raise self.lost()
 
     async def confirm(self) -> None:
-        """`check`, for a coroutine."""
+        """Do as `check` does, from a coroutine."""
         if not self._is_fresh():
-            await self._database.threads.run(self.check)
+            await self.database.threads.run(self.check)
 
     def _is_fresh(self) -> bool:
         # By the wall clock, because the monotonic one stands still while a machine sleeps.
         return not self.released and 0 <= time.time() - self.renewed < SECONDS / 2
 
     def lost(self) -> ThreadBusy:
-        return ThreadBusy(f"This run no longer holds thread {self.name!r}, so it has stopped.")
+        return ThreadBusy("This run was taken for dead, and another goes on, so it has stopped.")
 
     def release(self) -> None:
+        if self.released:
+            return
         self.released = True
-        _keeper.drop(self._database, self)
+        _keeper.drop(self.database, self)
         with contextlib.suppress(StorageError):  # it then lapses by itself
-            self._database.rows(
-                "DELETE FROM rein_leases WHERE name = ? AND holder = ?", (self.name, self.holder)
-            )
+            self.database.rows("DELETE FROM rein_leases WHERE holder = ?", (self.holder,))
 
 
 def _renew(database: Database, leases: Sequence[Lease]) -> list[Lease]:
-    """Those that are still held.
+    """Renew leases, and return those that are still held.
 
     In a busy process, each statement and each row costs a long wait for the interpreter's lock.
-    So leases are renewed together, and only the lost ones are read back.
+    So leases are renewed together, and only the lost and cancelled ones are read back.
     """
-    asked, marks = time.time(), ", ".join("?" * len(leases))
+    asked, holders = time.time(), [each.holder for each in leases]
     database.rows(
-        f"UPDATE rein_leases SET expires = {{now}} + ? WHERE name IN ({marks}) "
-        f"AND holder IN ({marks})",
-        [SECONDS, *(each.name for each in leases), *(each.holder for each in leases)],
+        f"UPDATE rein_leases SET expires = {{now}} + ? WHERE holder IN ({marks(holders)})",
+        [SECONDS, *holders],
     )
-    lost = database.rows(
-        f"SELECT column2 FROM (VALUES {', '.join(['(?, ?)'] * len(leases))}) AS ours "
-        "WHERE NOT EXISTS (SELECT 1 FROM rein_leases WHERE name = column1 AND holder = column2)",
-        [value for each in leases for value in (each.name, each.holder)],
+    changed = dict(
+        database.rows(
+            f"SELECT column1, cancelled FROM (VALUES {', '.join(['(?)'] * len(leases))}) AS ours "
+            "LEFT JOIN rein_leases ON holder = column1 WHERE cancelled IS NULL OR cancelled = 1",
+            holders,
+        )
     )
     for each in leases:
-        each.renewed = 0.0 if (each.holder,) in lost else asked
+        each.cancelled = bool(changed.get(each.holder))
+        each.renewed = asked if each.cancelled or each.holder not in changed else 0.0
     return [each for each in leases if each.renewed]
 
 
@@ -144,4 +152,41 @@ at_fork(after_in_child=_keeper.reset)
 
 def holder_of(database: Database, name: str) -> str | None:
     query = "SELECT holder FROM rein_leases WHERE name = ? AND expires >= {now}"
+    return next((holder for (holder,) in database.rows(query, (name,))), None)
+
+
+def check_free(database: Database, name: str) -> None:
+    if holder_of(database, name):
+        raise _busy(name)
+
+
+def _busy(thread: str) -> ThreadBusy:
+    return ThreadBusy(
+        f"Thread {thread!r} is held by another run. Try again when that has stopped; "
+        f"if its process died, the thread is free within {SECONDS:g} seconds."
+    )
+
+
+def living(database: Database, holders: Sequence[str]) -> set[str]:
+    """Return those of `holders` whose lease has not lapsed."""
+    query = (
+        f"SELECT holder FROM rein_leases WHERE expires >= {{now}} AND holder IN ({marks(holders)})"
+    )
+    return {holder for (holder,) in database.rows(query, holders)} if holders else set()
+
+
+def revoke(database: Database, holder: str | None) -> bool:
+    """End a lapsed lease for good, so that a frozen holder starts nothing when it wakes.
+
+    Return whether the holder is now without one.
+    """
+    database.rows("DELETE FROM rein_leases WHERE holder = ? AND expires < {now}", (holder,))
+    return not database.rows("SELECT 1 FROM rein_leases WHERE holder = ?", (holder,))
+
+
+def ask_to_stop(database: Database, name: str) -> str | None:
+    """Tell the holder of a lease to stop, with its next heartbeat. Return who that is."""
+    query = (
+        "UPDATE rein_leases SET cancelled = 1 WHERE name = ? AND expires >= {now} RETURNING holder"
+    )
     return next((holder for (holder,) in database.rows(query, (name,))), None)

@@ -1,13 +1,15 @@
 """PostgreSQL storage, for workers on many machines. The checkpoints share its connections.
 
-Every statement commits by itself, under READ COMMITTED, and is sent once: when a connection
-breaks, nobody knows whether its statement committed, so the caller gets a `StorageError`.
+Every transaction runs under READ COMMITTED, and is sent once: when a connection breaks, nobody
+knows whether it committed, so the caller gets a `StorageError`. Every commit is durable, because a
+worker outlives a crash of the server and must not go on from what the server has forgotten.
 """
 
 import re
+import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -23,8 +25,10 @@ from psycopg.sql import SQL, Composed, Identifier
 from checkrein.errors import StorageError
 from checkrein.runtime.concurrency import Pool
 from checkrein.state.connections import Connections
-from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
-from checkrein.state.saver import AnyLoopSaver
+from checkrein.state.database import THREADS, Transactions, check_format
+from checkrein.state.migration import migrate
+from checkrein.state.saver import Saver
+from checkrein.state.tables import FORMAT
 
 _NOW = "date_part('epoch', clock_timestamp())"
 _SERIAL = "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
@@ -36,24 +40,49 @@ _HOLD = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_ses
 class PostgresDatabase:
     def __init__(self, address: str, *, create: bool = True) -> None:
         self._connections = Connections(address)
-        self.name, self.connection = self._connections.name, self._connections.one
-        self.threads = Pool(THREADS)
+        self.name, self.threads, self.closed = self._connections.name, Pool(THREADS), False
+        self._transactions, self._local = Transactions(), threading.local()
         self._locks: WeakKeyDictionary[Connection[Any], set[str]] = WeakKeyDictionary()
+        self.saver: Saver = _Saver(self)
         try:
             with self._connections.bare() as connection:
                 self._set_up(connection, create)
         except BaseException:
             self.close()
             raise
-        self.saver: BaseCheckpointSaver[Any] = _Saver(self)
 
-    def rows(self, sql: str, values: Sequence[Any] = (), *, durable: bool = False) -> list[Any]:
-        # Every commit is durable here. A worker outlives a crash of the server, and would
-        # otherwise go on from a lease or a checkpoint that the server has forgotten.
+    def connection(self) -> AbstractContextManager[Connection[Any]]:
+        """Borrow a connection, or use that of this thread's open transaction."""
+        held = getattr(self._local, "connection", None)
+        return nullcontext(held) if held else self._connections.one()
+
+    def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
         with self.connection() as connection:
             cursor = connection.execute(_translated(sql), [*map(escaped, values)])
             rows = cursor.fetchall() if cursor.rownumber is not None else []
         return [tuple(map(_unescaped, row)) for row in rows]
+
+    def transaction(self, *, durable: bool = False) -> AbstractContextManager[None]:
+        return self._transactions.joined(self._begin)
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        self._transactions.after_commit(function)
+
+    def serialise(self, name: str) -> None:
+        self.rows("SELECT pg_advisory_xact_lock(hashtextextended(?, 1))", (name,))
+
+    @contextmanager
+    def _begin(self) -> Iterator[None]:
+        with self._connections.transaction() as connection, self._using(connection):
+            yield
+
+    @contextmanager
+    def _using(self, connection: Connection[Any]) -> Iterator[None]:
+        self._local.connection = connection
+        try:
+            yield
+        finally:
+            self._local.connection = None
 
     def lock(self, name: str) -> Callable[[], object]:
         """A transaction stays open while any is held, so that a pooler keeps us on one session.
@@ -86,6 +115,7 @@ class PostgresDatabase:
         """Vacuuming and the log are the server's own business."""
 
     def close(self) -> None:
+        self.closed = True
         self._connections.close()
 
     def _set_up(self, connection: Connection[Any], create: bool) -> None:
@@ -99,9 +129,8 @@ class PostgresDatabase:
                 # holder's CREATE INDEX CONCURRENTLY.
                 if _value(holder, f"SELECT pg_try_advisory_xact_lock({_SET_UP_LOCK})"):
                     stock_saver(connection).setup()
-                    with connection.transaction():
-                        for statement in upgrades(_version(connection), _SERIAL):
-                            connection.execute(statement)
+                    with self._using(connection), self._transactions.joined(connection.transaction):
+                        migrate(self, _version(connection), _SERIAL)
                 elif time.monotonic() > give_up:
                     raise StorageError(f"{self.name} is still being set up by another process.")
                 holder.execute("COMMIT")
@@ -130,9 +159,10 @@ def _on_lock(function: str, name: str) -> Composed:
     return SQL("SELECT {}(hashtextextended({}, 0))").format(Identifier(function), name)
 
 
-@lru_cache(256)
+@lru_cache(512)
 def _translated(sql: str) -> str:
-    return sql.replace("%", "%%").replace("?", "%s").replace("{now}", _NOW)
+    sql = sql.replace("%", "%%").replace("?", "%s")
+    return sql.replace("{now}", _NOW).replace("{for_update}", "FOR UPDATE")
 
 
 # PostgreSQL's text cannot hold NUL. U+FFFF, which is no character, serves as an escape.
@@ -197,12 +227,11 @@ class _PooledSaver(BaseCheckpointSaver[str]):
     put_writes = _pooled(PostgresSaver.put_writes)
     prune = _pooled(PostgresSaver.prune)
     delete_thread = _pooled(PostgresSaver.delete_thread)
-    get_delta_channel_history = _pooled(PostgresSaver.get_delta_channel_history)
     # Read whole, because a slow reader must not keep a connection.
     list = _pooled(lambda saver, *args, **kwargs: iter([*saver.list(*args, **kwargs)]))
 
 
-class _Saver(AnyLoopSaver, _PooledSaver):
+class _Saver(Saver, _PooledSaver):
     def __init__(self, database: PostgresDatabase) -> None:
         _PooledSaver.__init__(self, database.connection)
         self.database = database

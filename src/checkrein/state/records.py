@@ -1,31 +1,48 @@
 """The kinds of record in a task's journal.
 
 `data` is what every reader of the trace sees: the program's own ids and figures, and what anyone
-else said, redacted. `raw` is exactly what was said, and only recovery and replay read it.
+else said, redacted. `raw` is exactly what was said, and only recovery and replay read it. An event
+that changes the graph's state keeps that change in `raw["update"]`, so that a checkpoint which was
+never stored can be made again.
 """
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
     ToolMessage,
-    message_to_dict,
+    messages_from_dict,
     messages_to_dict,
 )
 
 from checkrein.redaction import Redactor
 from checkrein.runtime.media import Attachment, references
 from checkrein.state.budget import Budget, Stop, Usage
-from checkrein.state.history import GIVEN, attached, receipt
+from checkrein.state.history import attached, receipt
 from checkrein.state.principal import Principal
-from checkrein.state.schema import Origin, Plan
+from checkrein.state.schema import Origin, Plan, Update
 
 Json = dict[str, Any]
-Kind = Literal["start", "model", "feedback", "approval", "call", "settle", "resume", "stop"]
+Kind = Literal[
+    "start",
+    "model",
+    "feedback",
+    "approval",
+    "call",
+    "settle",
+    "resume",
+    "stop",
+    "action",  # a move of a stored call. The trace gathers these by action
+    # The trace leaves the rest out.
+    "held",  # the calls of a reply that has to wait
+    "shown",  # what the user had read of a reply that was cut off
+    "update",  # a change to the graph's state that no other record holds
+    "host",  # what a node in the user's own graph must remember
+]
 Purpose = Literal["step", "context", "summary"]
 
 
@@ -33,12 +50,28 @@ Purpose = Literal["step", "context", "summary"]
 class Entry:
     kind: ClassVar[Kind]
     step: int
+    update: Update | None = field(default=None, kw_only=True)
 
     def data(self, redact: Redactor) -> Json:
         raise NotImplementedError
 
-    def raw(self) -> Json | None:
-        return None
+    def raw(self) -> Json:
+        return {"update": dump_update(self.update)} if self.update else {}
+
+
+def dump_message(message: BaseMessage) -> Json:
+    fields = {name: value for name, value in vars(message).items() if value or name == "content"}
+    return {"type": message.type, "data": fields}
+
+
+def dump_update(update: Update) -> Json:
+    """Return a node's update as JSON. Its key `node` names that node."""
+    return update | {"messages": [*map(dump_message, update.get("messages", ()))]}
+
+
+def load_update(raw: Json) -> Update:
+    update: Update = raw.get("update", {})
+    return update | {"messages": messages_from_dict(update.get("messages", ()))}
 
 
 def _said(redact: Redactor, **said: Any) -> Json:
@@ -51,7 +84,7 @@ def _listed(files: Sequence[Attachment], redact: Redactor) -> Json:
 
 
 @dataclass(frozen=True)
-class Brief:
+class TaskOverrides:
     """What was set for one task alone, and stays with it."""
 
     instructions: str = ""
@@ -61,7 +94,7 @@ class Brief:
         return {"instructions": self.instructions, "budget": self.budget and vars(self.budget)}
 
     @classmethod
-    def load(cls, stored: Json) -> "Brief":
+    def load(cls, stored: Json) -> "TaskOverrides":
         return cls(stored["instructions"], stored["budget"] and Budget(**stored["budget"]))
 
 
@@ -70,28 +103,24 @@ class Started(Entry):
     kind = "start"
     thread: str
     request: BaseMessage
-    earlier: int  # messages before the request
-    given: Sequence[BaseMessage]  # those that a host sent along, and so no earlier task recorded
     principal: Principal
-    choice: str | list[str]
     agent: str
     pinned: Json
-    instructions: str
-    brief: Brief
-    delegated: Json | None  # for a sub-agent's task: the parent's task, tool and source
-    outside: str | None  # the tool through which the thread has read outside content
-    expired: Sequence[str]  # the sources of earlier calls whose wait had run out by now
-    taken_up: Sequence[str]  # the sources of earlier calls with which it goes on
-    lost: Sequence[Json] = ()  # earlier calls of whose expiry or withdrawal it is the first to hear
+    overrides: TaskOverrides
+    earlier: int = 0  # messages before the request
+    given: Sequence[BaseMessage] = ()  # those that a host sent along, which no task has recorded
+    choice: str | list[str] = "auto"
+    instructions: str = ""
+    call: Json | None = None  # the tool and arguments, if the task is one call with no model
+    delegated: Json | None = None  # for a sub-agent's task: the parent's task, tool and source
 
     def data(self, redact: Redactor) -> Json:
         facts: Json = {"history": self.earlier, "choice": self.choice, "pinned": self.pinned}
-        facts |= {"agent": self.agent} if self.agent else {}
-        facts |= {"delegated": self.delegated} if self.delegated else {}
-        facts |= {"budget": vars(self.brief.budget)} if self.brief.budget else {}
-        facts |= _listed(attached(self.request), redact)
-        special = {"taken_up": [*self.taken_up], "lost": [*self.lost], "direct": bool(self._call())}
+        budget = self.overrides.budget and vars(self.overrides.budget)
+        special = {"agent": self.agent, "delegated": self.delegated, "budget": budget}
         facts |= {name: value for name, value in special.items() if value}
+        facts |= {"direct": True} if self.call else {}
+        facts |= _listed(attached(self.request), redact)
         return facts | _said(
             redact,
             thread_id=self.thread,
@@ -101,19 +130,13 @@ class Started(Entry):
         )
 
     def raw(self) -> Json:
-        return {
+        return super().raw() | {
             "request": self.request.content,
             "principal": self._principal(),
             "history": messages_to_dict(self.given),
-            "brief": self.brief.dump(),
-            "outside": self.outside,
-            "expired": self.expired,
-            "taken_up": self.taken_up,
-            "call": self._call(),
+            "brief": self.overrides.dump(),
+            "call": self.call,
         }
-
-    def _call(self) -> Any:
-        return self.request.additional_kwargs.get(GIVEN, {}).get("call")
 
     def _principal(self) -> Json:
         return {**vars(self.principal), "roles": sorted(self.principal.roles)}
@@ -156,20 +179,17 @@ class Replied(Asked):
     calls: Sequence[Json]
     repairs: Sequence[str]
     used: Usage  # by this reply
-    usage: Usage  # by the task so far
 
     def data(self, redact: Redactor) -> Json:
         tokens = {name: count for name, count in vars(self.used).items() if "tokens" in name}
-        facts = {"model": self.model, **tokens, "usage": vars(self.usage)}
+        facts = {"model": self.model, **tokens}
         said = _said(
             redact, text=self.text or None, calls=self.calls or None, repairs=self.repairs or None
         )
         return super().data(redact) | facts | said
 
     def raw(self) -> Json:
-        message = message_to_dict(self.message)
-        message["data"] = {k: v for k, v in message["data"].items() if v or k == "content"}
-        return {"purpose": self.purpose, "message": message}
+        return {"purpose": self.purpose, "message": dump_message(self.message)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,11 +219,14 @@ class Decided(Entry):
     decision: Json
     approver: str | None
     authenticated: Principal | None
+    detached: bool = False  # the task did not go on with it
+    withdrawn: bool = False  # the user who had asked took it back
 
     def data(self, redact: Redactor) -> Json:
         given, edit = self.decision, self.decision["edited_action"]
         facts = {"action": given["action_id"], "decision": given["type"]}
         who: Json = {"approver": self.approver} if self.approver else {}
+        who |= {name: True for name in ("detached", "withdrawn") if getattr(self, name)}
         who |= {"roles": sorted(self.authenticated.roles)} if self.authenticated else {}
         return facts | who | _said(redact, reason=given["message"], args=edit and edit["args"])
 
@@ -225,7 +248,7 @@ class Called(Entry):
     attempts: int
     later: str | None
     stop: Stop | None
-    usage: Usage
+    detached: bool  # it was run for a decision alone, while its task waited
 
     def data(self, redact: Redactor) -> Json:
         result, facts = self.result, receipt(self.result)
@@ -250,18 +273,13 @@ class Called(Entry):
             "size": len(result.text),
             "error": facts.get("error"),
             "stop": self.stop and self.stop.value,
-            "usage": vars(self.usage),
             **({"later": self.later} if self.later else {}),
+            **({"detached": True} if self.detached else {}),
             **_listed([each for each in files if each.id in said["result"]], redact),
         } | said
 
     def raw(self) -> Json:
-        fields = ["content", "id", "tool_call_id", "name", "status", "artifact"]
-        fields += ["response_metadata"] * bool(self.result.response_metadata)
-        message = {"type": "tool", "data": {name: getattr(self.result, name) for name in fields}}
-        # A person's rejection has no effect to protect, and a rewound pause may be approved.
-        final = not self.stop and self.gates.get("approve") != "reject"
-        return {"args": self.args, "message": message, "final": final, "origins": self.origins}
+        return {"args": self.args, "message": dump_message(self.result), "origins": self.origins}
 
 
 def _page_masked(result: ToolMessage, redact: Redactor) -> str:
@@ -295,10 +313,9 @@ class Ending:
     unverified: bool = False
     pending: Sequence[Json] = ()
     unknown_links: Sequence[str] = ()
-    direct: bool = False  # the output is a tool's result, and not of the agent's type
 
 
-CANCELLED = Ending("The run was cancelled.")
+CANCELLED = "The run was cancelled."
 
 
 @dataclass(frozen=True)
@@ -306,11 +323,10 @@ class Ended(Entry):
     kind = "stop"
     stop: Stop
     ending: Ending
-    usage: Usage
 
     def data(self, redact: Redactor) -> Json:
         end = self.ending
-        facts: Json = {"stop": self.stop.value, "usage": vars(self.usage)}
+        facts: Json = {"stop": self.stop.value}
         if end.pending:
             facts["pending"] = [
                 {**each, **_said(redact, args=each["args"], reason=each["reason"])}

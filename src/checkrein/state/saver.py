@@ -1,17 +1,53 @@
-"""Lets a synchronous checkpoint saver serve `ainvoke` too, from any event loop."""
+"""What our checkpoint saver adds to LangGraph's: it serves any loop, and trusts no clock.
+
+A checkpoint's id is drawn from its worker's clock, and the stock savers take the greatest id for
+the newest. Here the newest is the one that was stored last, and ancestors are found by their links.
+"""
 
 import random
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from operator import call
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, DeltaChannelHistory
+from langgraph.checkpoint.base import (
+    BaseCheckpointSaver,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    get_checkpoint_id,
+)
 
 from checkrein.state.database import Database
-from checkrein.state.packs import CHANNEL, Packs, delete_packs
+from checkrein.state.lease import Lease
+from checkrein.state.packs import CHANNEL, Packs
+from checkrein.state.threads import lock_thread
 
-LEASE = "__checkrein_lease"  # the key under which a run's configuration holds its lease
+SAVING = "__checkrein_saving"  # the key of a run's `Saving` in its configuration
+
+
+@dataclass(frozen=True)
+class Saving:
+    """How the checkpoints of one run are stored."""
+
+    lease: Lease | None  # a run that has lost its thread stores no more
+    # With an `address`, the graph's own checkpoints are only collected, for its runner to commit.
+    address: str | None = None
+    is_new: bool = False  # the address is known to have no checkpoint
+    collected: list[Callable[[], object]] = field(default_factory=list)
+
+
+def _own(config: RunnableConfig) -> Saving | None:
+    """Return the run's `Saving`, unless this is a graph that one of its tools has invoked."""
+    settings = config["configurable"]
+    saving: Saving | None = settings.get(SAVING)
+    return saving if saving and (saving.address, "") == _address(config) else None
+
+
+def _address(config: RunnableConfig) -> tuple[str, str]:
+    settings = config["configurable"]
+    return str(settings["thread_id"]), settings.get("checkpoint_ns", "")
 
 
 def _in_thread(name: str) -> Callable[..., Any]:
@@ -21,57 +57,89 @@ def _in_thread(name: str) -> Callable[..., Any]:
     return method
 
 
-class AnyLoopSaver(BaseCheckpointSaver[str]):
-    """Goes first among the bases. LangGraph's own async savers are tied to one loop."""
+class Saver(BaseCheckpointSaver[str]):
+    """Goes first among the bases of each database's saver."""
 
     database: Database
 
-    aget_tuple = _in_thread("get_tuple")
     adelete_thread = _in_thread("delete_thread")
     aget_delta_channel_history = _in_thread("get_delta_channel_history")
 
-    async def aput(self, config: RunnableConfig, checkpoint: Any, *args: Any) -> RunnableConfig:
-        await self._store(config, partial(self.put, config, checkpoint, *args))
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        query = "SELECT checkpoint FROM rein_heads WHERE thread = ? AND namespace = ?"
+        if not get_checkpoint_id(config) and (head := self.database.rows(query, _address(config))):
+            thread, namespace = _address(config)
+            named = {"thread_id": thread, "checkpoint_ns": namespace, "checkpoint_id": head[0][0]}
+            config = {"configurable": named}
+        return super().get_tuple(config)
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        if (saving := _own(config)) and saving.is_new:
+            return None
+        return await self.database.threads.run(self.get_tuple, config)
+
+    def put(self, config: RunnableConfig, checkpoint: Any, *args: Any) -> RunnableConfig:
+        job = partial(self._put, config, checkpoint, *args)
+        (saving.collected.append if (saving := _own(config)) else call)(job)
         address = {name: config["configurable"][name] for name in ("thread_id", "checkpoint_ns")}
         return {"configurable": address | {"checkpoint_id": checkpoint["id"]}}
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
+    ) -> None:
+        job = partial(self._put_writes, config, [*writes], task_id, task_path)
+        (saving.collected.append if (saving := _own(config)) else call)(job)
+
+    async def aput(self, config: RunnableConfig, *args: Any) -> RunnableConfig:
+        if _own(config):
+            return self.put(config, *args)
+        return await self.database.threads.run(self.put, config, *args)
 
     async def aput_writes(
         self, config: RunnableConfig, writes: Any, task_id: str, task_path: str = ""
     ) -> None:
-        await self._store(config, partial(self.put_writes, config, [*writes], task_id, task_path))
+        if _own(config):
+            return self.put_writes(config, writes, task_id, task_path)
+        return await self.database.threads.run(self.put_writes, config, writes, task_id, task_path)
 
-    async def _store(self, config: RunnableConfig, job: Callable[[], object]) -> None:
-        """The facade's own checkpoints can wait. Those of a graph that a tool invokes cannot."""
-        settings = config["configurable"]
-        lease = settings.get(LEASE)
-        if lease and (lease.name, "") == (settings["thread_id"], settings["checkpoint_ns"]):
-            lease.backlog.add(job)
-        else:
-            await self.database.threads.run(job)
+    def _put(self, config: RunnableConfig, checkpoint: Any, *args: Any) -> None:
+        with self.database.transaction():
+            self._check_holder(config)
+            self.database.rows(
+                "INSERT INTO rein_heads VALUES (?, ?, ?) "
+                "ON CONFLICT (thread, namespace) DO UPDATE SET checkpoint = excluded.checkpoint",
+                (*_address(config), checkpoint["id"]),
+            )
+            super().put(config, checkpoint, *args)
 
-    def put(self, config: RunnableConfig, *args: Any, **kwargs: Any) -> RunnableConfig:
-        """The newest id is a thread's head, so a holder that was overtaken must store no more.
+    def _put_writes(self, config: RunnableConfig, *args: Any) -> None:
+        with self.database.transaction():
+            self._check_holder(config)
+            super().put_writes(config, *args)
 
-        The id was drawn before this check, so one that passes is older than any successor's.
-        """
-        if lease := config["configurable"].get(LEASE):
-            lease.check()
-        return super().put(config, *args, **kwargs)
+    def _check_holder(self, config: RunnableConfig) -> None:
+        saving: Saving | None = config["configurable"].get(SAVING)
+        lease = saving.lease if saving and not _own(config) else None  # a runner checks just once
+        if lease and lease.database is self.database:
+            lock_thread(self.database, lease.name, lease)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        stock = partial(super().get_delta_channel_history, config=config, channels=channels)
         if [*channels] != [CHANNEL]:
-            return stock()
-        return {CHANNEL: Packs(self.database, self, config).history(lambda: stock()[CHANNEL])}
+            return BaseCheckpointSaver.get_delta_channel_history(
+                self, config=config, channels=channels
+            )
+        return {CHANNEL: Packs(self.database, self, *_address(config)).history(config)}
 
     def delete_thread(self, thread_id: str) -> None:
-        super().delete_thread(thread_id)
-        delete_packs(self.database, str(thread_id))
+        with self.database.transaction():
+            super().delete_thread(thread_id)
+            for table in ("rein_heads", "rein_packs"):
+                self.database.rows(f"DELETE FROM {table} WHERE thread = ?", (str(thread_id),))
 
     def get_next_version(self, current: str | None, channel: None) -> str:
-        """Each checkpoint holds some twenty of these, and the stock ones are three times as long.
+        """Return a short version. Each checkpoint holds some twenty of them.
 
         The random part keeps the versions of two branches of a thread apart.
         """

@@ -20,7 +20,6 @@ from langgraph.channels.delta import DeltaChannel
 from typing_extensions import TypedDict  # pydantic needs this one to give Studio a schema
 
 UNNAMED = "unnamed:"
-CALL = "call#"  # starts the level at which a tool's call stands in a checkpoint's namespace
 
 Update = dict[str, Any]  # what a node changes in the state
 Fate = Literal["keep", "shrink", "drop"]
@@ -83,15 +82,13 @@ class Task(TypedDict):
     id: str
     thread: str
     owner: str
-    request: str  # the id of the user's message
+    request: str  # the id of the message that opened it, or with which it last went on
     step: int  # replies that are in the messages; a reply lost in a crash is spent but not here
     choice: str | list[str]
     corrections: int  # unusable replies in a row
     scale: float  # reported tokens per estimated token
     today: NotRequired[str]  # fixed when the task opens, since a provider's cache is bound to it
     unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
-    briefed: NotRequired[bool]  # the journal holds instructions or a budget of its own
-    direct: NotRequired[bool]  # it is one given call, and no model is asked
     asked: NotRequired[list[str]]  # the sub-agents' actions that a chat was shown at this pause
     room: NotRequired[int]  # what is left of the window after a provider's overflow
 
@@ -128,7 +125,7 @@ class Origin(TypedDict):
 
 
 class StoredCall(TypedDict):
-    """A call or its verdict, as JSON. `tools/verdicts.py` has the types that it stands for."""
+    """A call or its verdict, as JSON. `guard/verdicts.py` has the types that it stands for."""
 
     id: str
     tool: str
@@ -136,6 +133,7 @@ class StoredCall(TypedDict):
     source: str
     ticket: NotRequired[str]
     repairs: NotRequired[list[str]]
+    over_budget: NotRequired[bool]
     gates: NotRequired[dict[str, str]]  # each gate's verdict; absent until the call is judged
     error: NotRequired[list[str]]  # code and message, when a gate refused it
     fingerprint: NotRequired[str]

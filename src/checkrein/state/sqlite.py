@@ -6,22 +6,23 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from checkrein.errors import StorageError
 from checkrein.runtime.concurrency import Pool, at_fork
-from checkrein.state.database import FORMAT, THREADS, check_format, upgrades
-from checkrein.state.saver import AnyLoopSaver
-from checkrein.state.upgrade import adopt_old_tasks
+from checkrein.state.database import THREADS, Transactions, check_format
+from checkrein.state.migration import migrate
+from checkrein.state.saver import Saver
+from checkrein.state.tables import FORMAT
 
 BUSY_SECONDS = 8.0
+_SET_UP_SECONDS = 60.0
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"
 _ADVICE = {
     "SQLITE_NOTADB": "It is not a SQLite file; check the path.",
@@ -44,31 +45,49 @@ class SqliteDatabase:
         self._connection: sqlite3.Connection | None = None
         self._contents: sqlite3.Connection | None = None  # of a private database, across a fork
         self._settings = "PRAGMA synchronous=NORMAL; PRAGMA secure_delete=ON"
-        self.threads = Pool(THREADS)
+        self.threads, self.closed = Pool(THREADS), False
+        self._transactions, self._own_locks = Transactions(), set[str]()
         if self._path:
             self._prepare_file(self._path, create)
         with _listing:
             _open.add(self)
         try:
             with self.connection() as connection:
-                connection = self._set_up(connection, create)
-                if path is not None and self._path is None:
-                    self._seal_copy()
+                self.saver: Saver = _Saver(self, connection)
+                self._set_up(connection, create)
         except BaseException:
             self.close()
             raise
-        self.saver: BaseCheckpointSaver[Any] = _Saver(self, connection)
 
-    def rows(self, sql: str, values: Sequence[Any] = (), *, durable: bool = False) -> list[Any]:
+    def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        try:
+            with self._lock:
+                connection = self._connection or self._connect()
+                return connection.execute(_translated(sql), values).fetchall()
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
+
+    def transaction(self, *, durable: bool = False) -> AbstractContextManager[None]:
+        return self._transactions.joined(partial(self._begin, durable))
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        self._transactions.after_commit(function)
+
+    def serialise(self, name: str) -> None:
+        """Do nothing, since SQLite runs one transaction at a time."""
+
+    @contextmanager
+    def _begin(self, durable: bool) -> Iterator[None]:
         with self.connection() as connection:
-            if not durable:
-                return connection.execute(sql.replace("{now}", _NOW), values).fetchall()
-            # The log is ordered, so this flush also secures every commit before it.
-            connection.execute("PRAGMA synchronous=FULL")
+            if durable:  # the log is ordered, so this flush also secures every commit before it
+                connection.execute("PRAGMA synchronous=FULL")
             try:
-                return self.rows(sql, values)
+                with connection:
+                    connection.execute("BEGIN IMMEDIATE")
+                    yield
             finally:
-                connection.execute("PRAGMA synchronous=NORMAL")
+                if durable:
+                    connection.execute("PRAGMA synchronous=NORMAL")
 
     @contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
@@ -80,7 +99,8 @@ class SqliteDatabase:
 
     def lock(self, name: str) -> Callable[[], object]:
         if self._path is None:
-            return lambda: None  # no other process can ask
+            self._own_locks.add(name)  # no other process can ask
+            return partial(self._own_locks.discard, name)
         file = FileLock(f"{self._path}-{name}.lock", mode=0o600, thread_local=False)
         try:
             file.acquire(BUSY_SECONDS)
@@ -96,13 +116,14 @@ class SqliteDatabase:
             except Timeout:
                 return True
             _unlock(file)
-        return False
+        return name in self._own_locks
 
     def scrub(self) -> None:
         # `secure_delete` blanks the pages, but their earlier versions stay in the log.
         self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
+        self.closed = True
         with _listing:
             _open.discard(self)
         with suppress(StorageError), self.connection():
@@ -149,41 +170,47 @@ class SqliteDatabase:
         elif create and not _is_writable(path):
             raise StorageError(f"{self.name} is read-only. Make it writable, or use another file.")
 
-    def _set_up(self, connection: sqlite3.Connection, create: bool) -> sqlite3.Connection:
+    def _set_up(self, connection: sqlite3.Connection, create: bool) -> None:
         check_format(version := _version(connection), self.name)
         if version == FORMAT:
-            return connection
+            return
         if not version and not create:
             raise StorageError(f"{self.name} holds no checkrein data. Check the path.")
-        if self._path and not _is_writable(self._path):  # it is read through an upgraded copy
-            self._path, self._contents, close = None, connection, self._close
-            connection = self._connect()
-            close()
-        give_up = time.monotonic() + BUSY_SECONDS
+        if not self._path or _is_writable(self._path):
+            self._migrate(connection)
+            return
+        # A read-only file is read through an upgraded copy. A change to that would be lost.
+        self._path, self._contents, close = None, connection, self._close
+        copy = self._connect()
+        close()
+        self._migrate(copy)
+        self._settings += "; PRAGMA query_only=ON"
+        copy.execute("PRAGMA query_only=ON")
+
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        give_up = time.monotonic() + _SET_UP_SECONDS
         while True:
             try:
                 SqliteSaver(connection).setup()
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    for statement in upgrades(_version(connection), "INTEGER PRIMARY KEY"):
-                        connection.execute(statement)
-                return connection
+                connection.execute("BEGIN IMMEDIATE")
+                break
             except sqlite3.OperationalError as error:
-                # Switching to WAL ignores the busy timeout when processes race on a new file.
+                # Switching to WAL ignores the busy timeout, and another's upgrade may outlast it.
                 if "locked" not in str(error) or time.monotonic() > give_up:
                     raise
                 time.sleep(0.02)
-
-    def _seal_copy(self) -> None:
-        """A change to the copy of a read-only file would seem to succeed, and be lost."""
-        adopt_old_tasks(self)
-        self._settings += "; PRAGMA query_only=ON"
-        self.rows("PRAGMA query_only=ON")
+        with self._transactions.joined(lambda: connection):
+            migrate(self, _version(connection), "INTEGER PRIMARY KEY")
 
     def _explained(self, error: sqlite3.Error) -> StorageError:
         family = "_".join(str(getattr(error, "sqlite_errorname", "")).split("_")[:2])
         message = f"{self.name} cannot be used: {error}. {_ADVICE.get(family, '')}"
         return StorageError(message.strip())
+
+
+@lru_cache(512)
+def _translated(sql: str) -> str:
+    return sql.replace("{now}", _NOW).replace("{for_update}", "")
 
 
 def _is_writable(path: Path) -> bool:
@@ -221,7 +248,12 @@ def _after_fork() -> None:
 at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 
-class _Saver(AnyLoopSaver, SqliteSaver):
+class _Saver(Saver, SqliteSaver):
+    """The stock saver on our connection, and so in our transactions.
+
+    It overrides `cursor`, and sets `conn` and `is_setup`. The package's minor version is pinned.
+    """
+
     def __init__(self, database: SqliteDatabase, connection: sqlite3.Connection) -> None:
         SqliteSaver.__init__(self, connection)
         self.database, self._connection = database, database.connection
@@ -231,9 +263,5 @@ class _Saver(AnyLoopSaver, SqliteSaver):
     def cursor(self, transaction: bool = True) -> Iterator[sqlite3.Cursor]:
         with self._connection() as connection, closing(connection.cursor()) as cursor:
             self.conn = connection
-            if not transaction:
-                yield cursor
-                return
-            with connection:
-                cursor.execute("BEGIN IMMEDIATE")
+            with self.database.transaction() if transaction else nullcontext():
                 yield cursor

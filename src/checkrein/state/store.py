@@ -1,35 +1,46 @@
-"""One task in storage: its meter, its journal and its stop."""
+"""One task in storage, as a run works on it. Each of its events is one transaction."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
 
+from checkrein.redaction import Redactor
 from checkrein.runtime.timing import Deadline
-from checkrein.state.budget import Stop
+from checkrein.state import calls, journal, tasks
+from checkrein.state.budget import WAITING, Budget, Stop, Stopped
 from checkrein.state.database import Database
-from checkrein.state.journal import Journal
+from checkrein.state.journal import Draft, Listener
 from checkrein.state.lease import Lease
 from checkrein.state.meter import Meter
 from checkrein.state.records import Ended, Ending, Entry
-from checkrein.state.tasks import find_tasks, set_stop
+from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import Thread, lock_thread
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TaskStore:
-    database: Database
-    id: str
-    thread: str
-    meter: Meter
-    journal: Journal
-    learn: Callable[[Any], None]  # shows the journal's redactor values that it must mask later
-    lease: Lease | None  # the facade holds one for the whole run, and a bare graph only to write
-    lease_name: str
-    address: str  # of its checkpoints and pins: its thread, unless it is a sub-agent's
-    place: str  # where its agent stands in a larger graph
-    reached: int  # the last step that the journal held when this process took the task up
+    """`lease` is the run's lease on the thread. Inside a larger graph, a run has none."""
+
+    def __init__(
+        self,
+        database: Database,
+        task: TaskInfo,
+        budget: Budget,
+        *,
+        redact: Redactor,
+        listener: Listener,
+        lease: Lease | None,
+        parent: "TaskStore | None",
+        reached: int,
+        shared: Thread,
+    ) -> None:
+        self.database, self.task, self.id, self.thread = database, task, task.id, task.thread_id
+        self.redact, self.lease, self._listener = redact, lease, listener
+        self.meter: Meter = Meter(database, task, budget, parent.meter if parent else None)
+        self.reached = reached  # the journal's last step when this run took the task up
+        self.shared = shared  # what the thread's row held at the last event
 
     @property
     def deadline(self) -> Deadline:
@@ -37,52 +48,77 @@ class TaskStore:
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function that uses the database."""
-        if self.lease:
-            return await self.database.threads.run(self.lease.backlog.then, function, *args)
         return await self.database.threads.run(function, *args)
 
-    async def soon(self, function: Callable[[], object]) -> None:
-        """Call it before this task next uses the database, and so before its next effect."""
-        if self.lease:
-            self.lease.backlog.add(function)
-        else:
-            await self.run(function)
+    @contextmanager
+    def event(self, *, durable: bool = False, fenced: bool = True) -> Iterator[None]:
+        """Open the transaction of one event. A `Stopped` that is raised in it still commits.
 
-    async def record(self, entry: Entry) -> None:
-        await self.run(self.journal.add, entry)
+        A run that has lost its thread gets `ThreadBusy`. Only the outcome of a write is not
+        `fenced`, because it is a fact whoever holds the thread.
+        """
+        stopped = None
+        with self.database.transaction(durable=durable):
+            self.shared = lock_thread(self.database, self.thread, self.lease if fenced else None)
+            try:
+                yield
+            except Stopped as raised:
+                stopped = raised
+        if stopped:
+            raise stopped
 
-    async def stop(self, step: int, stop: Stop, ending: Ending) -> None:
-        def store() -> None:
+    def draft(self, entry: Entry, key: str | None = None) -> Draft:
+        """Redact a record. Do this before its transaction begins."""
+        return Draft(entry.step, entry.kind, entry.data(self.redact), entry.raw(), key)
+
+    def append(self, draft: Draft, **facts: Any) -> bool:
+        """Add a record in the open transaction. Return False if its key has been used."""
+        if facts and draft.data is not None:
+            draft = replace(draft, data=draft.data | facts)
+        return journal.append(self.database, self.id, draft, self._listener) is not None
+
+    def record(self, entry: Entry, key: str | None = None) -> None:
+        """Store an event that is nothing but its record."""
+        draft = self.draft(entry, key)
+        with self.event():
+            self.append(draft)
+
+    def read_outside(self) -> str | None:
+        """Return the tool through which any task of the thread has read outside content."""
+        return lock_thread(self.database, self.thread).outside
+
+    def count_time(self) -> None:
+        with self.event():
             self.meter.add()
-            tokens = self.journal.token_details()
-            self.journal.add(Ended(step, stop, ending, replace(self.meter.usage, **tokens)))
-            set_stop(self.database, self.id, stop, self.lease, **vars(ending), tokens=tokens)
 
-        await self.run(store)
+    def reopen(self) -> None:
+        with self.event():
+            tasks.reopen(self.database, self.id)
 
-    async def restore(self, stop: Stop, ending: Ending) -> None:
-        """A stop that the journal already holds."""
+    def stop(self, ended: Ended, *before: Draft) -> None:
+        """Stop the task. The records `before` belong to the same event."""
+        draft = self.draft(ended)
+        with self.event():
+            for each in before:
+                self.append(each)
+            self.append_stop(draft, ended.stop, ended.ending)
 
-        def store() -> None:
-            [task] = find_tasks(self.database, "id = ?", self.id)
-            if (task.stop, task.ending.get("pending")) != (stop, ending.pending):
-                tokens = self.journal.token_details()
-                set_stop(self.database, self.id, stop, self.lease, **vars(ending), tokens=tokens)
+    def append_stop(self, draft: Draft, stop: Stop, ending: Ending) -> None:
+        """Stop the task in the open transaction. It stays due if its cause has just gone."""
+        self.meter.add()
+        self.append(draft, usage=vars(self.meter.usage))
+        due = False
+        if (stop in WAITING or stop == Stop.outcome_unknown) and not self.task.parent:
+            rows = calls.open_in(self.database, self.thread)
+            in_doubt = stop == Stop.outcome_unknown and any(row.in_doubt for row in rows)
+            due = not in_doubt and not calls.held_up_by(rows, self.id)
+        tasks.set_stop(self.database, self.id, stop, ending, due=due)
 
-        await self.run(store)
 
-    async def reopen(self) -> None:
-        await self.run(set_stop, self.database, self.id, None, self.lease)
-
-    @asynccontextmanager
-    async def held(self) -> AsyncIterator[Self]:
-        """This store with a lease, which writes need."""
-        if self.lease:
-            yield self
-            return
-        lease = await self.run(Lease, self.database, self.lease_name, self.meter.add)
-        try:
-            yield replace(self, lease=lease)
-            await lease.confirm()
-        finally:
-            await self.run(lease.backlog.then, lease.release)
+def end_task(database: Database, task: TaskInfo, stop: Stop, why: str, listener: Listener) -> None:
+    """Stop a task from outside, in the open transaction. `why` is our own text."""
+    ending = Ending(why)
+    data = Ended(0, stop, ending).data(Redactor()) | {"usage": vars(task.usage)}
+    draft = Draft(journal.last_step(database, task.id), "stop", data)
+    journal.append(database, task.id, draft, listener)
+    tasks.set_stop(database, task.id, stop, ending, due=False)

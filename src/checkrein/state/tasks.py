@@ -1,29 +1,26 @@
-"""Threads and their owners; tasks, and how they ended."""
+"""Tasks: how each is known, who may go on with it, and how it stopped."""
 
 import json
 import secrets
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
-from checkrein.errors import NotOwner, UsageError
-from checkrein.runtime.digests import digest
-from checkrein.state import gauges
+from checkrein.errors import UsageError
+from checkrein.state import calls
+from checkrein.state.actions import Action, Wait, pending_among, waiting_among
 from checkrein.state.budget import RESUMABLE, Stop, Usage
-from checkrein.state.database import Database
-from checkrein.state.lease import Lease
-from checkrein.state.ledger import Action
+from checkrein.state.calls import CallRow
+from checkrein.state.database import Database, marks
 from checkrein.state.principal import ANONYMOUS, Principal
-from checkrein.state.waits import OPEN, Wait, find_waits
+from checkrein.state.records import Ending, TaskOverrides
 
-SPENT = ("steps", "calls", "attempts", "seconds", "input_tokens", "output_tokens", "cost")
+SPENT = tuple(each.name for each in fields(Usage))
 _AT_ONCE = 500  # values in one statement
+_LAST_RECORD = "(SELECT coalesce(max(seq), 0) FROM rein_journal WHERE task = rein_tasks.id)"
 
-# Of a row of `rein_tasks`: it is no sub-agent's, and its thread has no newer one. The column
-# `latest` only keeps older tasks out of the indexes, since a crash can leave it set.
-LATEST = """latest = 1 AND parent IS NULL AND NOT EXISTS (SELECT 1 FROM rein_tasks AS later WHERE
-    later.thread = rein_tasks.thread AND later.seq > rein_tasks.seq AND later.parent IS NULL)"""
+# Who goes on with a task: an agent's runner, a guard with no model, or the user's own graph.
+Host = Literal["agent", "call", "graph"]
 
 
 @dataclass(frozen=True)
@@ -37,151 +34,247 @@ class TaskInfo:
     updated: float
     usage: Usage
     principal: Principal = ANONYMOUS
-    _waits: Sequence[Wait] = field(default=(), repr=False)
+
+    opening: str = field(default="", repr=False)
+    place: str = field(default="", repr=False)
+    sender: str = field(default="", repr=False)
+    parent: str | None = field(default=None, repr=False)
+    host: Host = field(default="agent", repr=False)
+    agent: str = field(default="", repr=False)
+    has_deps: bool = field(default=False, repr=False)
+    latest: bool = field(default=True, repr=False)  # its thread last opened or continued this one
+    due: bool = field(default=True, repr=False)  # nothing holds it up, so `recover` goes on with it
+    # The checkpoint lacks its records after this number. For a `call`: the model has not heard.
+    unsaved: int | None = field(default=None, repr=False)
+    overrides: TaskOverrides = field(default=TaskOverrides(), repr=False)
+    _open: Sequence[CallRow] = field(default=(), repr=False)
 
     @property
     def pending(self) -> list[Action]:
-        return [wait.action for wait in self._waits if wait.kind == "approval"]
+        return pending_among(self._open)
 
     @property
     def waiting(self) -> list[Wait]:
-        return [wait for wait in self._waits if wait.kind == "result"]
+        return waiting_among(self._open)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stop is not None and self.stop not in RESUMABLE
 
 
-def find_tasks(
-    database: Database, where: str, *values: Any, order: str = "ORDER BY seq"
-) -> list[TaskInfo]:
-    """Oldest first. `where` and `order` are our own SQL, never a caller's text."""
-    rows = database.rows(
-        f"SELECT id, thread, stop, ending, updated, owner, roles, {', '.join(SPENT)} "
-        f"FROM rein_tasks WHERE {where} {order}",
-        values,
-    )
-    tasks, waits = [], _open_waits_of(database, [row[:2] for row in rows if row[2] in RESUMABLE])
-    for task, thread, stop, stored, updated, owner, roles, *spent in rows:
-        ending = json.loads(stored or "{}")
-        usage = Usage(*spent, **ending.get("tokens", {}))
-        who = Principal.stored(owner, roles)
-        tasks.append(
-            TaskInfo(task, thread, stop and Stop(stop), ending, updated, usage, who, waits[task])
+@dataclass(frozen=True, kw_only=True)
+class NewTask:
+    """What a task is known by, and whose it is."""
+
+    thread: str
+    opening: str  # equal for two runs that are one task
+    principal: Principal
+    host: Host
+    agent: str
+    has_deps: bool
+    place: str = ""  # where its agent stands in a larger graph
+    sender: str = ""  # which of that graph's runs has sent it
+    parent: str | None = None  # the task that delegated it
+    overrides: TaskOverrides = field(default_factory=TaskOverrides)
+
+
+_PLAIN = ("opening", "place", "sender", "parent", "host", "agent", "has_deps", "latest", "due")
+_SELECT = (
+    "SELECT id, thread, stop, ending, updated, owner, roles, overrides, unsaved, "
+    f"{', '.join((*SPENT, *_PLAIN))} FROM rein_tasks"
+)
+
+
+def _select(database: Database, where: str, *values: Any, order: str = "seq") -> list[TaskInfo]:
+    rows = database.rows(f"{_SELECT} WHERE {where} ORDER BY {order}", values)
+    return [
+        TaskInfo(
+            task,
+            thread,
+            stop and Stop(stop),
+            json.loads(ending) if ending else {},
+            updated,
+            Usage(*rest[: len(SPENT)]),
+            Principal.stored(owner, roles),
+            overrides=TaskOverrides.load(json.loads(overrides)) if overrides else TaskOverrides(),
+            unsaved=unsaved,
+            **dict(zip(_PLAIN, rest[len(SPENT) :], strict=True)),
         )
-    return tasks
+        for task, thread, stop, ending, updated, owner, roles, overrides, unsaved, *rest in rows
+    ]
 
 
-def latest_tasks(
+def get(database: Database, task: str) -> TaskInfo | None:
+    return next(iter(_select(database, "id = ?", task)), None)
+
+
+def opened_by(database: Database, thread: str, opening: str) -> TaskInfo | None:
+    return next(iter(_select(database, "thread = ? AND opening = ?", thread, opening)), None)
+
+
+def of_thread(database: Database, thread: str) -> list[TaskInfo]:
+    """Return a thread's tasks, but not those of sub-agents."""
+    return _select(database, "thread = ? AND parent IS NULL", thread)
+
+
+def children(database: Database, task: str) -> list[TaskInfo]:
+    return _select(database, "parent = ?", task)
+
+
+def current(database: Database, thread: str) -> list[TaskInfo]:
+    """Return the thread's latest task, and all that are not over or that its checkpoint lacks."""
+    waits = (Stop.awaiting_approval, Stop.awaiting_result, Stop.outcome_unknown)
+    return _select(
+        database,
+        "thread = ? AND parent IS NULL AND (latest = 1 OR due = 1 OR unsaved IS NOT NULL "
+        f"OR stop IN ({marks(waits)}) OR id IN "
+        f"(SELECT task FROM rein_calls WHERE thread = ? AND status IN {calls.OPEN}))",
+        *(thread, *map(str, waits), thread),
+    )
+
+
+def due_for(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:
+    """Return the tasks that an agent should go on with. Some may still be running."""
+    where = "due = 1 AND agent = ? AND parent IS NULL AND host <> 'graph' AND updated <= {now} - ?"
+    return _select(database, where, agent, idle_for)
+
+
+def owing(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:
+    """Return an agent's tasks that have calls to carry out, or to let expire."""
+    owed = "c.status = 'approved' OR (c.status = 'retry' AND c.decided IS NOT NULL)"
+    # A reply in which an action still awaits its decision has nothing to run.
+    asked = "SELECT 1 FROM rein_calls AS p WHERE p.task = c.task AND p.step = c.step AND p.own_task = c.own_task AND p.status = 'pending'"
+    some = f"SELECT task FROM rein_calls AS c WHERE (({owed}) AND NOT EXISTS ({asked})) OR {calls.OVERDUE}"
+    return _select(
+        database, f"id IN ({some}) AND agent = ? AND updated <= {{now}} - ?", agent, idle_for
+    )
+
+
+def latest_of_threads(
     database: Database, equal: dict[str, str], limit: int | None, after: str | None, back: bool
 ) -> list[TaskInfo]:
-    """A page of those whose columns have the `equal` values, which start one of the indexes."""
+    """Return a page of those whose columns have the `equal` values, which start an index."""
     columns, values = [*equal], list[Any](equal.values())
     # The first is given as a list and sorted by, so that only its own index will do. Otherwise
     # PostgreSQL may walk through everyone's tasks, in the hope of finding a page of them soon.
-    where = [f"{c} IN (?, ?)" for c in columns[:1]] + [f"{c} = ?" for c in columns[1:]] + [LATEST]
+    where = [f"{c} IN (?, ?)" for c in columns[:1]] + [f"{c} = ?" for c in columns[1:]]
     values, order = values[:1] + values, [*columns[:1], "seq"]
     if after:
         if not (rows := database.rows("SELECT seq FROM rein_tasks WHERE id = ?", (after,))):
             raise UsageError(f"There is no task {after!r} in this storage. Start from page one.")
         where.append("seq < ?" if back else "seq > ?")
         values.append(rows[0][0])
-    by = ", ".join(column + " DESC" * back for column in order)
-    page = f"ORDER BY {by}" + (f" LIMIT {limit}" if limit else "")
-    return find_tasks(database, " AND ".join(where), *values, order=page)
+    by = ", ".join(f"{column} DESC" if back else column for column in order)
+    by += f" LIMIT {limit}" if limit else ""
+    return _select(database, " AND ".join([*where, "latest = 1"]), *values, order=by)
 
 
-def _open_waits_of(database: Database, tasks: Sequence[Sequence[str]]) -> dict[str, list[Wait]]:
-    """By task. `tasks` are pairs of an id and a thread."""
-    found: dict[str, list[Wait]] = defaultdict(list)
-    for first in range(0, len(tasks), _AT_ONCE):
-        ids, threads = zip(*tasks[first : first + _AT_ONCE], strict=True)
-        # The status is checked here, or the query might go through every tenant's inbox.
-        where = f"w.thread IN ({', '.join('?' * len(threads))})"
-        for wait in find_waits(database, where, *threads):
-            if wait.status == "open" and wait.task_id in ids:
-                found[wait.task_id].append(wait)
-    return found
+def with_calls(database: Database, tasks: Sequence[TaskInfo]) -> list[TaskInfo]:
+    """Return the tasks with their `pending` and `waiting` filled in."""
+    threads = [*{task.thread_id for task in tasks if not task.is_finished}]
+    by_task: dict[str, list[CallRow]] = {}
+    for first in range(0, len(threads), _AT_ONCE):
+        for row in calls.open_in(database, *threads[first : first + _AT_ONCE]):
+            by_task.setdefault(row.task, []).append(row)
+    return [replace(task, _open=by_task.get(task.id, ())) for task in tasks]
 
 
-def open_waits(database: Database, thread: str, task: str) -> list[Wait]:
-    return find_waits(database, f"w.thread = ? AND w.task = ? AND {OPEN}", thread, task)
-
-
-def check_owner(database: Database, thread: str, principal: Principal, *, claim: bool) -> bool:
-    """Whether the thread exists. With `claim`, a new one becomes the principal's."""
-    rows = database.rows("SELECT owner FROM rein_threads WHERE id = ?", (thread,))
-    if not rows and claim:
-        rows = database.rows(
-            "INSERT INTO rein_threads (id, owner) VALUES (?, ?) "
-            "ON CONFLICT (id) DO UPDATE SET id = excluded.id RETURNING owner",
-            (thread, principal.key),
-        )
-    if rows and rows[0][0] != principal.key:
-        raise NotOwner(
-            f"Thread {thread!r} belongs to another principal. "
-            "Pass the principal that started it, or use a new thread id. "
-            "A second person who decides an action is passed as approver."
-        )
-    return bool(rows)
-
-
-def note_outside(database: Database, thread: str, tool: str) -> None:
-    """Kept beside the messages, since a parent graph can trim those but keep what they said."""
-    query = "UPDATE rein_threads SET outside = ? WHERE id = ? AND outside IS NULL"
-    database.rows(query, (tool, thread))
-
-
-def outside_tool(database: Database, thread: str) -> str | None:
-    rows = database.rows("SELECT outside FROM rein_threads WHERE id = ?", (thread,))
-    return rows[0][0] if rows else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Opening:
-    """What a task is known by, and whose it is."""
-
-    thread: str
-    name: str
-    principal: Principal
-    attempt: str = ""
-    invocation: str = ""
-    agent: str | None = None  # the name of the agent that may recover it
-    parent: str | None = None  # the task that delegated it
-
-
-def open_task(database: Database, opening: Opening) -> str:
-    """The id of the task that `opening` names in its thread, which is made if there is none.
-
-    A crash can lose the checkpoint that named the task, and its budget and actions must still
-    count. A larger graph may send one opening several times in an `attempt` at its work, and
-    LangGraph names each `invocation` anew in the next. So the n-th stands for the n-th task.
-    """
-    thread, name, invocation = opening.thread, opening.name, opening.invocation
-    gauge = f"sent:{digest([thread, name, opening.attempt])}"
-    if invocation and (index := gauges.position(database, gauge, invocation, thread)):
-        name = f"{index}|{name}"
-    whose = (*opening.principal.columns, opening.agent, opening.parent)
-    [(task, seq)] = database.rows(
-        "INSERT INTO rein_tasks (id, thread, opening, turn, owner, tenant, roles, agent, parent, "
-        "updated) VALUES (?, ?, ?, '', ?, ?, ?, ?, ?, {now}) "
-        "ON CONFLICT (thread, opening) DO UPDATE SET turn = excluded.turn RETURNING id, seq",
-        (secrets.token_hex(16), thread, name, *whose),
+def idle_threads(database: Database, seconds: float, thread: str | None = None) -> list[str]:
+    """Return the threads in which nothing has happened for so long, and nothing is unfinished."""
+    paused = [str(each) for each in (Stop.halted, Stop.model_error, Stop.spend_cap)]
+    one = [] if thread is None else [thread]
+    rows = database.rows(
+        f"SELECT thread FROM rein_tasks AS t {'WHERE thread = ?' if one else ''} GROUP BY thread "
+        "HAVING max(updated) <= {now} - ? AND max(CASE WHEN parent IS NULL AND host <> 'graph' "
+        f"AND due = 1 OR latest = 1 AND stop IN ({marks(paused)}) THEN 1 ELSE 0 END) = 0 "
+        "AND NOT EXISTS (SELECT 1 FROM rein_calls AS c WHERE c.thread = t.thread "
+        f"AND c.status IN {calls.OPEN} AND (c.status <> 'retry' OR c.decided IS NOT NULL) "
+        f"AND (NOT {calls.OVERDUE} OR c.status = 'waiting' AND c.effect = 'write'))",
+        (*one, seconds, *paused),
     )
-    if not opening.parent:
-        older = "thread = ? AND seq < ? AND latest = 1"
-        database.rows(f"UPDATE rein_tasks SET latest = 0 WHERE {older}", (thread, seq))
-    return str(task)
+    return [found for (found,) in rows]
 
 
-def set_stop(
-    database: Database, task: str, stop: Stop | None, lease: Lease | None, **ending: Any
-) -> None:
-    """A holder that has lost its `lease` cannot overwrite what its successor stored."""
-    held = " AND EXISTS (SELECT 1 FROM rein_leases WHERE name = ? AND holder = ?)" if lease else ""
-    stored = database.rows(
-        f"UPDATE rein_tasks SET stop = ?, ending = ?, updated = {{now}} WHERE id = ?{held} "
-        "RETURNING 1",
-        (
-            *(stop and stop.value, json.dumps(ending), task),
-            *((lease.name, lease.holder) if lease else ()),
-        ),
+def create(database: Database, new: NewTask, task_id: str | None = None) -> TaskInfo:
+    """Store a task that is due to run. It becomes its thread's latest."""
+    task_id, latest = task_id or secrets.token_hex(16), new.parent is None
+    # Only our own runner leaves checkpoints out.
+    unsaved = None if new.host == "graph" else 0
+    plain = {name: getattr(new, name) for name in ("opening", "place", "sender", "parent", "host")}
+    plain |= {"agent": new.agent, "has_deps": int(new.has_deps), "latest": int(latest), "due": 1}
+    values = plain | dict(zip(("owner", "tenant", "roles"), new.principal.columns, strict=True))
+    values |= {"id": task_id, "thread": new.thread, "unsaved": unsaved}
+    if new.overrides != TaskOverrides():
+        values["overrides"] = json.dumps(new.overrides.dump())
+    if latest:
+        _clear_latest(database, new.thread)
+    [(updated,)] = database.rows(
+        f"INSERT INTO rein_tasks ({', '.join(values)}, updated) "
+        f"VALUES ({marks([*values])}, {{now}}) RETURNING updated",
+        [*values.values()],
     )
-    if lease and not stored:
-        raise lease.lost()
+    begun = (task_id, new.thread, None, dict[str, Any](), updated, Usage(), new.principal)
+    return TaskInfo(*begun, overrides=new.overrides, unsaved=unsaved, **plain)
+
+
+def _clear_latest(database: Database, thread: str) -> None:
+    # The sum keeps the planner on the thread's index.
+    database.rows("UPDATE rein_tasks SET latest = 0 WHERE thread = ? AND latest + 0 = 1", (thread,))
+
+
+def make_latest(database: Database, task: TaskInfo) -> None:
+    _clear_latest(database, task.thread_id)
+    database.rows("UPDATE rein_tasks SET latest = 1 WHERE id = ?", (task.id,))
+
+
+def set_sender(database: Database, task: str, sender: str) -> None:
+    database.rows("UPDATE rein_tasks SET sender = ? WHERE id = ?", (sender, task))
+
+
+def reopen(database: Database, task: str) -> None:
+    """Clear the stop of a task that goes on. From now until its next stop, it is due."""
+    database.rows(
+        "UPDATE rein_tasks SET stop = NULL, ending = NULL, due = 1, updated = {now} WHERE id = ?",
+        (task,),
+    )
+
+
+def adopt(database: Database, task: TaskInfo, agent: str, *, has_deps: bool) -> None:
+    """Make a task this agent's to recover, whoever began it."""
+    database.rows(
+        "UPDATE rein_tasks SET host = ?, agent = ?, has_deps = ? WHERE id = ?",
+        ("call" if task.host == "call" else "agent", agent, int(has_deps), task.id),
+    )
+
+
+def mark_unsaved(database: Database, task: str) -> None:
+    """Note that the task's records from here on are in no checkpoint, until `mark_saved`."""
+    database.rows(f"UPDATE rein_tasks SET unsaved = {_LAST_RECORD} WHERE id = ?", (task,))
+
+
+def mark_saved(database: Database, tasks: Sequence[str]) -> None:
+    if tasks:
+        database.rows(f"UPDATE rein_tasks SET unsaved = NULL WHERE id IN ({marks(tasks)})", tasks)
+
+
+def set_stop(database: Database, task: str, stop: Stop, ending: Ending, *, due: bool) -> None:
+    database.rows(
+        "UPDATE rein_tasks SET stop = ?, ending = ?, due = ?, updated = {now} WHERE id = ?",
+        (str(stop), json.dumps(vars(ending)), int(due), task),
+    )
+
+
+def set_due(database: Database, task: str, due: bool) -> None:
+    database.rows("UPDATE rein_tasks SET due = ? WHERE id = ?", (int(due), task))
+
+
+def spend(database: Database, task: str, amount: Usage) -> Usage | None:
+    """Add to what a task has spent, and return the new total. Return None if it is gone."""
+    rows = database.rows(_SPEND, (*vars(amount).values(), task))
+    return Usage(*rows[0]) if rows else None
+
+
+_SPEND = (
+    f"UPDATE rein_tasks SET {', '.join(f'{name} = {name} + ?' for name in SPENT)}, "
+    f"updated = {{now}} WHERE id = ? RETURNING {', '.join(SPENT)}"
+)

@@ -1,6 +1,5 @@
 """Moves a SQLite storage into PostgreSQL: all of it, or nothing."""
 
-import json
 import sqlite3
 from typing import Any
 
@@ -8,13 +7,13 @@ from langchain_core.runnables import RunnableConfig
 from psycopg import Connection
 
 from checkrein.errors import ThreadBusy, UsageError
-from checkrein.state import gauges
+from checkrein.state import halts
 from checkrein.state.postgres import PostgresDatabase, escaped, put_checkpoint, stock_saver
 from checkrein.state.sqlite import SqliteDatabase
 
 _TABLES = (
-    *("rein_threads", "rein_tasks", "rein_actions", "rein_trace", "rein_results"),
-    *("rein_waits", "rein_attachments", "rein_words", "rein_origins"),
+    *("rein_threads", "rein_tasks", "rein_calls", "rein_results", "rein_attachments"),
+    *("rein_words", "rein_origins", "rein_heads", "rein_packs"),
 )
 _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
 
@@ -23,8 +22,7 @@ def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, 
     """The rows copied, by table. The source is left halted, since a paused or unfinished
     thread that went on in both places would write twice."""
     with source.connection() as old:
-        old.execute("BEGIN IMMEDIATE")  # nothing starts in the source from here to its halt
-        with old:
+        with source.transaction():  # nothing starts in the source from here to its halt
             if held := source.rows("SELECT name FROM rein_leases WHERE expires >= {now}"):
                 raise ThreadBusy(
                     f"A run is using {held[0][0]!r}, so nothing was copied. Stop it, and try again."
@@ -32,10 +30,11 @@ def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, 
             with target.connection() as new, new.transaction():
                 _refuse_known_threads(old, new, target.name)
                 counts = {table: _copy_table(old, new, table) for table in _TABLES}
-                _copy_gauges(old, new)
+                counts["rein_journal"] = _copy_journal(old, new)
+                _copy_shared(old, new)
                 _copy_checkpoints(source, old, new)
-            halt = {gauges.EVERYTHING: _MOVED}
-            gauges.change(source, gauges.HALT, lambda halts, _: (halt | (halts or {}), None))
+            if halts.EVERYTHING not in halts.halts(source):
+                halts.halt(source, halts.EVERYTHING, _MOVED)
     return counts
 
 
@@ -63,19 +62,31 @@ def _load(new: Connection[Any], into: str, rows: sqlite3.Cursor) -> int:
         return cursor.rowcount
 
 
-def _copy_gauges(old: sqlite3.Connection, new: Connection[Any]) -> None:
-    """The target's own rates and breakers stand. Halts from both sides hold."""
-    insert = "INSERT INTO rein_gauges VALUES (%s, %s, %s, 1) ON CONFLICT (name) DO "
-    merge = (
-        "UPDATE SET value = (excluded.value::jsonb || rein_gauges.value::jsonb)::text, "
-        "version = rein_gauges.version + 1"
-    )
+def _copy_journal(old: sqlite3.Connection, new: Connection[Any]) -> int:
+    """Copy the journal behind the target's own. Tasks and calls name records by their numbers."""
+    [(last,)] = old.execute("SELECT coalesce(max(seq), 0) FROM rein_journal")
+    new.execute("LOCK TABLE rein_journal IN EXCLUSIVE MODE")
+    numbers = "pg_get_serial_sequence('rein_journal', 'seq')"
+    [(shift,)] = new.execute(f"SELECT nextval({numbers})").fetchall()
+    new.execute(f"SELECT setval({numbers}, %s)", [shift + last])
+    columns = "task, step, kind, key, at, data, raw"
+    rows = old.execute(f"SELECT seq + ?, {columns} FROM rein_journal", [shift])
+    threads = [escaped(thread) for (thread,) in old.execute("SELECT id FROM rein_threads")]
+    for table, column in (("rein_tasks", "unsaved"), ("rein_calls", "started")):
+        moved = f"UPDATE {table} SET {column} = {column} + %s WHERE thread = ANY(%s)"
+        new.execute(moved, [shift, threads])
+    return _load(new, f"rein_journal (seq, {columns})", rows)
+
+
+def _copy_shared(old: sqlite3.Connection, new: Connection[Any]) -> None:
+    """Copy counters and halts. Where both sides have one, the target's own stands."""
     with new.pipeline():
-        for name, thread, value in old.execute("SELECT name, thread, value FROM rein_gauges"):
-            if name == gauges.HALT:
-                value = json.dumps({k: v for k, v in json.loads(value).items() if v != _MOVED})
-            action = merge if name == gauges.HALT else "NOTHING"
-            new.execute(insert + action, [escaped(name), escaped(thread), value])
+        for row in old.execute("SELECT * FROM rein_counters"):
+            query = "INSERT INTO rein_counters VALUES (%s, %s, %s, %s, %s) ON CONFLICT DO NOTHING"
+            new.execute(query, [*map(escaped, row)])
+        for row in old.execute("SELECT * FROM rein_halts WHERE reason <> ?", [_MOVED]):
+            query = "INSERT INTO rein_halts VALUES (%s, %s) ON CONFLICT DO NOTHING"
+            new.execute(query, [*map(escaped, row)])
 
 
 def _copy_checkpoints(

@@ -1,5 +1,1 @@
-"""Declaring, judging and executing calls. Nothing here imports LangGraph.
-
-Start with `executor`. It sends each call through `gates`, to `approval` if a person must decide,
-and then to `execution`. `arguments` types what goes in, and `values` converts what comes out.
-"""
+"""Declaring a tool. `arguments` types what goes into it, and `values` converts what comes out."""

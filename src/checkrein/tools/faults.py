@@ -1,4 +1,4 @@
-"""KeyedLock a tool's exception into a stable code. Its text does not go to the model."""
+"""Turns a tool's exception into a stable code. Its text does not go to the model."""
 
 import errno
 from collections.abc import Iterator

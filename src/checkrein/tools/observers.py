@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from copy import deepcopy
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackHandler
 from langchain_core.messages import ToolMessage
@@ -13,7 +13,9 @@ from langchain_core.runnables.config import var_child_runnable_config
 from checkrein.runtime.activity import during
 from checkrein.runtime.callbacks import listeners, only, suppress_callbacks, unavoidable
 from checkrein.tools.declaration.contract import Contract
-from checkrein.tools.verdicts import Call
+
+if TYPE_CHECKING:
+    from checkrein.guard.verdicts import Call
 
 
 class Answered(Protocol):
@@ -25,7 +27,7 @@ T = TypeVar("T", bound=Answered)
 
 
 async def observed(
-    task: str, call: Call, contract: Contract | None, work: Callable[[], Awaitable[T]]
+    task: str, call: "Call", contract: Contract | None, work: Callable[[], Awaitable[T]]
 ) -> T:
     """Whatever `work` starts nests under the call, among runs and among spans."""
     with during(task, "call", call.tool):

@@ -5,6 +5,7 @@ import warnings
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Literal
 
 from langchain_core.messages import ToolMessage
 
@@ -16,11 +17,11 @@ from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
 from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name, contract_of
 from checkrein.tools.declaration.lint import duplicate_warnings
-from checkrein.tools.gates import Writes
 from checkrein.tools.limits import Service
 from checkrein.tools.search.catalog import ToolIndex
 from checkrein.tools.values import dumps
 
+Writes = Literal["off", "shadow", "ask", "allow"]
 RELEVANT = 10  # tools offered for the task's words, and again for those used or found lately
 
 
@@ -42,7 +43,7 @@ class Toolbox:
         self._direct = {name for name, c in self.contracts.items() if c.return_direct}
         self.targets: set[str] = {name for c in self.contracts.values() for name in c.targets}
         self.all_sensitive = {*self.sensitive}  # like the targets, with those of sub-agents
-        for below in (each.setup.toolbox for each in self.sub_agents.values()):
+        for below in (each.toolbox for each in self.sub_agents.values()):
             self.targets |= below.targets
             self.all_sensitive |= below.all_sensitive
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
@@ -118,18 +119,18 @@ class Toolbox:
         if not via:
             return self.contracts
         below = self.sub_agents.get(via[0][0])
-        return below.setup.toolbox.reached(via[1:]) if below else {}
+        return below.toolbox.reached(via[1:]) if below else {}
 
     def anywhere(self, name: str) -> list[Contract]:
         """The tool of this name, here or in a sub-agent. If several differ, it cannot be told."""
         found = [self.contracts[name]] if name in self.contracts else []
-        found += [c for each in self.sub_agents.values() for c in each.setup.toolbox.anywhere(name)]
+        found += [c for each in self.sub_agents.values() for c in each.toolbox.anywhere(name)]
         return found[:1] if len({*found}) == 1 else []
 
     @cached_property
     def with_sub_agents(self) -> dict[str, Contract]:
         """Every tool that a task can reach, by name. This agent's own come before a namesake."""
-        below = [each.setup.toolbox.with_sub_agents for each in self.sub_agents.values()]
+        below = [each.toolbox.with_sub_agents for each in self.sub_agents.values()]
         return dict(ChainMap(self.contracts, *below))
 
     def permitted(self, principal: Principal) -> list[str]:

@@ -5,12 +5,16 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 from checkrein.redaction import printable
 from checkrein.runtime.media import MAX_TOTAL, references
+from checkrein.state import calls, journal, tasks
+from checkrein.state.actions import Status, is_action, status_of
 from checkrein.state.attachments import read_bodies
+from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
-from checkrein.state.journal import Listener, read_journal
+from checkrein.state.journal import Listener
 from checkrein.state.journal import Record as Record
 from checkrein.state.records import Kind
 from checkrein.trace.export import json_text
@@ -22,17 +26,42 @@ log = logging.getLogger("checkrein.trace")
 observers: list[Listener] = []
 
 
+@dataclass(frozen=True)
+class ActionStory:
+    """All that has happened to one action, redacted.
+
+    Attributes:
+        id: The action's id.
+        tool: The tool's name.
+        status: Its status when the trace was read.
+        records: Each change, in order. Its `data` has the new `status` and `what` happened, and
+            may have `by` and `args`.
+    """
+
+    id: str
+    tool: str
+    status: Status
+    records: Sequence[Record]
+
+    @property
+    def args(self) -> Any:
+        """The arguments with which it last stood."""
+        return next((r.data["args"] for r in reversed(self.records) if "args" in r.data), None)
+
+
 @dataclass(frozen=True, repr=False)
 class Trace:
     """The redacted records of one task. Iterate over it to get them in order.
 
     Attributes:
         children: The traces of the sub-agents that the task called.
+        actions: The story of each of the task's actions, those of its sub-agents included.
     """
 
     task_id: str
     records: Sequence[Record]
     children: Sequence["Trace"] = ()
+    actions: Sequence[ActionStory] = ()
     _images: Mapping[str, str] = field(default_factory=dict, compare=False)  # for the page
 
     def tree(self) -> list["Trace"]:
@@ -77,11 +106,20 @@ class Trace:
         return page([self], standalone=False)
 
 
-def load_trace(database: Database, task: str) -> Trace:
-    records = [record for record, _ in read_journal(database, task, raw=False)]
-    below = database.rows("SELECT id FROM rein_tasks WHERE parent = ? ORDER BY seq", (task,))
-    children = [load_trace(database, child) for (child,) in below]
-    return Trace(task, records, children, _images(database, task, records))
+def load_trace(database: Database, task: str, rows: Sequence[CallRow] | None = None) -> Trace:
+    """Read a task's trace. `rows` are its stored calls, if the caller has them at hand."""
+    every = journal.read_redacted(database, task)
+    records, moves = [r for r in every if r.kind != "action"], dict[str, list[Record]]()
+    for record in every:
+        if record.kind == "action":
+            moves.setdefault(record.data["action"], []).append(record)
+    stories = [
+        ActionStory(row.id, row.tool, status_of(row), moves.get(row.id, []))
+        for row in (calls.of_task(database, task, "") if rows is None else rows)
+        if is_action(row)
+    ]
+    children = [load_trace(database, child.id, ()) for child in tasks.children(database, task)]
+    return Trace(task, records, children, stories, _images(database, task, records))
 
 
 def _images(database: Database, task: str, records: Sequence[Record]) -> Mapping[str, str]:
@@ -90,8 +128,8 @@ def _images(database: Database, task: str, records: Sequence[Record]) -> Mapping
         return {}
     totals = accumulate(each.size for each in images)
     shown = [each for each, total in zip(images, totals, strict=True) if total <= MAX_TOTAL]
-    threads = database.rows("SELECT thread FROM rein_tasks WHERE id = ?", (task,))
-    return read_bodies(database, threads[0][0], shown) if threads else {}
+    stored = tasks.get(database, task)
+    return read_bodies(database, stored.thread_id, shown) if stored else {}
 
 
 def announce(record: Record) -> None:

@@ -17,7 +17,7 @@ MAX_OPEN = 10_000  # an interrupted run never ends its span, so past this the ol
 _AGENT = "checkrein"
 _PLANNED = (
     *("answered", "awaiting_approval", "awaiting_result", "handoff", "refused"),
-    *("halted", "cancelled", "spend_cap"),
+    *("halted", "cancelled", "spend_cap", "superseded"),
 )
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "max_tokens")
 _OPERATIONS = {"model": "chat", "call": "execute_tool"}
@@ -90,7 +90,10 @@ class _Spans:
                 span.end()
 
     def __call__(self, record: Record) -> None:
-        if record.kind == "settle":  # an operator's act, outside any run
+        is_apart = (
+            record.kind in ("settle", "approval", "stop") and record.task_id not in self._open
+        )
+        if is_apart:  # a person's act, outside any run
             return
         root, data = self._root(record), record.data
         work = activity.current.get()
@@ -103,6 +106,10 @@ class _Spans:
         elif record.kind == "call":
             error = None if data["error"] == "pending" else data["error"]
             self._child(root, record, self._call(data), error, live.pop("span", None))
+            if data.get("detached"):  # no run is open around it, and so no stop follows
+                with self._lock:
+                    self._open.pop(record.task_id, None)
+                self._end(root.span, record.at, None)
         elif record.kind in ("approval", "feedback"):
             facts = {f"checkrein.{key}": data.get(key) for key in ("action", "decision")}
             root.span.add_event(f"checkrein.{record.kind}", _set(facts), _nanoseconds(record.at))
@@ -141,8 +148,7 @@ class _Spans:
             "checkrein.task.id": record.task_id,
             "checkrein.prompt.hash": data.get("pinned", {}).get("prompt"),
             "checkrein.direct": data.get("direct"),
-            "checkrein.taken_up": data.get("taken_up"),
-            **self._messages("input", "user", None if "taken_up" in data else data.get("request")),
+            **self._messages("input", "user", data.get("request")),
         }
         began = record.at - data.get("seconds", 0)
         span = self._tracer.start_span(

@@ -23,7 +23,7 @@ def timeline(trace: Trace, *, full: bool) -> str:
     rows = [f"task     {story.task_id}, thread {shown(opening.get('thread_id'))}, {story.began}"]
     rows.append(f"request  {shown(story.request, 1000)}")
     rows += [f"attached {shown(described(each))}" for each in story.attachments]
-    if (pinned := story.pinned) and not opening.get("direct"):
+    if "model" in (pinned := story.pinned) and not opening.get("direct"):
         model = ", ".join(f"{name} {value}" for name, value in pinned["model"].items())
         rows.append(f"model    {shown(model.removeprefix('name '))}; prompt {pinned['prompt']}")
     rows.append("\nstep       time")

@@ -1,4 +1,4 @@
-"""KeyedLock a trace into the lines and figures that the timeline and the page both show."""
+"""Turns a trace into the lines and figures that the timeline and the page both show."""
 
 import json
 from collections.abc import Iterator

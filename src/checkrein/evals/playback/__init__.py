@@ -19,13 +19,14 @@ from checkrein.evals.playback.comparing import (
     pinned_changes,
 )
 from checkrein.evals.playback.files import from_text, to_text
-from checkrein.evals.playback.player import THREAD, Player
+from checkrein.evals.playback.player import Player
 from checkrein.evals.playback.recording import Recording, Task, load_recording
+from checkrein.evals.playback.upgrade import page_of, upgraded
+from checkrein.graph.config import AgentConfig
+from checkrein.graph.delegation import AgentAsTool
 from checkrein.redaction import Redactor, printable
-from checkrein.runs.setup import Setup
 from checkrein.runtime.textfiles import read_text
 from checkrein.storage import Storage
-from checkrein.tools.values.paging import SMALL_PAGE
 from checkrein.trace.export import write_private
 
 
@@ -75,7 +76,7 @@ class Replay:
         Raises:
             CheckreinError: Redaction would change the run. Pass `redact=False` to save it as it is.
         """
-        text = to_text(self._recording, self._agent._setup.redactor() if redact else None)
+        text = to_text(self._recording, self._agent._config.guard.redactor() if redact else None)
         if redact:
             found = _replay(self._agent, from_text(text, path), self._deps).divergence
             if _place(found) != _place(self.divergence):
@@ -98,7 +99,7 @@ def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = Non
     if is_file(source):
         path = Path(source).expanduser()
         return _replay(agent, from_text(read_text(path), path), deps)
-    return _replay(agent, load_recording(agent._setup.database, str(source)), deps)
+    return _replay(agent, load_recording(agent._config.guard.database, str(source)), deps)
 
 
 def is_file(source: str | os.PathLike[str]) -> bool:
@@ -106,12 +107,13 @@ def is_file(source: str | os.PathLike[str]) -> bool:
 
 
 def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
+    recording = upgraded(recording)
     changed = {
         name: (then, now)
         for task in recording.tasks
-        for name, then, now in pinned_changes(task.pinned, agent._setup.pinned)
+        for name, then, now in pinned_changes(task.pinned, agent._config.guard.snapshot)
     }
-    divergence, played = _play_all(agent._setup, recording, agent._setup.redactor(), deps)
+    divergence, played = _play_all(agent._config, recording, agent._config.guard.redactor(), deps)
     # Masks change what fits the window, so a redacted recording's context is not compared.
     for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
         if step := context_change(then, now):
@@ -121,17 +123,18 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
 
 
 def _play_all(
-    setup: Setup, recording: Recording, redact: Redactor, deps: Any
+    config: AgentConfig, recording: Recording, redact: Redactor, deps: Any
 ) -> tuple[Divergence | None, list[Task]]:
     """Replay the thread, and then each sub-agent's task by itself."""
-    if any("page" not in task.pinned for task in recording.tasks):  # as in storage format 1
-        setup = replace(setup, page=SMALL_PAGE)
+    config = replace(config, page=page_of(recording, config.page))
     with Storage(None) as scratch:
-        divergence, played = _play(Player(setup, scratch, deps), recording, redact)
+        divergence, played = _play(Player(config, scratch, deps), recording, redact)
     for number, task in enumerate(recording.tasks, 1):
         for child in task.children:
-            if not divergence and (sub_agent := setup.toolbox.sub_agents.get(child.tool)):
-                found, _ = _play_all(sub_agent.under(setup), Recording(tasks=[child]), redact, deps)
+            sub_agent = config.toolbox.sub_agents.get(child.tool)
+            if not divergence and isinstance(sub_agent, AgentAsTool):
+                below = sub_agent.runner_for(config.guard).config
+                found, _ = _play_all(below, Recording(tasks=[child]), redact, deps)
                 what = found and f"{found.what}, in the sub-agent {child.tool}"
                 divergence = found and replace(found, task=number, what=str(what))
     return divergence, played
@@ -144,18 +147,17 @@ def _play(
     redact.learn(
         [[c.args, c.data] for task in recording.tasks for leg in task.legs for c in leg.calls]
     )
-    for number, task in enumerate(recording.tasks, 1):
-        for index, leg in enumerate(task.legs):
-            try:
-                player.play(task, leg)
-            except UsageError as error:
-                what = "a person's decision" if index else "the request"
-                step, now = task.legs[index - 1].step if index else 0, redact(str(error))
-                return Divergence(number, step, what, "accepted", printable(now)), played
-            now = load_recording(player.database, THREAD, last=True).tasks[-1]
-            played[number - 1 :] = [now]
-            if found := first_difference(number, index, task, now, redact):
-                return found, played
+    legs = [(n, t, i) for n, t in enumerate(recording.tasks, 1) for i in range(len(t.legs))]
+    for number, task, index in sorted(legs, key=lambda each: each[1].legs[each[2]].order):
+        try:
+            now = player.play(number, task, task.legs[index])
+        except UsageError as error:
+            what = "a person's decision" if index else "the request"
+            step, refusal = task.legs[index - 1].step if index else 0, redact(str(error))
+            return Divergence(number, step, what, "accepted", printable(refusal)), played
+        played[number - 1 : number] = [now]
+        if found := first_difference(number, index, task, now, redact):
+            return found, played
     return None, played
 
 

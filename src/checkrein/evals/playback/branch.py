@@ -4,23 +4,24 @@ A journal can hold a step more than once: after a crash or a rewind, when proces
 frozen process writes late. Of each step, this keeps the records that the task continued from.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from checkrein.runtime.digests import digest
 from checkrein.state.budget import RESUMABLE, Stop
-from checkrein.state.journal import Record, reply_mark
+from checkrein.state.journal import Record, Stored
 
 Entry = tuple[Record, Any]  # with its unredacted part
 
 
-def followed_branch(
-    entries: Iterable[Entry], stop: Stop | None, agreed: Callable[[int], str | None]
-) -> list[Entry]:
-    """`stop` is the task's stored stop, and `agreed` gives the mark of a step's agreed reply."""
-    branch = _Branch(stop, agreed)
-    for record, raw in entries:
-        branch.add(record, raw)
-    return branch.entries
+def followed_branch(records: Sequence[Stored], stop: Stop | None) -> list[Stored]:
+    """Return the records that the task went on from. `stop` is its stored stop."""
+    kept = {s.record.step: _mark(s.raw) for s in records if s.key and s.record.kind == "model"}
+    branch = _Branch(stop, kept.get)
+    for stored in records:
+        branch.add(stored.record, stored.raw)
+    followed = {id(record) for record, _ in branch.entries}
+    return [stored for stored in records if id(stored.record) in followed]
 
 
 class _Branch:
@@ -30,7 +31,8 @@ class _Branch:
         self._replies: dict[int, int] = {}  # by step, the reply's place in `entries`
 
     def add(self, record: Record, raw: Any) -> None:
-        if record.kind in ("resume", "settle") or record.data.get("stop") == Stop.cancelled:
+        from_outside = record.data.get("stop") in (Stop.cancelled, Stop.superseded)
+        if not record.data or record.kind in ("resume", "settle", "action") or from_outside:
             return
         asked = record.kind == "model" and record.data["purpose"] == "step"
         if asked and record.step in self._replies:
@@ -66,13 +68,22 @@ class _Branch:
         if record.kind == "call":
             ended = {old.data["source"] for old in calls if not old.data["stop"]}
             return record.step < newest or record.data["source"] in ended
-        return record.step < newest or (record.kind == "approval" and bool(calls))
+        ran = any(not old.data["stop"] for old in calls) and not self._is_paused()
+        return record.step < newest or (record.kind == "approval" and ran)
+
+    def _is_paused(self) -> bool:
+        """Return whether a call that ran, or a stop since, has left the step waiting for a person."""
+        last = next(r for r, _ in reversed(self.entries) if r.kind in ("call", "stop"))
+        return bool(last.data["stop"] == Stop.awaiting_approval)
 
     def _holds(self, record: Record) -> bool:
         """Whether the stop took effect, and nothing had removed its cause by then."""
         match stop := record.data["stop"]:
             case Stop.awaiting_approval:
                 decided = {old.data["action"] for old in self._beside(record, "approval")}
+                decided -= {
+                    c.data["action"] for c in self._beside(record, "call") if c.data["stop"] == stop
+                }
                 return decided.isdisjoint(action["id"] for action in record.data["pending"])
             case Stop.outcome_unknown:
                 calls = {old.data["source"]: old for old in self._beside(record, "call")}
@@ -86,4 +97,8 @@ class _Branch:
 
 
 def _mark(raw: Any) -> str:
-    return reply_mark(raw["message"]["data"]) if "message" in raw else ""
+    """Return a value that is equal for two records of the same reply."""
+    parts = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
+    return (
+        digest([raw["message"]["data"].get(p) or None for p in parts]) if "message" in raw else ""
+    )

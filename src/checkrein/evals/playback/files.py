@@ -20,7 +20,7 @@ from checkrein.runtime.jsondata import Place, members
 from checkrein.state.history import RECEIPT
 from checkrein.trace.export import json_text
 
-FORMAT = 1
+FORMAT = 2
 _MADE_UP = {"email": "person{}@example.com", "phone": "138{:08}"}
 _NUMBERED = re.compile(r"\[redacted:(email|phone)_([a-j]{1,8})\]")
 _LETTERS, _DIGITS = "abcdefghij", "0123456789"  # a mask holds no digits

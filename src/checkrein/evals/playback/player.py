@@ -11,35 +11,35 @@ from typing import Any
 from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
 from checkrein.errors import ToolError
-from checkrein.evals.playback.recording import Call, Leg, Task
-from checkrein.facade.driver import Driver
+from checkrein.evals.playback.recording import Call, Leg, Task, load_recording
+from checkrein.graph.config import AgentConfig
+from checkrein.graph.options import NewMessage
+from checkrein.graph.runner import GraphRunner
+from checkrein.guard import approval, writes
+from checkrein.guard.context import Job
+from checkrein.guard.decisions import Decisions, read_decisions
+from checkrein.guard.origins import USER
+from checkrein.guard.request import RunHandle, RunRequest
+from checkrein.guard.verdicts import unknown
 from checkrein.models.request import Answered, ModelFailure
-from checkrein.runs.opening import call_request, delegated_request, news_request
-from checkrein.runs.run import Caller
-from checkrein.runs.setup import Setup
 from checkrein.runtime.concurrency import run_sync
-from checkrein.state import ledger
-from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped, Usage, exhausted
+from checkrein.state import calls, journal, tasks
+from checkrein.state.actions import as_wait
+from checkrein.state.budget import RESUMABLE, Stop, Stopped, Usage, exhausted
+from checkrein.state.calls import CallRow, Cause
 from checkrein.state.caps import SpendCap
-from checkrein.state.ledger import Action, Status
+from checkrein.state.history import GIVEN
 from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
-from checkrein.state.records import Brief
-from checkrein.state.tasks import TaskInfo, check_owner, note_outside
-from checkrein.state.waits import close_wait, find_waits, open_wait
+from checkrein.state.threads import check_owner, note_outside
 from checkrein.storage import Storage
-from checkrein.tools.approval import read_decisions
 from checkrein.tools.declaration.later import Interrupted, Later
-from checkrein.tools.execution.writes import unknown
-from checkrein.tools.origins import USER
-from checkrein.tools.scope import Job
 from checkrein.tools.values import plain
-from checkrein.tools.verdicts import Judged, load
-from checkrein.tools.waits import wait_of
 from checkrein.trace.records import PASSED
 
 THREAD = "replay"
 NOT_RECORDED = "The recording holds no result for this."
+_AS_RECORDED = Cause("As recorded.")
 _LIMITS = {
     Stop.deadline: "seconds",
     Stop.max_steps: "steps",
@@ -56,62 +56,65 @@ class _PastTheEnd(BaseException):
 class Player:
     """Plays a thread's legs in order. Time passes as it was recorded, and nothing is waited for.
 
-    It is both the `ModelBackend` and the `World` of its own copy of the agent's setup.
+    It is both the model's and the tools' backend in its own copy of the agent's settings.
     """
 
-    def __init__(self, today: Setup, scratch: Storage, deps: Any) -> None:
-        self._deps = deps
-        self._usual_budget, self._storage, self.database = today.budget, scratch, scratch._database
-        setup = replace(
-            today,
-            budget=replace(today.budget, seconds=1e9),
+    def __init__(self, today: AgentConfig, scratch: Storage, deps: Any) -> None:
+        self._deps, self._usual_budget = deps, today.guard.budget
+        self._storage, self.database = scratch, scratch._database
+        self._tasks: dict[int, str] = {}  # the scratch task for each recorded one
+        config = today.with_guard(
+            budget=replace(today.guard.budget, seconds=1e9),
             open_database=lambda: self.database,
             caps=self._caps,
-            asker=self,
-            world=self,
+            backend=self,
             on_pending=None,
             listener=lambda _: None,  # these records must not pass for real work in logs and spans
-            loaded=threading.Event(),
         )
-        setup.loaded.set()
-        self._driver = Driver(setup)
+        config = replace(
+            config, backend=self, instructions=today.standing, loaded=threading.Event()
+        )
+        config.loaded.set()
+        self._graph = GraphRunner(config)
 
-    def play(self, task: Task, leg: Leg) -> None:
-        """Raises `UsageError` if today's code refuses the request or a person's decision."""
+    def play(self, number: int, task: Task, leg: Leg) -> Task:
+        """Play one leg of the thread's task `number`, and return that task as it has now run.
+
+        Raises `UsageError` if today's code refuses the request or a person's decision.
+        """
         self._leg, self._turns = leg, deque(leg.turns)
         self._calls = {call.source: call for call in leg.calls}
         self._budget = task.budget or self._usual_budget
         self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
-        principal = Principal(**vars(task.principal))
-        caller = self._caller = Caller(
-            self._driver.setup, principal, THREAD, task.choice, self._deps
-        )
+        budget = task.budget and replace(task.budget, seconds=1e9)
+        request = RunRequest(Principal(**vars(task.principal)), THREAD, self._deps, budget=budget)
+        self._handle, self._task = RunHandle(), self._tasks.get(number)
         self._storage.unhalt()
         self._halt_if_due()
         with suppress(_PastTheEnd):
-            run_sync(self._open(task, caller) if leg is task.legs[0] else self._go_on(caller))
+            run_sync(self._go_on(self._task, request) if self._task else self._open(task, request))
+        played = self._tasks.setdefault(number, tasks.of_thread(self.database, THREAD)[-1].id)
+        return load_recording(self.database, THREAD, played).tasks[0]
 
-    def _open(self, task: Task, caller: Caller) -> Coroutine[Any, Any, object]:
-        waits = find_waits(self.database, "w.thread = ?", THREAD)
-        tickets = {wait.verdict["source"]: wait.ticket for wait in waits if wait.verdict}
-        for source in tickets.keys() & task.expired:
-            self._expire(tickets[source])
+    def _open(self, task: Task, request: RunRequest) -> Coroutine[Any, Any, object]:
+        for row in calls.open_in(self.database, THREAD):
+            if row.verdict and row.verdict["source"] in task.expired:
+                calls.run_out(self.database, row.id)
         self._settle(task)
         if task.outside:
-            check_owner(self.database, THREAD, caller.principal, claim=True)
+            check_owner(self.database, THREAD, request.principal, create=True)
             note_outside(self.database, THREAD, task.outside)
-        caller.brief = Brief(task.instructions, task.budget and replace(task.budget, seconds=1e9))
-        blocks: Any = [task.request, *(each.dump() for each in task.attachments)]
-        content = blocks if task.attachments else task.request
-        request = HumanMessage(content, id=secrets.token_hex(12))
         self._recall_origins(task)
-        if task.tool:
-            request = delegated_request(task.request, str(request.id))
-        elif task.call:
-            request = call_request(task.call["tool"], task.call["args"], str(request.id))
-        elif task.taken_up:
-            request = news_request([tickets[each] for each in task.taken_up if each in tickets])
-        return self._driver.start(caller, request, messages_from_dict(task.history))
+        name = secrets.token_hex(12)
+        if task.call:
+            return self._graph.runner.call(request, self._handle, task.call, name)
+        blocks: Any = [task.request, *(each.dump() for each in task.attachments)]
+        given: Any = {GIVEN: {}} if task.tool else {}
+        message = HumanMessage(
+            blocks if task.attachments else task.request, id=name, additional_kwargs=given
+        )
+        new = NewMessage(message, messages_from_dict(task.history), task.choice, task.instructions)
+        return self._graph.start(request, self._handle, new)
 
     def _recall_origins(self, task: Task) -> None:
         """Restore the origins that other agents had seen, since each agent is replayed alone."""
@@ -122,69 +125,96 @@ class Player:
             elif each["origin"] not in (None, USER) and (task.tool or task.children):
                 index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
 
-    def _go_on(self, caller: Caller) -> Coroutine[Any, Any, object]:
-        """Resume the task.
-
-        Each waiting call gets the decision, result or expiry that was recorded.
-        """
-        task, results = self._storage.tasks(THREAD)[-1], {}
-        decisions, waiting = self._decisions(task, caller), {w.ticket: w for w in task.waiting}
-        held = map(load, self._driver.snapshot(caller).values.get("calls", ()))
-        for verdict in (each for each in held if isinstance(each, Judged)):
-            ticket, call = verdict.ticket(task.id), self._calls.get(verdict.call.source)
+    def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
+        """Resume a task. Each waiting call gets the decision, result or expiry that was recorded."""
+        runner, results = self._graph.runner, {}
+        for row in calls.open_in(self.database, THREAD):
+            call = (
+                self._calls.get(row.verdict["source"]) if row.verdict and row.task == task else None
+            )
             if call and (call.notes.get("expired") or call.gates["approve"] == "expired"):
-                self._expire(ticket)
-            elif call and ticket in waiting and (call.error != "pending" or call.later):
-                failed = call.error and waiting[ticket].answers is None
+                calls.run_out(self.database, row.id)
+            elif (
+                call
+                and row.status in ("waiting", "paused")
+                and (call.error != "pending" or call.later)
+            ):
+                failed = call.error and row.status == "waiting"
                 error = ToolError(call.error or "internal", call.message)
-                results[waiting[ticket].id] = error if failed else call.data
+                results[as_wait(row).id] = error if failed else call.data
+            elif call and self._leg.detached and row.status == "unknown":
+                calls.move(self.database, row, "retry", _AS_RECORDED, decision=True)
+        given, request = self._decisions(task, request)
+        if self._leg.detached:
+            return self._decide(given, request)
         if results:
-            return self._driver.deliver(caller, results)
-        return self._driver.resume(caller, decisions)
+            return runner.deliver(request, self._handle, results)
+        if given:
+            return runner.resume_with(request, self._handle, given)
+        return runner.resume_task(task, request, self._handle)
 
-    def _expire(self, ticket: str) -> None:
-        self.database.rows("UPDATE rein_waits SET expires = 0 WHERE ticket = ?", (ticket,))
+    async def _decide(self, given: Decisions | None, request: RunRequest) -> None:
+        """Store a decision and run its calls, each only as far as the recorded run did."""
+        runner = self._graph.runner
+        if given and self._leg.decisions[0].withdrawn:
+            [row] = calls.named(self.database, [given.decisions[0].action_id])
+            approval.withdraw(runner.config, row, given.decisions[0].message or "")
+        elif given:
+            await runner.store_decision(given, request, self._handle)
+        if self._leg.calls:
+            await runner.carry_out(request, self._handle)
 
     async def ask(self, *_: Any) -> Answered:
         return await self.database.threads.run(self._reply)
 
     async def read(self, job: Job) -> Any:
+        self._check_turn(job.context.root.id)
         return await self.database.threads.run(self._result, job)
 
-    async def write(self, job: Job, action: Action) -> Any:
-        return await self.database.threads.run(self._write, job, action)
+    async def write(self, job: Job, row: CallRow) -> Any:
+        self._check_turn(job.context.root.id)
+        return await self.database.threads.run(self._write, job, row)
 
     async def reconcile(self, *_: Any) -> None:
         """Do nothing. What reconciling found is recorded in `open_writes`."""
 
-    def _decisions(self, task: TaskInfo, caller: Caller) -> Any:
-        leg, pending, who = self._leg, task.pending, caller.principal
-        roles = [role for decision in leg.decisions for role in decision.roles]
-        caller.approver = Principal(f"not {who.id}", who.tenant, roles)
+    def _check_turn(self, task: str) -> None:
+        """Stop a run that goes on to another task's work. That has a leg of its own."""
+        if task != self._task and task in self._tasks.values():
+            raise _PastTheEnd
+
+    def _decisions(self, task: str, request: RunRequest) -> tuple[Decisions | None, RunRequest]:
+        """Return the leg's decisions, and the request with someone who may make them."""
+        made, who = self._leg.decisions, request.principal
+        stops = [stored.record.data for stored in journal.of_kind(self.database, task, "stop")]
+        asked: Any = next((stop["pending"] for stop in reversed(stops) if "pending" in stop), [])
+        pending = [action["id"] for action in asked if "delegated" not in action]
         decisions = [
             {
                 "type": decision.type,
-                "action_id": pending[decision.position].id,
+                "action_id": pending[decision.position],
                 "message": decision.message,
                 "edited_action": None if decision.args is None else {"args": decision.args},
             }
-            for decision in leg.decisions
+            for decision in made
             if decision.position < len(pending)
         ]
-        return read_decisions({"decisions": decisions}) if decisions else None
+        other = Principal(f"not {who.id}", who.tenant, [r for each in made for r in each.roles])
+        request = replace(request, approver=who if any(d.withdrawn for d in made) else other)
+        return read_decisions({"decisions": decisions}) if decisions else None, request
 
     def _settle(self, task: Task) -> None:
-        """Settle unsettled writes as they had been settled when the recorded task began."""
-        for action in self._storage.unsettled():
-            # Storage format 1 may hold a write's arguments without their defaults.
+        """Settle the writes in doubt as they had been settled when the recorded task began."""
+        for row in calls.open_in(self.database, THREAD):
+            if (row := calls.note_crash(self.database, row)).status != "unknown":
+                continue
             same = [
-                each
-                for each in task.open_writes
-                if each.tool == action.tool and action.args | each.args == action.args
+                w for w in task.open_writes if (w.tool, row.args | w.args) == (row.tool, row.args)
             ]
-            status: Status = same[-1].status if same else "not_done"
-            result = same[-1].result if same else None
-            ledger.conclude(self.database, action, status, result)
+            status: Any
+            status, result = (same[-1].status, same[-1].result) if same else ("not_done", None)
+            if status != "unknown":
+                calls.move(self.database, row, status, _AS_RECORDED, decision=True, result=result)
 
     async def _caps(self, _: Principal) -> list[SpendCap]:
         """Reach a spend cap where the recording did. Replay does not see what other tasks spent."""
@@ -195,11 +225,12 @@ class Player:
             self._storage.halt()
 
     def _reply(self) -> Answered:
+        assert self._handle.store
+        self._check_turn(self._handle.store.id)
         if not self._turns:
             self._end_as_recorded(self._leg.stop)
             raise _PastTheEnd
-        assert self._caller.run
-        turn, meter = self._turns.popleft(), self._caller.run.store.meter
+        turn, meter = self._turns.popleft(), self._handle.store.meter
         self._halt_if_due()
         if turn.seconds > self._budget.seconds and self._compared("seconds") < 0:
             raise exhausted(self._budget, "seconds")
@@ -221,7 +252,7 @@ class Player:
             raise ToolError("unavailable", NOT_RECORDED)
         allowed = contract.attempts + (contract.fallback.attempts if contract.fallback else 0)
         for _ in range(min(call.attempts, allowed)):
-            job.scope.store.meter.reserve(Usage(attempts=1))
+            job.context.store.meter.reserve(Usage(attempts=1))
             outcome.attempts += 1
         if call.attempts > allowed or ("fallback" in call.notes and not contract.fallback):
             raise ToolError("unavailable", "It had not yet succeeded by its last allowed attempt.")
@@ -246,34 +277,36 @@ class Player:
 
     def _delegated(self, job: Job, call: Call) -> None:
         """Give the parent the recorded outcome of a sub-agent, which is replayed separately."""
-        meter, outcome = job.scope.store.meter, job.outcome
-        with meter.lock:  # sub-agents that ran in parallel are replayed in parallel
-            calls, steps = call.calls - meter.usage.calls, call.steps - meter.usage.steps
-            meter.add(Usage(calls=max(0, calls), steps=max(0, steps)))
+        store, meter, outcome = job.context.store, job.context.store.meter, job.outcome
         outcome.served_by, outcome.wrote = replace(job.contract, outside=call.outside), call.wrote
-        close_wait(self.database, job.ticket, "approval")
-        if call.stop in WAITING:  # so that a later task can take it up
-            wait = wait_of(job.verdict, job.scope, "approval", "", lasting=True)
-            open_wait(self.database, replace(wait, via=[[call.tool, job.ticket]]))
-        if call.stop in RESUMABLE:
-            raise Stopped(call.stop, call.message)
+        with store.event():  # sub-agents that ran in parallel are replayed in parallel
+            asked, steps = call.calls - meter.usage.calls, call.steps - meter.usage.steps
+            meter.add(Usage(calls=max(0, asked), steps=max(0, steps)))
+            for row in calls.open_in(self.database, THREAD):
+                if row.via and row.via[0][1] == job.ticket:
+                    calls.move(self.database, row, "withdrawn", _AS_RECORDED)
+            if call.stop in RESUMABLE:  # one row stands for the sub-agent's, so that its task waits
+                row = job.context.new_row(job.verdict, job.step)
+                row = replace(
+                    row, id=secrets.token_hex(8), via=[[call.tool, job.ticket]], verdict=None
+                )
+                calls.move(self.database, row, "pending", _AS_RECORDED, approvers=["anyone"])
+                raise Stopped(call.stop, call.message)
 
-    def _write(self, job: Job, action: Action) -> Any:
-        """Give a write's recorded result, and update the scratch ledger as the real run did."""
-        known, lease = ledger.get_action(self.database, action.id) or action, job.scope.store.lease
-        assert lease
-        ledger.claim(self.database, replace(action, claims=known.claims), lease)
-        claimed = replace(action, claims=known.claims + 1)
+    def _write(self, job: Job, row: CallRow) -> Any:
+        """Give a write's recorded result, and move its row as the real run did."""
+        store = job.context.store
+        claimed = writes.claim(job, row, lambda: None)
         try:
             result = self._result(job)
         except (ToolError, Stopped) as ended:
             in_doubt = isinstance(ended, Stopped) and ended.stop == Stop.outcome_unknown
-            ledger.conclude(self.database, claimed, "unknown" if in_doubt else "not_done")
-            raise (unknown(action) if in_doubt else ended) from None
-        if isinstance(result, Interrupted):
-            ledger.conclude(self.database, claimed, "not_done")
-        elif not isinstance(result, Later):
-            ledger.conclude(self.database, claimed, "done", result)
+            writes.conclude(store, claimed, "unknown" if in_doubt else "retry", _AS_RECORDED)
+            raise (unknown(row) if in_doubt else ended) from None
+        if isinstance(result, Later):
+            writes.note_later(store, claimed, result)
+        else:
+            writes.conclude(store, claimed, "done", _AS_RECORDED, result=result)
         return result
 
     def _end_as_recorded(self, stop: Stop | None) -> None:

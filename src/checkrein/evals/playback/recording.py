@@ -5,9 +5,8 @@ crash made the agent do again.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal
 
 from langchain_core.messages import ToolMessage
@@ -16,13 +15,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from checkrein.errors import Code, UsageError
 from checkrein.evals.playback.branch import followed_branch
 from checkrein.runtime.media import Attachment, references
+from checkrein.state import calls, journal, tasks
 from checkrein.state.budget import Budget, Stop
 from checkrein.state.database import Database
 from checkrein.state.history import receipt
-from checkrein.state.journal import Record, agreed_mark, read_journal
+from checkrein.state.journal import Record, Stored
 from checkrein.state.results import whole_result
 from checkrein.state.schema import Origin
-from checkrein.state.tasks import TaskInfo, find_tasks
+from checkrein.state.tasks import TaskInfo
 
 # These notes say where a result came from, so they are recorded. Replay writes the others anew.
 _NOTES = (
@@ -82,11 +82,14 @@ class Decision(_Part):
     message: str | None = None
     args: dict[str, Any] | None = None
     roles: list[str] = []  # the approver's
+    withdrawn: bool = False  # by the user who had asked
 
 
 class Leg(_Part):
     """The part of a task from a start or a resume to the next stop. A crash leaves no `stop`."""
 
+    order: int = 0  # among all legs of its thread, since a task can go on after later ones
+    detached: bool = False  # it holds only a decision or its calls, and the task did not go on
     decisions: list[Decision] = []
     turns: list[Turn] = []
     calls: list[Call] = []
@@ -100,7 +103,7 @@ class OpenWrite(_Part):
 
     tool: str
     args: dict[str, Any]
-    status: Literal["done", "not_done", "unknown"]
+    status: Literal["done", "not_done", "retry", "unknown"]
     result: Any = None
 
 
@@ -120,7 +123,7 @@ class Task(_Part):
     instructions: str = ""  # set for this task alone, like the budget
     budget: Budget | None = None
     call: dict[str, Any] | None = None  # its tool and args, if it is one call with no model
-    taken_up: list[str] = []  # the sources of earlier calls with which it goes on
+    taken_up: list[str] = []  # only `upgrade` reads this
     expired: list[str] = []  # the sources of earlier calls whose wait had run out
     open_writes: list[OpenWrite] = []
     legs: list[Leg] = Field(min_length=1)
@@ -131,22 +134,27 @@ class Task(_Part):
 
 
 class Recording(_Part):
-    format: int = 1
+    format: int = 2
     redacted: bool = False
     tasks: list[Task] = Field(min_length=1)
 
 
-def load_recording(database: Database, thread: str, *, last: bool = False) -> Recording:
-    """Every task of the thread, or only the `last`."""
-    reader = _Reader(database, thread)
-    found = find_tasks(database, "thread = ? AND parent IS NULL", thread)
-    tasks = [task for info in (found[-1:] if last else found) if (task := reader.task(info))]
-    if not tasks:
+def load_recording(database: Database, thread: str, only: str | None = None) -> Recording:
+    """Read every task of the thread, or `only` the one with this id."""
+    found = tasks.of_thread(database, thread)
+    starts = [start.number for each in found if (start := journal.find(database, each.id, "start"))]
+    chosen = [each for each in found if only in (None, each.id)]
+    read = [task for info in chosen if (task := _Reader(database, thread, starts).task(info))]
+    if not read:
         raise UsageError(f"There is no thread {thread!r}. {database.name} was searched.")
-    for number, task in enumerate(tasks):
+    for number, task in enumerate(read):
         if task.legs[-1].stop is None:
-            _close_abandoned(task.legs[-1], tasks[number + 1 :])
-    return Recording(tasks=tasks)
+            _close_abandoned(task.legs[-1], read[number + 1 :])
+    for place, leg in enumerate(
+        sorted((leg for t in read for leg in t.legs), key=lambda leg: leg.order)
+    ):
+        leg.order = place
+    return Recording(tasks=read)
 
 
 def _close_abandoned(leg: Leg, later: list[Task]) -> None:
@@ -162,16 +170,15 @@ def _close_abandoned(leg: Leg, later: list[Task]) -> None:
 class _Reader:
     database: Database
     thread: str
+    starts: Sequence[int] = ()  # the journal's numbers for the openings of the thread's tasks
     _sources: dict[str, str] = field(default_factory=dict)  # of each action's first call
-    _concluded: set[str] = field(default_factory=set)  # actions whose result a call has given
     _pending: list[str] = field(default_factory=list)
 
     def task(self, info: TaskInfo) -> Task | None:
-        records = read_journal(self.database, info.id)
-        if not records or records[0][0].kind != "start":
+        records = journal.read(self.database, info.id)
+        if not (first := next((each for each in records if each.key == "start"), None)):
             return None  # its process died before anything was done
-        self._sources.clear()
-        start, raw = records[0]
+        start, raw = first.record, first.raw
         choice, pinned = start.data["choice"], start.data["pinned"]
         task = Task(
             request=raw["request"] if isinstance(raw["request"], str) else _text(raw["request"]),
@@ -182,30 +189,33 @@ class _Reader:
             history=raw.get("history", []),
             **raw.get("brief", {}),
             **{name: raw[name] for name in ("call", "taken_up", "expired") if name in raw},
-            open_writes=self._open_writes(info.id, start.at),
-            legs=[Leg()],
+            open_writes=self._open_writes(first) if not info.parent else [],
+            legs=[Leg(order=first.number)],
             answer=info.ending.get("output") or info.ending.get("answer"),
         )
-        agreed = partial(agreed_mark, self.database, info.id)
-        for entry in followed_branch(records[1:], info.stop, agreed):
-            self._add(task.legs, *entry)
+        for stored in followed_branch([each for each in records if each is not first], info.stop):
+            self._add(task.legs, stored)
         if asked := start.data.get("delegated"):
-            task.tool, task.outside, task.open_writes = asked["tool"], raw["outside"], []
+            task.tool, task.outside = asked["tool"], raw["outside"]
             if task.budget and info.stop == Stop.max_calls:  # other agents spent the rest
                 task.budget = replace(task.budget, calls=info.usage.calls)
-        below = find_tasks(self.database, "parent = ?", info.id)
+        below = tasks.children(self.database, info.id)
         children = (_Reader(self.database, self.thread).task(child) for child in below)
         task.children = [*filter(None, children)]
         return task
 
-    def _add(self, legs: list[Leg], record: Record, raw: Any) -> None:
-        data, leg = record.data, legs[-1]
+    def _add(self, legs: list[Leg], stored: Stored) -> None:
+        record, raw, data, leg = stored.record, stored.raw, stored.record.data, legs[-1]
         if record.kind == "approval" and data["action"] not in self._pending:
             return  # given again after a crash
         if record.kind == "stop" and data["stop"] == leg.stop:
             return  # resumed to no effect, or recorded again after a crash
-        if leg.stop:
-            legs.append(leg := Leg())
+        detached = data.get("detached", False)
+        is_apart = record.kind == "approval" or any(
+            leg.order < n < stored.number for n in self.starts
+        )
+        if leg.stop or leg.detached != detached or (detached and is_apart):
+            legs.append(leg := Leg(order=stored.number, detached=detached))
         if record.kind == "model":
             _add_turn(leg, record, raw)
         elif record.kind == "feedback" and leg.turns:
@@ -221,6 +231,7 @@ class _Reader:
                 message=raw["message"],
                 args=edit.get("args"),
                 roles=data.get("roles", []),
+                withdrawn=data.get("withdrawn", False),
             )
             leg.decisions = [*(old for old in leg.decisions if old.position != position), new]
         elif record.kind == "stop":
@@ -235,8 +246,6 @@ class _Reader:
         data, message = record.data, ToolMessage(**raw["message"]["data"])
         shown, facts, action = json.loads(message.text), receipt(message), data["action"]
         first = self._sources.setdefault(action, data["source"]) if action else data["source"]
-        if action and not data["stop"]:
-            self._concluded.add(action)
         asked = data["version"] is not None
         return Call(
             step=record.step,
@@ -260,22 +269,23 @@ class _Reader:
             stop=data["stop"],
         )
 
-    def _open_writes(self, task: str, began: float) -> list[OpenWrite]:
-        rows = self.database.rows(
-            "SELECT id, tool, args, status, result, updated FROM rein_actions WHERE thread = ? "
-            "AND status <> 'shadowed' AND task IN (SELECT id FROM rein_tasks WHERE thread = ? "
-            "AND seq < (SELECT seq FROM rein_tasks WHERE id = ?)) ORDER BY seq",
-            (self.thread, self.thread, task),
-        )
-        return [
-            OpenWrite(tool=tool, args=json.loads(args), status="unknown")
-            if status == "started" or updated > began + 0.001  # the ledger rounds to milliseconds
-            else OpenWrite(
-                tool=tool, args=json.loads(args), status=status, result=json.loads(result or "null")
-            )
-            for action, tool, args, status, result, updated in rows
-            if action not in self._concluded
-        ]
+    def _open_writes(self, start: Stored) -> list[OpenWrite]:
+        """Return the writes that had been in doubt before a task began, as they then stood."""
+        found = []
+        for row in calls.of_thread(self.database, self.thread):
+            if row.effect != "write" or not row.claims or row.task == start.record.task_id:
+                continue
+            moves = [
+                (stored.number, stored.record.data["status"])
+                for stored in journal.of_kind(self.database, row.task, "action", row.step)
+                if stored.record.data["action"] == row.id
+            ]
+            states = [status for number, status in moves if number < start.number]
+            if states and ("unknown" in states or states[-1] == "started"):
+                status: Any = states[-1] if states[-1] in ("done", "not_done", "retry") else "unknown"
+                result = row.result if status == "done" else None
+                found.append(OpenWrite(tool=row.tool, args=row.args, status=status, result=result))
+        return found
 
 
 def _add_turn(leg: Leg, record: Record, raw: Any) -> None:

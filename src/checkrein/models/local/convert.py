@@ -1,4 +1,4 @@
-"""KeyedLock safetensors into the engine's UQFF files, with one tensor in memory at a time.
+"""Turns safetensors into the engine's UQFF files, with one tensor in memory at a time.
 
 The engine's own conversion holds the whole model in 32 bits, which takes far more memory.
 """

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from checkrein.errors import UsageError
 from checkrein.runtime.digests import digest
@@ -25,6 +25,9 @@ from checkrein.tools.arguments.schemas import declares
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
 from checkrein.tools.limits import Service
+
+if TYPE_CHECKING:
+    from checkrein.guard.config import SubAgent
 
 Effect = Literal["read", "write"]
 Args = dict[str, Any]
@@ -112,7 +115,7 @@ class Contract:
     # Takes the validated values and the context; gives the result, or an awaitable of it.
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
-    sub_agent: Any = None  # set by `Agent.as_tool`; it is run in place of `function`
+    sub_agent: "SubAgent | None" = None  # set by `Agent.as_tool`; it is run in place of `function`
     injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.
     tags: Collection[str] = ()

@@ -1,0 +1,88 @@
+"""Which task a message opens. That is told by the message's id and the graph's position.
+
+LangGraph shows a position only in `checkpoint_ns` and `langgraph_path`. No other file reads them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+
+from checkrein.runtime.digests import digest
+from checkrein.runtime.langgraph import CALL
+from checkrein.state.schema import UNNAMED
+
+
+@dataclass(frozen=True)
+class GraphPosition:
+    """Where the agent's graph stands inside a larger one. By default it stands alone."""
+
+    # LangGraph's names for the levels above: `node:task id`, or n for a node's n-th subgraph.
+    parents: tuple[str, ...] = ()
+    branch: str = ""  # which of a fan-out's `Send`s this is
+    checkpoint: str = ""  # the one from which the outermost graph is running
+    retry: int = 0  # how often the parent's node has been tried before
+    remembers: bool = True  # its state holds the thread's earlier task
+    addressed: bool = False  # the caller has named the checkpoint of this graph to go on from
+    edit: bool = False  # its input is a chat client's new wording of an earlier message
+
+    @property
+    def nodes(self) -> list[str]:
+        return [parent for parent in self.parents if ":" in parent]
+
+    @property
+    def path(self) -> list[str]:
+        return [node.partition(":")[0] for node in self.nodes]
+
+    @property
+    def place(self) -> str:
+        """A name that is equal for all of a thread's tasks at this position."""
+        return "|".join(self.path) + self.branch
+
+    @property
+    def sender(self) -> str:
+        """The parent's attempt at its work, which a retry or a rewind changes, and the invocation."""
+        if not self.nodes:
+            return ""
+        calls = [node for node in self.nodes if node.startswith(CALL)]
+        invocation = "|".join([*self.nodes[:1], *filter(str.isdigit, self.parents[-1:])])
+        return f"{digest([self.checkpoint, self.retry, calls])} {invocation}"
+
+    @property
+    def hears_user(self) -> bool:
+        """Whether its requests come from the user, and not from a tool."""
+        return not any(node.startswith(CALL) for node in self.nodes)
+
+    def opening(self, messages: Sequence[BaseMessage], earlier: str | None) -> str:
+        """Equal for two runs that are one task, as after a crash, a retry or a rewind."""
+        path = self.path
+        # A call is named by its action. Any other node's id lasts only as its checkpoint does.
+        point = path if path and path[-1].startswith(CALL) else self.nodes
+        name = str(messages[-1].id)
+        if name.startswith(UNNAMED) and (self.nodes or self.remembers):
+            # A message that came with no id is known by its words, at this point of its thread.
+            name = UNNAMED + digest([point, earlier, _words(messages)])
+        # The branches of levels further in show only in what they send.
+        sent = [_words(messages)] if len(path) > 1 else []
+        return "|".join([*path, *sent]) + self.branch + name
+
+
+def levels_of(settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the levels of the node with these settings, from the outermost graph to itself."""
+    return tuple(settings.get("checkpoint_ns", "").split("|"))
+
+
+def outermost_checkpoint(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("checkpoint_map", {}).get("", ""))
+
+
+def branch_of(config: RunnableConfig) -> str:
+    """Which of a fan-out's `Send`s the node with this config is."""
+    path = config.get("metadata", {}).get("langgraph_path", ())
+    return "".join(f"[{step}]" for step in path if type(step) is int)
+
+
+def _words(messages: Sequence[BaseMessage]) -> str:
+    return digest([message.content for message in messages])

@@ -1,0 +1,296 @@
+"""`Guard`: the gates, approval and the record of actions, for tools that have no agent."""
+
+import asyncio
+import os
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
+
+from checkrein.errors import UsageError
+from checkrein.events import OutputT
+from checkrein.guard.backend import RealTools
+from checkrein.guard.config import CAPACITY, TASK_LIMIT, GuardConfig, check_writes
+from checkrein.guard.decisions import decisions_from, read_decisions
+from checkrein.guard.direct import plain_call
+from checkrein.guard.request import (
+    CallOptions,
+    ResumeOptions,
+    RunHandle,
+    RunRequest,
+    check_keywords,
+    message_id,
+    request_of,
+)
+from checkrein.guard.runner import DepsFor, Runner
+from checkrein.result import Result
+from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.state.actions import Action
+from checkrein.state.budget import Budget
+from checkrein.state.principal import ANONYMOUS, Principal
+from checkrein.storage import Storage
+from checkrein.tools.declaration.declare import Target
+from checkrein.tools.limits import Limit
+from checkrein.tools.toolbox import Toolbox, Writes
+
+T = TypeVar("T")
+Location = str | os.PathLike[str] | Storage | None
+Work = Callable[[RunHandle], Coroutine[Any, Any, T]]  # a run that has been checked, and not begun
+
+
+def blocking(work: Work[T]) -> T:
+    return run_sync(work(RunHandle()))
+
+
+async def awaited(work: Work[T]) -> T:
+    return await on_agent_loop(work(RunHandle(asyncio.get_running_loop())))
+
+
+class Operations(Generic[OutputT]):
+    """The methods that `Guard` and `Agent` have in common."""
+
+    _location: Location
+    _runner: Runner
+
+    @cached_property
+    def storage(self) -> Storage:
+        """The `Storage` that holds the threads and actions."""
+        return self._location if isinstance(self._location, Storage) else Storage(self._location)
+
+    def call(
+        self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
+    ) -> Result[Any]:
+        """Make one call through the gates, approval and the ledger, with no model.
+
+        It takes `thread_id`, `principal`, `request_id`, `deps`, `budget` and `config`.
+        """
+        return blocking(self._call(tool, args, options))
+
+    async def acall(
+        self, tool: str, args: Mapping[str, Any] | None = None, **options: Unpack[CallOptions]
+    ) -> Result[Any]:
+        return await awaited(self._call(tool, args, options))
+
+    def resume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
+        """Continue a task after a pause, a crash, a halt or a settled action.
+
+        Give `principal`, `deps` and `config` again. Send decisions and results in separate calls.
+        An old, repeated or malformed decision raises `CheckreinError` and changes nothing.
+
+        Keyword Args:
+            approve: The ids of actions to run.
+            reject: A reason for each action id, or only the ids.
+            edit: All the new arguments for each action id. They are checked, and then it runs.
+            approver: Who decided. A tool with `approvers` needs a `Principal`, and not a name.
+            results: A result or a `ToolError` for the id of each call that waits.
+        """
+        return blocking(self._resume(thread_id, options))
+
+    async def aresume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
+        return await awaited(self._resume(thread_id, options))
+
+    def decide(
+        self,
+        action_id: str,
+        *,
+        approve: bool,
+        approver: str | Principal | None = None,
+        reason: str = "",
+        edit: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        config: RunnableConfig | None = None,
+    ) -> Action:
+        """Approve or reject an action, carry it out if it is approved, and return it.
+
+        It works while the thread is busy, and asks no model. The model hears of the outcome with
+        `resume`, `recover` or the user's next message. An action stays `approved` until the other
+        actions of its reply are decided, and while its tool is halted.
+
+        Args:
+            action_id: The id of a pending action.
+            approve: `True` runs it, and `False` rejects it.
+            approver: Who decided. A tool with `approvers` needs a `Principal`, and not a name.
+            reason: It is stored with the action. The model is told the reason for a rejection.
+            edit: All the new arguments, if it is to run with others than it shows.
+            deps: What the tool and its hooks get as `ctx.deps`.
+            config: As for `run`.
+        """
+        return blocking(self._decide(action_id, approve, approver, reason, edit, deps, config))
+
+    async def adecide(
+        self,
+        action_id: str,
+        *,
+        approve: bool,
+        approver: str | Principal | None = None,
+        reason: str = "",
+        edit: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        config: RunnableConfig | None = None,
+    ) -> Action:
+        return await awaited(self._decide(action_id, approve, approver, reason, edit, deps, config))
+
+    def withdraw(
+        self, action_id: str, *, principal: Principal | None = None, reason: str = ""
+    ) -> Action:
+        """Take back an action that has not started, for the user who asked for it. Return it."""
+        return blocking(self._withdraw(action_id, principal, reason))
+
+    async def awithdraw(
+        self, action_id: str, *, principal: Principal | None = None, reason: str = ""
+    ) -> Action:
+        return await awaited(self._withdraw(action_id, principal, reason))
+
+    def cancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
+        """Stop the thread's tasks, whether they run, in any process, or wait.
+
+        A write that has started still finishes, and pending actions stay pending.
+        """
+        run_sync(self._runner.cancel(self._request(thread_id, principal)))
+
+    async def acancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
+        await on_agent_loop(self._runner.cancel(self._request(thread_id, principal)))
+
+    def recover(
+        self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
+    ) -> list[Result[OutputT]]:
+        """Carry out the approved actions, and go on with each task that nothing holds up.
+
+        Each task runs under its own principal. The results are those of the tasks that went on.
+
+        Args:
+            deps: The `deps` of all the tasks.
+            deps_for: A function, sync or async, that makes `deps` from a task's principal.
+            idle_for: Skip tasks that were accepted or worked on within so many seconds.
+        """
+        return blocking(self._recover(deps, deps_for, idle_for))
+
+    async def arecover(
+        self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
+    ) -> list[Result[OutputT]]:
+        return await awaited(self._recover(deps, deps_for, idle_for))
+
+    def close(self) -> None:
+        """Close the storage, unless you passed in an open one. A `with` block does this too."""
+        if self.storage is not self._location:
+            self.storage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self, thread_id: str, principal: Principal | None) -> RunRequest:
+        return request_of(self._runner.config.principal, str(thread_id), {"principal": principal})
+
+    def _call(
+        self, tool: str, args: Mapping[str, Any] | None, options: CallOptions
+    ) -> Work[Result[Any]]:
+        check_keywords(options, CallOptions)
+        request = request_of(self._runner.config.principal, options.get("thread_id"), options)
+        call, name = plain_call(tool, args), message_id(options)
+        return lambda handle: self._runner.call(request, handle, call, name)
+
+    def _resume(self, thread_id: str, options: ResumeOptions) -> Work[Result[Any]]:
+        check_keywords(options, ResumeOptions)
+        runner, results = self._runner, options.get("results")
+        request = request_of(runner.config.principal, str(thread_id), options)
+        given = decisions_from(*map(options.get, ("approve", "reject", "edit", "approver")))
+        if results is None and given:
+            return lambda handle: runner.resume_with(request, handle, given)
+        if results is None:
+            return lambda handle: runner.resume(request, handle)
+        if given or not isinstance(results, Mapping) or not results:
+            raise UsageError("results is a dict of results by id. Send decisions in another call.")
+        named = {str(name): results[name] for name in results}
+        return lambda handle: runner.deliver(request, handle, named)
+
+    def _decide(
+        self,
+        action: str,
+        approve: bool,
+        approver: str | Principal | None,
+        reason: str,
+        edit: Mapping[str, Any] | None,
+        deps: Any,
+        config: RunnableConfig | None,
+    ) -> Work[Action]:
+        if not isinstance(approve, bool) or (edit is not None and not approve):
+            raise UsageError("approve is True or False, and an edit goes with True.")
+        if not isinstance(action, str) or not isinstance(reason, str):
+            raise UsageError("Write decide(action.id, approve=True), with any reason as a string.")
+        kind = "edit" if edit is not None else "approve" if approve else "reject"
+        decision = {"type": kind, "action_id": action, "message": reason or None}
+        given = read_decisions(
+            {
+                "decisions": [
+                    decision | {"edited_action": None if edit is None else {"args": edit}}
+                ],
+                "approver": approver.id if isinstance(approver, Principal) else approver,
+            }
+        )
+        options = {"deps": deps, "config": config, "approver": approver}
+        request = request_of(ANONYMOUS, None, options)
+        return lambda handle: self._runner.decide(given, request, handle)
+
+    def _withdraw(self, action: str, principal: Principal | None, reason: str) -> Work[Action]:
+        request = request_of(self._runner.config.principal, None, {"principal": principal})
+        return lambda handle: self._runner.withdraw(action, request, handle, str(reason))
+
+    def _recover(
+        self, deps: Any, deps_for: DepsFor | None, idle_for: float
+    ) -> Work[list[Result[Any]]]:
+        making = deps_for or (None if deps is None else lambda _: deps)
+        return lambda handle: self._runner.recover(making, idle_for, handle.loop)
+
+
+class Guard(Operations[Any]):
+    """Tools behind the gates, with no model and no graph. One guard can serve many threads at once.
+
+    Each method that waits has an async form: `acall`, `aresume`, `adecide`, `awithdraw`, `acancel`
+    and `arecover`. The arguments mean what they do for `Agent`. Of the budget, only `calls`,
+    `attempts`, `repeats` and `seconds` count.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[Target],
+        *,
+        writes: Writes = "off",
+        storage: Location = None,
+        principal: Principal | None = None,
+        budget: Budget | None = None,
+        task_limit: Limit | None = None,
+        principal_limit: Limit | None = None,
+        redact: Callable[[str], str] | None = None,
+        unattended: bool = False,
+        on_pending: Callable[[Action], object] | None = None,
+        name: str = "",
+        capacity: int = CAPACITY,
+    ) -> None:
+        if callable(tools) or isinstance(tools, BaseTool):
+            raise UsageError("tools is a list. Put a single one in [].")
+        check_writes(writes)
+        self._location = storage
+        self._runner = Runner(
+            GuardConfig(
+                owner="Guard",
+                toolbox=Toolbox(tools or (), writes, ()),
+                name=name,
+                writes=writes,
+                budget=budget or Budget(),
+                principal=principal or ANONYMOUS,
+                task_limit=task_limit or TASK_LIMIT,
+                principal_limit=principal_limit or Limit(),
+                redact=redact,
+                unattended=unattended,
+                on_pending=on_pending,
+                capacity=capacity,
+                open_database=lambda: self.storage._database,
+                backend=RealTools(),
+            )
+        )
+        _ = self.storage  # opened last, so that a mistake creates no file

@@ -1,0 +1,133 @@
+"""A guard's settings, checked once and shared by all of its runs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial, reduce
+from typing import TYPE_CHECKING, Any, Protocol, get_args
+
+from checkrein.errors import UsageError
+from checkrein.redaction import Redactor
+from checkrein.runtime.settings import (
+    COUNT,
+    FLAG,
+    NONE,
+    TEXT,
+    check_settings,
+    function_of,
+    instance_of,
+)
+from checkrein.state.actions import Action
+from checkrein.state.budget import Budget
+from checkrein.state.caps import Caps
+from checkrein.state.database import Database
+from checkrein.state.journal import Listener
+from checkrein.state.principal import Principal
+from checkrein.tools.limits import Limit
+from checkrein.tools.toolbox import Toolbox, Writes
+from checkrein.trace.records import announce
+
+if TYPE_CHECKING:
+    from langgraph.store.base import BaseStore
+
+    from checkrein.guard.context import CallContext, Job
+    from checkrein.state.calls import CallRow
+    from checkrein.tools.declaration.contract import Contract
+
+CAPACITY = 1_000
+TASK_LIMIT = Limit(concurrency=32)
+_KINDS = {
+    "name": TEXT,
+    "unattended": FLAG,
+    "on_pending": function_of("action") | NONE,
+    "budget": instance_of(Budget),
+    "capacity": COUNT,
+    "principal": instance_of(Principal),
+    "task_limit": instance_of(Limit),
+    "principal_limit": instance_of(Limit),
+    "redact": function_of("text") | NONE,
+}
+
+
+class ToolBackend(Protocol):
+    """Where a call goes once nothing stands in its way. Replay and fault injection replace it.
+
+    Each method gives plain JSON values or a `Later`, or raises `ToolError` or `Stopped`.
+    """
+
+    async def read(self, job: "Job") -> Any: ...
+
+    async def write(self, job: "Job", row: "CallRow") -> Any:
+        """Claim the write, run it, and store its outcome."""
+
+    async def reconcile(self, row: "CallRow", contract: "Contract", context: "CallContext") -> None:
+        """Ask the tool's service what became of an unknown write, and store the answer."""
+
+
+class SubAgent(Protocol):
+    """An agent that is another's tool."""
+
+    @property
+    def toolbox(self) -> Toolbox: ...
+
+    @property
+    def redact(self) -> list[Callable[[str], str]]: ...
+
+    def under(self, parent: "GuardConfig") -> "GuardConfig":
+        """Return the settings with which it runs for this parent."""
+
+    async def serve(self, job: "Job") -> Any:
+        """Run one call to it, and return its answer."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class GuardConfig:
+    owner: str  # what an error calls the object that was given these settings
+    toolbox: Toolbox
+    name: str
+    writes: Writes
+    budget: Budget
+    principal: Principal
+    task_limit: Limit
+    principal_limit: Limit
+    redact: Callable[[str], str] | None
+    unattended: bool  # what outside content may have planted is refused, not asked about
+    on_pending: Callable[[Action], object] | None
+    capacity: int = CAPACITY
+    store: "BaseStore | None" = None  # LangGraph's, for tools that ask for it
+    caps: Caps = ()  # they bind the models of sub-agents too
+    versions: Mapping[str, Any] = field(default_factory=dict)  # of an agent's model and prompt
+
+    # The ways out of the program. Replay and evaluation make a copy with others in their place.
+    open_database: Callable[[], Database]
+    backend: ToolBackend
+    listener: Listener = field(default_factory=lambda: announce)
+
+    def __post_init__(self) -> None:
+        check_settings(self.owner, vars(self), **_KINDS)
+
+    @cached_property
+    def database(self) -> Database:
+        return self.open_database()
+
+    @cached_property
+    def snapshot(self) -> dict[str, Any]:
+        """What a trace must name for a later run to be compared with it."""
+        tools = {name: each.hash for name, each in self.toolbox.contracts.items()}
+        return {**self.versions, "tools": tools, "budget": vars(self.budget), "writes": self.writes}
+
+    @property
+    def redacting(self) -> list[Callable[[str], str]]:
+        """The user's masking functions, with those of all sub-agents."""
+        below = [hook for each in self.toolbox.sub_agents.values() for hook in each.redact]
+        return [*filter(None, [self.redact]), *below]
+
+    def redactor(self) -> Redactor:
+        """Make a run's redactor. Sub-agents share it, since a secret passes on in free text."""
+        hooks = self.redacting
+        chained = partial(reduce, lambda text, hook: hook(text), hooks)
+        return Redactor(self.toolbox.sensitive, chained if hooks else None)
+
+
+def check_writes(writes: object) -> None:
+    if writes not in get_args(Writes):
+        raise UsageError(f"writes is one of {get_args(Writes)}, not {writes!r}.")

@@ -1,0 +1,61 @@
+"""Answers the question "Is this the same write as an earlier one?". No other code decides that.
+
+The gates ask when a write is proposed, so that nobody approves it twice. The transaction that
+claims the write asks again, since other agents and processes may have written in between.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from checkrein.state.calls import CallRow
+
+_BEGUN = ("started", "waiting", "paused", "unknown", "retry")
+_NOT_BEGUN = ("pending", "approved")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    """A write that is proposed, or about to start."""
+
+    row: CallRow
+    # Other spellings of its arguments. They match where a new release has changed the fingerprint.
+    spellings: Sequence[dict[str, Any]] = ()
+    repeatable: bool = False  # its tool may run twice with the same arguments
+    meant_again: bool = False  # the model knows of an identical write, and asks all the same
+    unheard: str | None = None  # an identical write whose outcome the model has not been told
+
+
+def find_duplicate(proposal: Proposal, earlier: Sequence[CallRow]) -> CallRow | None:
+    """Return the stored call that `proposal` would repeat, or None if it is a new write."""
+    same = [row for row in earlier if _is_same(proposal, row)]
+    rules = (_is_in_doubt, _is_queued, _is_done_unnoticed)
+    return next((row for rule in rules for row in same if rule(proposal, row)), None)
+
+
+def _is_same(proposal: Proposal, row: CallRow) -> bool:
+    new = proposal.row
+    if row.id == new.id or (row.thread, row.tool, row.effect) != (new.thread, new.tool, "write"):
+        return False
+    return row.fingerprint == new.fingerprint or row.args in (new.args, *proposal.spellings)
+
+
+def _is_in_doubt(proposal: Proposal, row: CallRow) -> bool:
+    """A write that has begun and not ended takes in every repeat, in any task of its thread."""
+    side_by_side = proposal.repeatable and row.reply == proposal.row.reply
+    return row.status in _BEGUN and not side_by_side
+
+
+def _is_queued(proposal: Proposal, row: CallRow) -> bool:
+    """So does one that waits for its decision or its turn, unless this one has passed it."""
+    waits_too = proposal.row.status is not None or row.reply == proposal.row.reply
+    return row.status in _NOT_BEGUN and not (proposal.repeatable or waits_too)
+
+
+def _is_done_unnoticed(proposal: Proposal, row: CallRow) -> bool:
+    """A model that does not know of a finished write cannot mean a second one."""
+    if row.status != "done":
+        return False
+    in_this_task = row.task == proposal.row.task
+    wanted_twice = proposal.repeatable or proposal.meant_again
+    return row.id == proposal.unheard or (in_this_task and not wanted_twice)

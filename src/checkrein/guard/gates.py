@@ -1,0 +1,323 @@
+"""The gates that a call passes before it may run. Their order is the guarantee.
+
+parse → offered → schema → rules → authorise → budget → approve
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from checkrein.errors import ToolError
+from checkrein.guard.context import CallContext
+from checkrein.guard.duplicates import Proposal, find_duplicate
+from checkrein.guard.hooks import authorise, check_rule, holds, validate
+from checkrein.guard.origins import SENSITIVE
+from checkrein.guard.verdicts import (
+    Awaiting,
+    Call,
+    Intent,
+    Ready,
+    Refused,
+    Verdict,
+    as_stored,
+    awaiting,
+    refused,
+    still_waiting,
+)
+from checkrein.redaction import hidden_in
+from checkrein.runtime.digests import digest
+from checkrein.state import calls
+from checkrein.state.budget import Stop, Stopped, exhausted
+from checkrein.state.calls import CallRow
+from checkrein.state.history import History
+from checkrein.state.threads import note_outside
+from checkrein.tools.arguments import Values, fingerprint
+from checkrein.tools.declaration.contract import Contract
+
+LATER = "later"  # what a gate says that is passed again once the writes before the call have run
+
+
+async def judge(
+    context: CallContext,
+    asked: Sequence[Call],
+    step: int,
+    offered: Collection[str],
+    history: History,
+    *,
+    joins: bool = False,
+) -> list[Verdict]:
+    """Return a verdict for each call of one reply. `history` ends with that reply.
+
+    With `joins`, a duplicate of a pending write waits for that write's decision, and is not refused.
+    """
+    store, toolbox = context.store, context.config.toolbox
+    outside = [*history.outside, *(tool for tool in history.foreign if tool in toolbox.outside)]
+    if outside and context.writing:  # a sub-agent knows the thread's mark, and not its messages
+        await store.run(note_outside, store.database, store.thread, outside[0])
+    if context.origins.tracked:
+        await store.run(context.origins.note, history.messages)
+    stored: dict[str, CallRow] = {}
+    if step <= store.reached:  # a crash or a rewind has brought this reply back
+        rows = await store.run(
+            calls.of_step, store.database, context.root.id, context.root_step(step)
+        )
+        stored = {row.request: row for row in rows if row.reply == (store.id, step)}
+    gates = Gates(context, step, offered, history, outside, joins)
+    return [await gates.judge(call, stored.get(call.request)) for call in asked]
+
+
+class Gates:
+    """Judges the calls of one reply, in order."""
+
+    def __init__(
+        self,
+        context: CallContext,
+        step: int,
+        offered: Collection[str],
+        history: History,
+        outside: Sequence[str],
+        joins: bool,
+    ) -> None:
+        self._context, self._step, self._offered = context, step, offered
+        self._history, self._outside, self._joins = history, outside, joins
+        # What the task's progress will be if the calls so far succeed.
+        before = history.task
+        self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
+        self._attempts_left = context.store.meter.left("attempts")
+        self._after_write = False
+
+    async def judge(self, call: Call, row: CallRow | None) -> Verdict:
+        """A call that already has a `row` keeps the verdict that was stored with it."""
+        if row and row.verdict:
+            verdict = as_stored(call, row)
+            self._planned.asked[row.fingerprint] += 1
+            if verdict.intent:
+                self._planned.note_write(row.fingerprint, row.id)
+        else:
+            verdict = self._within_attempts(await self._pass(call))
+        self._after_write |= verdict.intent is not None
+        return verdict
+
+    async def _pass(self, call: Call) -> Verdict:
+        context, gates, key, doubt = self._context, dict[str, str](), None, None
+        try:
+            with _gate("parse", gates):
+                if call.problem:
+                    raise ToolError("invalid_arguments", call.problem)
+                key = fingerprint(call.tool, call.args)
+            with _gate("offered", gates):
+                contract = self._on_offer(call.tool)
+            with _gate("schema", gates):
+                values = await validate(contract, call.args, context)
+                key = values.fingerprint
+            if not call.over_budget:
+                doubt = await self._check(contract, values, gates)
+        except ToolError as error:
+            stop, _ = self._count(call, key)  # a refused request counts too
+            refusal = ToolError("budget_exhausted", stop.detail) if stop else error
+            return Refused(call=call, gates=gates, fingerprint=key, error=refusal, stop=stop)
+        stop, notes = self._count(call, key)
+        if stop:
+            return _out_of_budget(Ready(call=call, gates=gates, fingerprint=key), stop)
+        gates |= {"budget": "pass", "approve": "pass"}
+        context.validated[call.id] = values
+        made = None if values.args == call.args else values.args
+        ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
+        if contract.targets:
+            origins = await context.store.run(context.origins.trace, contract, call.args, values)
+            ready = replace(ready, origins=origins)
+        plan = self._plan_write if contract.effect == "write" else self._plan_read
+        verdict = await plan(ready, contract, values)
+        if doubt and isinstance(verdict, Awaiting):  # nobody is asked about what is refused now
+            when = "This was checked before the earlier writes of this reply ran."
+            gates = {name: doubt.code if said == LATER else said for name, said in gates.items()}
+            refusal = ToolError(doubt.code, f"{doubt.message} {when}")
+            return Refused(call=call, gates=gates, fingerprint=key, error=refusal)
+        return verdict
+
+    def _on_offer(self, name: str) -> Contract:
+        contracts, offered = self._context.contracts, self._offered
+        if name in offered and name in contracts:
+            return contracts[name]
+        choices = f"Tools on offer: {', '.join(offered)}." if offered else "Use no tool."
+        if name in contracts:
+            raise ToolError("forbidden", f"{name} is not on offer. {choices}")
+        raise ToolError("unknown_tool", f"There is no tool {name[:80]!r}. {choices}")
+
+    async def _check(
+        self, contract: Contract, values: Values, gates: dict[str, str]
+    ) -> ToolError | None:
+        """Run the user's checks. Return a refusal that an earlier write of the reply may yet lift."""
+        try:
+            await check_in_turn(contract, values, self._context, gates)
+        except ToolError as error:
+            if not self._after_write or error.code == "internal":
+                raise
+            gates |= {name: LATER for name in ("rules", "authorise") if gates.get(name) != "pass"}
+            return error
+        return None
+
+    def _count(self, call: Call, key: str | None) -> tuple[Stopped | None, Any]:
+        """Return the stop that this request runs into, and notes that warn the model of one."""
+        budget, contract = self._context.budget, self._context.contracts.get(call.tool)
+        if call.over_budget:
+            return exhausted(budget, "calls"), {}
+        if key is None:
+            return None, {}
+        self._planned.asked[key] += 1
+        limit = (contract and contract.repeats) or budget.repeats
+        return count_repeat(call.tool, self._planned.asked[key], limit)
+
+    def _within_attempts(self, verdict: Verdict) -> Verdict:
+        """Refuse to ask a person about a call for which the budget has no attempt left."""
+        toolbox, tool = self._context.config.toolbox, verdict.call.tool
+        if isinstance(verdict, Refused) or tool in toolbox.control or tool in toolbox.sub_agents:
+            return verdict
+        self._attempts_left -= 1
+        if isinstance(verdict, Awaiting) and self._attempts_left < 0:
+            stop = exhausted(self._context.budget, "attempts")
+            gates = {name: said for name, said in verdict.gates.items() if name != "approve"}
+            return _out_of_budget(replace(verdict, intent=None, gates=gates), stop)
+        return verdict
+
+    async def _plan_read(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
+        """A read can carry data out too, as in the URL that it fetches."""
+        if not contract.targets or not (
+            risk := await self._injection_risk(ready, contract, values)
+        ):
+            return ready
+        if self._context.config.unattended:
+            return _unattended(ready, risk)
+        return awaiting(ready, explained([risk], values))
+
+    async def _plan_write(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
+        """Name the action that a write stands for, and say whether a person must approve it."""
+        context, key = self._context, values.fingerprint
+        # Never from the call id, which providers reuse and a replayed reply may change.
+        own = digest([context.store.id, self._step, ready.call.source, key])
+        first = None if contract.repeatable else self._planned.written.get(key)
+        intent = Intent(
+            action=own,
+            mode=context.config.writes,
+            shown=values.shown,
+            contract=contract.hash,
+            again=bool(first),
+        )
+        ready, reason = replace(ready, intent=intent), None
+        if context.config.writes == "shadow":
+            action = own
+        elif earlier := await context.store.run(self._earlier, ready, contract, values):
+            joined = earlier.id == own or (self._joins and earlier.status == "pending")
+            if not joined and earlier.status in ("pending", "approved", "waiting", "paused"):
+                told = f"The same was asked before. {still_waiting(earlier).detail}"
+                return refused(
+                    replace(ready, intent=None), ToolError("pending", told), approve="pending"
+                )
+            action = earlier.id
+        else:
+            risk = await self._injection_risk(ready, contract, values)
+            if risk and context.config.unattended:
+                return _unattended(replace(ready, intent=None), risk)
+            reason = await why_ask(contract, values, context, risk)
+            action = own if reason else first or own
+        if action != own:
+            return replace(ready, intent=replace(intent, action=action, repeat=True))
+        self._planned.note_write(key, own)
+        if reason and first and key in self._history.task.written:
+            reason += " An identical write was already done in this task."
+        return awaiting(ready, reason) if reason else ready
+
+    def _earlier(self, ready: Ready, contract: Contract, values: Values) -> CallRow | None:
+        """Return this very write as it is stored, or else the one that it duplicates."""
+        assert ready.intent
+        new = self._context.new_row(ready, self._step)
+        rows = calls.alike(self._context.store.database, new)
+        if any(row.overdue for row in rows):
+            with self._context.store.event():
+                database = self._context.store.database
+                rows = calls.expire(database, calls.alike(database, new))
+        proposal = Proposal(
+            row=new,
+            spellings=[values.args],
+            repeatable=contract.repeatable,
+            meant_again=ready.intent.again,
+            unheard=self._history.unheard.get(new.fingerprint),
+        )
+        return next((r for r in rows if r.id == new.id), None) or find_duplicate(proposal, rows)
+
+    async def _injection_risk(self, ready: Ready, contract: Contract, values: Values) -> str | None:
+        """Return why outside content may be behind this call, if it may."""
+        context, store = self._context, self._context.store
+        if not (source := next(iter(self._outside), None) or await store.run(store.read_outside)):
+            return None
+        doubts, asked = [], (ready.origins, values, self._history)
+        if contract.targets and not (doubts := await store.run(context.origins.doubts, *asked)):
+            return None
+        vouched = await holds(contract.vouch, contract, values, context, safe=False)
+        if vouched and SENSITIVE not in doubts:
+            return None
+        general = f"This thread has read outside content (through {source}), which may have planted"
+        return " ".join([f"{general} the request.", *doubts])
+
+
+def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:
+    """Apply the rule for `repeated_call`: one hash of tool and arguments has come `times` times."""
+    if times > limit:
+        detail = (
+            f"{tool} was requested {times} times with the same arguments. "
+            "If it is meant to be polled, declare it with tool(..., repeats=N)."
+        )
+        return Stopped(Stop.repeated_call, detail), {}
+    hint = {"hint": "You have asked this before. Asking again ends the task."}
+    return None, hint if times == limit > 1 else {}
+
+
+async def why_ask(
+    contract: Contract, values: Values, context: CallContext, risk: str | None = None
+) -> str | None:
+    """Return why a person must approve a write, or None if nobody must."""
+    reasons = []
+    if context.config.writes == "ask":
+        reasons.append("Every write needs approval.")
+    elif await holds(contract.approval, contract, values, context, safe=True):
+        reasons.append(f"{contract.name} demands approval for these arguments.")
+    reasons += [risk] if risk else []
+    return explained(reasons, values) if reasons else None
+
+
+def explained(reasons: list[str], values: Values) -> str:
+    """Join the reasons for an approver, with a warning of what they cannot see."""
+    if hidden := hidden_in(values.shown):
+        reasons = [*reasons, f"The arguments hold invisible characters: {' '.join(hidden[:10])}."]
+    return " ".join(reasons)
+
+
+def _out_of_budget(verdict: Verdict, stop: Stopped) -> Refused:
+    error = ToolError("budget_exhausted", stop.detail)
+    return replace(refused(verdict, error, budget=error.code), stop=stop)
+
+
+def _unattended(ready: Ready, risk: str) -> Refused:
+    error = ToolError("forbidden", f"Nobody is there to approve this. Go on without it. {risk}")
+    return refused(ready, error, approve=error.code)
+
+
+async def check_in_turn(
+    contract: Contract, values: Values, context: CallContext, gates: dict[str, str]
+) -> None:
+    with _gate("rules", gates):
+        await check_rule(contract, values, context)
+    with _gate("authorise", gates):
+        await authorise(contract, values, context)
+
+
+@contextmanager
+def _gate(name: str, gates: dict[str, str]) -> Iterator[None]:
+    """Note what the gate says."""
+    try:
+        yield
+    except ToolError as error:
+        gates[name] = error.code
+        raise
+    gates[name] = "pass"

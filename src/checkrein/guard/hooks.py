@@ -1,0 +1,136 @@
+"""Runs a user's checks of a call: its schema, its rule and its judges. None can hang a run."""
+
+import inspect
+import math
+from asyncio import AbstractEventLoop
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from checkrein.errors import ToolError
+from checkrein.guard.context import CallContext
+from checkrein.runtime.concurrency import Started, spawn, tool_loop, wait_done
+from checkrein.runtime.settings import takes
+from checkrein.runtime.timing import Deadline
+from checkrein.state.budget import Stopped, exhausted
+from checkrein.tools.arguments import Values
+from checkrein.tools.declaration.contract import Contract, Judge
+
+_GRACE = 0.25  # seconds past the deadline, so that a reply which came just in time is still judged
+
+
+async def awaited_hook(
+    hook: Callable[[], Any], deadline: Deadline, loop: AbstractEventLoop | None
+) -> Future[Any] | None:
+    """Run a sync or async callback. None if it has not ended by the deadline."""
+    if not await wait_done(future := spawn(hook), deadline.left()):
+        return None
+    if future.exception() or not inspect.iscoroutine(future.result()):
+        return future
+    work = Started(future.result(), loop or tool_loop())
+    try:
+        return work.future if await wait_done(work.future, deadline.left()) else None
+    finally:
+        work.cancel()
+
+
+async def call_hook(
+    hook: Callable[..., Any],
+    *args: Any,
+    context: CallContext,
+    timeout: float,
+    grace: float = _GRACE,
+) -> Any:
+    """Raises what it raised, or `Stopped` if the task's time ends."""
+    last = Deadline(context.store.deadline.at + grace)
+    deadline = last.within(timeout)
+    future = await awaited_hook(partial(hook, *args), deadline, context.handle.loop)
+    if future is None and deadline == last:
+        raise exhausted(context.budget, "seconds")
+    if future is None:
+        raise TimeoutError(f"It gave no answer within {timeout:g} s")
+    if (raised := future.exception()) and not isinstance(raised, Exception):
+        raise RuntimeError("It exited") from raised
+    return future.result()
+
+
+async def ask_hook(
+    hook: Callable[..., Any],
+    *args: Any,
+    context: CallContext,
+    timeout: float,
+    grace: float = _GRACE,
+) -> Any:
+    """One of a tool's hooks. If it needs one more argument, that is a `ToolContext`."""
+
+    def call() -> Any:
+        given = [each.copy() if isinstance(each, Values) else each for each in args]
+        if not takes(hook, len(given)):
+            given.append(context.for_tool(context.store.deadline.within(timeout)))
+        return hook(*given)
+
+    return await call_hook(call, context=context, timeout=timeout, grace=grace)
+
+
+async def validate(contract: Contract, args: dict[str, Any], context: CallContext) -> Values:
+    hook = contract.arguments.validate
+    try:
+        values: Values = await call_hook(
+            hook, contract.name, args, context=context, timeout=math.inf
+        )
+    except (ToolError, Stopped):
+        raise
+    except Exception as error:  # a validator of the user's own
+        await context.report(f"Validating the arguments of {contract.name}", error)
+        raise ToolError("internal", "The arguments could not be checked.") from None
+    return values
+
+
+async def check_rule(contract: Contract, values: Values, context: CallContext) -> None:
+    if (rule := contract.rule) is None:
+        return
+    try:
+        problem = await ask_hook(rule, values, context=context, timeout=contract.timeout)
+    except (ToolError, Stopped):
+        raise
+    except Exception as error:
+        await context.report(f"The rule of {contract.name}", error)
+        raise ToolError("internal", "The request could not be checked.") from None
+    if problem is False or (problem and problem is not True):
+        raise ToolError("invalid_arguments", str(problem or "A business rule refuses this."))
+
+
+async def authorise(contract: Contract, values: Values, context: CallContext) -> None:
+    if not contract.open_to(context.principal) or not await holds(
+        contract.authorize or True, contract, values, context, safe=False
+    ):
+        raise ToolError("forbidden", "The user is not allowed to make this request.")
+
+
+async def admit(contract: Contract, args: dict[str, Any], context: CallContext) -> Values:
+    """Schema, rule and authorisation, for a request that the model did not make itself."""
+    values = await validate(contract, args, context)
+    await check_rule(contract, values, context)
+    await authorise(contract, values, context)
+    return values
+
+
+async def holds(
+    judge: bool | Judge, contract: Contract, values: Values, context: CallContext, *, safe: bool
+) -> bool:
+    """A judge's verdict, or the `safe` one when it raises, hangs or answers in words."""
+    if isinstance(judge, bool):
+        return judge
+    try:
+        verdict = await ask_hook(
+            judge, context.principal, values, context=context, timeout=contract.timeout
+        )
+        if verdict and isinstance(verdict, str):  # a rule refuses that way, so it is no yes
+            raise TypeError(f"It returned {verdict!r}. Return True or False.")
+        return bool(verdict)
+    except Stopped:
+        raise
+    except Exception as error:
+        await context.report(f"A check of {contract.name}", error)
+        return safe

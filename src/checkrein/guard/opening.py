@@ -1,0 +1,210 @@
+"""Opens a task, and decides what becomes of the calls that earlier tasks have left open.
+
+A user's new message withdraws what only waited for that user. It never undoes a person's approval,
+and the calls of one reply stay or go together.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count, groupby
+from typing import Any
+
+from checkrein.errors import UsageError
+from checkrein.guard.config import GuardConfig
+from checkrein.guard.context import CallContext, Delegation, context_of, open_context, stored_task
+from checkrein.guard.held import Held, read_held
+from checkrein.guard.news import News
+from checkrein.guard.request import RunHandle, RunRequest
+from checkrein.redaction import Redactor
+from checkrein.state import calls, journal, tasks
+from checkrein.state.budget import WAITING, Stop
+from checkrein.state.calls import CallRow, Cause
+from checkrein.state.database import Database
+from checkrein.state.journal import Draft
+from checkrein.state.records import Ending, Started, dump_update
+from checkrein.state.schema import Update
+from checkrein.state.store import end_task
+from checkrein.state.tasks import NewTask, TaskInfo
+from checkrein.state.threads import check_owner, lock_thread
+
+_SUPERSEDED = "A new message took its place. The model was told what became of its calls."
+
+
+def open_task(
+    config: GuardConfig,
+    request: RunRequest,
+    handle: RunHandle,
+    new: NewTask,
+    started: Started,
+    *,
+    redact: Redactor,
+    is_message: bool,
+    above: tuple[Delegation, ...] = (),
+    hears_user: bool = True,
+    tell: Callable[[CallContext, Sequence[TaskInfo]], Update] | None = None,
+) -> tuple[CallContext, Update]:
+    """Open a task as one event, or find it if it was opened before. It uses the database.
+
+    `tell` gives the change to the conversation, given the open tasks before this one.
+    """
+    database, data = config.database, started.data(redact)
+    with database.transaction():
+        is_first = handle.thread_is_new
+        if not handle.lease:
+            is_first = not check_owner(database, new.thread, new.principal, create=True)
+        thread = lock_thread(database, new.thread, handle.lease)
+        new, found = (new, None) if is_first else _find(database, new)
+        task = found or tasks.create(database, new)
+        more: Any = {"above": above, "redact": redact, "hears_user": hears_user}
+        context = open_context(config, request, handle, task, None if found else thread, **more)
+        earlier = [] if found or is_first or not is_message else _earlier(database, new, task)
+        lost, expired = _withdraw(database, new.thread, earlier)
+        update = tell(context, earlier) if tell else {}
+        for each in earlier:
+            leave_behind(context, each)
+        raw = started.raw() | {"outside": thread.outside, "expired": expired}
+        raw |= {"update": dump_update(update)} if update and task.host == "agent" else {}
+        context.store.append(
+            Draft(0, "start", data | ({"lost": lost} if lost else {}), raw, "start")
+        )
+    return context, update
+
+
+def _find(database: Database, new: NewTask) -> tuple[NewTask, TaskInfo | None]:
+    """Return the task that `new` stands for, if it is stored, and the name that it has.
+
+    A crash can lose the checkpoint that named a task, and its budget and actions must still count.
+    A larger graph may send one opening several times in one attempt at its work, and LangGraph
+    names each invocation anew in the next. So the n-th of an attempt stands for the n-th task.
+    """
+    attempt, _, invocation = new.sender.partition(" ")
+    for index in count():
+        named = replace(new, opening=f"{index}|{new.opening}") if index else new
+        task = tasks.opened_by(database, new.thread, named.opening)
+        if not task or not invocation or task.sender == new.sender:
+            break
+        if task.sender.partition(" ")[0] != attempt:
+            tasks.set_sender(database, task.id, new.sender)
+            break
+    return named, task
+
+
+def _earlier(database: Database, new: NewTask, task: TaskInfo) -> list[TaskInfo]:
+    """Return the open tasks before this one, at its place. Those that run beside it are not."""
+    attempt = new.sender.partition(" ")[0]
+    return [
+        each
+        for each in tasks.current(database, new.thread)
+        if each.id != task.id and each.place == new.place
+        if not attempt or each.sender.partition(" ")[0] != attempt
+    ]
+
+
+def outlasts_message(step: Sequence[CallRow]) -> bool:
+    """Return whether the open calls of one step stay open when the user writes again."""
+    if any(row.approvers and row.status in ("pending", "approved") for row in step):
+        return True
+    is_decided = not any(row.status == "pending" for row in step)
+    return is_decided and any(row.is_owed and row.decided for row in step)
+
+
+def _withdraw(
+    database: Database, thread: str, earlier: Sequence[TaskInfo]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """End the calls that a new message ends. Return them for the trace, and those that expired."""
+    names, ended = {task.id for task in earlier}, []
+    rows = [row for row in calls.open_in(database, thread) if row.task in names] if names else []
+    ended += [row for row in calls.expire(database, rows) if row.lapsed and row not in rows]
+    rows = [row for row in rows if not row.overdue]
+    for _, group in groupby(
+        sorted(rows, key=lambda r: (r.task, r.step)), lambda r: (r.task, r.step)
+    ):
+        stays = outlasts_message(step := [*group])
+        for row in step:
+            cause = Cause("The user sent a new message.")
+            if row.status == "paused" or (row.status, row.later) == ("waiting", "question"):
+                why = "A new message came before this call had its answer."
+                ended.append(calls.end_wait(database, row, "withdrawn", cause, why))
+            elif row.status in ("pending", "approved") and not stays:
+                why = "A new message came before this call was run."
+                ended.append(calls.refuse(database, row, "withdrawn", cause, why))
+            elif row.status == "retry" and not stays:
+                calls.refuse(
+                    database, row, "not_done", cause, row.failure.message, row.failure.code
+                )
+            elif row.status == "started":
+                calls.note_crash(database, row)
+    lost = [
+        {
+            "source": r.verdict["source"],
+            "tool": r.tool,
+            "fate": "expired" if r.lapsed else "withdrawn",
+        }
+        for r in ended
+        if r.verdict and (r.asked or r.later)
+    ]
+    return lost, [each["source"] for each in lost if each["fate"] == "expired"]
+
+
+def leave_behind(context: CallContext, task: TaskInfo) -> None:
+    """Bring a task to rest whose thread has turned to another, in the open transaction.
+
+    If it has open calls, it waits for them. Otherwise it is over.
+    """
+    if task.is_finished or task.host == "call":  # a call needs no conversation in order to end
+        return
+    database, task = context.store.database, stored_task(context.config, task.id)
+    if not (rows := [r for r in calls.open_in(database, task.thread_id) if r.task == task.id]):
+        if task.host == "graph" and not task.stop:  # its host never says when it is over
+            tasks.set_due(database, task.id, False)
+        elif task.due or task.stop in (*WAITING, Stop.outcome_unknown):
+            end_task(database, task, Stop.superseded, _SUPERSEDED, context.config.listener)
+        return
+    if held := read_held(database, task.id):  # the model has been told of all the rest
+        news = News(context)
+        still = [each for each in held.verdicts if news.is_open(task.id, each)]
+        if len(still) < len(held.verdicts):
+            journal.append(database, task.id, replace(held, verdicts=still).draft())
+    if not task.stop and (stop := calls.held_up_by(rows, task.id)):
+        tasks.set_stop(database, task.id, stop[0], Ending(stop[1]), due=False)
+
+
+def hold(database: Database, task: str, held: Held) -> None:
+    """Keep the calls of a task that was cut off before it could do so itself."""
+    known = read_held(database, task)
+    if held.verdicts and (not known or known.step != held.step):
+        journal.append(database, task, held.draft())
+
+
+async def reconcile_interrupted(
+    config: GuardConfig, request: RunRequest, handle: RunHandle
+) -> None:
+    """Ask what became of the thread's writes in doubt, before a new task is told of them."""
+    database = config.database
+
+    def doubtful() -> list[tuple[CallRow, CallContext | None]]:
+        with database.transaction():
+            lock_thread(database, request.thread_id, handle.lease)
+            rows = [
+                calls.note_crash(database, r) for r in calls.open_in(database, request.thread_id)
+            ]
+        return [
+            (
+                row,
+                context_of(
+                    open_context(config, request, handle, stored_task(config, row.task)), row
+                ),
+            )
+            for row in rows
+            if row.status == "unknown"
+        ]
+
+    for row, context in await database.threads.run(doubtful):
+        if context and (contract := context.contracts.get(row.tool)):
+            await config.backend.reconcile(row, contract, context)
+
+
+def check_same_request(database: Database, task: TaskInfo, content: Any) -> None:
+    start = journal.find(database, task.id, "start")
+    if start and start.raw["request"] != content:
+        raise UsageError("This request id has been used for a different task. Use a new one.")

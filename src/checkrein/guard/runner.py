@@ -1,0 +1,472 @@
+"""Starts, decides, resumes and recovers tasks. `Guard` and `Agent` are thin faces on it.
+
+It runs a task that is one call itself. A conversation is handed to `Conversations`, which only an
+agent has.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from langchain_core.messages import BaseMessage
+
+from checkrein.errors import NotApprover, NotOwner, ThreadBusy, UsageError
+from checkrein.guard import approval, direct, holding
+from checkrein.guard.config import GuardConfig
+from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
+from checkrein.guard.decisions import Decisions
+from checkrein.guard.hooks import awaited_hook
+from checkrein.guard.opening import check_same_request, open_task
+from checkrein.guard.request import REQUEST, RunHandle, RunRequest
+from checkrein.guard.waiting import deliver, match_results
+from checkrein.result import Result, load_result
+from checkrein.runtime.settings import SECONDS, check_settings
+from checkrein.runtime.timing import Deadline
+from checkrein.state import calls, journal, lease, tasks
+from checkrein.state.actions import Action, as_action, is_action
+from checkrein.state.budget import WAITING, Stop
+from checkrein.state.calls import CallRow
+from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.records import CANCELLED, Ended, Ending, Resumed, Started, TaskOverrides
+from checkrein.state.tasks import NewTask, TaskInfo
+from checkrein.state.threads import check_owner, lock_thread, no_thread
+
+T = TypeVar("T")
+DepsFor = Callable[[Principal], Any]
+AT_ONCE = 16  # threads that one worker recovers at a time
+
+log = logging.getLogger("checkrein")
+
+
+@dataclass(frozen=True)
+class Reached:
+    """The task at which a run has arrived, and the thread's messages if it has them at hand."""
+
+    task: str
+    messages: list[BaseMessage] | None = None
+
+
+class Conversations(Protocol):
+    """The tasks that a model works on."""
+
+    output_type: Callable[[Any], Any] | None
+
+    async def go_on(self, task: TaskInfo, request: RunRequest, handle: RunHandle) -> Reached:
+        """Run a task that has been reopened until it stops."""
+
+    async def open_lost(self, request: RunRequest, handle: RunHandle) -> Reached | None:
+        """Run a message that the user's own call of the graph stored, if no task was opened for it."""
+
+    def messages(self, thread: str) -> list[BaseMessage]:
+        """Return the thread's messages as they are now. It uses the database."""
+
+
+class Runner:
+    """Its coroutines run on the agent loop."""
+
+    def __init__(self, config: GuardConfig, conversations: Conversations | None = None) -> None:
+        self.config, self._conversations = config, conversations
+
+    async def _run(self, function: Callable[..., T], *args: Any) -> T:
+        return await self.config.database.threads.run(function, *args)
+
+    # Starting
+
+    async def call(
+        self, request: RunRequest, handle: RunHandle, call: Mapping[str, Any], name: str
+    ) -> Result[Any]:
+        """Run a task that is one call. `name` is what it is known by in its thread."""
+        config, message = self.config, direct.call_request(call, name)
+        overrides, redact = TaskOverrides(budget=request.budget), config.redactor()
+        redact.learn(call["args"])
+        whose: Any = {"principal": request.principal, "agent": config.name, "overrides": overrides}
+        thread, has_deps = request.thread_id, request.deps is not None
+        new = NewTask(thread=thread, opening=name, host="call", has_deps=has_deps, **whose)
+        started = Started(
+            0, thread=thread, request=message, pinned=config.snapshot, call={**call}, **whose
+        )
+        async with holding.holding(config, request, handle, create=True):
+            if task := await self.seen_before(request, handle, message):
+                return await self.redeliver(task, request, handle)
+            opening = partial(open_task, redact=redact, is_message=False)
+            context, _ = await self._run(opening, config, request, handle, new, started)
+            handle.work_on(context.store, began=True)
+            return await self.finish(await self._run_call(context), handle)
+
+    async def seen_before(
+        self, request: RunRequest, handle: RunHandle, message: BaseMessage
+    ) -> TaskInfo | None:
+        """Return the task that an earlier delivery of this request has opened."""
+        database = self.config.database
+        if handle.thread_is_new or not str(message.id).startswith(REQUEST):
+            return None
+        task = await self._run(tasks.opened_by, database, request.thread_id, message.id)
+        if task:
+            await self._run(check_same_request, database, task, message.content)
+        return task
+
+    async def redeliver(
+        self, task: TaskInfo, request: RunRequest, handle: RunHandle
+    ) -> Result[Any]:
+        """Go on with the task of a request that came again. Only `resume` undoes a user's Stop."""
+        goes_on = task.stop != Stop.cancelled and (task.latest or task.due)
+        return await self._go_on(request, handle, [task] if goes_on else [], task.id)
+
+    async def _run_call(self, context: CallContext) -> Reached:
+        store, handle = context.store, context.handle
+
+        async def cut_off() -> None:
+            if handle.stopping and not (await self._run(stored_task, self.config, store.id)).stop:
+                await self._run(store.stop, Ended(0, Stop.cancelled, Ending(CANCELLED)))
+
+        await handle.drive(direct.run_call(context), cut_off)
+        return Reached(store.id)
+
+    # Going on
+
+    async def resume(self, request: RunRequest, handle: RunHandle) -> Result[Any]:
+        """Go on with the thread's latest task, and with each that is due."""
+        async with holding.holding(self.config, request, handle):
+            if self._conversations and (
+                lost := await self._conversations.open_lost(request, handle)
+            ):
+                return await self.finish(lost, handle)
+            found = await self._run(self._current, request.thread_id)
+            if not (latest := next((task for task in found if task.latest), None)):
+                raise no_thread(request.thread_id)
+            due = [
+                task for task in found if task.due and task is not latest and self._is_mine(task)
+            ]
+            return await self._go_on(request, handle, [latest, *due], latest.id)
+
+    async def resume_task(self, task: str, request: RunRequest, handle: RunHandle) -> Result[Any]:
+        """Go on with one task, whether or not it still waits."""
+        async with holding.holding(self.config, request, handle):
+            found = await self._run(stored_task, self.config, task)
+            return await self._go_on(request, handle, [replace(found, due=True)], task)
+
+    async def resume_with(
+        self, request: RunRequest, handle: RunHandle, given: Decisions
+    ) -> Result[Any]:
+        """Store decisions, and go on with the tasks that asked."""
+        handle.commit()
+        async with holding.holding(self.config, request, handle):
+            rows = await self._run(calls.of_thread, self.config.database, request.thread_id)
+            pairs = approval.match_decisions(rows, given)
+            contexts = await self._contexts(request, handle, [row for row, _ in pairs])
+            decided = {row.id for row, _ in pairs}
+            undecided = {r.task for r in rows if r.status == "pending" and r.id not in decided}
+            is_own = not request.approver or request.approver.key == request.principal.key
+            going = [
+                task
+                for task in (context.store.task for context in contexts.values())
+                if (task.latest or task.id not in undecided)
+                and (is_own or task.stop != Stop.cancelled)
+            ]
+            going = await self._run(lambda: [*filter(self._can_go_on, going)])
+            stays = contexts.keys() - {task.id for task in going}
+            rulings = [
+                await approval.check_decision(
+                    contexts[row.task], row, each, given.approver, detached=row.task in stays
+                )
+                for row, each in pairs
+            ]
+            change = partial(approval.store_rulings, rulings)
+            return await self._go_on(request, handle, going, pairs[0][0].task, change)
+
+    async def deliver(
+        self, request: RunRequest, handle: RunHandle, results: Mapping[str, Any]
+    ) -> Result[Any]:
+        """Store results, and go on with the tasks that waited for them."""
+        config, database = self.config, self.config.database
+        handle.commit()
+        async with holding.holding(config, request, handle):
+            rows = await self._run(calls.of_thread, database, request.thread_id)
+            fresh, before = await self._run(match_results, rows, results, config.toolbox)
+            names = dict.fromkeys(row.task for row in (*(each.row for each in fresh), *before))
+            found = [await self._run(stored_task, config, name) for name in names]
+            going = [task for task in found if task.stop != Stop.cancelled and (fresh or task.due)]
+            change = partial(deliver, database, fresh) if fresh else None
+            return await self._go_on(request, handle, going, found[0].id, change)
+
+    async def _go_on(
+        self,
+        request: RunRequest,
+        handle: RunHandle,
+        going: Sequence[TaskInfo],
+        otherwise: str,
+        change: Callable[[], object] | None = None,
+    ) -> Result[Any]:
+        """Store `change` and reopen tasks as one event. Then run them, and the calls that are owed.
+
+        The result is that of the last task that went on, or of `otherwise` if none did.
+        """
+        going = await self._run(self._reopen, request, handle, going, change)
+        reached = Reached(otherwise)
+        for task in going:
+            reached = await self._continue(task, request, handle)
+        if await self.carry_out(request, handle):
+            # A write that an operator has sent back to be tried again may have set its task free.
+            due = [t for t in await self._run(self._current, request.thread_id) if t.due and t.stop]
+            for task in await self._run(
+                self._reopen, request, handle, [*filter(self._is_mine, due)], None
+            ):
+                reached = await self._continue(task, request, handle)
+        return await self.finish(reached, handle)
+
+    def _reopen(
+        self,
+        request: RunRequest,
+        handle: RunHandle,
+        going: Sequence[TaskInfo],
+        change: Callable[[], object] | None,
+    ) -> list[TaskInfo]:
+        config, database = self.config, self.config.database
+        going = [
+            task
+            for task in tasks.with_calls(database, going)
+            if self._can_go_on(task) and (change or not _still_waits(task))
+        ]
+        if not going and not change:
+            return []
+        for task in going:
+            check_deps(task, request)
+        entry = Resumed(0, thread=request.thread_id, agent=config.name, pinned=config.snapshot)
+        data = entry.data(config.redactor())
+        with database.transaction(durable=change is not None):
+            lock_thread(database, request.thread_id, handle.lease)
+            for task in going:
+                draft = journal.Draft(journal.last_step(database, task.id), "resume", data)
+                journal.append(database, task.id, draft, config.listener)
+                tasks.reopen(database, task.id)
+                tasks.adopt(database, task, config.name, has_deps=request.deps is not None)
+            if change:
+                change()
+        return going
+
+    async def _continue(self, task: TaskInfo, request: RunRequest, handle: RunHandle) -> Reached:
+        if (task := await self._run(stored_task, self.config, task.id)).stop:
+            return Reached(task.id)  # it had to go first, and has
+        if task.host != "call":
+            assert self._conversations
+            return await self._conversations.go_on(task, request, handle)
+        context = await self._run(open_context, self.config, request, handle, task)
+        handle.work_on(context.store)
+        return await self._run_call(context)
+
+    def _current(self, thread: str) -> list[TaskInfo]:
+        direct.open_rows(self.config.database, thread)
+        return tasks.current(self.config.database, thread)
+
+    def _is_mine(self, task: TaskInfo) -> bool:
+        hosts = ("call", "agent") if self._conversations else ("call",)
+        return task.agent == self.config.name and task.host in hosts
+
+    def _can_go_on(self, task: TaskInfo) -> bool:
+        """Return whether a task is unfinished, and its checkpoints, if it needs any, are ours."""
+        if task.is_finished or task.host == "call":
+            return not task.is_finished
+        if not self._conversations or task.place:
+            return False
+        thread: Any = {"configurable": {"thread_id": task.thread_id}}
+        return task.host == "agent" or bool(self.config.database.saver.get_tuple(thread))
+
+    async def _contexts(
+        self, request: RunRequest, handle: RunHandle, rows: Sequence[CallRow]
+    ) -> dict[str, CallContext]:
+        def open_all() -> dict[str, CallContext]:
+            found = (stored_task(self.config, name) for name in dict.fromkeys(r.task for r in rows))
+            return {task.id: open_context(self.config, request, handle, task) for task in found}
+
+        return await self._run(open_all)
+
+    async def finish(self, reached: Reached, handle: RunHandle) -> Result[Any]:
+        """Return a run's result, and free its thread."""
+
+        def load() -> Result[Any]:
+            result = self.result(reached)
+            if handle.lease:
+                handle.lease.release()
+            return result
+
+        return await self._run(load)
+
+    def result(self, reached: Reached) -> Result[Any]:
+        """Read the result of a task that has stopped. It uses the database."""
+        database, conversations = self.config.database, self._conversations
+        task, messages = stored_task(self.config, reached.task), reached.messages
+        if not task.stop:
+            raise UsageError(
+                f"The task in thread {task.thread_id!r} belongs to another graph or agent. "
+                "Resume it there."
+            )
+        if messages is None:
+            messages = conversations.messages(task.thread_id) if conversations else []
+        if task.host == "call" and all(message.id != task.opening for message in messages):
+            messages = [*messages, *direct.call_messages(database, task.id, task.opening)]
+        return load_result(database, task, messages, conversations and conversations.output_type)
+
+    # Actions, apart from their conversations
+
+    async def decide(self, given: Decisions, request: RunRequest, handle: RunHandle) -> Action:
+        """Store one decision, and carry out what it sets free. The thread may be busy."""
+        row = await self.store_decision(given, request, handle)
+        return await self._after_decision(row, _for_requester(request, row), handle)
+
+    async def store_decision(
+        self, given: Decisions, request: RunRequest, handle: RunHandle
+    ) -> CallRow:
+        row = await self._run(self._action, given.decisions[0].action_id)
+        request, approver = _for_requester(request, row), request.approver
+        if approver and tenant_key(approver.tenant) != tenant_key(row.principal.tenant):
+            raise NotApprover(f"Action {row.id} is of another tenant, so nothing was changed.")
+        [(row, decision)] = approval.match_decisions([row], given)
+        [context] = (await self._contexts(request, handle, [row])).values()
+        ruling = await approval.check_decision(
+            context, row, decision, given.approver, detached=True
+        )
+
+        def store() -> None:
+            with context.store.event(durable=True):
+                approval.store_rulings([ruling])
+
+        await self._run(store)
+        return row
+
+    async def withdraw(
+        self, action: str, request: RunRequest, handle: RunHandle, reason: str
+    ) -> Action:
+        """End an action that has not started, for the user who asked for it."""
+        row = await self._run(self._action, action)
+        if row.principal.key != request.principal.key:
+            raise NotOwner(f"Action {action} was asked for by another principal.")
+        await self._run(approval.withdraw, self.config, row, reason)
+        return await self._after_decision(row, _for_requester(request, row), handle)
+
+    async def _after_decision(self, row: CallRow, request: RunRequest, handle: RunHandle) -> Action:
+        await self.carry_out(request, handle, row.reply)
+        task = await self._run(stored_task, self.config, row.task)
+        if task.host == "call" and task.due and (request.deps is not None or not task.has_deps):
+            with suppress(ThreadBusy):  # it is then left to `recover`
+                async with holding.leased(self.config, request, ending := RunHandle(handle.loop)):
+                    task = await self._run(stored_task, self.config, row.task)
+                    await self._go_on(request, ending, [task] if task.due else [], task.id)
+        return as_action(await self._run(self._action, row.id))
+
+    def _action(self, action: str) -> CallRow:
+        row = calls.get(self.config.database, action) if isinstance(action, str) else None
+        if not row or not is_action(row):
+            raise UsageError(f"There is no action {str(action)[:64]!r} in this storage.")
+        return row
+
+    async def carry_out(
+        self, request: RunRequest, handle: RunHandle, reply: tuple[str, int] | None = None
+    ) -> bool:
+        """Run the thread's owed calls, or those of one reply. Return whether a reply got through."""
+        database = self.config.database
+        rows = await self._run(direct.open_rows, database, request.thread_id)
+        ran = False
+        for owed in await self._run(direct.owed_replies, database, rows) if rows else ():
+            if reply and owed[0].reply != reply:
+                continue
+            [context] = (await self._contexts(request, handle, owed)).values()
+            task = context.store.task
+            lacks_deps = task.has_deps and request.deps is None
+            is_stopped = task.stop == Stop.cancelled and not any(row.decided for row in owed)
+            if lacks_deps or is_stopped or (not reply and task.agent != self.config.name):
+                continue
+            ran |= await direct.carry_out(context, owed, self._state_for(task))
+        return ran
+
+    def _state_for(self, task: TaskInfo) -> Callable[[], Any] | None:
+        """Return what gives a tool its graph's state, unless only the user's own graph has that."""
+        if task.host == "call":
+            return lambda: {"messages": []}
+        if task.host == "agent" and (conversations := self._conversations):
+            return lambda: {"messages": conversations.messages(task.thread_id)}
+        return None
+
+    async def cancel(self, request: RunRequest) -> None:
+        database = self.config.database
+        await self._run(
+            partial(check_owner, create=False), database, request.thread_id, request.principal
+        )
+        await holding.cancel(database, request.thread_id)
+
+    # Recovering
+
+    def unfinished(self, idle_for: float = 0) -> list[TaskInfo]:
+        """Return a task for each thread in which this guard has work to do. It uses the database."""
+        database, name = self.config.database, self.config.name
+        found = [*filter(self._is_mine, tasks.due_for(database, name, idle_for))]
+        found += tasks.owing(database, name, idle_for)
+        return [
+            *{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()
+        ]
+
+    async def recover(
+        self, deps_for: DepsFor | None, idle_for: float, loop: asyncio.AbstractEventLoop | None
+    ) -> list[Result[Any]]:
+        """Go on with all that is due or owed. Other workers may be taking some of it."""
+        check_settings("recover", {"idle_for": idle_for}, idle_for=SECONDS)
+        found, places = await self._run(self.unfinished, idle_for), asyncio.Semaphore(AT_ONCE)
+        for task in () if deps_for else found:
+            check_deps(task, RunRequest(task.principal, task.thread_id))
+        # By then, the lease of any process that is dead now has lapsed.
+        give_up = time.monotonic() + lease.SECONDS + 2 * holding.POLL
+
+        async def one(task: TaskInfo) -> list[Result[Any]]:
+            try:
+                deps = await self._deps(deps_for, task.principal, loop) if deps_for else None
+                request, handle = RunRequest(task.principal, task.thread_id, deps), RunHandle(loop)
+                while not holding.local_holder(self.config.database, task.thread_id):
+                    try:
+                        async with places:
+                            return await self._recover(request, handle := RunHandle(loop))
+                    except ThreadBusy:
+                        if handle.lease or time.monotonic() > give_up:
+                            break
+                        await asyncio.sleep(lease.SECONDS / 20)
+            except Exception:
+                log.exception("Thread %r could not be recovered; the others go on.", task.thread_id)
+            return []
+
+        return [result for some in await asyncio.gather(*map(one, found)) for result in some]
+
+    async def _deps(
+        self, deps_for: DepsFor, principal: Principal, loop: asyncio.AbstractEventLoop | None
+    ) -> Any:
+        deadline = Deadline.after(self.config.budget.seconds)
+        if made := await awaited_hook(partial(deps_for, principal), deadline, loop):
+            return made.result()
+        raise TimeoutError("deps_for gave nothing within the agent's budget of seconds.")
+
+    async def _recover(self, request: RunRequest, handle: RunHandle) -> list[Result[Any]]:
+        """Go on with each due task of one thread, under the roles with which it began."""
+        results = []
+        async with holding.holding(self.config, request, handle):
+            for _ in range(2):  # carrying out what is owed can set more tasks free
+                found = await self._run(self._current, request.thread_id)
+                due = [task for task in found if task.due and self._is_mine(task)]
+                for task in sorted(due, key=lambda each: not each.latest):
+                    own = replace(request, principal=task.principal)
+                    for going in await self._run(self._reopen, own, handle, [task], None):
+                        reached = await self._continue(going, own, handle)
+                        results.append(await self._run(self.result, reached))
+                if not await self.carry_out(request, handle):
+                    break
+        return results
+
+
+def _still_waits(task: TaskInfo) -> bool:
+    return task.stop in WAITING and not task.due and bool(task.pending or task.waiting)
+
+
+def _for_requester(given: RunRequest, row: CallRow) -> RunRequest:
+    """Return the request under which an action runs: as the user who asked, in their thread."""
+    return replace(given, principal=row.principal, thread_id=row.thread)

@@ -1,0 +1,225 @@
+"""Stored calls as users see them, and the lists that people work from."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from types import EllipsisType
+from typing import Any, Literal
+
+from checkrein.errors import UsageError
+from checkrein.runtime.digests import digest
+from checkrein.state import calls
+from checkrein.state.calls import OVERDUE, CallRow
+from checkrein.state.database import Database
+from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
+
+Status = Literal[
+    "pending",
+    "approved",
+    "started",
+    "done",
+    "not_done",
+    "unknown",
+    "rejected",
+    "expired",
+    "withdrawn",
+    "shadowed",
+]
+LEDGER: tuple[Status, ...] = ("started", "done", "not_done", "unknown", "shadowed")
+_SHOWN_AS: dict[Any, Status] = {"waiting": "started", "paused": "not_done", "retry": "not_done"}
+_IS_ABANDONED = """c.status = 'started' AND NOT EXISTS
+    (SELECT 1 FROM rein_leases AS l WHERE l.holder = c.holder AND l.expires >= {now})"""
+_LAPSED_JOB = f"(c.status = 'waiting' AND c.effect = 'write' AND {OVERDUE})"
+
+
+@dataclass(frozen=True)
+class Action:
+    """One write, or one call about which a person was asked.
+
+    Attributes:
+        id: Its id, which is also its idempotency key.
+        tool: The tool's name.
+        args: The values that the tool gets, including defaults.
+        status: `pending`, `approved`, `started`, `done`, `not_done`, `unknown`, `rejected`,
+            `expired`, `withdrawn` or `shadowed`.
+        result: What the tool returned.
+        thread_id: The thread's id.
+        task_id: The id of the task that asked for it.
+        approver: Who approved or rejected it.
+        settled_by: Who found out its outcome, or `"reconcile"`.
+        reason: Why it has this status, such as why it needs approval or was not done.
+        principal: The user who asked for it.
+        created: When it was asked for. All times are seconds since the epoch.
+        expires: When it can no longer be approved.
+        approvers: The roles that may decide it, if it needs a second person.
+        decided: When a person last decided or settled it.
+        updated: When its status last changed.
+        will_retry: Whether a write that is `not_done` is going to be tried again.
+    """
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+    status: Status = "pending"
+    result: Any = None
+    thread_id: str = ""
+    task_id: str = ""
+    step: int = field(default=0, repr=False)
+    fingerprint: str = field(default="", repr=False)
+    approver: str | None = None
+    settled_by: str | None = None
+    claims: int = field(default=0, repr=False)  # how often it was started
+    reason: str | None = None
+    principal: Principal = field(default=ANONYMOUS, repr=False, compare=False)
+    created: float | None = field(default=None, repr=False, compare=False)
+    expires: float | None = field(default=None, repr=False, compare=False)
+    approvers: Sequence[str] = field(default=(), repr=False, compare=False)
+    decided: float | None = field(default=None, repr=False, compare=False)
+    updated: float | None = field(default=None, repr=False, compare=False)
+    will_retry: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def unsettled(self) -> bool:
+        return self.status in ("started", "unknown")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wait:
+    """A call that waits for its result. `created` and `expires` are seconds since the epoch."""
+
+    id: str
+    tool: str
+    args: dict[str, Any]
+    note: Any  # the question, or what is waited for
+    thread_id: str
+    task_id: str
+    principal: Principal
+    created: float = 0.0
+    expires: float | None = None
+    is_question: bool = field(default=False, repr=False)  # its note is for the user
+    is_job: bool = field(default=False, repr=False)  # a new message leaves it waiting
+
+
+def status_of(row: CallRow) -> Status:
+    if row.overdue:
+        return "unknown" if row.in_doubt else "expired"
+    status: Any = row.status
+    return _SHOWN_AS.get(status, status)
+
+
+def is_action(row: CallRow) -> bool:
+    return row.effect == "write" or row.asked
+
+
+def in_ledger(row: CallRow) -> bool:
+    return row.effect == "write" and status_of(row) in LEDGER
+
+
+def as_action(row: CallRow) -> Action:
+    same = ("step", "fingerprint", "approver", "settled_by", "claims", "principal", "approvers")
+    return Action(
+        row.id,
+        row.tool,
+        row.args,
+        status_of(row),
+        row.result,
+        row.thread,
+        row.task,
+        reason="Its time ran out." if row.overdue else row.reason,
+        will_retry=row.status == "retry",
+        **{
+            name: getattr(row, name) for name in (*same, "created", "decided", "updated", "expires")
+        },
+    )
+
+
+def wait_id(row: CallRow, question: int) -> str:
+    """Return the id under which a result is delivered. Each of a tool's interrupts has its own."""
+    return digest([row.id, question]) if row.later == "interrupt" else row.id
+
+
+def as_wait(row: CallRow) -> Wait:
+    return Wait(
+        id=wait_id(row, len(row.answers)),
+        tool=row.tool,
+        args=row.args,
+        note=row.note,
+        thread_id=row.thread,
+        task_id=row.task,
+        principal=row.principal,
+        created=row.updated,
+        expires=row.expires,
+        is_job=row.later == "result",
+        is_question=row.later == "question" and isinstance(row.note, str),
+    )
+
+
+def pending_among(rows: Sequence[CallRow]) -> list[Action]:
+    return [as_action(row) for row in rows if row.status == "pending" and not row.overdue]
+
+
+def waiting_among(rows: Sequence[CallRow]) -> list[Wait]:
+    return [as_wait(r) for r in rows if r.status in ("waiting", "paused") and not r.overdue]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """Which part of a list is wanted. A `tenant` of None stands for principals who have none."""
+
+    thread: str | None = None
+    tenant: str | EllipsisType | None = ...
+    tool: str | None = None
+    limit: int | None = None
+    after: str | None = None  # the id of the last call on the page before
+
+
+def list_actions(
+    database: Database, page: Listing, wanted: Collection[Status] | None
+) -> list[Action]:
+    """Return the actions that have one of the `wanted` statuses, or else the ledger."""
+    kind = "c.effect = 'write'" if wanted is None else "(c.effect = 'write' OR c.asked = 1)"
+    conditions = [each for status in wanted or LEDGER for each in _conditions(status)]
+    return [*map(as_action, _listed(database, page, kind, conditions))]
+
+
+def list_unsettled(database: Database, page: Listing) -> list[Action]:
+    conditions = [*_conditions("unknown"), _IS_ABANDONED]
+    return [*map(as_action, _listed(database, page, "c.effect = 'write'", conditions))]
+
+
+def list_waiting(database: Database, page: Listing) -> list[Wait]:
+    conditions = ["c.status = 'waiting'", "c.status = 'paused'"]
+    return [*map(as_wait, _listed(database, page, f"NOT {OVERDUE}", conditions))]
+
+
+def _conditions(status: Status) -> list[str]:
+    """Return the ways in which a row can have this status. Each can be read from an index."""
+    stored = [status, *(name for name, shown in _SHOWN_AS.items() if shown == status)]
+    found = [f"c.status = '{name}' AND NOT {OVERDUE}" for name in stored]
+    if status == "expired":
+        lapsed = f"{OVERDUE} AND NOT {_LAPSED_JOB}"
+        found += [f"c.status = '{name}' AND {lapsed}" for name in ("pending", "waiting", "paused")]
+    return [*found, _LAPSED_JOB] if status == "unknown" else found
+
+
+def _listed(
+    database: Database, page: Listing, kind: str, conditions: Sequence[str]
+) -> list[CallRow]:
+    """Take a page for each condition, and merge them. So no page costs more with more rows."""
+    tenant = None if page.tenant is ... else tenant_key(page.tenant)
+    filters: dict[str, Any] = {"c.thread = ?": page.thread, "c.tenant = ?": tenant}
+    filters |= {"c.tool = ?": page.tool, "c.seq > ?": page.after and _number(database, page.after)}
+    filters = {condition: value for condition, value in filters.items() if value is not None}
+    cut = f" ORDER BY c.seq LIMIT {page.limit}" if page.limit else ""
+    pages = " UNION ALL ".join(
+        f"SELECT seq FROM (SELECT c.seq FROM rein_calls AS c "
+        f"WHERE {' AND '.join([kind, condition, *filters])}{cut}) AS page"
+        for condition in conditions
+    )
+    values = [*filters.values()] * len(conditions)
+    return calls.select(database, f"c.seq IN ({pages})", *values, limit=page.limit)
+
+
+def _number(database: Database, call_id: str) -> int:
+    if rows := database.rows("SELECT seq FROM rein_calls WHERE id = ?", (call_id,)):
+        return int(rows[0][0])
+    raise UsageError(f"There is no action {call_id!r} in this storage. Start from page one.")

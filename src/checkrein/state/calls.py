@@ -1,0 +1,371 @@
+"""The table of calls, and the state machine that each of them follows.
+
+A call has a row if it is a write, or if it has to wait. `MOVES` is the whole machine, and `move`
+is the only function that changes a row. Each state that is not final has an owner who moves it on:
+
+    pending            a person, who finds it in the inbox
+    approved, retry    the run that is at work on it, or else `recover`
+    started            the process that holds its lease, or else an operator
+    waiting, paused    whoever delivers its result or its answer
+    unknown            the tool's `reconcile`, or else an operator
+"""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from checkrein.errors import Code, ToolError
+from checkrein.state import counters, lease
+from checkrein.state.attachments import with_references
+from checkrein.state.budget import Stop
+from checkrein.state.database import Database, marks
+from checkrein.state.journal import Draft, append
+from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
+from checkrein.state.schema import StoredCall
+
+State = Literal[
+    "pending",  # it awaits a person's decision
+    "approved",  # a person or the policy has let it pass, and it has not run yet
+    "started",  # a write whose tool has been, or is about to be, entered
+    "waiting",  # its tool has returned `Later`
+    "paused",  # its tool has called `interrupt()`, and has done nothing yet
+    "unknown",  # a write that may or may not have taken effect
+    "retry",  # certainly not done, and to be tried again under the same key
+    "done",
+    "not_done",
+    "rejected",
+    "expired",
+    "withdrawn",
+    "shadowed",
+]
+MOVES: dict[State | None, Collection[State]] = {
+    None: ("pending", "approved", "started", "waiting", "paused", "not_done", "shadowed"),
+    "pending": ("approved", "rejected", "expired", "withdrawn"),
+    "approved": ("started", "pending", "not_done", "withdrawn", "shadowed"),
+    "started": ("done", "not_done", "retry", "unknown", "waiting", "paused"),
+    "waiting": ("done", "not_done", "retry", "unknown", "expired", "withdrawn"),
+    "paused": ("retry", "not_done", "expired", "withdrawn"),
+    "unknown": ("done", "not_done", "retry", "started"),
+    "retry": ("started", "pending", "not_done", "done", "shadowed"),
+    # Only an operator who corrects a settlement, or an outcome that arrives late, leaves these.
+    "done": ("not_done", "retry"),
+    "not_done": ("done", "retry"),
+}
+_READ_MOVES = ("done", "waiting", "paused")  # a read runs with no claim, so it is never `started`
+
+RUNNABLE = ("approved", "retry")
+IN_DOUBT = ("started", "unknown", "waiting")  # of a write
+OPEN = ("pending", "paused", *RUNNABLE, *IN_DOUBT)
+_HOLDING_UP: dict[State, tuple[Stop, str]] = {  # the stop of a task that has such a call
+    "pending": (Stop.awaiting_approval, "An action needs a person's decision."),
+    "unknown": (Stop.outcome_unknown, "It is not known whether a write took effect."),
+    "waiting": (Stop.awaiting_result, "A result is not there yet."),
+    "paused": (Stop.awaiting_result, "A result is not there yet."),
+}
+_WAITS_FOR_CALLS = (Stop.awaiting_approval, Stop.awaiting_result, Stop.outcome_unknown, Stop.halted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallRow:
+    """One stored call. Times are seconds since the epoch, by the database's clock."""
+
+    id: str
+    thread: str
+    task: str  # the task that the host started, and its step
+    step: int
+    own_task: str  # the same, unless a sub-agent asked for the call
+    own_step: int
+    tool: str
+    effect: str
+    fingerprint: str
+    principal: Principal = ANONYMOUS
+    status: State | None = None  # None until it is stored
+    asked: bool = False  # a person has been asked about it
+    claims: int = 0  # how often it was started
+    holder: str | None = None  # the lease of whoever started it last
+    started: int | None = None  # the journal's number for its first start
+    approver: str | None = None
+    settled_by: str | None = None
+    created: float = 0.0
+    decided: float | None = None  # when a person last said what is to become of it
+    updated: float = 0.0
+    expires: float | None = None
+    overdue: bool = False  # its time to wait has run out, and `expire` has not yet stored that
+
+    # These are stored together, in `body`.
+    args: dict[str, Any]  # the values that the tool gets
+    verdict: StoredCall | None = None  # what the gates, and then a person, made of it
+    call_id: str = ""  # of the call in the thread's messages: this one, or one to its sub-agent
+    request: str = ""  # a digest of the call as the model wrote it
+    via: Sequence[Sequence[str]] = ()  # the tool and ticket of each sub-agent on the way down
+    reason: str | None = None  # why it is in its present state
+    approvers: Sequence[str] = ()  # the roles that may decide it
+    approved_as: Sequence[Any] | None = None  # the key and roles of an authenticated approver
+    later: Literal["result", "question", "interrupt"] | None = None  # how it has waited
+    note: Any = None  # what it has waited for
+    lapsed: bool | None = None  # its wait ended because its time ran out
+    answers: Sequence[Any] = ()  # to its tool's interrupts so far
+    result: Any = None
+    error: Sequence[str] | None = None  # the code and message of its failure
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.effect == "write" and self.status in IN_DOUBT
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether it must be carried out, even if its task never goes on."""
+        return self.status == "approved" or (self.status == "retry" and self.decided is not None)
+
+    @property
+    def reply(self) -> tuple[str, int]:
+        """A value that is equal for the calls of one reply."""
+        return self.own_task, self.own_step
+
+    @property
+    def failure(self) -> ToolError:
+        code: Any = self.error[0] if self.error else "rejected"
+        return ToolError(code, self.error[1] if self.error else self.reason or "This was not done.")
+
+    def is_unchanged(self, other: "CallRow") -> bool:
+        return (self.status, self.claims) == (other.status, other.claims)
+
+
+_COLUMNS = (
+    *("id", "thread", "task", "step", "own_task", "own_step", "tool", "effect", "fingerprint"),
+    *("status", "asked", "claims", "holder", "started", "approver", "settled_by"),
+)
+_TIMES = ("created", "decided", "updated", "expires")
+_BODY = (
+    *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
+    *("later", "note", "lapsed", "answers", "result", "error"),
+)
+OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
+_SELECT = (
+    f"SELECT t.owner, t.roles, {OVERDUE}, c.body, c.{', c.'.join((*_COLUMNS, *_TIMES))} "
+    "FROM rein_calls AS c JOIN rein_tasks AS t ON t.id = c.task"
+)
+_IS_OPEN = f"c.status IN {OPEN}"
+
+
+def select(database: Database, where: str, *values: Any, limit: int | None = None) -> list[CallRow]:
+    """Return rows, oldest first. Only `state` calls this, and `where` is SQL about the table `c`."""
+    page = f" LIMIT {limit}" if limit else ""
+    return [
+        CallRow(
+            principal=Principal.stored(owner, roles),
+            overdue=bool(overdue),
+            **json.loads(body),
+            **dict(zip((*_COLUMNS, *_TIMES), columns, strict=True)),
+        )
+        for owner, roles, overdue, body, *columns in database.rows(
+            f"{_SELECT} WHERE {where} ORDER BY c.seq{page}", values
+        )
+    ]
+
+
+def get(database: Database, call_id: str) -> CallRow | None:
+    return next(iter(select(database, "c.id = ?", call_id)), None)
+
+
+def named(database: Database, ids: Sequence[str]) -> list[CallRow]:
+    return select(database, f"c.id IN ({marks(ids)})", *ids) if ids else []
+
+
+def of_step(database: Database, task: str, step: int) -> list[CallRow]:
+    """Return the calls of one step, with those of the sub-agents that it called."""
+    return select(database, "c.task = ? AND c.step = ?", task, step)
+
+
+def of_task(database: Database, task: str, thread: str) -> list[CallRow]:
+    """Return a task's calls, and the writes of its thread that are in doubt."""
+    doubtful = f"c.thread = ? AND c.status IN {IN_DOUBT} AND c.effect = 'write'"
+    return select(database, f"c.task = ? OR ({doubtful})", task, thread)
+
+
+def of_thread(database: Database, thread: str) -> list[CallRow]:
+    return select(database, "c.thread = ?", thread)
+
+
+def open_in(database: Database, *threads: str) -> list[CallRow]:
+    """Return the calls of these threads that have not ended."""
+    return select(database, f"c.thread IN ({marks(threads)}) AND {_IS_OPEN}", *threads)
+
+
+def alike(database: Database, row: CallRow) -> list[CallRow]:
+    """Return `row` as it is stored, and every call that may be the same write."""
+    where = f"c.id = ? OR (c.thread = ? AND c.fingerprint = ?) OR (c.thread = ? AND {_IS_OPEN} AND c.tool = ?)"
+    return select(database, where, row.id, row.thread, row.fingerprint, row.thread, row.tool)
+
+
+def was_followed(database: Database, row: CallRow) -> bool:
+    """Return whether a different write of the thread has, or may have, taken effect after this."""
+    return bool(
+        database.rows(
+            "SELECT 1 FROM rein_calls WHERE thread = ? AND fingerprint <> ? "
+            f"AND status IN {('done', *IN_DOUBT)} AND started > ? LIMIT 1",
+            (row.thread, row.fingerprint, row.started),
+        )
+    )
+
+
+def acted_since(database: Database, task: str, step: int) -> bool:
+    """Return whether the task has a stored call from this step or a later one."""
+    query = "SELECT 1 FROM rein_calls WHERE task = ? AND step >= ? LIMIT 1"
+    return bool(database.rows(query, (task, step)))
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a call moves, for its story in the trace. Nothing in it may need redaction."""
+
+    what: str
+    by: str | None = None
+    args: Any = None  # already redacted
+
+
+def move(
+    database: Database,
+    row: CallRow,
+    status: State,
+    cause: Cause,
+    *,
+    decision: bool = False,
+    expires_in: float | None = None,
+    **changes: Any,
+) -> CallRow:
+    """Move a call to `status`, record that, and update its task. Return the row as it then stands.
+
+    The open transaction must have locked the thread before it read `row`. `decision` says that a
+    person has moved the call.
+    """
+    runs_unclaimed = row.effect == "read" and row.status in RUNNABLE and status in _READ_MOVES
+    if status not in MOVES.get(row.status, ()) and not runs_unclaimed:
+        raise AssertionError(f"Call {row.id} cannot go from {row.status} to {status}.")
+    story = {"action": row.id, "status": status, "what": cause.what}
+    story |= {name: value for name in ("by", "args") if (value := getattr(cause, name))}
+    number = append(database, row.task, Draft(row.step, "action", story))
+    new = replace(replace(row, status=status, overdue=False, reason=None, error=None), **changes)
+    if status == "started":
+        new = replace(new, claims=row.claims + 1, started=row.started or number)
+    if "result" in changes:
+        new = replace(new, result=with_references(database, row.thread, new.result))
+    new = _store(database, new, row.status is None, decision, expires_in)
+    if status != "started" and row.status is not None:
+        _update_tasks(database, new)
+    if row.effect == "write" and (status in ("done", "unknown") or row.status == "done"):
+        counters.count_write(database)
+    return new
+
+
+def _store(
+    database: Database, row: CallRow, is_new: bool, decision: bool, expires_in: float | None
+) -> CallRow:
+    body = {name: value for name in _BODY if (value := getattr(row, name)) not in (None, ())}
+    values = {name: getattr(row, name) for name in _COLUMNS}
+    values |= {"asked": int(row.asked), "body": json.dumps(body)}
+    times = {"updated": "{now}", "expires": "{now} + CAST(? AS DOUBLE PRECISION)"}
+    times |= {"decided": "{now}"} if decision else {}
+    if is_new:
+        values["tenant"], times["created"] = tenant_key(row.principal.tenant), "{now}"
+        names, given = (
+            ", ".join([*values, *times]),
+            ", ".join([*"?" * len(values), *times.values()]),
+        )
+        statement, whose = f"INSERT INTO rein_calls ({names}) VALUES ({given})", []
+    else:
+        del values["id"]
+        settings = [*(f"{name} = ?" for name in values), *map(" = ".join, times.items())]
+        statement, whose = f"UPDATE rein_calls SET {', '.join(settings)} WHERE id = ?", [row.id]
+    [stored] = database.rows(
+        f"{statement} RETURNING {', '.join(_TIMES)}", [*values.values(), expires_in, *whose]
+    )
+    return replace(row, **dict(zip(_TIMES, stored, strict=True)))
+
+
+def run_out(database: Database, call_id: str) -> None:
+    """Make a call's time to wait end now. Replay does this, since it waits for nothing."""
+    database.rows("UPDATE rein_calls SET expires = 0 WHERE id = ?", (call_id,))
+
+
+def hand_over(database: Database, row: CallRow, holder: str) -> None:
+    """Name another lease as the sign that the present attempt of a write is alive."""
+    query = "UPDATE rein_calls SET holder = ? WHERE id = ? AND claims = ?"
+    database.rows(query, (holder, row.id, row.claims))
+
+
+def held_up_by(rows: Sequence[CallRow], task: str) -> tuple[Stop, str] | None:
+    """Return the stop that a task's open calls force on it, with its detail."""
+    states = {row.status for row in rows if row.task == task}
+    return next((stop for status, stop in _HOLDING_UP.items() if status in states), None)
+
+
+def _update_tasks(database: Database, moved: CallRow) -> None:
+    """Give each task that waits for this call its new stop, or make it due to go on.
+
+    Another task than the call's own waits for it if it asked for the same write in doubt.
+    """
+    waiting = database.rows(
+        f"SELECT id, stop FROM rein_tasks WHERE thread = ? AND parent IS NULL AND stop IN "
+        f"({marks(_WAITS_FOR_CALLS)}) AND (id = ? OR (stop = ? AND latest = 1))",
+        (moved.thread, *map(str, _WAITS_FOR_CALLS), moved.task, str(Stop.outcome_unknown)),
+    )
+    rows = open_in(database, moved.thread) if waiting else []
+    for task, stop in waiting:
+        if task != moved.task and any(row.in_doubt for row in rows):
+            continue
+        new, detail = held_up_by(rows, task) or (None, None)
+        if new in (None, stop):
+            query = "UPDATE rein_tasks SET due = ?, updated = {now} WHERE id = ?"
+            database.rows(query, (int(new is None), task))
+        else:
+            database.rows(
+                "UPDATE rein_tasks SET due = 0, stop = ?, ending = ?, updated = {now} WHERE id = ?",
+                (str(new), json.dumps({"detail": detail}), task),
+            )
+
+
+def refuse(
+    database: Database, row: CallRow, status: State, cause: Cause, why: str, code: Code = "rejected"
+) -> CallRow:
+    """End a call that has not taken effect. The model is told `why`, and so is whoever looks."""
+    return move(database, row, status, cause, reason=why, error=[code, why])
+
+
+def end_wait(database: Database, row: CallRow, status: State, cause: Cause, why: str) -> CallRow:
+    """End a call's wait with no result. A job that a write has started may still be going on."""
+    return refuse(database, row, "unknown" if row.in_doubt else status, cause, why)
+
+
+def expire(database: Database, rows: Sequence[CallRow]) -> list[CallRow]:
+    """Return `rows`, after ending the wait of each whose time has run out."""
+
+    def lapse(row: CallRow) -> CallRow:
+        why = (
+            "Nobody decided in time, so this expired and was not done."
+            if row.status == "pending"
+            else "No result came in time, so this call has expired."
+        )
+        cause = Cause("Its time ran out.")
+        return end_wait(database, replace(row, lapsed=True), "expired", cause, why)
+
+    return [lapse(row) if row.overdue else row for row in rows]
+
+
+def note_crash(database: Database, row: CallRow) -> CallRow:
+    """Return a call as it stands once a write whose process has gone is marked as unknown."""
+    if row.status != "started" or not lease.revoke(database, row.holder):
+        return row
+    why = "Its process died or stopped answering while the write was under way."
+    return move(database, row, "unknown", Cause(why), reason=why)
+
+
+def lock_attempt(database: Database, row: CallRow) -> Callable[[], object]:
+    """Mark the attempt that has just claimed `row`. Unlike a lease, this outlasts a freeze."""
+    return database.lock(f"{row.id}-{row.claims}")
+
+
+def is_running(database: Database, row: CallRow) -> bool:
+    """Return whether some attempt may yet carry the write out."""
+    return any(database.is_locked(f"{row.id}-{claim}") for claim in range(1, row.claims + 1))

@@ -1,0 +1,78 @@
+"""Amounts that all processes share: spend caps, rates and circuit breakers.
+
+A counter is a set of named items. Each has an exact amount, and may expire by the database's clock.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+
+from checkrein.state.database import Database
+
+_WRITES = "writes"
+
+
+@dataclass(frozen=True)
+class Item:
+    amount: Decimal
+    expires: float | None
+
+
+@dataclass
+class Counter:
+    """One counter as it stands at `now`. Items that have expired are left out."""
+
+    database: Database
+    name: str
+    now: float
+    items: dict[str, Item]
+    thread: str | None = None  # with which it is deleted
+
+    def amount(self, item: str) -> Decimal:
+        return self.items[item].amount if item in self.items else Decimal(0)
+
+    def put(self, item: str, amount: Decimal | float, expires: float | None = None) -> None:
+        self.items[item] = Item(Decimal(str(amount)), expires)
+        self.database.rows(
+            "INSERT INTO rein_counters VALUES (?, ?, ?, ?, ?) ON CONFLICT (name, item) "
+            "DO UPDATE SET amount = excluded.amount, expires = excluded.expires",
+            (self.name, item, self.thread, str(amount), expires),
+        )
+
+    def remove(self, item: str) -> None:
+        self.items.pop(item, None)
+        query = "DELETE FROM rein_counters WHERE name = ? AND item = ?"
+        self.database.rows(query, (self.name, item))
+
+
+def read(database: Database, name: str, thread: str | None = None) -> Counter:
+    rows = database.rows(
+        "SELECT clock.now, item, amount, expires FROM (SELECT {now} AS now) AS clock "
+        "LEFT JOIN rein_counters ON name = ? AND (expires IS NULL OR expires > clock.now)",
+        (name,),
+    )
+    items = {item: Item(Decimal(amount), ends) for _, item, amount, ends in rows if amount}
+    return Counter(database, name, float(rows[0][0]), items, thread)
+
+
+@contextmanager
+def locked(database: Database, name: str, thread: str | None = None) -> Iterator[Counter]:
+    """Read a counter in order to change it. Nobody else changes it until the transaction ends."""
+    with database.transaction():
+        database.serialise(name)
+        database.rows("DELETE FROM rein_counters WHERE name = ? AND expires <= {now}", (name,))
+        yield read(database, name, thread)
+
+
+def writes_ended(database: Database) -> Decimal:
+    """Return a number that changes whenever any process ends a write. Cached reads depend on it."""
+    return read(database, _WRITES).amount("")
+
+
+def count_write(database: Database) -> None:
+    database.rows(
+        "INSERT INTO rein_counters VALUES (?, '', NULL, '1', NULL) ON CONFLICT (name, item) "
+        "DO UPDATE SET amount = CAST(CAST(rein_counters.amount AS BIGINT) + 1 AS TEXT)",
+        (_WRITES,),
+    )

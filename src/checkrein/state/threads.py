@@ -1,0 +1,96 @@
+"""Threads: who owns each, which run holds it, and what holds for all of its tasks."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from checkrein.errors import NotOwner, StorageError, UsageError
+from checkrein.state.database import Database
+from checkrein.state.lease import Lease
+from checkrein.state.principal import Principal
+
+Pins = list[dict[str, str]]
+_PARTS = {  # of a thread, by table
+    **dict.fromkeys(("journal", "results"), "task IN (SELECT id FROM rein_tasks WHERE thread = ?)"),
+    **dict.fromkeys(
+        ("calls", "attachments", "words", "origins", "counters", "tasks"), "thread = ?"
+    ),
+    "threads": "id = ?",
+}
+
+
+@dataclass(frozen=True)
+class Thread:
+    """What every task of a thread shares."""
+
+    outside: str | None = None  # the tool through which it first read outside content
+    pins: dict[str, Pins] = field(default_factory=dict)  # by the address of each agent in it
+
+
+def lock_thread(database: Database, thread: str, lease: Lease | None = None) -> Thread:
+    """Make the open transaction the only one in its thread. With `lease`, the run must hold it."""
+    query = "SELECT holder, outside, pins FROM rein_threads WHERE id = ? {for_update}"
+    if not (rows := database.rows(query, (thread,))):
+        raise StorageError(f"Thread {thread!r} was deleted while it was in use.")
+    [(holder, outside, pins)] = rows
+    if lease and holder != lease.holder:
+        raise lease.lost()
+    return Thread(outside, json.loads(pins) if pins else {})
+
+
+def lock_if_stored(database: Database, thread: str) -> bool:
+    return bool(database.rows("SELECT 1 FROM rein_threads WHERE id = ? {for_update}", (thread,)))
+
+
+def check_owner(database: Database, thread: str, principal: Principal, *, create: bool) -> bool:
+    """Return whether the thread existed. With `create`, a new one becomes the principal's."""
+    if create and database.rows(
+        "INSERT INTO rein_threads (id, owner) VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING 1",
+        (thread, principal.key),
+    ):
+        return False
+    if not (rows := database.rows("SELECT owner FROM rein_threads WHERE id = ?", (thread,))):
+        raise no_thread(thread)
+    if rows[0][0] != principal.key:
+        raise NotOwner(
+            f"Thread {thread!r} belongs to another principal. "
+            "Pass the principal that started it, or use a new thread id. "
+            "A second person who decides an action is passed as approver."
+        )
+    return True
+
+
+def no_thread(thread: str) -> UsageError:
+    return UsageError(f"There is no thread {thread!r} in this storage. Check its id.")
+
+
+def take_thread(database: Database, lease: Lease) -> None:
+    """Take the thread that `lease` names, or raise `ThreadBusy`. Its last holder can do no more."""
+    with database.transaction():
+        database.rows("UPDATE rein_threads SET holder = ? WHERE id = ?", (lease.holder, lease.name))
+        lease.take()
+
+
+def note_outside(database: Database, thread: str, tool: str) -> None:
+    """Mark that the thread has read outside content. A host may trim the messages that show it."""
+    query = "UPDATE rein_threads SET outside = ? WHERE id = ? AND outside IS NULL"
+    database.rows(query, (tool, thread))
+
+
+def change_pins(
+    database: Database, thread: str, address: str, change: Callable[[Pins], Pins]
+) -> None:
+    with database.transaction():
+        pins: Any = lock_thread(database, thread).pins
+        pins[address] = change(pins.get(address, []))
+        database.rows("UPDATE rein_threads SET pins = ? WHERE id = ?", (json.dumps(pins), thread))
+
+
+def erase_thread(database: Database, thread: str) -> None:
+    """Delete a thread with all that belongs to it, in the open transaction."""
+    delegated = "SELECT opening FROM rein_tasks WHERE thread = ? AND parent IS NOT NULL"
+    for (address,) in [(thread,), *database.rows(delegated, (thread,))]:
+        database.saver.delete_thread(address)
+    for table, where in _PARTS.items():
+        database.rows(f"DELETE FROM rein_{table} WHERE {where}", (thread,))

@@ -1,1 +1,0 @@
-"""Running a call that has passed the gates. Start with `dispatch`, then `reads` or `writes`."""
