@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from langchain.chat_models import init_chat_model
 from langchain_core.language_models import FakeListChatModel
 from langchain_openai import ChatOpenAI
 from support.desk import Desk
@@ -119,6 +120,23 @@ def test_an_agent_that_is_only_replayed_needs_no_key(provider):
         Agent(f"{provider}:any")
         assert default_model() == "local"
     assert "no-key-is-set" not in os.environ.values()
+
+
+@pytest.mark.parametrize("provider", ["openai", "google_genai", "deepseek"])
+def test_a_model_that_the_user_builds_needs_the_placeholder_for_its_key(provider):
+    """If a client stops raising here, `models/absence.py` need not set its key any more."""
+    with pytest.raises(Exception, match=r"(?i)api.key"):
+        init_chat_model("any", model_provider=provider)
+    with without_model():
+        Agent(init_chat_model("any", model_provider=provider))
+
+
+def test_a_real_key_is_left_as_it_is_while_no_model_is_needed(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "real")
+    before = dict(os.environ)
+    with without_model():
+        assert os.environ["OPENAI_API_KEY"] == "real"
+    assert os.environ == before
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,9 @@
-"""Lets an agent be built without a usable model. Replay needs this, and never asks the model."""
+"""Lets an agent be built without a usable model. Replay needs this, and never asks the model.
+
+This is the only file that writes to the environment. An agent's module may build `ChatOpenAI()`
+itself as it is imported, and that raises unless it finds a key. No argument of ours reaches that
+call, so a placeholder stands in the environment until the block ends.
+"""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +21,6 @@ def without_model() -> Iterator[None]:
 
     Use it in tests that only replay.
     """
-    # The keys are set in the environment, so that they also reach a model that the user builds.
     unset = {name: os.getenv(name) for name in _KEYS if not os.getenv(name)}
     token = unneeded.set(True)
     os.environ.update(dict.fromkeys(unset, NO_KEY))
