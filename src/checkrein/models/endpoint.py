@@ -6,13 +6,14 @@ the next request.
 """
 
 import asyncio
-import functools
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing, suppress
 from typing import Any
 
 import httpx2
+import langchain_openai
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_openai.chat_models.base import BaseChatOpenAI
@@ -21,6 +22,7 @@ from checkrein.models.envelope import Completion
 from checkrein.models.faults import Quirks
 from checkrein.models.progress import current, offloaded
 from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
+from checkrein.models.subclasses import copy_with_base
 
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -28,7 +30,10 @@ _LINGER = 0.25  # seconds to wait for the response to end, so that its connectio
 
 
 class Wire(BaseChatOpenAI):
-    """It is inserted between `BaseChatOpenAI` and the model's class, whose overrides still work."""
+    """Sends the request that langchain-openai builds, and reads the reply with `Completion`.
+
+    List it after the model's class among the bases, so that the overrides of that class still run.
+    """
 
     def _generate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
@@ -84,7 +89,9 @@ class Wire(BaseChatOpenAI):
                 await asyncio.wait_for(anext(blocks, None), _LINGER)
 
     def _request(self, messages: list[BaseMessage], stop: Any, kwargs: Any) -> dict[str, Any]:
-        body, quirks = self._payload(messages, stop, kwargs), current.get().quirks
+        # No public method gives the body. So pyproject.toml pins langchain-openai's minor version.
+        body = self._get_request_payload(messages, stop=stop, **kwargs)
+        quirks = current.get().quirks
         _add_reasoning(body["messages"], messages, quirks)
         options = {option: body.pop(key) for key, option in _OPTIONS.items() if key in body}
         # Most servers ignore the newer name, and then nothing limits the reply.
@@ -98,24 +105,20 @@ class Wire(BaseChatOpenAI):
         sending = {"path": "/chat/completions", "cast_to": httpx2.Response, "stream": True}
         return sending | {"body": body, "options": options}
 
-    def _payload(self, messages: list[BaseMessage], stop: Any, kwargs: Any) -> dict[str, Any]:
-        """Get the body that langchain-openai would send, through a client that only records."""
-        unsent = _Unsent()
-        copy = self.model_copy(update={"client": unsent, "root_client": unsent})
-        with suppress(InterruptedError):
-            super(Wire, copy)._generate(messages, stop, **kwargs)
-        return unsent.payload
+
+# These keep the names of their bases, which tracers show and which the keys of a cache contain.
+class ChatOpenAI(langchain_openai.ChatOpenAI, Wire):
+    pass
 
 
-class _Unsent:
-    payload: dict[str, Any]
+class AzureChatOpenAI(langchain_openai.AzureChatOpenAI, Wire):
+    pass
 
-    def __getattr__(self, resource: str) -> "_Unsent":
-        return self
 
-    def __call__(self, **payload: Any) -> None:
-        self.payload = payload
-        raise InterruptedError
+_DECLARED: dict[type, type[Wire]] = {
+    langchain_openai.ChatOpenAI: ChatOpenAI,
+    langchain_openai.AzureChatOpenAI: AzureChatOpenAI,
+}
 
 
 def _add_reasoning(
@@ -135,14 +138,10 @@ def _add_reasoning(
             sent["tool_calls"][0].setdefault(EXTRA_CONTENT, _UNSIGNED)
 
 
-def with_wire(model: Any) -> Wire:
-    """A copy of a langchain-openai model, of whatever subclass, that is also a `Wire`."""
-    copy: Wire = model.model_copy(update={"use_responses_api": False})
-    object.__setattr__(copy, "__class__", _wired(model.__class__))
-    return copy
-
-
-@functools.cache
-def _wired(kind: type) -> type:
-    bases = (Wire,) if kind is BaseChatOpenAI else (kind, Wire)
-    return type(kind.__name__, bases, {"__module__": kind.__module__})
+def with_wire(model: BaseChatModel) -> Wire:
+    """Return a copy of a langchain-openai model, of whatever subclass, that is also a `Wire`."""
+    model = model.model_copy(update={"use_responses_api": False})
+    if declared := _DECLARED.get(type(model)):
+        values = dict(model) | (model.__pydantic_private__ or {})
+        return declared.model_construct(model.model_fields_set, **values)
+    return copy_with_base(model, Wire)

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -15,6 +14,7 @@ from checkrein.models import dialects
 from checkrein.models.dialects import Dialect, as_tool, conservative
 from checkrein.models.faults import Quirk, Quirks
 from checkrein.models.prices import ListPrice, Price, list_price
+from checkrein.models.subclasses import from_langchain, integrations, own_names, uncached_copy
 from checkrein.models.turns import Origin
 
 Functions = Sequence[dict[str, Any]]
@@ -41,8 +41,7 @@ class Provider:
         self.model, self.timeout = model, timeout
         self.name, self.profile = type_name(model), model.profile or {}
         self.own_tools: Functions = ()
-        mro = type(model).__mro__
-        written = {name for kind in mro if not _from_langchain(kind) for name in vars(kind)}
+        written = own_names(model)
         # Use the sync methods if the async ones would skip the user's own sync code, or the proxy
         # or certificates of the user's HTTP client.
         self.blocking = bool(written & _SYNC and not written & _ASYNC)
@@ -71,7 +70,7 @@ class Provider:
         """The model's price, if it is known. This may block."""
         if "local" in self.name or ("ollama" in self.name and "cloud" not in name):
             return Price(0, 0)
-        seller = next(iter(_packages(self.model)), "").removeprefix("langchain_")
+        seller = next(iter(integrations(self.model)), "").removeprefix("langchain_")
         return None if self.name == "scripted" else list_price(name, self.url, seller or None)
 
     def connected(self) -> BaseChatModel:
@@ -219,11 +218,7 @@ class Anthropic(Hosted):
         changes[field] = http_client(getattr(model, field), self.blocking, model.anthropic_proxy)
         if self.blocking:
             changes["default_request_timeout"] = self.timeout + 1  # so an abandoned thread ends
-        copy = _copy(model, **changes)
-        for name in list(vars(copy)):  # the clients that the user's model has already opened
-            if isinstance(getattr(type(copy), name, None), cached_property):
-                del vars(copy)[name]
-        return copy
+        return uncached_copy(model, **changes)  # type: ignore[no-any-return]
 
     def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
         enforced = self.profile.get("structured_output") and "no strict" not in quirks
@@ -302,7 +297,7 @@ class Ollama(Hosted):
         from checkrein.models.connections import followed
 
         model = self.model
-        if not _from_langchain(type(model)):
+        if not from_langchain(type(model)):
             return super().connected()
         given = {name: getattr(model, name) for name in model.model_fields_set}
         given["async_client_kwargs"] = followed() | (model.async_client_kwargs or {})
@@ -323,24 +318,14 @@ _BY_PACKAGE = {
 
 
 def provider_of(model: BaseChatModel) -> type[Provider]:
-    packages = _packages(model)
+    packages = integrations(model)
     known = (_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE)
     return next(known, Hosted if packages else Provider)
-
-
-def _packages(model: BaseChatModel) -> list[str]:
-    """The LangChain packages that the model's class inherits from, the nearest first."""
-    modules = (kind.__module__ for kind in type(model).__mro__ if _from_langchain(kind))
-    return [name.partition(".")[0] for name in modules if not name.startswith("langchain_core")]
 
 
 def type_name(model: BaseChatModel) -> str:
     """What the integration calls itself, such as "anthropic-chat"."""
     return str(model.asdict()["_type"])
-
-
-def _from_langchain(kind: type) -> bool:
-    return kind.__module__.startswith("langchain_")
 
 
 def _complexity(schema: dict[str, Any]) -> Counter[str]:

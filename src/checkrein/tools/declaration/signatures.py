@@ -1,6 +1,7 @@
 """What a function's signature says about a tool's arguments."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -155,7 +156,8 @@ def _field(tool: str, parameter: inspect.Parameter) -> Any:
             f"Tool {tool!r}: the annotation of {parameter.name!r} is a {type(kind).__name__}. "
             "Write a type, such as list[str] or datetime.date."
         )
-    if type(parameter.default).__module__ == "pydantic.v1.fields":
+    v1 = sys.modules.get("pydantic.v1.fields")  # not imported here, since that is slow
+    if v1 and isinstance(parameter.default, v1.FieldInfo):
         raise UsageError(
             f"Tool {tool!r}: the Field of {parameter.name!r} is from pydantic.v1. "
             "Import it from pydantic."
