@@ -2,16 +2,20 @@
 
 import asyncio
 import json
+from contextvars import ContextVar, copy_context
 from unittest.mock import MagicMock
 
 import pytest
 from ag_ui.core import RunAgentInput
 from ag_ui_langgraph import LangGraphAgent
 from langchain_core.callbacks import BaseCallbackHandler, get_usage_metadata_callback
-from langchain_core.messages import AIMessage
+from langchain_core.language_models import BaseChatModel, FakeListChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk
+from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import BaseTool
-from langchain_core.tracers.context import collect_runs, tracing_v2_enabled
+from langchain_core.tracers.context import collect_runs, register_configure_hook, tracing_v2_enabled
 from langgraph.graph import START, MessagesState, StateGraph
 from langsmith import Client, traceable, tracing_context
 from support.agents import lookup_tool, scripted
@@ -229,3 +233,83 @@ def test_ag_ui_shows_text_calls_results_and_an_approval(tmp_path):
     results = {e.tool_call_id: json.loads(e.content)["data"] for e in of(seen, "TOOL_CALL_RESULT")}
     assert results == {started[1]: "B", started[2]: "paid"}
     assert "".join(event.delta for event in of(seen, "TEXT_MESSAGE_CONTENT")) == "今天是晴天。"
+
+
+def host_of(model):
+    """A plain graph, whose streams show what LangChain itself makes of a model's chunks."""
+    graph = StateGraph(MessagesState)
+    graph.add_node("model", lambda state: {"messages": model.invoke(state["messages"])})
+    return graph.add_edge(START, "model").compile()
+
+
+class Replaying(BaseChatModel):
+    chunks: list
+    _llm_type = "replaying"
+
+    def _generate(self, *args, **kwargs):
+        raise NotImplementedError
+
+    def _stream(self, *args, **kwargs):
+        return (ChatGenerationChunk(message=chunk) for chunk in self.chunks)
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental|v3)")
+@pytest.mark.parametrize("text", ["", "One moment."])
+def test_the_v3_stream_has_the_events_that_langchain_makes_of_the_same_reply(text):
+    async def first_reply(graph):
+        run = await graph.astream_events({"messages": "Go."}, THREAD, version="v3")
+        seen = [e["params"]["data"][0] async for e in run if e["method"] == "messages"]
+        return seen[: [event["event"] for event in seen].index("message-finish") + 1]
+
+    reply = calls(("lookup", {"key": "a"}), ("lookup", {"key": "b"}))
+    reply.message["content"] = f"<think>SECRET</think>{text}"
+    with Endpoint(reply, "Done.") as server:
+        ours = asyncio.run(first_reply(Agent(server.model(), [lookup_tool()]).graph))
+    texts = [event["delta"]["text"] for event in ours if "delta" in event]
+    made = [e["content"] for e in ours if e["event"] == "content-block-finish"][-2:]
+    assert ("".join(texts), [each["args"]["key"] for each in made]) == (text, ["a", "b"])
+    parts = [
+        tool_call_chunk(name=each["name"], args=json.dumps(each["args"]), id=each["id"], index=n)
+        for n, each in enumerate(made)
+    ]
+    last = {
+        "tool_call_chunks": parts,
+        "usage_metadata": ours[-1]["usage"],
+        "chunk_position": "last",
+    }
+    chunks = [*map(AIMessageChunk, texts), AIMessageChunk("", **last)]
+    theirs = asyncio.run(first_reply(host_of(Replaying(chunks=chunks))))
+    assert ours == [theirs[0] | {"id": ours[0]["id"]}, *theirs[1:]]
+
+
+def test_the_message_stream_gives_each_call_once_whether_its_chunks_are_joined_or_not():
+    agent, _ = scripted([[call("lookup", key="a"), call("lookup", key="b")], ANSWER], LOOKUPS[0])
+    seen = [m for m, _ in agent.graph.stream({"messages": "Go."}, THREAD, stream_mode="messages")]
+    first, *rest = (message for message in seen if message.id == seen[0].id)
+    unjoined = [each for chunk in (first, *rest) for each in chunk.tool_calls]
+    assert [each["args"] for each in unjoined] == [{"key": "a"}, {"key": "b"}]
+    assert sum(rest, first).tool_calls == unjoined
+
+
+HOOKED, UNHOOKED = ContextVar("hooked", default=None), ContextVar("unhooked", default=None)
+register_configure_hook(HOOKED, inheritable=True)
+
+
+def test_a_handler_in_the_context_hears_replies_as_read_and_other_variables_are_left_alone():
+    def script(messages):
+        inside.append(UNHOOKED.get())
+        return ANSWER if messages[-1].type == "tool" else WRITTEN_CALL
+
+    context, heard, unrelated, inside = copy_context(), Heard(), BaseCallbackHandler(), []
+    context.run(HOOKED.set, heard)
+    context.run(UNHOOKED.set, unrelated)
+    context.run(scripted(script, LOOKUPS[0])[0].run, "Go.")
+    assert [reply.text for reply in heard.replies] == ["", "今天是晴天。"]
+    assert len(heard.tools) == 1 and inside == [unrelated] * 2 and context[HOOKED] is heard
+
+
+def test_a_model_inside_a_model_is_kept_from_the_listeners():
+    inner = FakeListChatModel(responses=[ANSWER])
+    agent, _ = scripted(lambda messages: inner.invoke(messages).text)
+    agent.run("Go.", config={"callbacks": [heard := Heard()]})
+    assert [reply.text for reply in heard.replies] == ["今天是晴天。"]
