@@ -18,7 +18,7 @@ from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, Tool
 from checkrein.errors import CheckreinError, Code, ToolError
 from checkrein.redaction import printable, redact_text
 from checkrein.runtime.concurrency import Started, tool_loop, wait_done
-from checkrein.runtime.timing import Deadline, retry_after
+from checkrein.runtime.timing import Deadline
 from checkrein.tools.builtin.mcp_config import Server
 from checkrein.tools.builtin.mcp_transports import Exchange, TooLarge, exchange, transport
 from checkrein.tools.faults import classify
@@ -27,8 +27,8 @@ START_SECONDS = 60  # npx and uvx download a server on its first start
 MAX_PAGES = 100
 _CLOSE_SECONDS = 6
 _REFUSALS: dict[int, Code] = {INVALID_PARAMS: "invalid_arguments", METHOD_NOT_FOUND: "not_found"}
-_STATUSES: dict[int, Code] = {401: "forbidden", 403: "forbidden", 429: "rate_limited"}
-_NOT_BEGUN = {*_REFUSALS.values(), *_STATUSES.values()}
+_TURNED_AWAY: tuple[Code, ...] = ("forbidden", "rate_limited")  # by HTTP, before the server acts
+_NOT_BEGUN = {*_REFUSALS.values(), *_TURNED_AWAY}
 _UNAUTHORIZED = "Authorization failed: the credentials are missing, wrong or expired"
 _NOT_RENEWED = "The MCP server refused the credentials (HTTP 401), and time ran out after that."
 _SILENT = "The MCP server gave no answer in time."
@@ -139,7 +139,7 @@ class Session:
                 client = await self._working_client(check=write or self._doubtful)
         except Exception as error:
             cause = _explained(error, current)
-            code = cause.code if cause.code in _STATUSES.values() else "unavailable"
+            code = cause.code if cause.code in _TURNED_AWAY else "unavailable"
             raise ToolError(code, cause.message, cause.retry_after) from None
         used, self._doubtful, current.response = self._connection, False, None
         try:
@@ -187,7 +187,7 @@ async def _answers(client: Client) -> bool:
         else:
             await session.send_ping()
     except MCPError as error:
-        if _explained(error, exchange.get()).code in ("timeout", *_STATUSES.values()):
+        if _explained(error, exchange.get()).code in ("timeout", *_TURNED_AWAY):
             raise  # closing would only break the calls that are under way
         return error.code == METHOD_NOT_FOUND
     return True
@@ -227,12 +227,12 @@ def _from_reply(error: MCPError, response: httpx2.Response | None) -> ToolError:
     if response is None or not response.is_error:
         return ToolError(_REFUSALS.get(error.code, "internal"), _shown(error))
     status = response.status_code
+    known = classify(httpx2.HTTPStatusError("", request=response.request, response=response))
     # Servers say in many ways that they have lost a session, and a retry opens a new one.
-    code = _STATUSES.get(status) or _REFUSALS.get(error.code, "unavailable")
+    code = known.code if known.code in _TURNED_AWAY else _REFUSALS.get(error.code, "unavailable")
     what = _UNAUTHORIZED if status == 401 else "The MCP server did not serve the request"
     said = _masked(error) if code == "forbidden" else _shown(error)
-    delay = retry_after(response.headers.get("Retry-After"))
-    return ToolError(code, f"{what} (HTTP {status}: {said}).", delay)
+    return ToolError(code, f"{what} (HTTP {status}: {said}).", known.retry_after)
 
 
 def _reason(error: BaseException) -> str:
