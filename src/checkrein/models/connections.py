@@ -2,8 +2,6 @@
 
 import functools
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing
 from copy import copy
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
@@ -12,47 +10,21 @@ from weakref import WeakKeyDictionary
 import httpx
 import httpx2
 
-from checkrein.models.progress import Progress, current
+from checkrein.models.progress import current
+from checkrein.runtime.bodies import watch_body
 from checkrein.runtime.concurrency import run_sync
 
 _last_process: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # by the user's own client
 
 
-class _ReportingBody(
-    httpx.SyncByteStream, httpx.AsyncByteStream, httpx2.SyncByteStream, httpx2.AsyncByteStream
-):
-    """A response's body, decompressed, that reports each block to the current attempt.
+def _follow(response: Any) -> None:
+    """Report each block of the response to the current attempt.
 
     The SDKs hide a server's pings, which must reset the timeout, and they do not limit the size.
     """
-
-    def __init__(self, response: Any, progress: Progress) -> None:
-        self._packed = type(response)(200, headers=response.headers, stream=response.stream)
-        self._progress = progress
-
-    def __iter__(self) -> Iterator[bytes]:
-        for block in self._packed.iter_bytes():
-            self._progress.receive(block)
-            yield block
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        async with aclosing(self._packed.aiter_bytes()) as blocks:
-            async for block in blocks:
-                self._progress.receive(block)
-                yield block
-
-    def close(self) -> None:
-        self._packed.close()
-
-    async def aclose(self) -> None:
-        await self._packed.aclose()
-
-
-def _follow(response: Any) -> None:
     if progress := current.get(None):
         progress.began = response.is_success
-        response.stream = _ReportingBody(response, progress)
-        response.headers.pop("content-encoding", None)
+        watch_body(response, progress.receive)
 
 
 async def _afollow(response: Any) -> None:

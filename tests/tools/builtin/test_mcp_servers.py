@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import inspect
 import json
 import os
 import shlex
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from mcp import StdioServerParameters, stdio_client
 
 from checkrein.errors import CheckreinError, ToolError
 from checkrein.tools.builtin import mcp_session, mcp_tools
@@ -238,6 +240,13 @@ def test_an_old_server_that_crashes_on_an_unknown_method_works_and_may_not_flood
     with pytest.raises(ToolError, match=r"outcome_unknown.*over 16,000,000 bytes"):
         say.invoke({"endless": True})
     assert say.invoke({}) == "yes"
+
+
+def test_the_sdk_still_takes_no_limit_for_a_line():
+    """If it gains one, use that and delete `tools/builtin/mcp_lines.py`."""
+    options = {*StdioServerParameters.model_fields, *inspect.signature(stdio_client).parameters}
+    launching = {"server", "errlog", "command", "args", "env", "cwd"}
+    assert options == {*launching, "encoding", "encoding_error_handler"}
 
 
 @pytest.mark.parametrize(

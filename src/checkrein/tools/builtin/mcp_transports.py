@@ -1,13 +1,10 @@
 """The SDK's transports, with a limit on what a server may send through them."""
 
-import asyncio
-import codecs
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
-from encodings import utf_8
 from functools import partial
 from typing import Any, TextIO
 
@@ -18,9 +15,11 @@ from mcp.client.oauth import AuthorizationRequiredError, BearerAuth
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
+from checkrein.runtime.bodies import watch_body
 from checkrein.runtime.concurrency import on_thread
 from checkrein.runtime.timing import Deadline
 from checkrein.tools.builtin.mcp_config import Server
+from checkrein.tools.builtin.mcp_lines import checked_utf8
 
 MAX_BYTES = 16_000_000
 
@@ -44,8 +43,9 @@ exchange: ContextVar[Exchange] = ContextVar("exchange")
 async def transport(server: Server, log: TextIO, stack: AsyncExitStack) -> Transport:
     if server.command:
         program, *args = server.command
+        encoding = checked_utf8(_check_size)
         launch = StdioServerParameters(
-            command=program, args=args, env=server.env, cwd=server.cwd, encoding=_LINES.name
+            command=program, args=args, env=server.env, cwd=server.cwd, encoding=encoding
         )
         return stdio_client(launch, errlog=log)
     auth = BearerAuth(partial(_token, server.auth)) if callable(server.auth) else server.auth
@@ -80,7 +80,7 @@ async def _watch(response: httpx2.Response) -> None:
     # The session's own event stream is meant to last. The SDK limits each of its events.
     events = response.headers.get("Content-Type", "").startswith("text/event-stream")
     if current.deadline or not (events and response.request.method == "GET"):
-        response.stream = _LimitedBody(response, current.deadline)
+        _limit_body(response, current.deadline)
 
 
 async def _require_authorization(response: httpx2.Response) -> None:
@@ -89,42 +89,19 @@ async def _require_authorization(response: httpx2.Response) -> None:
         raise AuthorizationRequiredError("HTTP 401")
 
 
-class _LimitedBody(httpx2.AsyncByteStream):
-    """A body with a size limit. It decompresses first, so the limit applies to the real size."""
+def _limit_body(response: httpx2.Response, deadline: Deadline | None) -> None:
+    size = 0
 
-    def __init__(self, response: httpx2.Response, deadline: Deadline | None) -> None:
-        packing = {"Content-Encoding": response.headers.pop("Content-Encoding", "identity")}
-        self._packed = httpx2.Response(200, headers=packing, stream=response.stream)
-        self._deadline = deadline
+    def check(block: bytes) -> None:
+        nonlocal size
+        size += len(block)
+        _check_size(size)
+        if deadline and deadline.left() < 0:
+            raise httpx2.ReadTimeout("Nobody waits for this reply any more.")
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in self._packed.aiter_bytes():
-            if (size := size + len(chunk)) > MAX_BYTES:
-                raise TooLarge
-            if self._deadline and self._deadline.left() < 0:
-                raise httpx2.ReadTimeout("Nobody waits for this reply any more.")
-            yield chunk
-            await asyncio.sleep(0)  # unpacking alone never lets other tasks run
-
-    async def aclose(self) -> None:
-        await self._packed.aclose()
+    watch_body(response, check)
 
 
-class _LimitedLines(utf_8.IncrementalDecoder):
-    """Limits the length of a line of a server's output. The SDK offers no hook but the codec."""
-
-    length = 0
-
-    def decode(self, data: Any, final: bool = False) -> str:
-        _, newline, rest = data.rpartition(b"\n")
-        self.length = len(rest) + (0 if newline else self.length)
-        if self.length > MAX_BYTES:
-            raise TooLarge
-        return super().decode(data, final)
-
-
-_LINES = codecs.CodecInfo(
-    utf_8.encode, utf_8.decode, incrementaldecoder=_LimitedLines, name="checkrein_mcp_lines"
-)
-codecs.register({_LINES.name: _LINES}.get)
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise TooLarge
