@@ -4,16 +4,14 @@ What is left out here is still enforced, since calls are validated against the f
 """
 
 import hashlib
-import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from checkrein.models.reading.schemas import Schema, alternatives, referred, type_of
+from checkrein.runtime.schemas import alternatives, inlined, type_of
 
-_MAX_DEPTH, _MAX_PARTS = 12, 10_000  # of one schema; what lies beyond allows anything
 _NULL = {"type": "null"}
 _IN_WORDS = {
     "format": "format {}",
@@ -50,45 +48,6 @@ def alias(name: str) -> str:
 
 def as_tool(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": function}
-
-
-def inlined(root: Schema, most_depth: int = _MAX_DEPTH) -> dict[str, Any]:
-    """`root` with its references written out, and `oneOf` as `anyOf`."""
-    count = itertools.count()
-
-    def inline(schema: Any, inside: tuple[str, ...], depth: int) -> Any:
-        if isinstance(schema, list):
-            return [inline(each, inside, depth) for each in schema]
-        if not isinstance(schema, Mapping) or depth > most_depth or next(count) > _MAX_PARTS:
-            return {}
-        flat = {key: value for key, value in schema.items() if key not in ("$defs", "definitions")}
-        if isinstance(reference := flat.pop("$ref", None), str):
-            target = referred(reference, root)
-            if reference in inside:  # a schema that holds itself has no end
-                target = {"type": target.get("type", "object")}
-            return inline({**target, **flat}, (*inside, reference), depth)
-        if "oneOf" in flat:
-            flat["anyOf"] = flat.pop("oneOf")
-        parts = inline(flat.pop("allOf", []), inside, depth + 1)
-        for key in flat.keys() & {"anyOf", "items", "prefixItems", "additionalProperties"}:
-            if key == "items" or not isinstance(flat[key], bool):
-                flat[key] = inline(flat[key], inside, depth + 1)
-        if fields := flat.get("properties"):
-            flat["properties"] = {k: inline(each, inside, depth + 1) for k, each in fields.items()}
-        for part in parts:
-            flat = _merged(part, flat)
-        return flat
-
-    return {**inline(root, (), 0), "type": "object"}
-
-
-def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    merged = first | second
-    if "properties" in first:
-        merged["properties"] = first["properties"] | second.get("properties", {})
-    if "required" in first:
-        merged["required"] = list(dict.fromkeys([*first["required"], *second.get("required", ())]))
-    return merged
 
 
 def conservative(function: Mapping[str, Any], dialect: Dialect = _USUAL) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The tools that are offered for one reply, and a compact list of them for a prompt."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from checkrein.errors import UsageError
-from checkrein.models.dialects import as_tool, inlined
+from checkrein.models.dialects import as_tool
+from checkrein.models.reading.schemas import type_in_words
+from checkrein.runtime.schemas import inlined
 
 Schema = dict[str, Any]
 
@@ -72,24 +73,14 @@ def list_tools(tools: Sequence[dict[str, Any]]) -> str:
 
 def _arguments(schema: Schema, indent: str) -> Iterator[str]:
     for name, field in schema.get("properties", {}).items():
-        notes = [_type(field), *(say.format(field[k]) for k, say in _LIMITS.items() if k in field)]
+        limits = (say.format(field[key]) for key, say in _LIMITS.items() if key in field)
+        notes = [type_in_words(field), *limits]
         if name not in schema.get("required", ()):
             notes.append("optional")
         yield _line(f"{indent}- {name} ({', '.join(notes)})", field)
         yield from _arguments(field, indent + "  ")
     for inner in filter(None, [schema.get("items"), *schema.get("anyOf", ())]):
         yield from _arguments(inner, indent)
-
-
-def _type(schema: Schema) -> str:
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        return " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
-    if "anyOf" in schema and "type" not in schema:
-        return " | ".join(map(_type, schema["anyOf"]))
-    kind = schema.get("type", "any")
-    if kind == "array" and schema.get("items"):
-        return f"array of {_type(schema['items'])}"
-    return kind if isinstance(kind, str) else " | ".join(kind)
 
 
 def _line(head: str, described: dict[str, Any]) -> str:

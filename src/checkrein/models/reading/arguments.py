@@ -7,7 +7,7 @@ from typing import Any
 
 from checkrein.models.reading.literals import Unreadable, decoded, read_values
 from checkrein.models.reading.names import same_name
-from checkrein.models.reading.schemas import Schema, alternatives, type_of
+from checkrein.runtime.schemas import Schema, alternatives, type_of
 from checkrein.runtime.sizes import MAX_DEPTH
 
 CUT_OFF = "The arguments were cut off before their end"

@@ -1,57 +1,12 @@
-"""Reads a JSON schema: what it allows, and how to show that to a model."""
+"""Describes a tool's JSON schema to a model, in few words."""
 
 import json
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
-Schema = Mapping[str, Any]
+from checkrein.runtime.schemas import Schema, alternatives
+
 Schemas = Mapping[str, Schema]
-
-
-def alternatives(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """Flatten `schema` into its alternatives. Each of them has one type, or none."""
-    if not isinstance(schema, Mapping) or depth > 8:
-        return [{}]
-    if "$ref" in schema:
-        return alternatives(referred(schema["$ref"], root), root, depth + 1)
-    kind = schema.get("type")
-    if isinstance(kind, list):
-        return [{**schema, "type": each} for each in kind]
-    if kind:
-        return [schema]
-    if "properties" in schema:
-        return [{**schema, "type": "object"}]
-    choices = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf", [])[:1]
-    if choices:
-        return [plain for choice in choices for plain in alternatives(choice, root, depth + 1)]
-    kinds = dict.fromkeys(type_of(value) for value in schema.get("enum", ()))
-    return [{**schema, "type": each} for each in kinds] or [schema]
-
-
-def referred(reference: str, root: Schema) -> Schema:
-    """The target of a `$ref` within `root`. Any other reference gives the empty schema."""
-    target: Any = root if reference.startswith("#") else {}
-    for step in reference.split("/")[1:]:
-        step = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(step, {}) if isinstance(target, Mapping) else {}
-    return target if isinstance(target, Mapping) else {}
-
-
-_TYPES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    Decimal: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
-
-
-def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "")
 
 
 def sole_parameter(schema: Schema) -> str | None:
@@ -84,9 +39,21 @@ def _shape(schema: Any, root: Schema, depth: int, optional: bool = False) -> str
 
 
 def _word(schema: Schema) -> str:
-    if values := schema.get("enum"):
-        shown = [json.dumps(value, ensure_ascii=False) for value in values[:12]]
-        return " | ".join(shown + ["..."] * (len(values) > 12))
+    if schema.get("enum") or "const" in schema:
+        return type_in_words(schema, most_values=12)
     if "minimum" in schema and "maximum" in schema:
         return f"{schema.get('type', 'number')} {schema['minimum']} to {schema['maximum']}"
     return str(schema.get("format") or schema.get("type") or "any value")
+
+
+def type_in_words(schema: Schema, most_values: int | None = None) -> str:
+    """Name what a schema with no references allows, such as `"S" | "L"` or `array of string`."""
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        shown = [json.dumps(value, ensure_ascii=False) for value in values[:most_values]]
+        return " | ".join(shown if len(shown) == len(values) else [*shown, "..."])
+    if "anyOf" in schema and "type" not in schema:
+        return " | ".join(map(type_in_words, schema["anyOf"]))
+    kind = schema.get("type", "any")
+    if kind == "array" and schema.get("items"):
+        return f"array of {type_in_words(schema['items'])}"
+    return kind if isinstance(kind, str) else " | ".join(kind)

@@ -14,6 +14,7 @@ from pydantic_core import SchemaValidator, to_json
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.runtime.digests import digest
+from checkrein.runtime.schemas import dereferenced
 from checkrein.runtime.sizes import MAX_CHARACTERS, MAX_DEPTH
 from checkrein.tools.arguments import forms, schemas
 from checkrein.tools.arguments.coercions import pairs, problems
@@ -199,8 +200,7 @@ def _schema_of(model: type[BaseModel]) -> dict[str, Any]:
     except PydanticUserError as error:
         raise not_json(model.__name__, error) from None
     schema.pop("title", None)
-    target = schema["$defs"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
-    if target.get("type") != "object":
+    if dereferenced(schema, schema, set()).get("type") != "object":
         raise UsageError(
             f"{model.__name__} is no JSON object, and a model can fill in only an object. "
             "Use a BaseModel with one field of that type."

@@ -14,6 +14,7 @@ import referencing
 import regex
 
 from checkrein.errors import ToolError, UsageError
+from checkrein.runtime.schemas import branches
 from checkrein.tools.arguments.forms import is_endless, nodes, normal
 
 _MATCH_SECONDS = 0.5
@@ -109,26 +110,11 @@ def declares(schema: dict[str, Any], path: str) -> bool:
     first, *rest = path.split(".")
     found = [schema["properties"][first]] if first in schema.get("properties", {}) else []
     for name in rest:
-        objects = [each for rule in found for each in _alternatives(rule, schema, set())]
+        objects = [each for rule in found for each in branches(rule, schema, set())]
         if any(each.get("type") == "object" and "properties" not in each for each in objects):
             return True  # its keys are free
         found = [_properties(each)[name] for each in objects if name in _properties(each)]
     return bool(found)
-
-
-def _alternatives(rule: Any, root: dict[str, Any], seen: set[str]) -> Iterator[dict[str, Any]]:
-    """The rule, and those that it refers to or has for its items."""
-    if not isinstance(rule, dict):
-        return
-    yield rule
-    lists = (rule.get(word, ()) for word in ("anyOf", "oneOf", "allOf", "prefixItems"))
-    inner = [rule.get("items"), *(each for some in lists for each in some)]
-    if (reference := rule.get("$ref")) and reference not in seen:
-        seen.add(reference)
-        path = tuple(reference.split("/")[1:])
-        inner += [part for place, part in nodes(root) if place == path]
-    for each in inner:
-        yield from _alternatives(each, root, seen)
 
 
 def describe(error: Any) -> str:

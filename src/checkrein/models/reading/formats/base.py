@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from checkrein.models.reading.literals import Cursor, Unreadable
 from checkrein.models.reading.names import known_name
-from checkrein.models.reading.schemas import Schema, Schemas, sole_parameter
+from checkrein.models.reading.schemas import Schemas, sole_parameter
+from checkrein.runtime.schemas import Schema
 
 NAME = r"[A-Za-z_][\w.\-]{0,127}+"
 

@@ -6,7 +6,8 @@ from typing import Any
 from checkrein.models.reading.formats.base import Format, Written, close, schema_of
 from checkrein.models.reading.literals import Cursor, decoded
 from checkrein.models.reading.names import known_name
-from checkrein.models.reading.schemas import Schemas, alternatives
+from checkrein.models.reading.schemas import Schemas
+from checkrein.runtime.schemas import alternatives
 
 _SPACE = r"(?: ?[｜|]{1,2} ?DSML ?[｜|]{1,2} ?|\w{1,12}:)?"
 _NAMED = r"(?:=| name ?= ?)[\"']?([^<>\"'\s]{1,128})[\"']?"
