@@ -17,13 +17,13 @@ from checkrein.models.attachments import forms, of_task, unreadable
 from checkrein.models.dialects import alias, as_tool, conservative
 from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
 from checkrein.models.names import describe_model, resolve_model, wrapped
-from checkrein.models.progress import Progress, current, from_thread, offloaded
+from checkrein.models.progress import ResponseProgress, current, from_thread, offloaded
 from checkrein.models.providers import Hosted, provider_of
 from checkrein.models.reading.endings import ending_of
 from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import Relay
 from checkrein.models.request import USUAL_REPLY_LIMIT, Listener, ModelFailure, Request
-from checkrein.models.turns import Origin, Prefix, for_a_server, outgoing, with_real_names
+from checkrein.models.turns import Prefix, ReplyOrigin, for_a_server, outgoing, with_real_names
 from checkrein.runtime import activity
 from checkrein.runtime.callbacks import listeners
 from checkrein.runtime.concurrency import Started, on_thread, wait_done
@@ -105,7 +105,7 @@ class Client:
     ) -> AIMessage | Fault:
         if deadline.left() <= 0:
             raise ModelFailure("deadline", f"The task's time ran out before {self.name} replied.")
-        progress = Progress(on_text, quirks)
+        progress = ResponseProgress(on_text, quirks)
         work = Started(self._reply(request, quirks, progress), asyncio.get_running_loop())
         try:
             while (patience := self._timeout - progress.silence()) > 0:
@@ -125,7 +125,9 @@ class Client:
         settings = {"key": self.provider.key, "address": self.provider.address}
         return diagnose(error, self._secrets(), settings, progress.began)
 
-    async def _reply(self, request: Request, quirks: Quirks, progress: Progress) -> AIMessage:
+    async def _reply(
+        self, request: Request, quirks: Quirks, progress: ResponseProgress
+    ) -> AIMessage:
         current.set(progress)
         provider = self.provider
         model = self._connected.get(os.getpid()) or await on_thread(self.connect)
@@ -163,7 +165,7 @@ class Client:
         messages: LanguageModelInput,
         keywords: dict[str, Any],
         request: Request,
-        origin: Origin,
+        origin: ReplyOrigin,
         relay: Relay | None,
     ) -> AIMessage:
         provider, progress = self.provider, current.get()
@@ -186,7 +188,7 @@ class Client:
             pass
         return progress.message
 
-    def _streams_underneath(self, origin: Origin, quirks: Quirks) -> bool:
+    def _streams_underneath(self, origin: ReplyOrigin, quirks: Quirks) -> bool:
         """Whether to stream with no listener, so that the timeout measures only silence.
 
         Chat Completions does not need this, because `Wire` always streams.
@@ -196,7 +198,7 @@ class Client:
         return self.provider.may_stream and origin.format != "chat" and not cached
 
     def _with_tools(
-        self, model: BaseChatModel, request: Request, origin: Origin, quirks: Quirks
+        self, model: BaseChatModel, request: Request, origin: ReplyOrigin, quirks: Quirks
     ) -> tuple[Bound, list[Any]]:
         """Bind the tools. If `tool_choice` cannot be sent, the graph still enforces it."""
         if "no stream" in quirks:
@@ -220,7 +222,7 @@ class Client:
                 "It has no tool calling. Wrap it in checkrein.models.protocol.TextProtocol"
             ) from None
 
-    def _offer(self, request: Request, origin: Origin, quirks: Quirks) -> list[Any]:
+    def _offer(self, request: Request, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         key = (origin, quirks, *map(id, request.tools))
         if key not in self._offers:
             if len(self._offers) >= 256:

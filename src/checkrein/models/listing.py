@@ -11,7 +11,7 @@ from checkrein.models.dialects import as_tool
 from checkrein.models.reading.schemas import type_in_words
 from checkrein.runtime.schemas import inlined
 
-Schema = dict[str, Any]
+SchemaDict = dict[str, Any]
 
 MAX_DEPTH = 8  # of nested arguments that are spelt out; anything deeper is just "any"
 _LIMITS = {
@@ -25,14 +25,14 @@ _LIMITS = {
 
 
 @dataclass(frozen=True)
-class Offer:
+class BoundTools:
     """The functions (name, description, parameters) that may be called, and whether one must."""
 
     tools: Sequence[dict[str, Any]] = ()
     forced: bool = False
 
     @classmethod
-    def of(cls, tools: Sequence[Any], choice: Any) -> "Offer":
+    def of(cls, tools: Sequence[Any], choice: Any) -> "BoundTools":
         """Build it from the arguments of `bind_tools`."""
         functions = [convert_to_openai_tool(tool)["function"] for tool in tools]
         if isinstance(choice, dict):
@@ -48,7 +48,7 @@ class Offer:
         return cls(chosen, forced=True)
 
     @classmethod
-    def take(cls, kwargs: dict[str, Any]) -> "Offer":
+    def take(cls, kwargs: dict[str, Any]) -> "BoundTools":
         """Remove from a model call's `kwargs` what `as_kwargs` put there."""
         return cls.of(kwargs.pop("tools", ()), kwargs.pop("tool_choice", None))
 
@@ -57,7 +57,7 @@ class Offer:
         return {"tools": tools, "tool_choice": "required" if self.forced else "auto"}
 
 
-def parameters(tool: dict[str, Any]) -> Schema:
+def parameters(tool: dict[str, Any]) -> SchemaDict:
     """A tool's schema with its references written out, and `oneOf` as `anyOf`."""
     return inlined(tool.get("parameters") or {"properties": {}}, MAX_DEPTH)
 
@@ -71,7 +71,7 @@ def list_tools(tools: Sequence[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def _arguments(schema: Schema, indent: str) -> Iterator[str]:
+def _arguments(schema: SchemaDict, indent: str) -> Iterator[str]:
     for name, field in schema.get("properties", {}).items():
         limits = (say.format(field[key]) for key, say in _LIMITS.items() if key in field)
         notes = [type_in_words(field), *limits]

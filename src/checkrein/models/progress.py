@@ -28,7 +28,7 @@ _CHUNK = 100  # an estimate of the bytes that each chunk has besides its text
 _LIGHT = 20_000  # bytes; work on more than this goes to a thread
 
 
-class Progress:
+class ResponseProgress:
     message: AIMessage  # set when the stream has ended
     reading: Reading | None = None  # of that message; set only if it is shown
 
@@ -97,7 +97,7 @@ class Progress:
         return text
 
 
-current: ContextVar[Progress] = ContextVar("checkrein_progress")
+current: ContextVar[ResponseProgress] = ContextVar("checkrein_progress")
 
 
 async def offloaded(size: int, function: Callable[..., T], *args: Any) -> T:

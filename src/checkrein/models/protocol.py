@@ -19,11 +19,11 @@ from langchain_core.messages.tool import ToolCallChunk, tool_call_chunk
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables import Runnable
 
-from checkrein.models.listing import Offer, list_tools
+from checkrein.models.listing import BoundTools, list_tools
 from checkrein.models.reading.literals import STRICT_JSON
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-Call = tuple[str, Mapping[str, Any]]
+TextCall = tuple[str, Mapping[str, Any]]
 
 _TAG = re.compile(r"<(?=/?(?:tool_call|tool_response|tools)\b)", re.IGNORECASE)
 _RULES = """\
@@ -50,17 +50,17 @@ _GO_ON = "Now answer in plain words from these results, unless you need other re
 _FORCED = "Your next reply must be a tool call."
 
 
-class Turn(NamedTuple):
+class TextTurn(NamedTuple):
     role: str  # "user", "assistant" or "results"
     text: str
 
 
-def write_calls(calls: Sequence[Call]) -> str:
+def write_calls(calls: Sequence[TextCall]) -> str:
     listed = [{"name": name, "arguments": arguments} for name, arguments in calls]
     return OPEN + json.dumps(listed, ensure_ascii=False, default=str) + CLOSE
 
 
-def read_calls(text: str) -> list[Call]:
+def read_calls(text: str) -> list[TextCall]:
     """The calls of a reply that is exactly one whole, well-formed list; otherwise none."""
     text = text.strip()
     if not (text.startswith(OPEN) and text.endswith(CLOSE)):
@@ -75,7 +75,7 @@ def read_calls(text: str) -> list[Call]:
     return []
 
 
-def call_chunks(calls: Sequence[Call]) -> list[ToolCallChunk]:
+def call_chunks(calls: Sequence[TextCall]) -> list[ToolCallChunk]:
     return [
         tool_call_chunk(
             name=name,
@@ -91,24 +91,24 @@ def instructions(messages: Sequence[BaseMessage]) -> str:
     return "\n\n".join(each.text for each in messages if isinstance(each, SystemMessage))
 
 
-def turns(messages: Sequence[BaseMessage], show: Callable[[str], str] = str) -> list[Turn]:
+def turns(messages: Sequence[BaseMessage], show: Callable[[str], str] = str) -> list[TextTurn]:
     """The conversation as text, without its instructions. `show` formats each tool result."""
-    written: list[Turn] = []
+    written: list[TextTurn] = []
     for message in messages:
         if isinstance(message, AIMessage):
             calls = [(call["name"], call["args"]) for call in message.tool_calls]
             text = f"{message.text}\n{write_calls(calls)}".lstrip() if calls else message.text
-            written.append(Turn("assistant", text))
+            written.append(TextTurn("assistant", text))
         elif isinstance(message, ToolMessage):
             # A result can neither close its own tag nor show the model a call to copy.
             text = f"<tool_response>\n{_TAG.sub('‹', show(message.text))}\n</tool_response>"
-            written.append(Turn("results", text))
+            written.append(TextTurn("results", text))
         elif not isinstance(message, SystemMessage):
-            written.append(Turn("user", message.text))
+            written.append(TextTurn("user", message.text))
     return written
 
 
-def as_chat(system: str, written: Sequence[Turn]) -> list[dict[str, str]]:
+def as_chat(system: str, written: Sequence[TextTurn]) -> list[dict[str, str]]:
     """Chat messages in which user and assistant alternate, as many chat templates demand."""
     chat = [{"role": "system", "content": system}] if system else []
     for turn in written:
@@ -159,19 +159,19 @@ class TextProtocol(BaseChatModel):
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        return self.bind(**Offer.of(tools, tool_choice).as_kwargs(), **kwargs)
+        return self.bind(**BoundTools.of(tools, tool_choice).as_kwargs(), **kwargs)
 
     def _generate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        offer = Offer.take(kwargs)
+        offer = BoundTools.take(kwargs)
         prompt = text_prompt(messages, offer)
         return _read(self.model.invoke(prompt, {"callbacks": []}, stop=stop, **kwargs), offer)
 
     async def _agenerate(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> ChatResult:
-        offer = Offer.take(kwargs)
+        offer = BoundTools.take(kwargs)
         reply = self.model.ainvoke(
             text_prompt(messages, offer), {"callbacks": []}, stop=stop, **kwargs
         )
@@ -180,7 +180,7 @@ class TextProtocol(BaseChatModel):
     def _stream(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> Iterator[ChatGenerationChunk]:
-        offer = Offer.take(kwargs)
+        offer = BoundTools.take(kwargs)
         gate = Holdback(prose=not offer.tools)
         # The caller's callbacks are not passed on, or they would get each reply twice.
         prompt = text_prompt(messages, offer)
@@ -191,14 +191,14 @@ class TextProtocol(BaseChatModel):
     async def _astream(
         self, messages: list[BaseMessage], stop: Any = None, run_manager: Any = None, **kwargs: Any
     ) -> AsyncIterator[ChatGenerationChunk]:
-        offer = Offer.take(kwargs)
+        offer = BoundTools.take(kwargs)
         gate, prompt = Holdback(prose=not offer.tools), text_prompt(messages, offer)
         async for chunk in self.model.astream(prompt, {"callbacks": []}, stop=stop, **kwargs):
             yield _passed(chunk, gate)
         yield _rest(gate)
 
 
-def _read(reply: AIMessage, offer: Offer) -> ChatResult:
+def _read(reply: AIMessage, offer: BoundTools) -> ChatResult:
     if offer.tools and (calls := read_calls(reply.text)):
         found = AIMessageChunk(content="", tool_call_chunks=call_chunks(calls)).tool_calls
         reply = reply.model_copy(update={"content": "", "tool_calls": found})
@@ -222,10 +222,10 @@ def _rest(gate: Holdback) -> ChatGenerationChunk:
     return ChatGenerationChunk(message=last)
 
 
-def text_prompt(messages: Sequence[BaseMessage], offer: Offer) -> list[dict[str, str]]:
+def text_prompt(messages: Sequence[BaseMessage], offer: BoundTools) -> list[dict[str, str]]:
     system, written = instructions(messages), turns(messages)
     if offer.tools and not offer.forced and written and written[-1].role == "results":
-        written.append(Turn("user", _GO_ON))
+        written.append(TextTurn("user", _GO_ON))
     if offer.tools:
         choice = _FORCED if offer.forced else _FREE
         system += "\n\n" + _RULES.format(tools=list_tools(offer.tools), choice=choice)

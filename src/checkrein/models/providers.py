@@ -15,7 +15,7 @@ from checkrein.models.dialects import Dialect, as_tool, conservative
 from checkrein.models.faults import Quirk, Quirks
 from checkrein.models.prices import ListPrice, Price, list_price
 from checkrein.models.subclasses import from_langchain, integrations, own_names, uncached_copy
-from checkrein.models.turns import Origin
+from checkrein.models.turns import ReplyOrigin
 
 Functions = Sequence[dict[str, Any]]
 
@@ -77,14 +77,14 @@ class Provider:
         """Return the model for this process, with its own retries off. This may block."""
         return self.model  # type: ignore[no-any-return]
 
-    def origin(self, tools: Functions, quirks: Quirks) -> Origin:
-        return Origin(self.name)
+    def origin(self, tools: Functions, quirks: Quirks) -> ReplyOrigin:
+        return ReplyOrigin(self.name)
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         return [as_tool(conservative(function)) for function in functions]
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         """The model and the keywords for one request, whose reply has at most `limit` tokens."""
         return model, {self.limit_field: limit} if limit else {}
@@ -142,15 +142,15 @@ class OpenAI(Hosted):
         clients = {f"root_{prefix}client": root, f"{prefix}client": root.chat.completions}
         return _copy(model, **clients, stream_chunk_timeout=None, require_finish_signal=False)
 
-    def origin(self, tools: Functions, quirks: Quirks) -> Origin:
+    def origin(self, tools: Functions, quirks: Quirks) -> ReplyOrigin:
         responses = self.model.use_responses_api
         if responses is None and "no responses" not in quirks:
             responses = self.own_tools or "responses" in quirks
             responses = responses or self._ONLY_RESPONSES.match(self._name)
             responses = responses or (tools and self._TOOLS_NEED_RESPONSES.match(self._name))
-        return Origin("responses" if responses else "chat", self.server, self._name)
+        return ReplyOrigin("responses" if responses else "chat", self.server, self._name)
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         enforced = self._official or origin.format == "responses"
         if "no strict" in quirks or not (enforced and self.profile.get("structured_output")):
             return super().functions(functions, origin, quirks)
@@ -161,7 +161,7 @@ class OpenAI(Hosted):
         ]
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         from checkrein.models.endpoint import with_wire
 
@@ -220,7 +220,7 @@ class Anthropic(Hosted):
             changes["default_request_timeout"] = self.timeout + 1  # so an abandoned thread ends
         return uncached_copy(model, **changes)  # type: ignore[no-any-return]
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         enforced = self.profile.get("structured_output") and "no strict" not in quirks
         sent, used = [], Counter[str]()
         for function in functions:
@@ -234,7 +234,7 @@ class Anthropic(Hosted):
         return sent
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         model, keywords = super().prepared(model, origin, limit, quirks)
         budget = self._thinking_budget
@@ -264,7 +264,7 @@ class Gemini(Hosted):
         shown = {"include_thoughts": True} if thinks and self.model.thinking_budget != 0 else {}
         return _copy(self.model, max_retries=1, **shown)  # here, 1 means a single attempt
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         dialect = Dialect(frozenset(), only_text_enums=True)
         sent = [conservative(function, dialect) for function in functions]
         for function in sent:
@@ -304,7 +304,7 @@ class Ollama(Hosted):
         return type(model)(**given)  # type: ignore[no-any-return]
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         return _copy(model, num_predict=limit or model.num_predict), {}
 

@@ -19,7 +19,7 @@ _THINKING = ("thinking", "redacted_thinking", "reasoning")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ReplyOrigin:
     """Where a request goes. Many providers share one wire format, so the server is named too."""
 
     format: str
@@ -46,7 +46,7 @@ class Prefix:
 
 
 def outgoing(
-    messages: Sequence[BaseMessage], origin: Origin | None, prefix: Prefix | None
+    messages: Sequence[BaseMessage], origin: ReplyOrigin | None, prefix: Prefix | None
 ) -> list[BaseMessage]:
     """The messages to send. With `prefix`, thinking is kept only if all before it is unchanged."""
     sent = []

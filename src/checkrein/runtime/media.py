@@ -21,7 +21,7 @@ MAX_BYTES = 10_000_000  # of one attachment
 MAX_TOTAL, MAX_COUNT = 20_000_000, 20  # of a task, and of a request to the model
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
-Kind = Literal["image", "pdf", "audio", "video", "text", "other"]
+MediaKind = Literal["image", "pdf", "audio", "video", "text", "other"]
 Block = dict[str, Any]
 Bodies = dict[str, str]  # base64, by id
 
@@ -53,7 +53,7 @@ class Attachment(BaseModel, frozen=True, strict=True):
     filename: str | None = None
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> MediaKind:
         return _kind(self.mime_type)
 
     def __str__(self) -> str:
@@ -73,7 +73,7 @@ class Attachment(BaseModel, frozen=True, strict=True):
 _seen: dict[tuple[int, int, str], Attachment] = {}
 
 
-class TooLarge(ValueError):
+class AttachmentTooLarge(ValueError):
     pass
 
 
@@ -112,7 +112,7 @@ def read_block(block: Any, bodies: Bodies | None = None) -> Attachment | None:
 def _read(encoded: str | bytes, declared: str, bodies: Bodies | None) -> Attachment:
     data = _decoded(encoded) if len(encoded) < 2 * MAX_BYTES else b""
     if (size := len(data) or len(encoded) * 3 // 4) > MAX_BYTES:
-        raise TooLarge(f"it has {size:,} bytes, and the limit is {MAX_BYTES // 10**6} MB")
+        raise AttachmentTooLarge(f"it has {size:,} bytes, and the limit is {MAX_BYTES // 10**6} MB")
     if not data:
         raise ValueError("it is empty")
     mime = _mime(data, declared.partition(";")[0].strip().lower())
@@ -158,7 +158,7 @@ def detached_result(data: Any, bodies: Bodies) -> Any:
         rest = {k: v for k, v in block.items() if k not in (*_CARRIERS, *_MIMES)}
         try:
             found = read_block(block, read := Bodies())
-        except TooLarge as error:
+        except AttachmentTooLarge as error:
             return rest | {"left_out": f"This attachment is too large: {error}."}
         except ValueError:
             return None  # it only looked like a block
@@ -268,7 +268,7 @@ def _is_text(data: bytes) -> bool:
     return False
 
 
-def _kind(mime: str) -> Kind:
+def _kind(mime: str) -> MediaKind:
     if mime in IMAGES:
         return "image"
     if mime == "application/pdf":
@@ -278,7 +278,7 @@ def _kind(mime: str) -> Kind:
     return "text" if _TEXT.fullmatch(mime) else "other"
 
 
-def _tokens(data: bytes, kind: Kind) -> int:
+def _tokens(data: bytes, kind: MediaKind) -> int:
     """Providers scale an image down to about this much, and read a page as text and as image."""
     match kind:
         case "image":

@@ -21,8 +21,8 @@ from pydantic import Field
 
 from checkrein.errors import UsageError, missing_extra
 from checkrein.models.absence import unneeded
-from checkrein.models.listing import Offer
-from checkrein.models.local.engine import Job, engine_for
+from checkrein.models.listing import BoundTools
+from checkrein.models.local.engine import EngineJob, engine_for
 from checkrein.models.local.process import EngineError
 from checkrein.models.local.reply import write_reply
 
@@ -62,7 +62,7 @@ class LocalModel(BaseChatModel):
     def bind_tools(
         self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any
     ) -> Runnable[LanguageModelInput, AIMessage]:
-        return self.bind(**Offer.of(tools, tool_choice).as_kwargs(), **kwargs)
+        return self.bind(**BoundTools.of(tools, tool_choice).as_kwargs(), **kwargs)
 
     @property
     def _llm_type(self) -> str:
@@ -128,7 +128,7 @@ class LocalModel(BaseChatModel):
 
     def _start(
         self, messages: list[BaseMessage], stop: list[str] | None, kwargs: dict[str, Any]
-    ) -> Job:
+    ) -> EngineJob:
         temperature = kwargs.get("temperature", self.temperature)
         sampling = {
             "max_tokens": kwargs.get("max_tokens") or self.max_tokens,
@@ -136,10 +136,10 @@ class LocalModel(BaseChatModel):
             "top_k": None if temperature else 1,
             "stop_seqs": stop,
         }
-        work = partial(write_reply, messages, Offer.take(kwargs), sampling)
-        return Job(engine_for(self.name), work)
+        work = partial(write_reply, messages, BoundTools.take(kwargs), sampling)
+        return EngineJob(engine_for(self.name), work)
 
-    def _next(self, job: Job, patience: float) -> ChatGenerationChunk | None:
+    def _next(self, job: EngineJob, patience: float) -> ChatGenerationChunk | None:
         """The next chunk, an empty one while the engine is silent, or None at the end."""
         try:
             message = job.reports.get(timeout=patience)

@@ -1,4 +1,4 @@
-"""KeyedLock safetensors into the engine's UQFF files, with one tensor in memory at a time.
+"""Turns safetensors into the engine's UQFF files, with one tensor in memory at a time.
 
 The engine's own conversion holds the whole model in 32 bits, which takes far more memory.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
+from gguf import GGMLQuantizationType as Quantisation
 from gguf.quants import dequantize, quantize
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
@@ -47,15 +47,15 @@ def _layer(name: str, tensor: LocalTensor) -> dict[str, NDArray[Any]]:
     count = _AT_ONCE // tensor.shape[1] + 1
     blocks = []
     for start in range(0, len(rows), count):
-        weights = dequantize(rows[start : start + count], Kind[tensor.dtype])
-        blocks.append(q4_k(weights) if four_bits else quantize(weights, Kind.Q8_0))
+        weights = dequantize(rows[start : start + count], Quantisation[tensor.dtype])
+        blocks.append(q4_k(weights) if four_bits else quantize(weights, Quantisation.Q8_0))
     return {
         name: np.concatenate(blocks).ravel(),
         f"{name}.format": np.array(0, np.uint8),  # GGML's blocks
-        f"{name}.dtype": np.array(Kind.Q4_K if four_bits else Kind.Q8_0, np.uint32),
+        f"{name}.dtype": np.array(Quantisation.Q4_K if four_bits else Quantisation.Q8_0, np.uint32),
         f"{name}.shape": np.array(tensor.shape, np.uint32),
     }
 
 
 def _floats(tensor: LocalTensor) -> NDArray[np.float32]:
-    return np.array(dequantize(tensor.mmap_bytes(), Kind[tensor.dtype]))
+    return np.array(dequantize(tensor.mmap_bytes(), Quantisation[tensor.dtype]))

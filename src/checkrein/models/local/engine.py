@@ -11,13 +11,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from checkrein.errors import CheckreinError
-from checkrein.models.local.process import EngineError, Event, Process
+from checkrein.models.local.process import EngineError, Process, WorkerEvent
 from checkrein.models.local.template import ChatTemplate
 from checkrein.models.local.weights import prepare
 from checkrein.runtime.concurrency import spawn
 
-Ask = Callable[..., Event]
-Work = Callable[[ChatTemplate, Ask, Callable[[Any], None]], None]
+Ask = Callable[..., WorkerEvent]
+EngineWork = Callable[[ChatTemplate, Ask, Callable[[Any], None]], None]
 
 # On a CPU the engine keeps every prompt that it has read, in blocks of 100 MB, and never drops
 # one. Starting it anew is the only way to have the memory back.
@@ -63,7 +63,7 @@ class Engine:
                 if full or not process.alive:
                     process.close()
 
-    def ask(self, process: Process, *action: Any, **arguments: Any) -> Event:
+    def ask(self, process: Process, *action: Any, **arguments: Any) -> WorkerEvent:
         ending = process.ask(*action, **arguments)
         tokens = ending["input_tokens"] + ending["output_tokens"]
         self._kept.append(tokens // _BLOCK_TOKENS + 1)
@@ -89,13 +89,13 @@ class Engine:
         return process
 
 
-class Job:
+class EngineJob:
     """Work that holds the engine on a thread of its own, so a slow reader holds up nobody.
 
     `work` is given the chat template, a way to ask the worker, and a way to report to the reader.
     """
 
-    def __init__(self, engine: Engine, work: Work) -> None:
+    def __init__(self, engine: Engine, work: EngineWork) -> None:
         self.reports: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._guard = threading.Lock()
         self._cancelled = False
@@ -110,7 +110,7 @@ class Job:
             if self._busy:
                 self._busy.kill()
 
-    def _run(self, engine: Engine, work: Work) -> None:
+    def _run(self, engine: Engine, work: EngineWork) -> None:
         with engine.turn() as process:
             with self._guard:
                 if self._cancelled:

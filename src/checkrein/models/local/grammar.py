@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from checkrein.models.listing import Schema, parameters
+from checkrein.models.listing import SchemaDict, parameters
 from checkrein.models.local.prompt import Prompt
 from checkrein.models.protocol import CLOSE, OPEN
 
@@ -31,7 +31,7 @@ def grammar(prompt: Prompt, tokens: Mapping[str, int]) -> str:
         start, end = (
             f"<[{tokens[tag]}]>" if tag in tokens else f'"{tag}"' for tag in (OPEN, CLOSE)
         )
-        body: Schema = {"anyOf": calls}
+        body: SchemaDict = {"anyOf": calls}
         if prompt.native:
             choices.append(rf'call ("\n" call){{0,{MAX_CALLS - 1}}}')
             rules.append(rf'call: {start} "\n" body "\n" {end}')
@@ -42,22 +42,22 @@ def grammar(prompt: Prompt, tokens: Mapping[str, int]) -> str:
     return "\n".join([f"start: {' | '.join(choices)}", *rules])
 
 
-def _call(tool: dict[str, Any]) -> Schema:
+def _call(tool: dict[str, Any]) -> SchemaDict:
     schema = parameters(tool)
     arguments = {"additionalProperties": bool(schema.get("additionalProperties")), **_shape(schema)}
     return _closed({"const": tool["name"]}, arguments)
 
 
-def _closed(name: Schema, arguments: Schema) -> Schema:
+def _closed(name: SchemaDict, arguments: SchemaDict) -> SchemaDict:
     fields = {"name": name, "arguments": arguments}
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields, **closed}
 
 
-def _shape(schema: Schema) -> Schema:
+def _shape(schema: SchemaDict) -> SchemaDict:
     """Names and types only. Enforcing `maximum: 100` would turn the model's 500 into 50,
     so bounds, lengths and patterns are left to validation, which can say what is wrong."""
-    shape: Schema = {key: schema[key] for key in ("type", "enum", "const") if key in schema}
+    shape: SchemaDict = {key: schema[key] for key in ("type", "enum", "const") if key in schema}
     if "anyOf" in schema and "properties" not in schema:
         shape["anyOf"] = [_shape(each) for each in schema["anyOf"]]
     if "items" in schema:

@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from checkrein.models.listing import Schema, parameters
-from checkrein.models.protocol import Call
+from checkrein.models.listing import SchemaDict, parameters
+from checkrein.models.protocol import TextCall
 
 CHINESE = re.compile(r"[\u4e00-\u9fff]")
 _PIECES = re.compile(rf"\d+(?:\.\d+)?|{CHINESE.pattern}|[^\W\d_\u4e00-\u9fff]+")
@@ -24,7 +24,7 @@ _SPELT = {
 _STEM = 4  # letters by which two forms of a word are matched
 
 
-def grounded(calls: Sequence[Call], tools: Sequence[dict[str, Any]], said: str) -> bool:
+def grounded(calls: Sequence[TextCall], tools: Sequence[dict[str, Any]], said: str) -> bool:
     """Whether most of the required values that can be checked stand in `said`."""
     hours = [str(int("".join(hour)) + 12) for hour in _AFTERNOON.findall(said)]
     known = set(_pieces(" ".join([said, *hours])))
@@ -42,7 +42,7 @@ def grounded(calls: Sequence[Call], tools: Sequence[dict[str, Any]], said: str) 
     return not verdicts or 2 * sum(verdicts) > len(verdicts)
 
 
-def _values(value: Any, schema: Schema) -> Iterator[str]:
+def _values(value: Any, schema: SchemaDict) -> Iterator[str]:
     """What the model had to supply freely. A choice from a list is not made up."""
     if any("enum" in each or "const" in each for each in [schema, *schema.get("anyOf", ())]):
         return

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Event = dict[str, Any]
+WorkerEvent = dict[str, Any]
 
 
 def _settings() -> dict[str, str]:
@@ -50,7 +50,9 @@ class Process:
     def alive(self) -> bool:
         return self._owner == os.getpid() and self._child.poll() is None
 
-    def ask(self, action: str, on_event: Callable[[Event], object] = id, **arguments: Any) -> Event:
+    def ask(
+        self, action: str, on_event: Callable[[WorkerEvent], object] = id, **arguments: Any
+    ) -> WorkerEvent:
         """Run one action of `worker.Worker`, passing on its events, and give its result."""
         assert self._child.stdin and self._child.stdout
         with suppress(BrokenPipeError):

@@ -7,12 +7,12 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from checkrein.models.listing import Offer
+from checkrein.models.listing import BoundTools
 from checkrein.models.local.template import ChatTemplate
 from checkrein.models.protocol import (
     CLOSE,
     OPEN,
-    Call,
+    TextCall,
     as_chat,
     instructions,
     read_calls,
@@ -34,7 +34,7 @@ class Prompt:
     draft: bool = False  # whether its prose is kept from the reader
     native: bool = False  # the template lists the tools, and each call has its own tags
 
-    def calls(self, reply: str) -> list[Call]:
+    def calls(self, reply: str) -> list[TextCall]:
         text = reply.strip()
         if self.native and text.startswith(OPEN) and text.endswith(CLOSE):
             listed = text[len(OPEN) : -len(CLOSE)].replace(_BETWEEN_CALLS, ",")
@@ -42,7 +42,9 @@ class Prompt:
         return read_calls(text)
 
 
-def own_prompt(messages: Sequence[BaseMessage], offer: Offer, template: ChatTemplate) -> Prompt:
+def own_prompt(
+    messages: Sequence[BaseMessage], offer: BoundTools, template: ChatTemplate
+) -> Prompt:
     """The template's own way to call tools if it has one, and else that of the text protocol."""
     prose = PROSE if offer.tools and not offer.forced else None
     if not template.teaches_calls(offer.tools):

@@ -6,10 +6,10 @@ from typing import Any
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.messages.ai import UsageMetadata
 
-from checkrein.models.listing import Offer
+from checkrein.models.listing import BoundTools
 from checkrein.models.local.engine import Ask
 from checkrein.models.local.grammar import grammar
-from checkrein.models.local.process import Event
+from checkrein.models.local.process import WorkerEvent
 from checkrein.models.local.prompt import Prompt, own_prompt
 from checkrein.models.local.steering import steered
 from checkrein.models.local.template import ChatTemplate
@@ -22,21 +22,21 @@ _ENDS = ("<|endoftext|>", "<|end_of_text|>")
 
 def write_reply(
     messages: Sequence[BaseMessage],
-    offer: Offer,
+    offer: BoundTools,
     sampling: dict[str, Any],
     template: ChatTemplate,
     ask: Ask,
     report: Callable[[AIMessageChunk], None],
 ) -> None:
     """Report prose as it is written, and calls only once they are whole."""
-    endings: list[Event] = []
+    endings: list[WorkerEvent] = []
     stops = [*(sampling["stop_seqs"] or ()), *(end for end in _ENDS if end in template.tokens)]
 
     def generate(prompt: Prompt) -> str:
         """Gives what was not reported: calls, or a draft."""
         gate, draft = Holdback(prose=not prompt.tools), []
 
-        def on_event(event: Event) -> None:
+        def on_event(event: WorkerEvent) -> None:
             draft.append(event["text"])
             report(AIMessageChunk(content="" if prompt.draft else gate.feed(event["text"])))
 

@@ -10,11 +10,19 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-from checkrein.models.listing import Offer, list_tools, parameters
+from checkrein.models.listing import BoundTools, list_tools, parameters
 from checkrein.models.local.grammar import INVENTED
 from checkrein.models.local.grounding import CHINESE, grounded
 from checkrein.models.local.prompt import PROSE, Prompt
-from checkrein.models.protocol import OPEN, Call, Turn, as_chat, instructions, read_calls, turns
+from checkrein.models.protocol import (
+    OPEN,
+    TextCall,
+    TextTurn,
+    as_chat,
+    instructions,
+    read_calls,
+    turns,
+)
 from checkrein.state.history import receipt
 
 # Added to the logit of the token that opens a call. Left alone, the model calls a tool even for
@@ -71,7 +79,7 @@ _LONGEST_QUERY = 60
 
 
 def steered(
-    messages: Sequence[BaseMessage], offer: Offer, generate: Callable[[Prompt], str]
+    messages: Sequence[BaseMessage], offer: BoundTools, generate: Callable[[Prompt], str]
 ) -> str:
     """Have the model reply, more than once if need be, and give the text of its calls."""
     system, written = instructions(messages), turns(messages, _plain)
@@ -87,7 +95,7 @@ def steered(
         return generate(Prompt(as_chat(with_rules, written), tools))
     if results:
         told, opening = _wording(results, request)
-        chat = as_chat(with_rules, [*written, Turn("user", told.format(request))])
+        chat = as_chat(with_rules, [*written, TextTurn("user", told.format(request))])
         prose = rf"{json.dumps(opening, ensure_ascii=False)} /(.|\n)*/"
         prompt = Prompt(chat, tools, prose, 0.0 if _correctable(results) else _AFTER_RESULTS)
         return _unless_made(prompt, _made(messages), generate)
@@ -106,16 +114,16 @@ def steered(
     return generate(Prompt(as_chat(f"{system}\n\n{_WITHOUT_TOOLS}".strip(), written), prose=PROSE))
 
 
-def _without_plain_replies(written: list[Turn]) -> list[Turn]:
+def _without_plain_replies(written: list[TextTurn]) -> list[TextTurn]:
     """Shown that it once answered without a call, even to a greeting, the model stops calling."""
     return [
         turn
-        for before, turn in pairwise([Turn("user", ""), *written])
+        for before, turn in pairwise([TextTurn("user", ""), *written])
         if turn.role != "assistant" or before.role == "results" or OPEN in turn.text
     ]
 
 
-def _unless_made(prompt: Prompt, made: list[Call], generate: Callable[[Prompt], str]) -> str:
+def _unless_made(prompt: Prompt, made: list[TextCall], generate: Callable[[Prompt], str]) -> str:
     """If the model only repeats calls whose results it has, ask it for an answer instead."""
     held = generate(prompt)
     calls = read_calls(held)
@@ -137,9 +145,9 @@ def _again(prompt: Prompt) -> Prompt:
     return replace(prompt, chat=[*before, {**last, "content": last["content"] + "\n"}])
 
 
-def _made(messages: Sequence[BaseMessage]) -> list[Call]:
+def _made(messages: Sequence[BaseMessage]) -> list[TextCall]:
     """The calls since the user last spoke, but for those that are worth trying again."""
-    made: dict[str | None, Call] = {}
+    made: dict[str | None, TextCall] = {}
     for message in messages:
         if isinstance(message, HumanMessage):
             made = {}

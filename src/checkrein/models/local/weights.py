@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from checkrein.errors import CheckreinError
-from checkrein.models.local.process import EngineError, Event, Process
+from checkrein.models.local.process import EngineError, Process, WorkerEvent
 from checkrein.runtime.concurrency import spawn
 
 QUANTISATION = "Q4K"
@@ -89,7 +89,7 @@ def _build(name: str, target: Path) -> None:
 def _download(name: str, worker: Process) -> Path:
     progress, missing = _Progress(), 1
 
-    def on_event(event: Event) -> None:
+    def on_event(event: WorkerEvent) -> None:
         nonlocal missing
         if "missing" in event:
             missing = max(1, event["missing"])

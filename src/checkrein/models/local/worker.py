@@ -56,12 +56,12 @@ class Worker:
         self.send(missing=sum(file.file_size or 0 for file in missing))
         send, fetched = self.send, 0
 
-        class Progress(tqdm):  # type: ignore[misc]
+        class ResponseProgress(tqdm):  # type: ignore[misc]
             def display(self, *args: Any, **kwargs: Any) -> None:
                 send(fetched=fetched + self.n)
 
         for file in missing:
-            hf_hub_download(name, file.filename, tqdm_class=Progress)
+            hf_hub_download(name, file.filename, tqdm_class=ResponseProgress)
             fetched += file.file_size or 0
         return {"folder": cached()}
 

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-Ending = Literal["filtered", "paused", "cut", "calling", "broken", "stopped"]
+FinishReason = Literal["filtered", "paused", "cut", "calling", "broken", "stopped"]
 
 FINISH_KEYS = ("finish_reason", "stop_reason", "done_reason", "stopReason")
-_ENDINGS: dict[Ending, str] = {
+_ENDINGS: dict[FinishReason, str] = {
     "filtered": "content_filter content_filtered refusal sensitive safety prohibited_content "
     "recitation guardrail_intervened",
     "paused": "pause_turn",
@@ -33,7 +33,7 @@ def answer_text(message: AIMessage) -> str:
     return message.model_copy(update={"content": kept}).text
 
 
-def ending_of(message: AIMessage) -> Ending | None:
+def ending_of(message: AIMessage) -> FinishReason | None:
     """How the reply ended, or None if the provider gave no reason."""
     metadata = message.response_metadata
     feedback = metadata.get("prompt_feedback")

@@ -14,7 +14,7 @@ from checkrein.models.reading.endings import answer_text, ending_of, provider_ca
 from checkrein.models.reading.formats.objects import calls_in
 from checkrein.models.reading.names import bare_name, known_name, unknown_name
 from checkrein.models.reading.schemas import Schemas, expected_shape
-from checkrein.models.reading.text import Text, read_text
+from checkrein.models.reading.text import TextReading, read_text
 from checkrein.runtime.jsondata import sendable
 from checkrein.runtime.sizes import MAX_CHARACTERS
 
@@ -74,7 +74,7 @@ def _reading(message: AIMessage, schemas: Schemas, writes: Collection[str]) -> R
     content = sendable(answer_text(message))
     if len(content) > MAX_CHARACTERS:
         return Reading(feedback=f"Your reply was over {MAX_CHARACTERS:,} characters. Be brief.")
-    text = read_text(content.lstrip("\ufeff"), schemas, writes) if content else Text("")
+    text = read_text(content.lstrip("\ufeff"), schemas, writes) if content else TextReading("")
     if calls := _native_calls(message, schemas, ending in _UNFINISHED):
         prose = text.prose if content else sendable(message.text)  # commentary announces calls
         return Reading(prose, calls, repairs=["call markup dropped"] if text.spans else [])
@@ -121,7 +121,7 @@ def _native_calls(message: AIMessage, schemas: Schemas, cut: bool) -> list[Propo
     return calls
 
 
-def _written_calls(text: Text, schemas: Schemas) -> Reading:
+def _written_calls(text: TextReading, schemas: Schemas) -> Reading:
     calls = [
         call
         for span in text.spans

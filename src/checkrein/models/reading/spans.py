@@ -45,7 +45,7 @@ PYTHON = r"(?i:py|python3?)"  # such a block counts too, if it holds a list or a
 
 
 @dataclass(frozen=True)
-class Span:
+class CallSpan:
     """A piece of text that holds calls. If `calls` is empty, it holds a broken call."""
 
     text: str
@@ -56,9 +56,9 @@ class Span:
     loose: list[str] = field(default_factory=list)  # as in `Cursor`
 
 
-def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
+def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | CallSpan]:
     """Return prose and spans in turn, starting and ending with prose. Reasoning is left out."""
-    parts: list[str | Span] = []
+    parts: list[str | CallSpan] = []
     prose: list[str] = []
     at = 0
     spoken = nested  # whether prose came before; inside code, tags are only text
@@ -68,7 +68,7 @@ def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | Span]:
         prose.append(text[at : match.start()])
         spoken = spoken or bool(prose[-1].strip())
         kind, start, at = match.lastgroup or "", match.start(), max(match.end(), match.start() + 1)
-        found: list[Span] = []
+        found: list[CallSpan] = []
         if kind == "thinking":
             closing = _END_OF_CHANNEL if match[0].startswith("<|") else _THOUGHT
             end = None if unclosed else closing.search(text, at)
@@ -122,20 +122,20 @@ def _before(match: re.Match[str]) -> str:
 
 def _read(
     form: Format, text: str, start: int, least: int, schemas: Schemas
-) -> tuple[list[Span], int]:
+) -> tuple[list[CallSpan], int]:
     if not schemas and form.kind != "markup":
         return [], least
     cursor = Cursor(text, start)
     try:
         calls = form.read(cursor, schemas)
     except Unreadable as error:
-        return [Span("", form, [], loose=cursor.loose)], max(error.at, least)
+        return [CallSpan("", form, [], loose=cursor.loose)], max(error.at, least)
     if not calls:
         return [], max(cursor.at, start + 1)
-    return [Span("", form, calls, cursor.repairs, loose=cursor.loose)], cursor.at
+    return [CallSpan("", form, calls, cursor.repairs, loose=cursor.loose)], cursor.at
 
 
-def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[Span], int]:
+def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[CallSpan], int]:
     language = re.compile(r"[\w+-]{0,20}(?=\s|[{\[])|").match(text, opening.end())
     assert language
     in_sentence = re.search(r"[\w,，] \Z|[\"'“(（]\Z", _before(opening))
@@ -152,15 +152,15 @@ def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[S
         return [], end
     spans = _only(body, schemas)
     if language[0] in ("tool_code", "tool_call"):
-        spans = spans or [Span("", TELLTALE, [])]
+        spans = spans or [CallSpan("", TELLTALE, [])]
         return [replace(span, format=replace(span.format, kind="markup")) for span in spans], end
     return [replace(span, within="fence") for span in spans], end
 
 
-def _only(code: str, schemas: Schemas) -> list[Span]:
+def _only(code: str, schemas: Schemas) -> list[CallSpan]:
     """The calls in a piece of code, if it holds nothing else."""
     parts = scan(code, schemas, nested=True)
-    spans = [part for part in parts if isinstance(part, Span)]
+    spans = [part for part in parts if isinstance(part, CallSpan)]
     prose = [part for part in parts if isinstance(part, str)]
     if spans and not spans[-1].calls:
         prose = prose[:1]

@@ -10,7 +10,7 @@ from typing import Literal
 from checkrein.models.reading import cues
 from checkrein.models.reading.formats.action import LABEL
 from checkrein.models.reading.formats.unknown import SIGN
-from checkrein.models.reading.spans import SENTENCE_END, Span
+from checkrein.models.reading.spans import SENTENCE_END, CallSpan
 
 Stance = Literal["made", "shown", "unsure", "invented"]
 
@@ -24,7 +24,7 @@ FIELD = re.compile(r"^[ \t*-]{0,6}\w[\w ]{0,30}\*{0,2} ?[:：][ *]*[^\s*]|^#+ ",
 _NEAR = 600  # characters of prose, on either side of a call, that are read
 
 
-def stance(before: str, span: Span, after: str, last: bool, previous: Stance | None) -> Stance:
+def stance(before: str, span: CallSpan, after: str, last: bool, previous: Stance | None) -> Stance:
     """Judge `span` by the prose since the previous one, and by the prose that follows."""
     before, after = before[-_NEAR:].replace("’", "'"), after[:_NEAR].replace("’", "'")
     if _QUOTATION.search(before) or _is_report(before, span, after):
@@ -49,7 +49,7 @@ def stance(before: str, span: Span, after: str, last: bool, previous: Stance | N
     return lead or _unannounced(before, span, after)
 
 
-def _unannounced(before: str, span: Span, after: str) -> Stance:
+def _unannounced(before: str, span: CallSpan, after: str) -> Stance:
     """Judge by the call's position, because no cue word decides it."""
     if not _has_words(before):
         return "made"
@@ -69,7 +69,7 @@ def _unannounced(before: str, span: Span, after: str) -> Stance:
     return "unsure" if _in_markup(span) or re.search(r"(?i)\bcall\b|调用", before) else "shown"
 
 
-def _is_report(before: str, span: Span, after: str) -> bool:
+def _is_report(before: str, span: CallSpan, after: str) -> bool:
     """Whether an `Action:` line is one field of a report, and not a step of a ReAct reply."""
     if span.format.kind != "line" or cues.THINKS.match(before) or cues.RESULT.search(after):
         return False
@@ -84,7 +84,7 @@ def _sentences(prose: str) -> list[str]:
     return [each for each in _SENTENCE_END.split(prose) if each.strip()]
 
 
-def _in_markup(span: Span) -> bool:
+def _in_markup(span: CallSpan) -> bool:
     return span.format.kind == "markup" and span.within == "text"
 
 
@@ -104,7 +104,7 @@ def _runs_into(before: str) -> bool:
     return _has_words(before.rpartition("\n")[2]) and not _ends_sentence(before)
 
 
-def _lead(before: str, span: Span) -> Stance | None:
+def _lead(before: str, span: CallSpan) -> Stance | None:
     """What the nearest earlier sentence with a cue word says about the call."""
     if not _has_words(before):
         return None
@@ -152,7 +152,7 @@ def _end(cue: re.Pattern[str], sentence: str) -> int:
     return max((match.end() for match in cue.finditer(sentence)), default=-1)
 
 
-def _tail(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
+def _tail(before: str, span: CallSpan, after: str, lead: Stance | None) -> Stance:
     """What the prose after the last call says of it."""
     if cues.DECLINES.search(after):
         return "shown"
@@ -174,7 +174,7 @@ def _tail(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
     return "invented" if meant else "shown"
 
 
-def _broken(before: str, span: Span, after: str, lead: Stance | None) -> Stance:
+def _broken(before: str, span: CallSpan, after: str, lead: Stance | None) -> Stance:
     """A broken call is sent back to the model, unless the prose only mentions it."""
     opens_reply = not _has_words(before)
     if opens_reply and not after.strip():

@@ -8,7 +8,7 @@ from checkrein.models.reading.cues import ACTS, THINKS
 from checkrein.models.reading.formats.action import LABEL
 from checkrein.models.reading.names import known_name
 from checkrein.models.reading.schemas import Schemas
-from checkrein.models.reading.spans import SEPARATOR, Span, scan
+from checkrein.models.reading.spans import SEPARATOR, CallSpan, scan
 from checkrein.models.reading.stance import FIELD, Stance, stance
 
 _NO_ACTION = re.compile(rf"^{LABEL} ?(?i:none|null|n/a|无)[.。]?[ \t\r]*$\n?", re.M)
@@ -22,17 +22,17 @@ _CALL_SYNTAX = re.compile(r"^调用|[A-Za-z0-9]\(")
 
 
 @dataclass(frozen=True)
-class Text:
+class TextReading:
     prose: str
-    spans: list[Span] = field(default_factory=list)  # the calls that the model makes
+    spans: list[CallSpan] = field(default_factory=list)  # the calls that the model makes
     doubt: Stance | None = None  # why none of them can be trusted
 
 
-def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> Text:
+def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> TextReading:
     """A write counts only if the reply holds nothing but calls. A read may stand beside prose."""
     parts = scan(text, schemas)
     prose = [part for part in parts if isinstance(part, str)]
-    spans = [part for part in parts if isinstance(part, Span)]
+    spans = [part for part in parts if isinstance(part, CallSpan)]
     if spans and spans[-1].calls and _LEFTOVER.fullmatch(prose[-1]):
         prose[-1] = ""
     read = _judged(prose, spans)
@@ -40,26 +40,28 @@ def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> Text:
     # `Action: Refund (pending)` and `{"action": "refund"}` are also how a decision is reported.
     reported = [span for span in read.spans if any(name in writes for name in span.loose)]
     if len(reported) == len(read.spans) and not any(_is_meant(span, prose) for span in reported):
-        return Text(_without_react("".join(p if isinstance(p, str) else p.text for p in parts)))
+        return TextReading(
+            _without_react("".join(p if isinstance(p, str) else p.text for p in parts))
+        )
     if read.doubt or (alone and not reported) or not _may_write(read.spans, schemas, writes):
         return read
     return replace(read, doubt="unsure")
 
 
-def _may_write(spans: list[Span], schemas: Schemas, writes: Collection[str]) -> bool:
+def _may_write(spans: list[CallSpan], schemas: Schemas, writes: Collection[str]) -> bool:
     """Whether any call is a write, or a "parallel" wrapper that may hold one."""
     names = (call.name for span in spans for call in span.calls)
     return bool(writes) and any(known_name(n, schemas) in writes or "parallel" in n for n in names)
 
 
-def _is_meant(span: Span, prose: list[str]) -> bool:
+def _is_meant(span: CallSpan, prose: list[str]) -> bool:
     """Whether a span that could be a report or a call was more likely meant as a call."""
     return bool(THINKS.match(prose[0]) or _CALL_SYNTAX.search(span.text))
 
 
-def _judged(prose: list[str], spans: list[Span]) -> Text:
+def _judged(prose: list[str], spans: list[CallSpan]) -> TextReading:
     kept = [prose[0]]
-    made: list[Span] = []
+    made: list[CallSpan] = []
     doubt: Stance | None = None
     verdict: Stance | None = None
     for first, last in _runs(prose):
@@ -69,7 +71,7 @@ def _judged(prose: list[str], spans: list[Span]) -> Text:
         if verdict == "shown" and made:
             # If no prose announced the earlier calls, they were examples too.
             if not ACTS.search(prose[0]):
-                return Text("")
+                return TextReading("")
             doubt = "unsure"
             break
         if verdict == "shown":
@@ -83,7 +85,7 @@ def _judged(prose: list[str], spans: list[Span]) -> Text:
         if last < len(spans):  # prose after the last call was written without its result
             kept.append(prose[last])
     thinking = _THOUGHT_LINE.match(kept[0].lstrip())
-    return Text("" if thinking else _without_react("".join(kept)), made, doubt)
+    return TextReading("" if thinking else _without_react("".join(kept)), made, doubt)
 
 
 def _runs(prose: list[str]) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from langchain_core.tools import StructuredTool
 
 from checkrein.errors import CheckreinError, ToolError, UsageError, missing_extra
 from checkrein.redaction import printable, redact_text
-from checkrein.tools.builtin.index import Index, IndexReport, Progress
+from checkrein.tools.builtin.index import Index, IndexReport, ProgressCallback
 from checkrein.tools.builtin.passages import Hit
 from checkrein.tools.declaration.declare import tool
 from checkrein.tools.search.terms import terms
@@ -63,7 +63,7 @@ def document_search(
 
 def index_documents(
     folder: str | PathLike[str],
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     *,
     embeddings: str | Embeddings | None = None,
 ) -> IndexReport:
@@ -75,7 +75,9 @@ def index_documents(
 
 
 def _indexed(
-    folder: str | PathLike[str], progress: Progress | None, embeddings: str | Embeddings | None
+    folder: str | PathLike[str],
+    progress: ProgressCallback | None,
+    embeddings: str | Embeddings | None,
 ) -> Index:
     if not str(folder):
         raise UsageError("The folder of documents is an empty string. Give its path.")

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from checkrein.tools.builtin.vectors import Vectors
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
+ProgressCallback = Callable[[int, int], None]
 
 FORMAT = 3  # raise it whenever the tables, the passages or the terms change
 
@@ -92,7 +92,7 @@ class Index:
             self._scratch = tempfile.TemporaryDirectory(prefix="checkrein-")
             self._path = Path(self._scratch.name, "index.db")
 
-    def refresh(self, progress: Progress | None = None) -> IndexReport:
+    def refresh(self, progress: ProgressCallback | None = None) -> IndexReport:
         with self._lock:
             return self._repairing(lambda: self._refresh(progress))
 
@@ -137,7 +137,7 @@ class Index:
                 f"Check the disk's free space, or delete {self._path}."
             ) from error
 
-    def _refresh(self, progress: Progress | None) -> IndexReport:
+    def _refresh(self, progress: ProgressCallback | None) -> IndexReport:
         started = time.monotonic()
         files, skipped = scan(self.folder)
         with self._connect() as db:

@@ -23,7 +23,7 @@ from checkrein.tools.declaration.foreign import from_langchain
 from checkrein.tools.declaration.injection import injected_values, runtime
 from checkrein.tools.declaration.lint import description_warning
 from checkrein.tools.declaration.signatures import (
-    Schema,
+    ArgsSchema,
     from_function,
     is_model,
     refuse_unbound_method,
@@ -118,7 +118,7 @@ def tool(
     effect: Effect,
     name: str | None = None,
     description: str | None = None,
-    args_schema: Schema | None = None,
+    args_schema: ArgsSchema | None = None,
     **options: Unpack[Options],
 ) -> StructuredTool: ...
 @overload
@@ -127,7 +127,7 @@ def tool(
     effect: Effect,
     name: str | None = None,
     description: str | None = None,
-    args_schema: Schema | None = None,
+    args_schema: ArgsSchema | None = None,
     **options: Unpack[Options],
 ) -> Callable[[Target], StructuredTool]: ...
 def tool(
@@ -194,7 +194,7 @@ def _declare(
     target: Target,
     name: str | None = None,
     description: str | None = None,
-    args_schema: Schema | None = None,
+    args_schema: ArgsSchema | None = None,
     **options: Any,
 ) -> StructuredTool:
     if unknown := options.keys() - {"effect", *Options.__annotations__}:
@@ -235,7 +235,7 @@ def check_name(name: str) -> None:
         )
 
 
-def contract_of(target: Target, schema: Schema | None = None) -> Contract:
+def contract_of(target: Target, schema: ArgsSchema | None = None) -> Contract:
     """A declared tool's contract. Anything else counts as a write."""
     if isinstance(target, DeclaredTool):
         contract: Contract = target.contract

@@ -20,7 +20,7 @@ from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.injection import EMPTY, Injected, injected, injected_values
 from checkrein.tools.declaration.later import Later
 from checkrein.tools.declaration.signatures import (
-    Schema,
+    ArgsSchema,
     from_function,
     hints,
     is_context,
@@ -32,7 +32,7 @@ from checkrein.tools.observers import as_this_run
 from checkrein.tools.values.returns import WithArtifact, refuse_commands
 
 
-def from_langchain(foreign: BaseTool, schema: Schema | None) -> Contract:
+def from_langchain(foreign: BaseTool, schema: ArgsSchema | None) -> Contract:
     own: Any = foreign.args_schema
     function = getattr(foreign, "func", None) or getattr(foreign, "coroutine", None)
     if function and any(map(is_context, hints(function, strict=False))):
@@ -85,7 +85,7 @@ def _injected(foreign: BaseTool, function: Callable[..., Any]) -> list[Injected]
 
 
 def _through_langchain(
-    foreign: BaseTool, function: Callable[..., Any], schema: Schema | None
+    foreign: BaseTool, function: Callable[..., Any], schema: ArgsSchema | None
 ) -> Contract:
     refuse_commands(foreign.name, returned(function))
     filled = _injected(foreign, function)

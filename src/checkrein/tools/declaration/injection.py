@@ -15,11 +15,11 @@ from langchain_core.runnables import ensure_config
 
 from checkrein.errors import ToolError, UsageError
 
-Kind = Literal["runtime", "state", "store", "call id", "config", "callbacks", "other"]
+InjectedKind = Literal["runtime", "state", "store", "call id", "config", "callbacks", "other"]
 FROM_GRAPH = frozenset({"runtime", "state", "store"})
 EMPTY: Any = inspect.Parameter.empty
 
-_KINDS: dict[str, Kind] = {
+_KINDS: dict[str, InjectedKind] = {
     "ToolRuntime": "runtime",
     "InjectedState": "state",
     "InjectedStore": "store",
@@ -36,7 +36,7 @@ runtime: ContextVar[Callable[[], Any] | None] = ContextVar("checkrein_runtime", 
 @dataclass(frozen=True)
 class Injected:
     name: str
-    kind: Kind
+    kind: InjectedKind
     required: bool
     key: str | None = None  # of the state, if only that part is wanted
 
@@ -95,7 +95,7 @@ def injected(tool: str, name: str, annotation: Any, default: Any = EMPTY) -> Inj
     return Injected(name, "other", False) if found else None
 
 
-def _markers(annotation: Any, top: bool) -> Iterator[tuple[Kind, Any]]:
+def _markers(annotation: Any, top: bool) -> Iterator[tuple[InjectedKind, Any]]:
     """Inside a container, a marker keeps its parameter from the model and says no more."""
     origin = typing.get_origin(annotation) or annotation
     names = [

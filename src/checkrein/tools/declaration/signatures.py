@@ -19,7 +19,7 @@ from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.injection import Injected, injected, injected_values
 from checkrein.tools.values.returns import refuse_commands
 
-Schema = type[BaseModel] | dict[str, Any]
+ArgsSchema = type[BaseModel] | dict[str, Any]
 
 
 def is_model(value: object) -> bool:
@@ -27,7 +27,7 @@ def is_model(value: object) -> bool:
 
 
 def from_function(
-    function: Callable[..., Any], name: str, description: str, schema: Schema | None
+    function: Callable[..., Any], name: str, description: str, schema: ArgsSchema | None
 ) -> Contract:
     parameters = hints(function, strict=schema is None)
     refuse_commands(name, returned(function))

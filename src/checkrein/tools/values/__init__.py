@@ -44,9 +44,10 @@ class Page:
 
     def __post_init__(self) -> None:
         # Here, so that a cursor is read, and a mistake is raised, inside the tool.
-        reading = _Reading()
+        conversion = _Conversion()
         given = with_names(self.items)
-        items = map(reading.spend, reading.taken(given)) if isinstance(given, Iterator) else given
+        lazy = isinstance(given, Iterator)
+        items = map(conversion.spend, conversion.taken(given)) if lazy else given
         object.__setattr__(self, "items", list(items))
         object.__setattr__(self, "offset", int(self.offset))
 
@@ -61,10 +62,10 @@ def plain(value: Any, fields: Collection[str] = ()) -> Any:
 
     Of each record it keeps the `fields`, if any are named. `a.b` names a key inside `a`.
     """
-    return _Reading().plain(value, fields, ())
+    return _Conversion().plain(value, fields, ())
 
 
-class _Reading:
+class _Conversion:
     """The conversion of one result, which ends at the size limit however long the result is."""
 
     def __init__(self) -> None:
