@@ -159,7 +159,7 @@ def test_a_reply_that_gemini_gave_up_on_is_no_answer(start, reason):
 
 
 @pytest.mark.parametrize("kind", [Responses, Claude, Gemini])
-def test_blocks_that_an_older_thread_holds_are_not_sent(start, kind):
+def test_blocks_that_version_0_1_0_stored_are_not_sent(start, kind):
     server = start(kind)
     blocks = [{"type": "thinking", "thinking": "", "signature": "old"}]
     call = {"name": "look", "args": {}, "id": "c1"}

@@ -1,7 +1,7 @@
 """Choosing a model, asking it, and reading its replies."""
 
-# A request goes through `step` (budget and journal), `lineup` (retries and fallbacks) and `client`
-# (one attempt). `providers` holds what differs between providers, and `reading` reads the reply.
+# A request goes through `step` (budget and journal), `fallbacks` (retries) and `client` (one
+# attempt). `providers` holds what differs between providers, and `reading` reads the reply.
 
 import os
 

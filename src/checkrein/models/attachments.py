@@ -55,7 +55,10 @@ class _Inliner:
     shown: range  # the messages whose attachments are sent
 
     def all(self, messages: Sequence[BaseMessage]) -> Iterator[BaseMessage]:
-        """Most providers take no file in a tool result, so such files follow in a user message."""
+        """Yield the messages with their files filled in.
+
+        Most providers take no file in a tool result, so such files follow in a user message.
+        """
         carried: list[Any] = []
         for index, message in enumerate(messages):
             if carried and not isinstance(message, ToolMessage):

@@ -33,6 +33,8 @@ Bound = Runnable[LanguageModelInput, AIMessage]
 
 
 class Client:
+    """Makes single attempts to get a reply from one model, and remembers the server's quirks."""
+
     def __init__(self, spec: str | BaseChatModel, timeout: float) -> None:
         self.model = resolve_model(spec)
         self.described = describe_model(self.model)

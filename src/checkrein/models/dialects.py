@@ -120,7 +120,7 @@ def optional_names(schema: dict[str, Any]) -> list[str]:
 
 
 def strict(function: Mapping[str, Any], dialect: Dialect) -> dict[str, Any] | None:
-    """The strict form, which the provider enforces. It is None if a value may have any shape."""
+    """Return the function in the form that a provider enforces, or None if a value is untyped."""
     sent = conservative(function, dialect)
     for part in parts(sent["parameters"]):
         free = part.get("properties") == {} and part is not sent["parameters"]

@@ -33,7 +33,7 @@ class BoundTools:
 
     @classmethod
     def of(cls, tools: Sequence[Any], choice: Any) -> "BoundTools":
-        """Build it from the arguments of `bind_tools`."""
+        """Read the tools and the choice from the arguments of `bind_tools`."""
         functions = [convert_to_openai_tool(tool)["function"] for tool in tools]
         if isinstance(choice, dict):
             choice = choice.get("function", choice).get("name", "")

@@ -29,6 +29,8 @@ _LIGHT = 20_000  # bytes; work on more than this goes to a thread
 
 
 class ResponseProgress:
+    """Tracks one attempt's response: its size, its silence, and the text shown so far."""
+
     message: AIMessage  # set when the stream has ended
     reading: Reading | None = None  # of that message; set only if it is shown
 

@@ -51,6 +51,8 @@ _FORCED = "Your next reply must be a tool call."
 
 
 class TextTurn(NamedTuple):
+    """One message of the conversation, written as plain text."""
+
     role: str  # "user", "assistant" or "results"
     text: str
 

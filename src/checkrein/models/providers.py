@@ -25,7 +25,7 @@ _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request to Cl
 
 
 class Provider:
-    """Any chat model, used as it is. A subclass adds what one provider needs."""
+    """Adapts requests to one provider. This base class uses any chat model as it is."""
 
     hosted = False  # it calls a server, so tool names may need an alias and replies may stream
     says_why_it_ended = False
@@ -90,7 +90,7 @@ class Provider:
         return model, {self.limit_field: limit} if limit else {}
 
     def choosing(self, choice: Any) -> dict[str, Any]:
-        """The keywords of `bind_tools`."""
+        """Return the keywords that tell `bind_tools` this choice of tool."""
         return {} if choice == "auto" else {"tool_choice": choice}
 
 
@@ -246,7 +246,7 @@ class Anthropic(Hosted):
 
 
 class Gemini(Hosted):
-    """Its SDK keeps connections for each event loop, so a fork needs no special care."""
+    """Google's Gemini. Its SDK keeps connections for each event loop, so a fork needs no care."""
 
     says_why_it_ended = True
     limit_field = "max_output_tokens"

@@ -20,7 +20,7 @@ _THINKING = ("thinking", "redacted_thinking", "reasoning")
 
 @dataclass(frozen=True)
 class ReplyOrigin:
-    """Where a request goes. Many providers share one wire format, so the server is named too."""
+    """Names the format, server and model that a request goes to and its reply comes from."""
 
     format: str
     server: str = ""
@@ -48,7 +48,10 @@ class Prefix:
 def outgoing(
     messages: Sequence[BaseMessage], origin: ReplyOrigin | None, prefix: Prefix | None
 ) -> list[BaseMessage]:
-    """The messages to send. With `prefix`, thinking is kept only if all before it is unchanged."""
+    """Return the messages to send, each reply either whole or as plain text and calls.
+
+    With `prefix`, thinking is kept only if all before it is unchanged.
+    """
     sent = []
     for message in messages:
         if isinstance(message, AIMessage) and TURN in message.additional_kwargs:
@@ -78,7 +81,11 @@ def _plain(message: AIMessage, kept: dict[str, Any]) -> AIMessage:
 
 
 def for_a_server(message: BaseMessage) -> BaseMessage:
-    """Give tools their aliases. Drop content blocks of unknown origin, which old threads hold."""
+    """Return the message with its tools' aliases, and with a reply's content as plain text.
+
+    Version 0.1.0 stored signed thinking as blocks in `content`, with no `TURN` that names their
+    provider. Any other provider refuses them, so they are dropped.
+    """
     if isinstance(message, ToolMessage) and message.name and alias(message.name) != message.name:
         return message.model_copy(update={"name": alias(message.name)})
     if not isinstance(message, AIMessage):

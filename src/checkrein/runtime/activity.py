@@ -1,4 +1,7 @@
-"""A model's turn or a call while it lasts. The journal hears of one only when it has ended."""
+"""Lets tracers surround a model's turn or a tool's call while it runs.
+
+The journal records one only when it has ended, which is too late to open a span.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -23,6 +26,7 @@ current: ContextVar[Activity | None] = ContextVar("checkrein_activity", default=
 def during(
     task: str, kind: Literal["model", "call"], tool: str = ""
 ) -> AbstractContextManager[None]:
+    """Return a context manager that enters each of the `surrounders` for one activity."""
     return _surrounded(Activity(task, kind, tool)) if surrounders else nullcontext()
 
 

@@ -1,4 +1,4 @@
-"""Short, stable names for values. Stored ids are made with it, so it is part of the format."""
+"""Hashes JSON values. Stored ids are made with this, so it is part of the storage format."""
 
 import hashlib
 import json

@@ -43,7 +43,7 @@ _LETTERS = str.maketrans("0123456789", "ghijklmnop")
 
 
 class Attachment(BaseModel, frozen=True, strict=True):
-    """What stands for a file in messages, results and the journal. It is part of the format."""
+    """A reference to a file, in messages, results and the journal. It is a stored format."""
 
     type: Literal["attachment"] = "attachment"
     id: str = Field(pattern=r"^[a-p]{32}$")  # a digest of the bytes
@@ -63,7 +63,7 @@ class Attachment(BaseModel, frozen=True, strict=True):
         return self.model_dump(exclude_none=True)
 
     def block(self, body: str) -> Block:
-        """As LangChain's standard content block."""
+        """Return the file as LangChain's standard content block."""
         kind = self.kind if self.kind in ("image", "audio", "video") else "file"
         named = {"extras": {"filename": self.filename}} if self.filename else {}
         return {"type": kind, "base64": body, "mime_type": self.mime_type, **named}
@@ -85,7 +85,7 @@ def reference(block: object) -> Attachment | None:
 
 
 def is_media(block: object) -> bool:
-    """Whether it is a block for a file, be that inline, a link or a provider's id."""
+    """Return whether `block` stands for a file: inline, by a link or by a provider's id."""
     return isinstance(block, dict) and block.get("type") in _TYPES
 
 
@@ -136,7 +136,7 @@ def text_of(body: str) -> str:
 
 
 def detached(message: BaseMessage, bodies: Bodies | None = None) -> BaseMessage:
-    """With a reference in place of each inline file, and a note for one that cannot be taken."""
+    """Return the message with a reference for each inline file, or a note if one is unusable."""
 
     def stored(block: Any) -> Any:
         try:
@@ -150,7 +150,10 @@ def detached(message: BaseMessage, bodies: Bodies | None = None) -> BaseMessage:
 
 
 def detached_result(data: Any, bodies: Bodies) -> Any:
-    """A tool's plain result, with references. A text file becomes text, which can be paged."""
+    """Return a tool's result with a reference in place of each inline file.
+
+    A text file becomes text, which can be paged.
+    """
 
     def stored(block: Block) -> Block | None:
         if not is_media(block) or block.keys().isdisjoint(_CARRIERS):
@@ -173,7 +176,7 @@ def detached_result(data: Any, bodies: Bodies) -> Any:
 
 
 def restored(value: Any, bodies: Mapping[str, str]) -> Any:
-    """With the whole block in place of each reference whose body is known."""
+    """Return `value` with the whole block in place of each reference whose body is known."""
 
     def whole(block: Block) -> Block | None:
         if not (found := reference(block)) or found.id not in bodies:
@@ -201,7 +204,7 @@ def _blocks(value: Any) -> Iterator[Block]:
 
 
 def _replaced(value: Any, replacement: Callable[[Block], Block | None]) -> Any:
-    """A copy, since a cached result is shared between threads."""
+    """Return a copy of `value` with its blocks replaced. Threads share a cached original."""
     if isinstance(value, list):
         return [_replaced(item, replacement) for item in value]
     if not isinstance(value, dict):
@@ -210,7 +213,7 @@ def _replaced(value: Any, replacement: Callable[[Block], Block | None]) -> Any:
 
 
 def _flat(block: Block) -> Block:
-    """Each client and provider nests the same few fields in its own way."""
+    """Return a block's fields in one dict, however its client or provider has nested them."""
     nests = [nest for key in _NESTS if isinstance(nest := block.get(key), dict)]
     return {key: value for part in (*nests, block) for key, value in part.items()}
 
@@ -220,7 +223,7 @@ def _first(fields: Block, keys: tuple[str, ...]) -> str:
 
 
 def _inline(fields: Block) -> tuple[str | bytes, str] | None:
-    """Its base64, and the type that it declares."""
+    """Return a block's base64 and its declared type, or None if it has no inline data."""
     mime, given = _first(fields, _MIMES), _first(fields, _DATA)
     if url := _DATA_URL.match(given):
         return given[url.end() :], url[1] or mime
@@ -237,7 +240,7 @@ def _inline(fields: Block) -> tuple[str | bytes, str] | None:
 
 
 def _decoded(encoded: str | bytes) -> bytes:
-    """Line breaks, the URL-safe alphabet and missing padding are all in use."""
+    """Decode base64, allowing line breaks, the URL-safe alphabet and missing padding."""
     try:
         raw = encoded.encode("ascii") if isinstance(encoded, str) else encoded
         raw = raw.translate(bytes.maketrans(b"-_", b"+/"), b"\r\n")
@@ -247,7 +250,7 @@ def _decoded(encoded: str | bytes) -> bytes:
 
 
 def _mime(data: bytes, declared: str) -> str:
-    """The bytes count for more than the label, since providers refuse a wrong one."""
+    """Return the file's type. Its bytes outweigh its label, as providers refuse a wrong one."""
     declared = _SAME.get(declared, declared) if re.fullmatch(_MIME, declared) else ""
     if _kind(declared) == "text" and _is_text(data):
         return declared
@@ -279,7 +282,10 @@ def _kind(mime: str) -> MediaKind:
 
 
 def _tokens(data: bytes, kind: MediaKind) -> int:
-    """Providers scale an image down to about this much, and read a page as text and as image."""
+    """Estimate a file's tokens.
+
+    Providers scale an image down to a fixed size, and read a page both as text and as an image.
+    """
     match kind:
         case "image":
             return 1_600
@@ -293,7 +299,7 @@ def _tokens(data: bytes, kind: MediaKind) -> int:
 
 
 def _pages(pdf: bytes) -> int:
-    """Many writers put their page objects into compressed streams. Encryption hides those."""
+    """Count a PDF's pages, also inside compressed streams. Encryption hides those."""
     count = len(_PAGE.findall(pdf))
     for stream in islice(_PACKED.finditer(pdf), 200):
         packed = pdf[stream.end() : stream.end() + 100_000]

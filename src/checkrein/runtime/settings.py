@@ -11,6 +11,8 @@ from checkrein.errors import UsageError
 
 @dataclass(frozen=True)
 class Kind:
+    """What a setting may be: a test, and the words for it in an error. Join two with `|`."""
+
     wanted: str
     fits: Callable[[Any], bool]
 
@@ -19,6 +21,7 @@ class Kind:
 
 
 def check_settings(owner: str, settings: Mapping[str, Any], /, **kinds: Kind) -> None:
+    """Raise `UsageError` for the first of the named settings that is not of its kind."""
     for name, kind in kinds.items():
         if not kind.fits(value := settings[name]):
             raise UsageError(f"{owner}: {name} is {kind.wanted}, not {_shown(value)}.")
@@ -35,7 +38,7 @@ def instance_of(kind: type) -> Kind:
 
 
 def takes(function: Any, count: int) -> bool:
-    """Whether it can be called with so many arguments."""
+    """Return whether `function` can be called with `count` positional arguments."""
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:
@@ -50,7 +53,7 @@ def function_of(*parameters: str) -> Kind:
 
 
 def hook_of(*parameters: str) -> Kind:
-    """It may take a `ToolContext` as well."""
+    """Return the kind of a function with these parameters, and perhaps a `ToolContext` too."""
     plain = function_of(*parameters)
     return Kind(plain.wanted, lambda v: plain.fits(v) or takes(v, len(parameters) + 1))
 

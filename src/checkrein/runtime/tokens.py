@@ -6,7 +6,10 @@ _LETTERS = (string.ascii_letters + " ").encode()
 
 
 def estimate_tokens(text: str) -> int:
-    """About four letters to a token, under two digits or marks, and one Chinese character."""
+    """Estimate the tokens of a text.
+
+    One token is about four letters, under two digits or marks, or one Chinese character.
+    """
     narrow = text.encode("ascii", "ignore")
     marks = len(narrow.translate(None, _LETTERS))
     return int((len(narrow) - marks) / 4 + marks * 0.6 + (len(text) - len(narrow))) + 1

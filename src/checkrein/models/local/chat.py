@@ -159,7 +159,7 @@ class LocalModel(BaseChatModel):
 
 
 def _located(name: str | Path) -> str:
-    """A hub name as it is, or a folder as an absolute path."""
+    """Return a hub name as it is, or a folder as an absolute path."""
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):

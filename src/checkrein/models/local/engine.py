@@ -53,7 +53,7 @@ class Engine:
 
     @contextmanager
     def turn(self) -> Iterator[Process]:
-        """The worker, for one caller at a time."""
+        """Hold the worker for one caller, and stop it afterwards if it keeps too many prompts."""
         with self._turn:
             process = self.load()
             try:

@@ -55,8 +55,11 @@ def _closed(name: SchemaDict, arguments: SchemaDict) -> SchemaDict:
 
 
 def _shape(schema: SchemaDict) -> SchemaDict:
-    """Names and types only. Enforcing `maximum: 100` would turn the model's 500 into 50,
-    so bounds, lengths and patterns are left to validation, which can say what is wrong."""
+    """Reduce a schema to its names and types.
+
+    Enforcing `maximum: 100` would turn the model's 500 into 50. So bounds, lengths and patterns are
+    left to validation, which can say what is wrong.
+    """
     shape: SchemaDict = {key: schema[key] for key in ("type", "enum", "const") if key in schema}
     if "anyOf" in schema and "properties" not in schema:
         shape["anyOf"] = [_shape(each) for each in schema["anyOf"]]

@@ -43,7 +43,7 @@ def grounded(calls: Sequence[TextCall], tools: Sequence[dict[str, Any]], said: s
 
 
 def _values(value: Any, schema: SchemaDict) -> Iterator[str]:
-    """What the model had to supply freely. A choice from a list is not made up."""
+    """Yield the required values that the model wrote freely, and did not choose from a list."""
     if any("enum" in each or "const" in each for each in [schema, *schema.get("anyOf", ())]):
         return
     if isinstance(value, dict):
@@ -59,7 +59,10 @@ def _values(value: Any, schema: SchemaDict) -> Iterator[str]:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Stems, Chinese characters, and numbers without their scale, so that 5% matches 0.05."""
+    """Split a text into stems, Chinese characters and numbers, for comparing.
+
+    Numbers lose their scale, so that 5% matches 0.05.
+    """
     text = _THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold())
     for piece in _PIECES.findall(text):
         if piece[0].isdigit():

@@ -19,7 +19,10 @@ WorkerEvent = dict[str, Any]
 
 
 def _settings() -> dict[str, str]:
-    """The engine's threads spin while they wait for each other, which a busy machine punishes."""
+    """Return the environment variables for the engine's process.
+
+    By default its threads spin while they wait for each other, which is slow on a busy machine.
+    """
     settings = {"CANDLE_BARRIER_POOL_SPIN_LIMIT": "0", "NO_COLOR": "1"}
     cores = os.cpu_count() or 1
     if hasattr(os, "getloadavg") and os.getloadavg()[0] > 1.5 * cores:

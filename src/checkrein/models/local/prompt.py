@@ -45,7 +45,7 @@ class Prompt:
 def own_prompt(
     messages: Sequence[BaseMessage], offer: BoundTools, template: ChatTemplate
 ) -> Prompt:
-    """The template's own way to call tools if it has one, and else that of the text protocol."""
+    """Build the prompt with the template's way to call tools, or else the text protocol's."""
     prose = PROSE if offer.tools and not offer.forced else None
     if not template.teaches_calls(offer.tools):
         return Prompt(text_prompt(messages, offer), offer.tools, prose)

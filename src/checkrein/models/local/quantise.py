@@ -33,7 +33,7 @@ def q4_k(weights: Floats) -> Bytes:
 
 
 def _fitted(groups: Floats) -> tuple[Floats, Floats]:
-    """Each group's step and drop: first from its range, then by least squares, in turns.
+    """Fit each group's step and drop: first from its range, then by least squares, in turns.
 
     The engine fits them in the same way. A small model's replies change with the rounding.
     """
@@ -62,7 +62,10 @@ def _rounded(values: Floats, unit: Floats, most: int) -> Floats:
 
 
 def _in_six_bits(values: Floats) -> tuple[Bytes, Bytes, Floats]:
-    """For each block a 16-bit unit, its 8 values as multiples of that, and what those come to."""
+    """Quantise each block's 8 values to six bits.
+
+    Return the block's 16-bit unit, the multiples of that unit, and the values that they stand for.
+    """
     blocks = values.reshape(-1, BLOCK // _GROUP)
     exact = blocks.max(axis=1, keepdims=True) / 63
     unit, multiples = exact.astype(np.float16), _rounded(blocks, exact, 63)

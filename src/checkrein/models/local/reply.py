@@ -33,7 +33,7 @@ def write_reply(
     stops = [*(sampling["stop_seqs"] or ()), *(end for end in _ENDS if end in template.tokens)]
 
     def generate(prompt: Prompt) -> str:
-        """Gives what was not reported: calls, or a draft."""
+        """Run one prompt and report its prose. Return what was held back: calls, or a draft."""
         gate, draft = Holdback(prose=not prompt.tools), []
 
         def on_event(event: WorkerEvent) -> None:

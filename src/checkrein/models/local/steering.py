@@ -115,7 +115,10 @@ def steered(
 
 
 def _without_plain_replies(written: list[TextTurn]) -> list[TextTurn]:
-    """Shown that it once answered without a call, even to a greeting, the model stops calling."""
+    """Drop the replies that neither made a call nor followed a result.
+
+    Shown that it once answered without a call, even to a greeting, the model stops calling.
+    """
     return [
         turn
         for before, turn in pairwise([TextTurn("user", ""), *written])
@@ -132,7 +135,10 @@ def _unless_made(prompt: Prompt, made: list[TextCall], generate: Callable[[Promp
 
 
 def _if_sure(prompt: Prompt, said: str, generate: Callable[[Prompt], str]) -> str:
-    """A call to no real tool, or with values that are not in `said`, must win a second time."""
+    """Generate a reply, and ask again with a bias against calls if its call is doubtful.
+
+    A call is doubtful if it names no real tool, or has values that are not in `said`.
+    """
     held = generate(replace(prompt, any_name=True))
     calls = read_calls(held)
     doubtful = not grounded(calls, prompt.tools, said) if calls else INVENTED in held
@@ -140,13 +146,16 @@ def _if_sure(prompt: Prompt, said: str, generate: Callable[[Prompt], str]) -> st
 
 
 def _again(prompt: Prompt) -> Prompt:
-    """The engine reuses what it has read only for a prompt that differs from the last."""
+    """Return the prompt with a line break added, for asking a second time.
+
+    The engine reuses what it has read only for a prompt that differs from the last.
+    """
     *before, last = prompt.chat
     return replace(prompt, chat=[*before, {**last, "content": last["content"] + "\n"}])
 
 
 def _made(messages: Sequence[BaseMessage]) -> list[TextCall]:
-    """The calls since the user last spoke, but for those that are worth trying again."""
+    """Return the calls since the user last spoke, except those that are worth trying again."""
     made: dict[str | None, TextCall] = {}
     for message in messages:
         if isinstance(message, HumanMessage):
@@ -179,7 +188,10 @@ def _query_name(tool: dict[str, Any]) -> str | None:
 
 
 def _searching_for(request: str, tool: dict[str, Any]) -> dict[str, Any]:
-    """The model translates a Chinese query and finds nothing, so its first is the question."""
+    """Fix a search tool's query to the user's own words, if those are short and Chinese.
+
+    Otherwise the model translates the query, and finds nothing.
+    """
     name, schema = _query_name(tool), parameters(tool)
     fields = schema.get("properties", {})
     text = fields.get(name, {}).get("type") == "string"
@@ -198,7 +210,10 @@ def _last_results(messages: Sequence[BaseMessage]) -> list[ToolMessage]:
 
 
 def _error(result: ToolMessage) -> dict[str, Any]:
-    """Empty if the call worked. A failure in another form than ours may be a wrong call."""
+    """Return a result's error, or an empty dict if the call worked.
+
+    A failure in another form than ours counts as wrong arguments.
+    """
     with suppress(ValueError, RecursionError):
         match json.loads(result.text):
             case {"error": {"code": str()} as error}:

@@ -20,7 +20,10 @@ _CALL_EXAMPLE = re.compile(OPEN + r'\s*\{"name"')
 
 
 class ChatTemplate:
-    """It is rendered here, because the engine lists tools only if it also parses the calls."""
+    """Renders a conversation with the model's own chat template.
+
+    The engine could render it, but it lists tools only if it also parses the calls.
+    """
 
     def __init__(self, folder: Path) -> None:
         settings = _read(folder / "tokenizer_config.json")
@@ -45,7 +48,7 @@ class ChatTemplate:
 
     @property
     def is_smollm2(self) -> bool:
-        """Told by the template and not the name, so that a copy in any folder counts too."""
+        """Whether the model is SmolLM2. The template tells, so a copy in any folder counts too."""
         return "named SmolLM" in self.source and "tools" not in self.source
 
     def teaches_calls(self, tools: Sequence[dict[str, Any]]) -> bool:
@@ -62,7 +65,7 @@ class ChatTemplate:
         )
 
     def _defused(self, text: str) -> str:
-        """Text that spells a control token, such as the end of a turn, must not become one."""
+        """Put a space into text that spells a control token, so that it does not become one."""
         return self._control.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
 

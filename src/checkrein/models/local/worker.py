@@ -66,7 +66,7 @@ class Worker:
         return {"folder": cached()}
 
     def convert(self, source: str, target: str, quantisation: str) -> dict[str, Any]:
-        """The engine's own conversion, which knows more architectures than ours."""
+        """Quantise a model with the engine, which knows more architectures than our converter."""
         from mistralrs import Runner, Which
 
         which: Any = Which.Plain(model_id=source, write_uqff=str(Path(target, "model.uqff")))
@@ -88,7 +88,10 @@ class Worker:
         return {}
 
     def generate(self, text: str, lean: dict[str, float], **settings: Any) -> dict[str, Any]:
-        """`lean` is added to the logits of single tokens, which are given as text."""
+        """Send a reply piece by piece, and return how it ended.
+
+        `lean` is added to the logits of single tokens, which are given as text.
+        """
         from mistralrs import ChatCompletionRequest
 
         bias = {self.runner.tokenize_text(t, False, None)[-1]: by for t, by in lean.items()}

@@ -22,7 +22,10 @@ _CALL_TAG = re.compile(r"</?(?:tool_call|function)\b[^<>]{0,80}>|<[ï½œ|]tool[\wâ
 
 
 class BadArguments(Exception):
-    """Says what is wrong without quoting it, since a small model copies what it is shown."""
+    """A call's arguments cannot be read.
+
+    The message does not quote them, since a small model copies what it is shown.
+    """
 
 
 def read_arguments(

@@ -23,7 +23,10 @@ _INLINE_CODE = re.compile(r"`[^`\n<{(\[]{1,60}`")
 
 
 class LiveText:
-    """Call `feed` with each chunk, and `finish` with the final text. Both return what to show."""
+    """Picks the text that may be shown from a reply that is still streaming.
+
+    Call `feed` with each chunk, and `finish` with the final text. Both return what to show.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = tuple(names)

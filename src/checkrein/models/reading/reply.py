@@ -50,7 +50,10 @@ class ProposedCall:
 
 @dataclass(frozen=True)
 class Reading:
-    """With no calls, no `feedback` and no `refusal`, `text` is the final answer."""
+    """What a reply means: its text, its calls, or why it must be sent again.
+
+    With no calls, no `feedback` and no `refusal`, `text` is the final answer.
+    """
 
     text: str = ""
     calls: list[ProposedCall] = field(default_factory=list)

@@ -99,7 +99,10 @@ def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | CallSp
 
 
 def _is_reasoning(opening: re.Match[str], closing: re.Match[str] | None, spoken: bool) -> bool:
-    """Reasoning starts the reply, or stands on lines of its own after a finished sentence."""
+    """Return whether this tag opens reasoning, and is not just mentioned.
+
+    Reasoning starts the reply, or stands on lines of its own after a finished sentence.
+    """
     text = opening.string
     if not spoken or (closing and opening[0].startswith("<|")):
         return bool(closing) or not text.startswith((" ", "标签"), opening.end())

@@ -175,7 +175,7 @@ def _tail(before: str, span: CallSpan, after: str, lead: Stance | None) -> Stanc
 
 
 def _broken(before: str, span: CallSpan, after: str, lead: Stance | None) -> Stance:
-    """A broken call is sent back to the model, unless the prose only mentions it."""
+    """Decide whether a call that cannot be read was made, or is only mentioned in the prose."""
     opens_reply = not _has_words(before)
     if opens_reply and not after.strip():
         return "made"

@@ -29,7 +29,10 @@ class TextReading:
 
 
 def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> TextReading:
-    """A write counts only if the reply holds nothing but calls. A read may stand beside prose."""
+    """Split a reply's text into prose and the calls that the model makes.
+
+    A write counts only if the reply holds nothing but calls. A read may stand beside prose.
+    """
     parts = scan(text, schemas)
     prose = [part for part in parts if isinstance(part, str)]
     spans = [part for part in parts if isinstance(part, CallSpan)]

@@ -34,11 +34,11 @@ class Values:
     _request: dict[str, Any]
 
     def filled(self) -> dict[str, Any]:
-        """`shown` without the defaults, whichever alias the model has used for an argument."""
+        """Return `shown` without the defaults, whichever alias the model used for an argument."""
         return dict(forms.filled(self._request))
 
     def copy(self) -> dict[str, Any]:
-        """The function's keywords, for one rule, judge or attempt to do with as it likes."""
+        """Return a copy of the function's keywords, which a rule or an attempt may change."""
         # A sentinel must stay itself, and a connection cannot be copied.
         shared = {id(v): v for _, v in forms.nodes(self._keywords) if forms.is_opaque(v)}
         return deepcopy(self._keywords, shared)
@@ -50,7 +50,7 @@ class Arguments:
     def __init__(
         self, schema: type[BaseModel] | dict[str, Any], keywords: Mapping[str, str] | None = None
     ) -> None:
-        """`keywords` says what the function calls a field, if not by the field's name."""
+        """Prepare the validator. `keywords` maps a field to its parameter, if they differ."""
         self.model = None if isinstance(schema, dict) else schema
         self._keywords = keywords or {}
         self._checker: schemas.JsonSchema | None
@@ -66,7 +66,10 @@ class Arguments:
             self._checker = schemas.pattern_checker(self.schema, core)
 
     def validate(self, tool: str, args: Mapping[str, Any]) -> Values:
-        """Raises `invalid_arguments` naming each field, or what a user's validator raises."""
+        """Return the validated values of one call.
+
+        Raises `invalid_arguments` naming each field, or what a user's validator raises.
+        """
         given = self._given(args)
         if self.model is None:
             return self._by_schema(tool, given)
@@ -139,12 +142,15 @@ class Arguments:
 
 
 def fingerprint(tool: str, arguments: Any) -> str:
-    """Equal for equal requests, whatever their key order, spelling of numbers or defaults."""
+    """Hash a request. Key order, the spelling of numbers and defaults make no difference."""
     return digest([tool, forms.normal(arguments)])
 
 
 def _read_iterables(parsed: BaseModel) -> None:
-    """Pydantic validates an `Iterable` only as it is read, and it can be read only once."""
+    """Replace each iterator in `parsed` with a list.
+
+    Pydantic validates an `Iterable` only as it is read, and it can be read only once.
+    """
     for _, value in forms.nodes(parsed):
         holder: Any = vars(value) if isinstance(value, BaseModel) else value
         if isinstance(holder, dict | list):
@@ -155,7 +161,7 @@ def _read_iterables(parsed: BaseModel) -> None:
 
 
 def _pinned(given: dict[str, Any], parsed: BaseModel) -> dict[str, Any]:
-    """`given`, with what default factories have made: they would make something else next time."""
+    """Add to `given` what default factories have made, since they would not make it again."""
     for _, part, value in list(pairs(given, parsed)):
         for name, field in forms.fields_of(value).items() if isinstance(part, dict) else ():
             keys = forms.spellings(name, field)
@@ -167,7 +173,7 @@ def _pinned(given: dict[str, Any], parsed: BaseModel) -> dict[str, Any]:
 
 
 def _is_hosts(default: Any) -> bool:
-    """Whether a default stays in this process: it is secret, or JSON cannot hold it."""
+    """Return whether a default must stay in this process: it is secret, or is not JSON."""
     opaque = any(forms.is_opaque(node) for _, node in forms.nodes(default))
     return opaque or forms.masked(default) is not default
 
@@ -209,7 +215,10 @@ def _schema_of(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def _check_choices(core: list[dict[str, Any]]) -> None:
-    """Pydantic offers such a choice to the model as JSON, and then accepts no JSON for it."""
+    """Refuse an enum or a literal with a choice that has no JSON form.
+
+    Pydantic would offer that choice to the model, and then accept no JSON for it.
+    """
     if any(part.get("type") in ("function-before", "function-wrap") for part in core):
         return  # the user's own validator may convert it
     for part in (part for part in core if part.get("type") in ("enum", "literal")):
@@ -234,7 +243,7 @@ def not_json(name: str, error: Exception) -> UsageError:
 
 
 class _Untitled(GenerateJsonSchema):
-    """Pydantic's titles only repeat the names, and cost tokens at every step."""
+    """Generates schemas without titles, which only repeat the names and cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

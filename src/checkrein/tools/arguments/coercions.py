@@ -24,7 +24,10 @@ _FLOAT_DIGITS = 15
 
 
 def problems(given: Any, parsed: Any, open_ended: bool) -> Iterator[tuple[Any, str]]:
-    """Each with its path. If `open_ended`, pydantic was not told to refuse undeclared keys."""
+    """Yield the path and the reason for each value that pydantic may have misread.
+
+    If `open_ended`, pydantic was not told to refuse undeclared keys, so they are found here.
+    """
     for path, part, value in pairs(given, parsed):
         if problem := _bent(part, value):
             yield path, problem
@@ -38,7 +41,10 @@ def problems(given: Any, parsed: Any, open_ended: bool) -> Iterator[tuple[Any, s
 
 
 def pairs(given: Any, value: Any, path: tuple[Any, ...] = ()) -> Iterator[Pair]:
-    """As deep as the two have the same shape, which only a user's validator can change."""
+    """Yield each part of the JSON with the value that it became, and their path.
+
+    It goes as deep as the two have the same shape, which only a user's validator can change.
+    """
     yield path, given, (value := unwrapped(value))
     for key, part, item in _children(given, value) if isinstance(given, dict | list) else ():
         yield from pairs(part, item, (*path, key))
@@ -67,7 +73,7 @@ def _children(given: Any, value: Any) -> Iterator[tuple[Any, Any, Any]]:
 
 
 def _bent(given: Any, value: Any) -> str | None:
-    """Why `value` may not be what was meant by `given`."""
+    """Return why `value` may not be what `given` meant, or None if it is."""
     if isinstance(given, dict) and isinstance(value, dict) and len(value) < len(given):
         return None if all(isinstance(key, str) for key in value) else "two keys mean the same"
     if not isinstance(given, str | int | float):

@@ -53,7 +53,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def opened(value: Any) -> Any:
-    """Whatever holds other values, as a dict or a list of them."""
+    """Return a container's contents as a dict or a list. Return any other value as it is."""
     if type(value) in _JSON:
         return value
     value = unwrapped(value)
@@ -67,7 +67,10 @@ def opened(value: Any) -> Any:
 
 
 def keyed(model: BaseModel, items: dict[str, Any]) -> dict[str, Any]:
-    """Under their JSON keys. A secret that is a default is the host's, so it stays masked."""
+    """Return a model's `items` under their JSON keys.
+
+    A secret that is a default belongs to the host, so it stays masked.
+    """
     fields, given = type(model).model_fields, model.model_fields_set
     return {
         spellings(name, fields.get(name))[0]: item if name in given else masked(item)
@@ -92,7 +95,7 @@ def nodes(
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether it has no JSON form, like a sentinel or what a validator has looked up."""
+    """Return whether a value has no JSON form, like a sentinel or a database connection."""
     if type(value := opened(value)) in _JSON or isinstance(value, bytes | dict | list):
         return False
     try:
@@ -111,7 +114,10 @@ def _printed(opaque: Any) -> str:
 
 
 def shown(value: Any, fallback: Callable[[Any], str] | None = _printed) -> Any:
-    """Every value, as a model would write it. No serializer of the user's can hide or alter one."""
+    """Return a value as the JSON that a model would write for it.
+
+    The user's serializers are not used, so they can neither hide nor alter a value.
+    """
     value = opened(value)
     if isinstance(value, dict):
         items = {key: shown(item, fallback) for key, item in value.items()}
@@ -127,12 +133,15 @@ def shown(value: Any, fallback: Callable[[Any], str] | None = _printed) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """Typed values as a program may give them. Raises `ValueError` for what JSON cannot hold."""
+    """Convert typed values that a program gives to JSON. Raise `ValueError` if that fails."""
     return shown(value, fallback=None)
 
 
 def normal(value: Any) -> Any:
-    """Without defaults, and with one spelling for each number. Ledgers hold hashes of this form."""
+    """Return the form that is hashed: without defaults, and with one spelling for each number.
+
+    Stored writes hold hashes of this form, so it must not change.
+    """
     if isinstance(value, BaseModel):
         value = stated(value)
     if isinstance(value, dict):
@@ -153,7 +162,10 @@ def normal(value: Any) -> Any:
 
 
 def stated(model: BaseModel, whole: bool = True) -> dict[str, Any]:
-    """The fields that were not left at their defaults. `whole` if a tool gets the model itself."""
+    """Return the fields that were not left at their defaults.
+
+    `whole` says that the tool gets the model itself, and so can see which fields were set.
+    """
     fields, patch = type(model).model_fields, whole and _is_patch(model)
     return {
         name: item
@@ -163,7 +175,7 @@ def stated(model: BaseModel, whole: bool = True) -> dict[str, Any]:
 
 
 def filled(value: Any) -> Any:
-    """As `shown`, without the fields that were left at their defaults, at any depth."""
+    """Return what `shown` does, without the fields that were left at their defaults."""
     value = unwrapped(value)
     value = keyed(value, stated(value, False)) if isinstance(value, BaseModel) else opened(value)
     if isinstance(value, dict):
@@ -172,7 +184,10 @@ def filled(value: Any) -> Any:
 
 
 def _is_patch(model: BaseModel) -> bool:
-    """Where every field defaults to None, a null clears a field and its absence leaves it alone."""
+    """Return whether every field defaults to None, as in a partial update.
+
+    There, a null clears a field, and leaving the field out keeps its value.
+    """
     return all(field.default is None for field in type(model).model_fields.values())
 
 

@@ -1,4 +1,4 @@
-"""Arguments that a JSON schema describes. A server may have written it, so checks are timed."""
+"""Validates arguments against a JSON schema. A server may have written it, so checks are timed."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _ends: ContextVar[float] = ContextVar("ends")  # in the thread's processor time
 
 class JsonSchema:
     def __init__(self, schema: dict[str, Any], closed: bool = True) -> None:
-        """If `closed`, undeclared keys are refused."""
+        """Check the schema itself. If `closed`, keys that it does not declare are refused."""
         kind: Any = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         formats = jsonschema.FormatChecker([])
         formats.checks("regex", regex.error)(lambda text: bool(regex.compile(str(text))))
@@ -52,7 +52,10 @@ class JsonSchema:
 
 
 def pattern_checker(schema: dict[str, Any], core: list[dict[str, Any]]) -> JsonSchema | None:
-    """For a pydantic model that hands patterns to `re`, which should see only text that matches."""
+    """Return a timed checker for a model's patterns, if pydantic would run them with `re`.
+
+    `re` has no time limit, so it should see only text that is known to match.
+    """
     compiled = [part["pattern"] for part in core if isinstance(part.get("pattern"), re.Pattern)]
     if not compiled and all(part.get("regex_engine") != "python-re" for part in core):
         return None
@@ -64,7 +67,7 @@ def pattern_checker(schema: dict[str, Any], core: list[dict[str, Any]]) -> JsonS
 
 
 def finite(schema: Any) -> Any:
-    """Without an infinite default or bound, which JSON cannot hold."""
+    """Return the schema without any infinite default or bound, which JSON cannot hold."""
     if isinstance(schema, list):
         return [finite(item) for item in schema if not is_endless(item)]
     if isinstance(schema, dict):
@@ -101,12 +104,12 @@ def without_defaults(value: Any, schema: Any) -> Any:
 
 
 def key_names(schema: Any) -> set[str]:
-    """The keys that it declares, at any depth."""
+    """Return the keys that a schema declares, at any depth."""
     return {name for _, part in nodes(schema) for name in _properties(part)}
 
 
 def declares(schema: dict[str, Any], path: str) -> bool:
-    """Whether it lists the argument `a`, or the key `a.b` in an object or a list of objects."""
+    """Return whether a schema has the argument `a`, or the key `a.b` in its object or objects."""
     first, *rest = path.split(".")
     found = [schema["properties"][first]] if first in schema.get("properties", {}) else []
     for name in rest:
@@ -173,14 +176,14 @@ def _pattern(_: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exceptio
 
 
 def _unique(_: Any, unique: bool, value: Any, schema: Any) -> Iterator[Exception]:
-    """jsonschema compares each object with every other."""
+    """Check `uniqueItems` in linear time. jsonschema compares each object with every other."""
     items = value if unique and isinstance(value, list) else ()
     if len({json.dumps(normal(item), sort_keys=True) for item in items}) < len(items):
         yield jsonschema.ValidationError("not unique")
 
 
 def _kept_timed(args: Any, part: dict[str, Any]) -> dict[str, Any]:
-    """One object of a schema, without the two things that would get round `_timed`."""
+    """Rewrite one object of a schema, so that none of its checks escapes the time limit."""
     if isinstance(part.get("$schema"), str):  # it brings back the plain validator
         del part["$schema"]
     if isinstance(rules := part.get("patternProperties"), dict):  # three keywords give it to `re`

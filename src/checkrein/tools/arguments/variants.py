@@ -1,4 +1,4 @@
-"""What the normal form of arguments leaves out, such as which member of a union a value is."""
+"""Tells apart values that have the same normal form, such as two members of a union."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -20,10 +20,13 @@ _KINDS = {"str": str, "decimal": Decimal, "dict": dict, "typed-dict": dict, "dat
 
 
 class Variants:
-    """Only what could be mistaken for another value is marked, so other hashes stay as stored."""
+    """Finds the marks that are added to a request's hash, to say which types its values have.
+
+    Only a value that could be mistaken for another is marked, so other hashes stay as stored.
+    """
 
     def __init__(self, parts: list[dict[str, Any]]) -> None:
-        """`parts` are those of a model's core schema."""
+        """Collect the unions among `parts`, which are the parts of a model's core schema."""
         self._named = {part["ref"]: part for part in parts if isinstance(part.get("ref"), str)}
         self._declared = [part.get("cls") for part in parts]
         unions = (part for part in parts if part.get("type") in ("union", "tagged-union"))

@@ -44,7 +44,7 @@ _GUARDS = ("roles", "rule", "authorize", "approval", "approvers")
 
 
 class DeclaredTool(StructuredTool):
-    """Invoked directly it validates and runs, with none of the agent's other gates."""
+    """The tool that `tool` returns. Invoked directly, it validates and runs, with no other gate."""
 
     contract: Any = Field(exclude=True, repr=False)
 
@@ -58,7 +58,10 @@ class DeclaredTool(StructuredTool):
         return await StructuredTool.arun(self._unchecked(), given, *args, **kwargs)
 
     def _warn_if_ungoverned(self, given: dict[str, Any]) -> None:
-        """An agent names the call or is a graph's node. A test or a script does neither."""
+        """Warn if another agent runs this tool, since nothing then enforces its guards.
+
+        An agent names the call or is a graph's node. A test or a script does neither.
+        """
         if not given.get("tool_call_id") and "langgraph_node" not in (given.get("metadata") or {}):
             return
         if skipped := [name for name in _GUARDS if getattr(self.contract, name)]:
@@ -70,7 +73,7 @@ class DeclaredTool(StructuredTool):
             )
 
     def _unchecked(self) -> StructuredTool:
-        """With a JSON schema, LangChain hands the arguments on as they were given."""
+        """Return a copy with a JSON schema, so that LangChain passes on the arguments as given."""
         return self.model_copy(update={"args_schema": self.contract.arguments.schema})
 
     def _named(self, given: Any) -> Any:
@@ -103,7 +106,7 @@ class DeclaredTool(StructuredTool):
 
 @contextmanager
 def _as_langchain_expects() -> Iterator[None]:
-    """Outside the gates, a `ToolException` stays one."""
+    """Raise the tool's own `ToolException` again, as a caller outside the gates expects."""
     try:
         yield
     except Explained as error:
@@ -236,7 +239,7 @@ def check_name(name: str) -> None:
 
 
 def contract_of(target: Target, schema: ArgsSchema | None = None) -> Contract:
-    """A declared tool's contract. Anything else counts as a write."""
+    """Return the contract of any tool or function. One that was not declared is a write."""
     if isinstance(target, DeclaredTool):
         contract: Contract = target.contract
         return replace(contract, arguments=Arguments(schema)) if schema else contract

@@ -1,4 +1,4 @@
-"""The contract of a LangChain tool."""
+"""Builds the contract of a LangChain tool."""
 
 import dis
 import inspect
@@ -54,7 +54,10 @@ def from_langchain(foreign: BaseTool, schema: ArgsSchema | None) -> Contract:
 
 
 def _with_optional_config(foreign: BaseTool, function: Callable[..., Any]) -> set[str]:
-    """What is injected, if that includes a `RunnableConfig | None`. LangChain leaves it empty."""
+    """Return the injected parameters, if one of them is a `RunnableConfig | None`.
+
+    LangChain leaves such a parameter empty, so we call the function ourselves.
+    """
     loose = any(
         RunnableConfig in get_args(each.annotation) for each in hints(function, strict=False)
     )
@@ -62,7 +65,10 @@ def _with_optional_config(foreign: BaseTool, function: Callable[..., Any]) -> se
 
 
 def _is_plain(foreign: BaseTool, function: Callable[..., Any]) -> bool:
-    """Whether going round LangChain loses nothing. That keeps every name of an argument."""
+    """Return whether the function can be called without LangChain, and nothing is lost.
+
+    A direct call is preferred, because it keeps every name of an argument.
+    """
     own: Any = foreign.args_schema
     if not (isinstance(own, dict) or is_model(own)) or foreign.callbacks or foreign.verbose:
         return False
@@ -72,7 +78,7 @@ def _is_plain(foreign: BaseTool, function: Callable[..., Any]) -> bool:
 
 
 def _injected(foreign: BaseTool, function: Callable[..., Any]) -> list[Injected]:
-    """Its schema may mark a parameter, and so may its function."""
+    """Return the parameters that the tool's schema or its function marks as injected."""
     marks = [(each.name, each.annotation, each.default) for each in hints(function, strict=False)]
     if isinstance(own := foreign.args_schema, type):
         fields: dict[str, Any] = get_fields(own)
@@ -138,7 +144,10 @@ def _without(names: set[str], schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model_before_the_gates(foreign: BaseTool, hidden: set[str]) -> type[BaseModel] | None:
-    """Its model, less what is injected. None if its validators or defaults may need that too."""
+    """Return the tool's pydantic model without its injected fields.
+
+    Return None if its validators or defaults may need those fields.
+    """
     own: Any = foreign.args_schema
     if not is_model(own) or own.model_fields.keys() - hidden != foreign.args.keys() - hidden:
         return None
@@ -154,7 +163,10 @@ def _model_before_the_gates(foreign: BaseTool, hidden: set[str]) -> type[BaseMod
 
 
 def _is_only_async(foreign: BaseTool) -> bool:
-    """A subclass must define the sync hook, so one that is only async can only raise there."""
+    """Return whether the tool can only be awaited.
+
+    A subclass must define `_run`, so one that is only async has a `_run` that never returns.
+    """
     if getattr(foreign, "coroutine", None):
         return not getattr(foreign, "func", None)
     steps = dis.get_instructions(inspect.unwrap(type(foreign)._run))
@@ -165,7 +177,7 @@ Function = Callable[[dict[str, Any], ToolContext], Any]
 
 
 def _as_it_asks(foreign: BaseTool, function: Function) -> Function:
-    """Adds what `handle_tool_error` and `response_format` ask for."""
+    """Wrap `function` so that it follows `handle_tool_error` and `response_format`."""
     handler, paired = foreign.handle_tool_error, foreign.response_format != "content"
     if not handler and not paired:
         return function

@@ -1,4 +1,4 @@
-"""Parameters that LangChain or LangGraph would fill in. None of them is ever the model's.
+"""Finds and fills the parameters that LangChain or LangGraph would inject. The model sets none.
 
 They are known by the names of their markers, so that LangGraph is not imported here.
 """
@@ -41,7 +41,7 @@ class Injected:
     key: str | None = None  # of the state, if only that part is wanted
 
     def value(self, tool: str) -> Any:
-        """`EMPTY` if there is none, and the parameter can do without."""
+        """Return the value to inject, or `EMPTY` if there is none and the parameter is optional."""
         if self.kind in ("config", "callbacks"):
             config = ensure_config()
             return config if self.kind == "config" else config.get("callbacks")
@@ -82,7 +82,10 @@ def injected_values(tool: str, parameters: Iterable[Injected]) -> dict[str, Any]
 
 
 def injected(tool: str, name: str, annotation: Any, default: Any = EMPTY) -> Injected | None:
-    """None if the parameter is the model's. One that nobody could fill in is refused."""
+    """Return how a parameter is injected, or None if the model fills it in.
+
+    Raises `UsageError` for a required parameter that nobody could fill in.
+    """
     found = [*_markers(annotation, top=True)]
     known = next((each for each in found if each[0] != "other"), None)
     if any(_markers(default, top=False)) or (found and not known and default is EMPTY):
@@ -96,7 +99,10 @@ def injected(tool: str, name: str, annotation: Any, default: Any = EMPTY) -> Inj
 
 
 def _markers(annotation: Any, top: bool) -> Iterator[tuple[InjectedKind, Any]]:
-    """Inside a container, a marker keeps its parameter from the model and says no more."""
+    """Yield the markers of injection in an annotation, each with what it asks for.
+
+    One inside a container only hides its parameter from the model, and counts as "other".
+    """
     origin = typing.get_origin(annotation) or annotation
     names = [
         each.__name__ for each in (origin if isinstance(origin, type) else type(origin)).__mro__

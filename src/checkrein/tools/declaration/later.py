@@ -33,7 +33,10 @@ class Later:
 
 
 class Interrupted(Later):
-    """LangGraph's `interrupt()`: the tool has done nothing yet, and runs again with the answer."""
+    """The result of a tool that called LangGraph's `interrupt()`.
+
+    The tool has done nothing yet, and runs again with the answer.
+    """
 
     @property
     def kind(self) -> str:
@@ -41,7 +44,10 @@ class Interrupted(Later):
 
 
 def interruption(error: BaseException) -> Interrupted | None:
-    """Only the tool's own. A graph that it invoked would start over, and repeat what it did."""
+    """Return the pause that `error` stands for, if the tool itself called `interrupt()`.
+
+    A graph that the tool invoked cannot pause, since it would start over and repeat what it did.
+    """
     if type(error).__name__ != "GraphInterrupt":
         return None
     modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(error.__traceback__))

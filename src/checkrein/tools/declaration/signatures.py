@@ -1,4 +1,4 @@
-"""What a function's signature says about a tool's arguments."""
+"""Builds a tool's contract from the signature of a function."""
 
 import inspect
 import sys
@@ -74,7 +74,7 @@ def _injected(tool: str, parameters: Iterable[inspect.Parameter]) -> list[Inject
 
 
 def returned(function: Callable[..., Any]) -> Any:
-    """Its return type, as far as that can be found."""
+    """Return a function's return annotation, resolved as far as that is possible."""
     kind = inspect.signature(function).return_annotation
     result = inspect.Parameter("it", inspect.Parameter.KEYWORD_ONLY, annotation=kind)
     with suppress(TypeError):  # a return annotation may be anything
@@ -83,7 +83,10 @@ def returned(function: Callable[..., Any]) -> Any:
 
 
 def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]:
-    """The parameters that are left to fill. If `strict`, the type of each must be found."""
+    """Return the parameters that are not bound yet, with their annotations resolved.
+
+    If `strict`, an annotation that cannot be resolved raises `UsageError`.
+    """
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:
@@ -93,7 +96,10 @@ def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]
 
 
 def _resolved(parameter: inspect.Parameter, function: Any, strict: bool) -> inspect.Parameter:
-    """One by one, since the return type and bound values are often imported only for checkers."""
+    """Resolve the annotation of one parameter.
+
+    Resolving all at once would fail on a type that is imported only for type checkers.
+    """
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     module = inspect.getmodule(function)
@@ -127,7 +133,10 @@ def refuse_unbound_method(function: Callable[..., Any]) -> None:
 
 
 def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Arguments:
-    """Fields get made-up names and the real ones as aliases, so any name works."""
+    """Build the validator for these parameters.
+
+    Fields get made-up names, and the real ones as aliases, so that any name works.
+    """
     fields: dict[str, Any] = {}
     keywords = {}
     for index, parameter in enumerate(parameters):
@@ -177,7 +186,10 @@ def _notes(kind: Any) -> list[str]:
 def check_callable_with(
     name: str, function: Callable[..., Any], arguments: Arguments, context: Iterable[str]
 ) -> None:
-    """Found only at a call, a mismatch would make a write's outcome unknown."""
+    """Raise `UsageError` if the function does not take the fields of its schema.
+
+    If this were found only at a call, a write's outcome would be unknown.
+    """
     signature, model = inspect.signature(function), arguments.model
     fields = model.model_fields if model else arguments.schema["properties"]
     try:

@@ -1,4 +1,4 @@
-"""From whatever a tool returns to plain JSON values, and from those to text for the model."""
+"""Converts whatever a tool returns to plain JSON values, and those to text for the model."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def coverage(unit: str, offset: int, count: int, total: int | None, more: Any) -
 
 
 def plain(value: Any, fields: Collection[str] = ()) -> Any:
-    """Never fails: a write's result must be reported, whatever it is.
+    """Convert any value to JSON values. It never fails, since a write's result must be reported.
 
     Of each record it keeps the `fields`, if any are named. `a.b` names a key inside `a`.
     """
@@ -66,7 +66,7 @@ def plain(value: Any, fields: Collection[str] = ()) -> Any:
 
 
 class _Conversion:
-    """The conversion of one result, which ends at the size limit however long the result is."""
+    """Converts one result, and stops at the size limit however long the result is."""
 
     def __init__(self) -> None:
         self._left = LARGEST_RESULT
@@ -129,14 +129,17 @@ class _Conversion:
 
 
 def _has_no_names(value: Any) -> bool:
-    """Whether it holds records that `fields` cannot be applied to."""
+    """Return whether a value holds records that `fields` cannot be applied to."""
     if isinstance(value, tuple):
         return any(isinstance(simpler(cell, ["id"]), str | int | float) for cell in value)
     return isinstance(value, str) and bool(len(value) > _MESSAGE or _RECORDS_AS_TEXT.search(value))
 
 
 def embedded_json(value: Any) -> Any:
-    """Many tools return JSON as a string; treating that as text would cut through records."""
+    """Parse a string that holds a JSON object or list. Return any other value as it is.
+
+    Many tools return JSON as a string, and paging that as text would cut through records.
+    """
     if isinstance(value, str) and value[:100].lstrip().startswith(("[", "{")):
         with suppress(ValueError, TypeError):
             return from_json(value, cache_strings=False)  # it refuses what is nested too deeply
@@ -144,7 +147,7 @@ def embedded_json(value: Any) -> Any:
 
 
 def is_empty(data: Any) -> bool:
-    """Nothing at all, or an object whose first field is an empty list."""
+    """Return whether a result is empty, or is an object whose first field is an empty list."""
     if isinstance(data, dict) and data:
         return bool(next(iter(data.values())) == [])
     return data is None or data in ("", [], {})
@@ -163,7 +166,7 @@ def dumps(value: Any) -> str:
 
 
 def as_data(value: Any) -> str:
-    """JSON in which no string can end the object around it or pass for a role token.
+    """Write JSON in which no string can end the object around it or pass for a role token.
 
     The escapes are JSON's own, so the value that it stands for is unchanged.
     """

@@ -13,12 +13,12 @@ _FRAME = 70  # tokens that the statement of coverage takes
 
 
 def page_for(window: int) -> int:
-    """The tokens of a result's text that are shown at once, unless its tool says otherwise."""
+    """Return how many tokens of a result are shown at once, unless its tool says otherwise."""
     return min(max(SMALL_PAGE, (window - 24_000) // 2), _LARGE_PAGE)
 
 
 def size(value: Any, limit: int) -> float:
-    """Tokens of `value`, or infinity once it is plainly over `limit`, without reading it all."""
+    """Estimate the tokens of `value`. Return infinity as soon as it is plainly over `limit`."""
     left, waiting = limit * 4, [value]
     while waiting:
         item = waiting.pop()
@@ -30,7 +30,7 @@ def size(value: Any, limit: int) -> float:
 
 
 def page(whole: Any, source: str, limit: int, path: str = "", offset: int = 0) -> dict[str, Any]:
-    """`data` and `page` for the part of `whole` at `path`, a JSON pointer, from `offset` on."""
+    """Return one page of the part of `whole` at `path`, a JSON pointer, starting at `offset`."""
     value = _follow(whole, path)
     if not offset and size(value, limit) <= limit:
         return {"data": value}
@@ -53,7 +53,7 @@ def page(whole: Any, source: str, limit: int, path: str = "", offset: int = 0) -
 
 
 def _bulk(value: Any, limit: int) -> str | None:
-    """The one field that makes an object large, such as its rows."""
+    """Return the name of the one field that makes an object large, such as its rows."""
     if not isinstance(value, dict) or not 0 < len(value) <= 100:
         return None
     key: str = max(value, key=lambda name: size(value[name], limit))

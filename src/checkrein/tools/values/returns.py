@@ -1,4 +1,4 @@
-"""What LangChain lets a tool return beside a plain result."""
+"""Handles what a LangChain tool may return beside a plain result: artifacts and commands."""
 
 import json
 import typing
@@ -23,14 +23,14 @@ _DIGITS = 18  # of a whole number that a checkpoint can always hold
 
 @dataclass(frozen=True)
 class WithArtifact:
-    """The content is for the model, and the artifact for the program alone."""
+    """A result in two parts: content for the model, and an artifact for the program alone."""
 
     content: Any
     artifact: Any
 
 
 def parted(result: Any) -> tuple[Any, Any]:
-    """A result's content, and its artifact or None."""
+    """Split a result into its content, and its artifact or None."""
     if isinstance(result, WithArtifact):
         return parted(result.content)[0], result.artifact
     if isinstance(result, ToolMessage):
@@ -60,7 +60,7 @@ def refuse_commands(tool: str, annotation: Any) -> None:
 
 
 def storable(artifact: Any) -> Any:
-    """JSON values within what a checkpoint holds, so that it reads the same after a restart."""
+    """Convert an artifact to JSON values that read the same from a checkpoint after a restart."""
     with suppress(Exception):  # as when it holds itself; `plain` never fails
         artifact = to_jsonable_python(artifact, bytes_mode="base64", fallback=plain)
     text = dumps(plain(artifact)).encode(errors="replace")

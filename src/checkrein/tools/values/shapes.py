@@ -1,4 +1,4 @@
-"""The shapes that a result comes in, each as a JSON scalar, a dict or something to iterate."""
+"""Converts each kind of result to a JSON scalar, a dict or something to iterate."""
 
 import json
 from collections import deque
@@ -18,7 +18,7 @@ _MISSING = ("NaTType", "NAType")  # of pandas
 
 
 def simpler(value: Any, wanted: Collection[str] = ()) -> Any:
-    """Converts one level only. `wanted` are the attributes to read from a plain object."""
+    """Convert the outer level of a value. `wanted` names the attributes to read from an object."""
     kind = type(value)
     if is_endless(value):
         return str(Decimal(value))
@@ -47,7 +47,7 @@ def simpler(value: Any, wanted: Collection[str] = ()) -> Any:
 
 
 def with_names(value: Any) -> Any:
-    """A database cursor's rows under the names of their columns. Anything else stays as it is."""
+    """Return a database cursor's rows as records. Return any other value as it is."""
     if not (hasattr(type(value), "fetchone") and getattr(value, "description", None)):
         return value
     names = [column[0] for column in value.description]
@@ -55,7 +55,11 @@ def with_names(value: Any) -> Any:
 
 
 def _object(value: Any, wanted: Collection[str]) -> Any:
-    """Its attributes may hold a client's keys, so only those are read that it would print."""
+    """Convert an object that has no JSON form.
+
+    Its attributes may hold a client's keys, so only those that it would print, or that are
+    `wanted`, are read.
+    """
     kind: Any = type(value)
     if hasattr(kind, "raise_for_status") and hasattr(value, "status_code"):  # requests, httpx
         return value.text if value.status_code < 400 else f"(HTTP {value.status_code})"
@@ -91,7 +95,10 @@ def key_text(key: Any) -> str:
 
 
 def _model(model: Any) -> Any:
-    """By its own serializers, but for the fields that they would read without end or unname."""
+    """Convert a model or a dataclass with its own serializers.
+
+    Fields that those would read without end, or strip of their names, are left for later.
+    """
     fields = fields_of(model)
     odd = {name for name in fields if _is_odd(getattr(model, name, None))}
     if odd and isinstance(model, RootModel):
@@ -113,7 +120,10 @@ def _is_odd(value: Any) -> bool:
 
 
 def _is_column(value: Any) -> bool:
-    """A series may also be one row of a frame. Then its index holds the columns' names."""
+    """Return whether a value is a series that stands for a column of a frame.
+
+    A series may also be one row. Then its index holds the columns' names.
+    """
     if not (hasattr(type(value), "to_frame") and isinstance(getattr(value, "name", None), str)):
         return False
     index = getattr(value, "index", None)
@@ -121,7 +131,7 @@ def _is_column(value: Any) -> bool:
 
 
 def _frame(frame: Any) -> Any:
-    """A data frame's rows, so that pages, `fields` and masks see records."""
+    """Return a data frame's rows as records, so that pages, `fields` and masks work on them."""
     if hasattr(type(frame), "iter_rows"):  # polars
         return frame.iter_rows(named=True)
     if hasattr(type(frame), "to_pylist"):  # pyarrow
@@ -144,7 +154,7 @@ def _array(array: Any) -> Any:
 
 
 def _record(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    """A join can give two columns one name."""
+    """Build a record, and number any repeated name, since a join can give two columns one name."""
     record: dict[str, Any] = {}
     for key, item in pairs:
         name = key_text(key)

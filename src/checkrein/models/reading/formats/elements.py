@@ -16,7 +16,7 @@ _GROUP = r"(?:tool_calls?|function_calls|calls)>"
 
 
 def _value(text: str, is_string: str | None, schema: Any, root: Any) -> Any:
-    """Keep the value as text where possible. It is converted later, by the tool's schema."""
+    """Read one argument, as text where possible. The tool's schema converts it later."""
     if is_string == "true":
         return text
     text = text.removeprefix("\r\n").removeprefix("\n").removesuffix("\n").removesuffix("\r")

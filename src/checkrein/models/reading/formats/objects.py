@@ -47,7 +47,7 @@ def calls_in(value: Any, schemas: Schemas, depth: int = 0) -> list[Written]:
 
 
 def _flat(name: str, members: dict[str, Any], schemas: Schemas) -> list[Written]:
-    """A call whose arguments stand beside its name. The tool's schema tells it from data."""
+    """Read a call whose arguments stand beside its name, if they fit the tool's schema."""
     known = known_name(name, schemas)
     if known is None:
         return []

@@ -23,7 +23,7 @@ _CLOSE = (
 
 
 def read_json_calls(cursor: Cursor, schemas: Schemas) -> list[Written]:
-    """One or more JSON values, each of which must be calls."""
+    """Read one or more JSON values as calls. Raise `Unreadable` if one is no call."""
     calls = []
     while True:
         value = cursor.value()

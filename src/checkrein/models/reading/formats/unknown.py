@@ -35,7 +35,7 @@ def _read_telltale(cursor: Cursor, _: Schemas) -> list[Written]:
 
 
 def _read_sign(cursor: Cursor, schemas: Schemas) -> list[Written]:
-    """Any markup in which a tool's name is soon followed by one of its parameters."""
+    """Raise `Unreadable` at markup in which a tool's name is soon followed by a parameter."""
     head = cursor.text[cursor.at : cursor.at + 240]
     if _DOCUMENT.match(head):
         return []
@@ -52,7 +52,10 @@ def _read_sign(cursor: Cursor, schemas: Schemas) -> list[Written]:
 
 
 def _read_labelled(cursor: Cursor, schemas: Schemas) -> list[Written]:
-    """A line that names a tool, and then JSON. With nothing else around, that is GLM-4's form."""
+    """Read GLM-4's form: a line with a tool's name, and then JSON.
+
+    If the line holds more than the name, raise `Unreadable`.
+    """
     match = re.compile(_LABELLED, re.M).match(cursor.text, cursor.at)
     if match and match[3] in schemas:
         raise Unreadable(match.end())
