@@ -1,4 +1,4 @@
-"""The source uses no private name of a dependency, which any release of it may change."""
+"""The source leans on a dependency's internals, which any release may change, only where listed."""
 
 import ast
 import importlib
@@ -18,6 +18,32 @@ HOOKS |= {"_run", "_arun"}
 STANDARD = {"_asdict", "_exit"}
 # LangGraph keeps its own workings in the configuration under these keys.
 INTERNAL_KEY = re.compile(r"__pregel_\w+")
+# Each use is explained in its file, and has a test that fails if the dependency changes.
+PRIVATE_NAMES = {"models/endpoint.py": {"_get_request_payload"}}
+# A trick reaches internals through public names. A file may use exactly those that it has here.
+TRICKS = {
+    "models/absence.py": {"changes the environment"},
+    "models/subclasses.py": {
+        "swaps a class",
+        "makes a class",
+        "reads a module's name",
+        "reads bases",
+    },
+    "runtime/callbacks.py": {"searches the context", "uses the child config"},
+    "tools/builtin/mcp_lines.py": {"registers a codec"},
+    # These know a class or a frame by its name, so that its package need not be imported.
+    "models/faults.py": {"reads bases"},
+    "tools/declaration/injection.py": {"reads bases"},
+    "tools/declaration/later.py": {"reads a module's name"},
+    "tools/faults.py": {"reads bases"},
+    # These have no such reason.
+    "facade/delegation.py": {"reads a module's name"},
+    "facade/driver.py": {"uses the child config"},
+    "graph/entry.py": {"swaps a class"},
+    "node/turn.py": {"uses the child config"},
+    "runs/setup.py": {"reads bases"},
+    "tools/execution/attempt.py": {"uses the child config"},
+}
 
 
 def is_private(name):
@@ -61,7 +87,50 @@ def uses(sources):
         for place, tree in trees.items()
         for node in ast.walk(tree)
         for name in filter(is_private, foreign_names(node, ours))
+        if name not in PRIVATE_NAMES.get(place, ())
     ]
+
+
+def trick_of(node):
+    match node:
+        case ast.Attribute(_, "__class__" | "__bases__", ast.Store()):
+            return "swaps a class"
+        case ast.Call(ast.Name("setattr") | ast.Attribute(_, "__setattr__"), arguments) if any(
+            getattr(each, "value", None) in ("__class__", "__bases__") for each in arguments
+        ):
+            return "swaps a class"
+        case ast.Call(ast.Name("type") | ast.Call(ast.Name("type")), [_, _, _]):
+            return "makes a class"
+        case ast.Attribute(_, "new_class") | ast.alias("new_class") | ast.keyword("__base__"):
+            return "makes a class"
+        case ast.Attribute(_, "__module__" | "f_globals") | ast.Constant("__module__"):
+            return "reads a module's name"
+        case ast.Attribute(_, "__mro__" | "mro" | "getmro" | "__bases__"):
+            return "reads bases"
+        case ast.Attribute(ast.Name("codecs"), "register"):
+            return "registers a codec"
+        case ast.ImportFrom("codecs", names) if any(each.name == "register" for each in names):
+            return "registers a codec"
+        case ast.alias("var_child_runnable_config") | ast.Attribute(_, "var_child_runnable_config"):
+            return "uses the child config"
+        case ast.Attribute(ast.Call(ast.Name("copy_context")), "items" | "keys" | "values"):
+            return "searches the context"
+        case (
+            ast.Subscript(ast.Attribute(_, "environ"), _, ast.Store() | ast.Del())
+            | ast.Attribute(ast.Attribute(_, "environ"), "update" | "setdefault" | "pop")
+            | ast.Attribute(ast.Name("os"), "putenv")
+        ):
+            return "changes the environment"
+    return None
+
+
+def tricks_in(source):
+    return set(map(trick_of, ast.walk(ast.parse(source)))) - {None}
+
+
+def source_files():
+    files = sorted(ROOT.rglob("*.py"))
+    return {file.relative_to(ROOT).as_posix(): file.read_text("utf-8") for file in files}
 
 
 def overrides(kind):
@@ -72,9 +141,13 @@ def overrides(kind):
 
 
 def test_no_private_name_of_a_dependency_is_imported_or_used():
-    files = sorted(ROOT.rglob("*.py"))
-    found = uses({file.relative_to(ROOT): file.read_text("utf-8") for file in files})
+    found = uses(source_files())
     assert not found, "\n".join(found)
+
+
+def test_each_trick_stays_in_the_file_that_is_listed_for_it():
+    found = {place: tricks_in(source) for place, source in source_files().items()}
+    assert {place: tricks for place, tricks in found.items() if tricks} == TRICKS
 
 
 def test_no_private_method_of_a_dependency_is_overridden():
@@ -103,3 +176,30 @@ def test_no_private_method_of_a_dependency_is_overridden():
 )
 def test_the_check_tells_their_names_from_ours(source, count):
     assert len(uses({"sample": source})) == count
+
+
+@pytest.mark.parametrize(
+    ("source", "trick"),
+    [
+        ("graph.__class__ = Guarded", "swaps a class"),
+        ("object.__setattr__(copy, '__class__', kind)", "swaps a class"),
+        ("setattr(kind, '__bases__', bases)", "swaps a class"),
+        ("type('Wired', (kind, Wire), {})", "makes a class"),
+        ("type(kind)('Wired', (kind, Wire), {})", "makes a class"),
+        ("types.new_class('Wired', bases)", "makes a class"),
+        ("create_model('Wired', __base__=bases)", "makes a class"),
+        ("type(handler).__module__.startswith('langgraph')", "reads a module's name"),
+        ("getattr(kind, '__module__')", "reads a module's name"),
+        ("type(model).__mro__", "reads bases"),
+        ("codecs.register(search)", "registers a codec"),
+        ("from codecs import register", "registers a codec"),
+        ("from lib import var_child_runnable_config as var", "uses the child config"),
+        ("copy_context().items()", "searches the context"),
+        ("os.environ['KEY'] = 'none'", "changes the environment"),
+        ("os.environ.update(keys)", "changes the environment"),
+        ("type(x).__name__; x.__class__; copy_context().run(f); os.environ['KEY']", None),
+        ("object.__setattr__(self, 'items', []); atexit.register(f)", None),
+    ],
+)
+def test_the_check_tells_a_trick_from_plain_use(source, trick):
+    assert tricks_in(source) == {trick} - {None}
