@@ -1,6 +1,5 @@
 """The tools that are offered for one reply, and a compact list of them for a prompt."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from checkrein.errors import UsageError
-from checkrein.models.dialects import as_tool, inlined
+from checkrein.models.dialects import as_tool
+from checkrein.models.reading.schemas import type_in_words
+from checkrein.runtime.schemas import inlined
 
-Schema = dict[str, Any]
+SchemaDict = dict[str, Any]
 
 MAX_DEPTH = 8  # of nested arguments that are spelt out; anything deeper is just "any"
 _LIMITS = {
@@ -24,15 +25,15 @@ _LIMITS = {
 
 
 @dataclass(frozen=True)
-class Offer:
+class BoundTools:
     """The functions (name, description, parameters) that may be called, and whether one must."""
 
     tools: Sequence[dict[str, Any]] = ()
     forced: bool = False
 
     @classmethod
-    def of(cls, tools: Sequence[Any], choice: Any) -> "Offer":
-        """Build it from the arguments of `bind_tools`."""
+    def of(cls, tools: Sequence[Any], choice: Any) -> "BoundTools":
+        """Read the tools and the choice from the arguments of `bind_tools`."""
         functions = [convert_to_openai_tool(tool)["function"] for tool in tools]
         if isinstance(choice, dict):
             choice = choice.get("function", choice).get("name", "")
@@ -47,7 +48,7 @@ class Offer:
         return cls(chosen, forced=True)
 
     @classmethod
-    def take(cls, kwargs: dict[str, Any]) -> "Offer":
+    def take(cls, kwargs: dict[str, Any]) -> "BoundTools":
         """Remove from a model call's `kwargs` what `as_kwargs` put there."""
         return cls.of(kwargs.pop("tools", ()), kwargs.pop("tool_choice", None))
 
@@ -56,7 +57,7 @@ class Offer:
         return {"tools": tools, "tool_choice": "required" if self.forced else "auto"}
 
 
-def parameters(tool: dict[str, Any]) -> Schema:
+def parameters(tool: dict[str, Any]) -> SchemaDict:
     """A tool's schema with its references written out, and `oneOf` as `anyOf`."""
     return inlined(tool.get("parameters") or {"properties": {}}, MAX_DEPTH)
 
@@ -70,26 +71,16 @@ def list_tools(tools: Sequence[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def _arguments(schema: Schema, indent: str) -> Iterator[str]:
+def _arguments(schema: SchemaDict, indent: str) -> Iterator[str]:
     for name, field in schema.get("properties", {}).items():
-        notes = [_type(field), *(say.format(field[k]) for k, say in _LIMITS.items() if k in field)]
+        limits = (say.format(field[key]) for key, say in _LIMITS.items() if key in field)
+        notes = [type_in_words(field), *limits]
         if name not in schema.get("required", ()):
             notes.append("optional")
         yield _line(f"{indent}- {name} ({', '.join(notes)})", field)
         yield from _arguments(field, indent + "  ")
     for inner in filter(None, [schema.get("items"), *schema.get("anyOf", ())]):
         yield from _arguments(inner, indent)
-
-
-def _type(schema: Schema) -> str:
-    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        return " | ".join(json.dumps(value, ensure_ascii=False) for value in values)
-    if "anyOf" in schema and "type" not in schema:
-        return " | ".join(map(_type, schema["anyOf"]))
-    kind = schema.get("type", "any")
-    if kind == "array" and schema.get("items"):
-        return f"array of {_type(schema['items'])}"
-    return kind if isinstance(kind, str) else " | ".join(kind)
 
 
 def _line(head: str, described: dict[str, Any]) -> str:

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -15,7 +14,8 @@ from checkrein.models import dialects
 from checkrein.models.dialects import Dialect, as_tool, conservative
 from checkrein.models.faults import Quirk, Quirks
 from checkrein.models.prices import ListPrice, Price, list_price
-from checkrein.models.turns import Origin
+from checkrein.models.subclasses import from_langchain, integrations, own_names, uncached_copy
+from checkrein.models.turns import ReplyOrigin
 
 Functions = Sequence[dict[str, Any]]
 
@@ -25,7 +25,7 @@ _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request to Cl
 
 
 class Provider:
-    """Any chat model, used as it is. A subclass adds what one provider needs."""
+    """Adapts requests to one provider. This base class uses any chat model as it is."""
 
     hosted = False  # it calls a server, so tool names may need an alias and replies may stream
     says_why_it_ended = False
@@ -41,8 +41,7 @@ class Provider:
         self.model, self.timeout = model, timeout
         self.name, self.profile = type_name(model), model.profile or {}
         self.own_tools: Functions = ()
-        mro = type(model).__mro__
-        written = {name for kind in mro if not _from_langchain(kind) for name in vars(kind)}
+        written = own_names(model)
         # Use the sync methods if the async ones would skip the user's own sync code, or the proxy
         # or certificates of the user's HTTP client.
         self.blocking = bool(written & _SYNC and not written & _ASYNC)
@@ -71,27 +70,27 @@ class Provider:
         """The model's price, if it is known. This may block."""
         if "local" in self.name or ("ollama" in self.name and "cloud" not in name):
             return Price(0, 0)
-        seller = next(iter(_packages(self.model)), "").removeprefix("langchain_")
+        seller = next(iter(integrations(self.model)), "").removeprefix("langchain_")
         return None if self.name == "scripted" else list_price(name, self.url, seller or None)
 
     def connected(self) -> BaseChatModel:
         """Return the model for this process, with its own retries off. This may block."""
         return self.model  # type: ignore[no-any-return]
 
-    def origin(self, tools: Functions, quirks: Quirks) -> Origin:
-        return Origin(self.name)
+    def origin(self, tools: Functions, quirks: Quirks) -> ReplyOrigin:
+        return ReplyOrigin(self.name)
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         return [as_tool(conservative(function)) for function in functions]
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         """The model and the keywords for one request, whose reply has at most `limit` tokens."""
         return model, {self.limit_field: limit} if limit else {}
 
     def choosing(self, choice: Any) -> dict[str, Any]:
-        """The keywords of `bind_tools`."""
+        """Return the keywords that tell `bind_tools` this choice of tool."""
         return {} if choice == "auto" else {"tool_choice": choice}
 
 
@@ -143,15 +142,15 @@ class OpenAI(Hosted):
         clients = {f"root_{prefix}client": root, f"{prefix}client": root.chat.completions}
         return _copy(model, **clients, stream_chunk_timeout=None, require_finish_signal=False)
 
-    def origin(self, tools: Functions, quirks: Quirks) -> Origin:
+    def origin(self, tools: Functions, quirks: Quirks) -> ReplyOrigin:
         responses = self.model.use_responses_api
         if responses is None and "no responses" not in quirks:
             responses = self.own_tools or "responses" in quirks
             responses = responses or self._ONLY_RESPONSES.match(self._name)
             responses = responses or (tools and self._TOOLS_NEED_RESPONSES.match(self._name))
-        return Origin("responses" if responses else "chat", self.server, self._name)
+        return ReplyOrigin("responses" if responses else "chat", self.server, self._name)
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         enforced = self._official or origin.format == "responses"
         if "no strict" in quirks or not (enforced and self.profile.get("structured_output")):
             return super().functions(functions, origin, quirks)
@@ -162,7 +161,7 @@ class OpenAI(Hosted):
         ]
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         from checkrein.models.endpoint import with_wire
 
@@ -219,13 +218,9 @@ class Anthropic(Hosted):
         changes[field] = http_client(getattr(model, field), self.blocking, model.anthropic_proxy)
         if self.blocking:
             changes["default_request_timeout"] = self.timeout + 1  # so an abandoned thread ends
-        copy = _copy(model, **changes)
-        for name in list(vars(copy)):  # the clients that the user's model has already opened
-            if isinstance(getattr(type(copy), name, None), cached_property):
-                del vars(copy)[name]
-        return copy
+        return uncached_copy(model, **changes)  # type: ignore[no-any-return]
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         enforced = self.profile.get("structured_output") and "no strict" not in quirks
         sent, used = [], Counter[str]()
         for function in functions:
@@ -239,7 +234,7 @@ class Anthropic(Hosted):
         return sent
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         model, keywords = super().prepared(model, origin, limit, quirks)
         budget = self._thinking_budget
@@ -251,7 +246,7 @@ class Anthropic(Hosted):
 
 
 class Gemini(Hosted):
-    """Its SDK keeps connections for each event loop, so a fork needs no special care."""
+    """Google's Gemini. Its SDK keeps connections for each event loop, so a fork needs no care."""
 
     says_why_it_ended = True
     limit_field = "max_output_tokens"
@@ -269,7 +264,7 @@ class Gemini(Hosted):
         shown = {"include_thoughts": True} if thinks and self.model.thinking_budget != 0 else {}
         return _copy(self.model, max_retries=1, **shown)  # here, 1 means a single attempt
 
-    def functions(self, functions: Functions, origin: Origin, quirks: Quirks) -> list[Any]:
+    def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
         dialect = Dialect(frozenset(), only_text_enums=True)
         sent = [conservative(function, dialect) for function in functions]
         for function in sent:
@@ -302,14 +297,14 @@ class Ollama(Hosted):
         from checkrein.models.connections import followed
 
         model = self.model
-        if not _from_langchain(type(model)):
+        if not from_langchain(type(model)):
             return super().connected()
         given = {name: getattr(model, name) for name in model.model_fields_set}
         given["async_client_kwargs"] = followed() | (model.async_client_kwargs or {})
         return type(model)(**given)  # type: ignore[no-any-return]
 
     def prepared(
-        self, model: Any, origin: Origin, limit: int | None, quirks: Quirks
+        self, model: Any, origin: ReplyOrigin, limit: int | None, quirks: Quirks
     ) -> tuple[BaseChatModel, dict[str, Any]]:
         return _copy(model, num_predict=limit or model.num_predict), {}
 
@@ -323,24 +318,14 @@ _BY_PACKAGE = {
 
 
 def provider_of(model: BaseChatModel) -> type[Provider]:
-    packages = _packages(model)
+    packages = integrations(model)
     known = (_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE)
     return next(known, Hosted if packages else Provider)
-
-
-def _packages(model: BaseChatModel) -> list[str]:
-    """The LangChain packages that the model's class inherits from, the nearest first."""
-    modules = (kind.__module__ for kind in type(model).__mro__ if _from_langchain(kind))
-    return [name.partition(".")[0] for name in modules if not name.startswith("langchain_core")]
 
 
 def type_name(model: BaseChatModel) -> str:
     """What the integration calls itself, such as "anthropic-chat"."""
     return str(model.asdict()["_type"])
-
-
-def _from_langchain(kind: type) -> bool:
-    return kind.__module__.startswith("langchain_")
 
 
 def _complexity(schema: dict[str, Any]) -> Counter[str]:

@@ -15,11 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Event = dict[str, Any]
+WorkerEvent = dict[str, Any]
 
 
 def _settings() -> dict[str, str]:
-    """The engine's threads spin while they wait for each other, which a busy machine punishes."""
+    """Return the environment variables for the engine's process.
+
+    By default its threads spin while they wait for each other, which is slow on a busy machine.
+    """
     settings = {"CANDLE_BARRIER_POOL_SPIN_LIMIT": "0", "NO_COLOR": "1"}
     cores = os.cpu_count() or 1
     if hasattr(os, "getloadavg") and os.getloadavg()[0] > 1.5 * cores:
@@ -50,7 +53,9 @@ class Process:
     def alive(self) -> bool:
         return self._owner == os.getpid() and self._child.poll() is None
 
-    def ask(self, action: str, on_event: Callable[[Event], object] = id, **arguments: Any) -> Event:
+    def ask(
+        self, action: str, on_event: Callable[[WorkerEvent], object] = id, **arguments: Any
+    ) -> WorkerEvent:
         """Run one action of `worker.Worker`, passing on its events, and give its result."""
         assert self._child.stdin and self._child.stdout
         with suppress(BrokenPipeError):

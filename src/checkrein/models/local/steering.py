@@ -10,11 +10,19 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
-from checkrein.models.listing import Offer, list_tools, parameters
+from checkrein.models.listing import BoundTools, list_tools, parameters
 from checkrein.models.local.grammar import INVENTED
 from checkrein.models.local.grounding import CHINESE, grounded
 from checkrein.models.local.prompt import PROSE, Prompt
-from checkrein.models.protocol import OPEN, Call, Turn, as_chat, instructions, read_calls, turns
+from checkrein.models.protocol import (
+    OPEN,
+    TextCall,
+    TextTurn,
+    as_chat,
+    instructions,
+    read_calls,
+    turns,
+)
 from checkrein.state.history import receipt
 
 # Added to the logit of the token that opens a call. Left alone, the model calls a tool even for
@@ -71,7 +79,7 @@ _LONGEST_QUERY = 60
 
 
 def steered(
-    messages: Sequence[BaseMessage], offer: Offer, generate: Callable[[Prompt], str]
+    messages: Sequence[BaseMessage], offer: BoundTools, generate: Callable[[Prompt], str]
 ) -> str:
     """Have the model reply, more than once if need be, and give the text of its calls."""
     system, written = instructions(messages), turns(messages, _plain)
@@ -87,7 +95,7 @@ def steered(
         return generate(Prompt(as_chat(with_rules, written), tools))
     if results:
         told, opening = _wording(results, request)
-        chat = as_chat(with_rules, [*written, Turn("user", told.format(request))])
+        chat = as_chat(with_rules, [*written, TextTurn("user", told.format(request))])
         prose = rf"{json.dumps(opening, ensure_ascii=False)} /(.|\n)*/"
         prompt = Prompt(chat, tools, prose, 0.0 if _correctable(results) else _AFTER_RESULTS)
         return _unless_made(prompt, _made(messages), generate)
@@ -106,16 +114,19 @@ def steered(
     return generate(Prompt(as_chat(f"{system}\n\n{_WITHOUT_TOOLS}".strip(), written), prose=PROSE))
 
 
-def _without_plain_replies(written: list[Turn]) -> list[Turn]:
-    """Shown that it once answered without a call, even to a greeting, the model stops calling."""
+def _without_plain_replies(written: list[TextTurn]) -> list[TextTurn]:
+    """Drop the replies that neither made a call nor followed a result.
+
+    Shown that it once answered without a call, even to a greeting, the model stops calling.
+    """
     return [
         turn
-        for before, turn in pairwise([Turn("user", ""), *written])
+        for before, turn in pairwise([TextTurn("user", ""), *written])
         if turn.role != "assistant" or before.role == "results" or OPEN in turn.text
     ]
 
 
-def _unless_made(prompt: Prompt, made: list[Call], generate: Callable[[Prompt], str]) -> str:
+def _unless_made(prompt: Prompt, made: list[TextCall], generate: Callable[[Prompt], str]) -> str:
     """If the model only repeats calls whose results it has, ask it for an answer instead."""
     held = generate(prompt)
     calls = read_calls(held)
@@ -124,7 +135,10 @@ def _unless_made(prompt: Prompt, made: list[Call], generate: Callable[[Prompt], 
 
 
 def _if_sure(prompt: Prompt, said: str, generate: Callable[[Prompt], str]) -> str:
-    """A call to no real tool, or with values that are not in `said`, must win a second time."""
+    """Generate a reply, and ask again with a bias against calls if its call is doubtful.
+
+    A call is doubtful if it names no real tool, or has values that are not in `said`.
+    """
     held = generate(replace(prompt, any_name=True))
     calls = read_calls(held)
     doubtful = not grounded(calls, prompt.tools, said) if calls else INVENTED in held
@@ -132,14 +146,17 @@ def _if_sure(prompt: Prompt, said: str, generate: Callable[[Prompt], str]) -> st
 
 
 def _again(prompt: Prompt) -> Prompt:
-    """The engine reuses what it has read only for a prompt that differs from the last."""
+    """Return the prompt with a line break added, for asking a second time.
+
+    The engine reuses what it has read only for a prompt that differs from the last.
+    """
     *before, last = prompt.chat
     return replace(prompt, chat=[*before, {**last, "content": last["content"] + "\n"}])
 
 
-def _made(messages: Sequence[BaseMessage]) -> list[Call]:
-    """The calls since the user last spoke, but for those that are worth trying again."""
-    made: dict[str | None, Call] = {}
+def _made(messages: Sequence[BaseMessage]) -> list[TextCall]:
+    """Return the calls since the user last spoke, except those that are worth trying again."""
+    made: dict[str | None, TextCall] = {}
     for message in messages:
         if isinstance(message, HumanMessage):
             made = {}
@@ -171,7 +188,10 @@ def _query_name(tool: dict[str, Any]) -> str | None:
 
 
 def _searching_for(request: str, tool: dict[str, Any]) -> dict[str, Any]:
-    """The model translates a Chinese query and finds nothing, so its first is the question."""
+    """Fix a search tool's query to the user's own words, if those are short and Chinese.
+
+    Otherwise the model translates the query, and finds nothing.
+    """
     name, schema = _query_name(tool), parameters(tool)
     fields = schema.get("properties", {})
     text = fields.get(name, {}).get("type") == "string"
@@ -190,7 +210,10 @@ def _last_results(messages: Sequence[BaseMessage]) -> list[ToolMessage]:
 
 
 def _error(result: ToolMessage) -> dict[str, Any]:
-    """Empty if the call worked. A failure in another form than ours may be a wrong call."""
+    """Return a result's error, or an empty dict if the call worked.
+
+    A failure in another form than ours counts as wrong arguments.
+    """
     with suppress(ValueError, RecursionError):
         match json.loads(result.text):
             case {"error": {"code": str()} as error}:

@@ -7,7 +7,7 @@ from typing import Any
 
 from checkrein.models.reading.literals import Unreadable, decoded, read_values
 from checkrein.models.reading.names import same_name
-from checkrein.models.reading.schemas import Schema, alternatives, type_of
+from checkrein.runtime.schemas import Schema, alternatives, type_of
 from checkrein.runtime.sizes import MAX_DEPTH
 
 CUT_OFF = "The arguments were cut off before their end"
@@ -22,7 +22,10 @@ _CALL_TAG = re.compile(r"</?(?:tool_call|function)\b[^<>]{0,80}>|<[ï½œ|]tool[\wâ
 
 
 class BadArguments(Exception):
-    """Says what is wrong without quoting it, since a small model copies what it is shown."""
+    """A call's arguments cannot be read.
+
+    The message does not quote them, since a small model copies what it is shown.
+    """
 
 
 def read_arguments(

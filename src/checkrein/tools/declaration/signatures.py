@@ -1,6 +1,7 @@
-"""What a function's signature says about a tool's arguments."""
+"""Builds a tool's contract from the signature of a function."""
 
 import inspect
+import sys
 import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,7 +19,7 @@ from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.injection import Injected, injected, injected_values
 from checkrein.tools.values.returns import refuse_commands
 
-Schema = type[BaseModel] | dict[str, Any]
+ArgsSchema = type[BaseModel] | dict[str, Any]
 
 
 def is_model(value: object) -> bool:
@@ -26,7 +27,7 @@ def is_model(value: object) -> bool:
 
 
 def from_function(
-    function: Callable[..., Any], name: str, description: str, schema: Schema | None
+    function: Callable[..., Any], name: str, description: str, schema: ArgsSchema | None
 ) -> Contract:
     parameters = hints(function, strict=schema is None)
     refuse_commands(name, returned(function))
@@ -73,7 +74,7 @@ def _injected(tool: str, parameters: Iterable[inspect.Parameter]) -> list[Inject
 
 
 def returned(function: Callable[..., Any]) -> Any:
-    """Its return type, as far as that can be found."""
+    """Return a function's return annotation, resolved as far as that is possible."""
     kind = inspect.signature(function).return_annotation
     result = inspect.Parameter("it", inspect.Parameter.KEYWORD_ONLY, annotation=kind)
     with suppress(TypeError):  # a return annotation may be anything
@@ -82,7 +83,10 @@ def returned(function: Callable[..., Any]) -> Any:
 
 
 def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]:
-    """The parameters that are left to fill. If `strict`, the type of each must be found."""
+    """Return the parameters that are not bound yet, with their annotations resolved.
+
+    If `strict`, an annotation that cannot be resolved raises `UsageError`.
+    """
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:
@@ -92,7 +96,10 @@ def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]
 
 
 def _resolved(parameter: inspect.Parameter, function: Any, strict: bool) -> inspect.Parameter:
-    """One by one, since the return type and bound values are often imported only for checkers."""
+    """Resolve the annotation of one parameter.
+
+    Resolving all at once would fail on a type that is imported only for type checkers.
+    """
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     module = inspect.getmodule(function)
@@ -126,7 +133,10 @@ def refuse_unbound_method(function: Callable[..., Any]) -> None:
 
 
 def from_signature(name: str, parameters: Iterable[inspect.Parameter]) -> Arguments:
-    """Fields get made-up names and the real ones as aliases, so any name works."""
+    """Build the validator for these parameters.
+
+    Fields get made-up names, and the real ones as aliases, so that any name works.
+    """
     fields: dict[str, Any] = {}
     keywords = {}
     for index, parameter in enumerate(parameters):
@@ -155,7 +165,8 @@ def _field(tool: str, parameter: inspect.Parameter) -> Any:
             f"Tool {tool!r}: the annotation of {parameter.name!r} is a {type(kind).__name__}. "
             "Write a type, such as list[str] or datetime.date."
         )
-    if type(parameter.default).__module__ == "pydantic.v1.fields":
+    v1 = sys.modules.get("pydantic.v1.fields")  # not imported here, since that is slow
+    if v1 and isinstance(parameter.default, v1.FieldInfo):
         raise UsageError(
             f"Tool {tool!r}: the Field of {parameter.name!r} is from pydantic.v1. "
             "Import it from pydantic."
@@ -175,7 +186,10 @@ def _notes(kind: Any) -> list[str]:
 def check_callable_with(
     name: str, function: Callable[..., Any], arguments: Arguments, context: Iterable[str]
 ) -> None:
-    """Found only at a call, a mismatch would make a write's outcome unknown."""
+    """Raise `UsageError` if the function does not take the fields of its schema.
+
+    If this were found only at a call, a write's outcome would be unknown.
+    """
     signature, model = inspect.signature(function), arguments.model
     fields = model.model_fields if model else arguments.schema["properties"]
     try:
