@@ -70,7 +70,8 @@ class Lease:
         self.released = True
         _keeper.drop(self.database, self)
         with contextlib.suppress(StorageError):  # it then lapses by itself
-            self.database.rows("DELETE FROM rein_leases WHERE holder = ?", (self.holder,))
+            query = "DELETE FROM rein_leases WHERE name = ? AND holder = ?"
+            self.database.rows(query, (self.name, self.holder))
 
 
 def _renew(database: Database, leases: Sequence[Lease]) -> list[Lease]:
