@@ -43,9 +43,7 @@ def private_folders(request, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def no_backoff(monkeypatch):
     """Retries wait only as long as a tool asks them to."""
-    monkeypatch.setattr(
-        "checkrein.guard.attempt.backoff", lambda failures, least: least or 0
-    )
+    monkeypatch.setattr("checkrein.guard.attempt.backoff", lambda failures, least: least or 0)
 
 
 @pytest.fixture

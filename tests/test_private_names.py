@@ -36,13 +36,9 @@ TRICKS = {
     "tools/declaration/injection.py": {"reads bases"},
     "tools/declaration/later.py": {"reads a module's name"},
     "tools/faults.py": {"reads bases"},
-    # These have no such reason.
-    "facade/delegation.py": {"reads a module's name"},
-    "facade/driver.py": {"uses the child config"},
-    "graph/entry.py": {"swaps a class"},
-    "node/turn.py": {"uses the child config"},
-    "runs/setup.py": {"reads bases"},
-    "tools/execution/attempt.py": {"uses the child config"},
+    # LangGraph's stream handlers have no public class, and a sub-agent's text must not reach them.
+    "graph/delegation.py": {"reads a module's name"},
+    "runtime/langgraph.py": {"uses the child config"},
 }
 
 

@@ -81,9 +81,7 @@ def test_a_new_period_starts_from_nothing():
     agent.run("Hi.")
     stopped, [today] = agent.run("Hi.", thread_id="t"), agent.spending()
     assert stopped.detail.endswith(f"It resets at {today.resets:%Y-%m-%d} 00:00:00+08:00.")
-    agent.storage._database.rows(
-        "UPDATE rein_gauges SET value = json_set(value, '$.ends', 1) WHERE name LIKE 'spent:%'"
-    )
+    agent.storage._database.rows("UPDATE rein_counters SET expires = 1 WHERE name LIKE 'spent:%'")
     assert spent(agent) == [0]
     assert agent.resume("t").answer == "Hi."
 

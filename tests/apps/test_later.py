@@ -129,7 +129,7 @@ def test_a_job_can_fail(office, code, status, stop):
 def test_a_write_whose_result_never_came_is_in_doubt_and_not_repeated(office):
     office.agent(EXPORT).run("Export.", thread_id="t")
     agent = office.agent(EXPORT)
-    agent.storage._database.rows("UPDATE rein_waits SET expires = created")
+    agent.storage._database.rows("UPDATE rein_calls SET expires = 0")
     with pytest.raises(CheckreinError, match="expired"):
         agent.resume("t", results={office.jobs[0]: "late"})
     assert agent.resume("t").stop == "outcome_unknown"

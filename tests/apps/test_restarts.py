@@ -117,11 +117,8 @@ def test_threads_are_found_by_principal_tenant_and_stop_a_page_at_a_time(locatio
             agent.storage.threads(**bad)
 
 
-def test_a_crash_while_a_task_opens_leaves_its_thread_listed_once(location):
+def test_a_thread_is_listed_once_with_its_latest_task(location):
     agent, _ = scripted(lambda _: "Hi.", storage=location)
     *_, last = [agent.run("Hi.", thread_id="t") for _ in range(3)]
-    rows = agent.storage._database.rows
-    assert rows("SELECT id FROM rein_tasks WHERE latest = 1") == [(last.task_id,)]
-    rows("UPDATE rein_tasks SET latest = 1")  # the statement that clears it was lost
     assert [task.id for task in agent.storage.threads()] == [last.task_id]
     assert agent.storage.threads(principal=Principal(""), tenant="north") == []

@@ -78,7 +78,8 @@ def test_only_a_second_person_with_the_role_and_tenant_decides(desk, moved_on, d
         desk.agent("Soon.").run("How long?", **HERS)
     agent = desk.agent()
     before = agent.storage.tasks("t")
-    for approver in (None, "bo", ANN, Principal("cy", "north"), Principal("bo", "x", BOSS.roles)):
+    others = (None, "bo", Principal("cy", "north"), Principal("bo", "x", BOSS.roles))
+    for approver in (*others, ANN) if decision == "approve" else others:  # she may withdraw it
         with pytest.raises(CheckreinError, match="needs a second person") as refusal:
             agent.resume("t", **{decision: [action.id]}, approver=approver, principal=ANN)
         assert isinstance(refusal.value, PermissionError)
@@ -148,7 +149,7 @@ def test_an_expired_action_is_not_listed_and_never_runs(location, then):
     if then == "message after another":
         desk.agent("Soon.").run("How long?", **HERS)
     agent = desk.agent(REFUND)
-    agent.storage._database.rows("UPDATE rein_waits SET expires = created")
+    agent.storage._database.rows("UPDATE rein_calls SET expires = 0")
     assert desk.inbox() == [] == agent.storage.tasks("t")[0].pending
     with pytest.raises(CheckreinError, match="expired"):
         agent.resume("t", approve=[action.id], approver=BOSS, principal=ANN)
@@ -181,16 +182,16 @@ def test_the_customers_stop_does_not_throw_a_decision_away(tmp_path, moved_on):
     assert (result.stop, desk.done, result.actions[0].principal) == ("cancelled", ["A"], ANN)
 
 
-def test_an_approved_write_that_was_never_made_goes_back_to_the_inbox(desk):
+def test_an_approved_write_that_a_halt_held_back_outlasts_a_message(desk):
     [action] = desk.agent(REFUND).run("Refund A.", **HERS).pending
     agent, yes = desk.agent("Soon.", "Done."), {"approve": [action.id], "approver": BOSS}
     agent.storage.halt("refund")
     assert agent.resume("t", **yes, principal=ANN).stop == "halted"
-    agent.storage.unhalt("refund")
     agent.run("How long?", **HERS)
-    assert "awaits a person" in desk.heard()[0]
-    assert [each.id for each in desk.inbox()] == [action.id]
-    assert (agent.resume("t", **yes, principal=ANN).answer, desk.done) == ("Done.", ["A"])
+    assert "has not been done yet" in desk.heard()[0]
+    assert (agent.recover(), agent.storage.action(action.id).status) == ([], "approved")
+    agent.storage.unhalt("refund")
+    assert ([result.answer for result in agent.recover()], desk.done) == (["Done."], ["A"])
     replay(agent, "t").check()
 
 

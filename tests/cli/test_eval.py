@@ -215,20 +215,10 @@ def test_a_case_from_a_run_holds_a_sub_agents_write_and_its_approval():
 
 
 def test_a_task_that_no_user_asked_for_does_not_become_a_case():
-    @tool(effect="write", approvers=["lead"])
-    def pay(amount: int) -> str:
-        """Pay an amount."""
-        return "paid"
-
-    model = ScriptedModel([call("pay", amount=1), "Not yet.", "Paid."])
-    agent = Agent(model, [pay, calculator], writes="ask", storage="runs.db")
+    agent = Agent(ScriptedModel([]), [calculator], storage="runs.db")
     agent.call("calculator", {"expression": "1 + 1"}, thread_id="direct")
-    [action] = agent.run("Pay.", thread_id="late").pending
-    agent.run("Is it paid?", thread_id="late")
-    agent.resume("late", approve=[action.id], approver=Principal("wu", roles=["lead"]))
-    for thread, reason in {"direct": "with no model", "late": "a waiting call"}.items():
-        ran = invoke("add-case", thread, "--storage", "runs.db")
-        assert ran.exit_code == 2 and reason in " ".join(ran.stderr.split())
+    ran = invoke("add-case", "direct", "--storage", "runs.db")
+    assert ran.exit_code == 2 and "with no model" in " ".join(ran.stderr.split())
 
 
 def test_adding_a_case_keeps_a_link_to_the_file_and_its_permissions():

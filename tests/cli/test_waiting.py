@@ -100,7 +100,7 @@ def test_a_second_person_finds_an_action_in_the_inbox_and_decides_it(shop):
         assert "needs a second person" in invoke(*decide, *wrong).stderr
     assert "paid" in invoke(*advised(paused)).stdout
     assert as_json("pending", "--tenant", "north") == []
-    assert "goes on with S1 of an earlier task" in invoke("show", "t").stdout
+    assert "is done: refund" in invoke("show", "t").stdout
 
 
 def test_an_action_of_a_direct_call_is_decided_too(shop):

@@ -200,7 +200,7 @@ def test_two_branches_that_each_hold_an_approval_for_one_write_make_it_once(firs
     def settling(node):
         def tools(state, config):
             for action in node.storage.unsettled():
-                node.storage.settle(action.id, done=False)
+                node.storage.settle(action.id, done=False, retry=False)
             return node.invoke(state, config)
 
         return tools

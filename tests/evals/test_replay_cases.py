@@ -62,7 +62,7 @@ def case(agent, tmp_path):
 def test_a_saved_case_holds_no_secret_and_still_passes_schemas_and_checks(agent, case):
     text = case.read_text()
     assert not [s for s in (ANN, BO, KEY, "张三丰", "13912345678", "T-1234") if s in text]
-    assert json.loads(text)["format"] == 1 and "查一下" in text
+    assert json.loads(text)["format"] == 2 and "查一下" in text
     elsewhere = agent.replace(storage=None)
     assert replay(elsewhere, case) and replay(elsewhere, str(case))
     closed = tool(customer, effect="read", authorize=lambda who, args: False)
@@ -106,7 +106,7 @@ def test_a_case_reads_however_an_editor_saved_it(agent, case, encoding):
         (lambda text: text[:200], "is not JSON.*line"),
         (lambda text: "[" * 100_000, "is not JSON"),
         (lambda text: "[]", "not a saved run"),
-        (lambda text: text.replace('"format": 1', '"format": 2'), "format 2.*Upgrade"),
+        (lambda text: text.replace('"format": 2', '"format": 3'), "format 3.*Upgrade"),
         (lambda text: text.replace('"S1"', '"x"', 1), r"tasks\.0\.legs\.0\.calls\.0\.source"),
         (lambda text: text.replace('"args"', '"argz"', 1), "damaged"),
     ],
@@ -142,7 +142,7 @@ def test_the_command_replays_a_killed_run_and_saves_it_with_no_key(tmp_path, mon
         assert died.returncode == 9
         assert invoke("replay", "t", *flags).exit_code == 0
         with closing(sqlite3.connect(store, isolation_level=None)) as database:
-            [(action,)] = database.execute("SELECT id FROM rein_actions").fetchall()
+            [(action,)] = database.execute("SELECT id FROM rein_calls").fetchall()
             database.execute("DELETE FROM rein_leases")  # rather than wait for it to lapse
         with monkeypatch.context() as patch:
             for name, value in env.items():

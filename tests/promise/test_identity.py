@@ -391,7 +391,9 @@ def test_going_back_to_any_checkpoint_pays_nothing_again(desk, spelling, route):
 def test_going_back_after_run_pays_nothing_again(desk):
     for _ in range(2):
         desk.agent.run("Pay A", thread_id="t")
-    for checkpoint in [*desk.graph.get_state_history(thread())]:
+    checkpoints = [each for each in desk.graph.get_state_history(thread()) if "task" in each.values]
+    assert len(checkpoints) == 2  # `run` stores one where each task stops
+    for checkpoint in checkpoints:
         assert desk.graph.invoke(None, checkpoint.config)["answer"] == "Paid A"
         assert desk.paid == ["A", "A"], checkpoint.next
 
@@ -613,7 +615,7 @@ INTRUSIONS = {
     ),
     "no input": lambda a, _: a.graph.invoke(None, thread(), context=BO),
     "checkpoint": lambda a, _: a.graph.invoke(
-        PLANTED, [*a.graph.get_state_history(thread())][2].config, context=BO
+        PLANTED, [*a.graph.get_state_history(thread())][1].config, context=BO
     ),
     "Command update": lambda a, _: a.graph.invoke(Command(update=PLANTED), thread(), context=BO),
     "Command goto": lambda a, _: a.graph.invoke(

@@ -130,7 +130,7 @@ def test_calls_after_a_write_in_doubt_wait_until_it_is_settled():
 
 @pytest.mark.parametrize(
     ("check", "code"),
-    [("rule", "invalid_arguments"), ("authorize", "forbidden"), ("approval", "rejected")],
+    [("rule", "invalid_arguments"), ("authorize", "forbidden"), ("approval", "pending")],
 )
 def test_a_check_sees_the_writes_before_its_call(check, code):
     def covered(args):

@@ -152,15 +152,14 @@ def test_one_sync_tool_takes_at_most_64_threads():
     assert sum(not late for _, late in seen) == 64
 
 
-def test_leases_are_kept_however_long_their_holders_take_to_count_time(location, monkeypatch):
+def test_leases_are_renewed_in_batches_and_a_lost_one_is_noticed(location, monkeypatch):
     monkeypatch.setattr("checkrein.state.lease.SECONDS", 1.0)
     monkeypatch.setattr("checkrein.state.lease._BATCH", 7)
-    database, done = open_database(location), threading.Event()
-    held = [lease.Lease(database, str(n), done.wait) for n in range(20)]
+    database = open_database(location)
+    held = [lease.Lease(database, str(n)).take() for n in range(20)]
     database.rows("UPDATE rein_leases SET holder = 'rival' WHERE name = '3'")
     time.sleep(2)
     kept = [each.name for each in held if lease.holder_of(database, each.name) == each.holder]
-    done.set()
     assert kept == [str(n) for n in range(20) if n != 3]
     with pytest.raises(ThreadBusy):
         held[3].check()

@@ -67,7 +67,7 @@ def test_deleting_a_long_threads_checkpoints_leaves_no_copy_of_its_messages(tmp_
         for turn in range(25):
             agent.run(f"Message {turn}", thread_id="t")
         with closing(sqlite3.connect(tmp_path / "runs.db")) as file:
-            packs = "SELECT count(*) FROM rein_gauges WHERE name LIKE 'pack:%'"
+            packs = "SELECT count(*) FROM rein_packs"
             assert file.execute(packs).fetchall() != [(0,)]
             agent.graph.checkpointer.delete_thread("t")
             assert file.execute(packs).fetchall() == [(0,)]

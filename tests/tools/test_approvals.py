@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import convert_to_openai_messages, messages_from_dict, messages_to_dict
 from pydantic import AfterValidator, BaseModel, SecretStr
-from support.agents import codes, scripted
+from support.agents import scripted
 
 from checkrein import CheckreinError, tool
 from checkrein.testing import call
@@ -34,9 +34,10 @@ def approved_after_a_deploy(storage, **changes):
     [{"default": "USD"}, {"rate": 100}, {"version": "2"}, {"description": "Pay in advance, too."}],
     ids=str,
 )
-def test_an_approval_is_void_once_the_tool_or_its_values_have_changed(tmp_path, change):
-    _, result, paid = approved_after_a_deploy(tmp_path / "db", **change)
-    assert (codes(result), paid) == (["rejected"], [])
+def test_an_action_goes_back_to_the_inbox_once_its_tool_or_values_have_changed(tmp_path, change):
+    action, result, paid = approved_after_a_deploy(tmp_path / "db", **change)
+    assert ([each.id for each in result.pending], paid) == ([action.id], [])
+    assert "has changed since this was approved" in result.pending[0].reason
 
 
 def test_an_approval_outlives_a_change_that_alters_neither(tmp_path):

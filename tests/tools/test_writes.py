@@ -245,8 +245,8 @@ def test_an_unknown_outcome_stops_until_an_operator_settles_it(when, fault):
     result = agent.resume("t")
     assert (result.answer, bank.paid) == ("ok", [(action.id, 5)])
     assert [each["data"] for each in results(result)] == ["paid 5"]
-    with pytest.raises(CheckreinError, match="is done"):
-        agent.storage.settle(action.id, done=False)
+    with pytest.raises(CheckreinError, match="is done"):  # only an operator's word is corrected
+        agent.storage.settle(action.id, done=when == "after")
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -304,10 +304,10 @@ def test_a_write_that_finishes_late_records_its_true_outcome():
     assert (agent.resume("t").answer, bank.amounts) == ("ok", [5])
 
 
-def test_a_cancelled_write_is_unknown_and_the_thread_has_one_holder(tmp_path):
+def test_a_cancelled_write_is_waited_for_and_the_thread_has_one_holder(tmp_path):
     release = threading.Event()
     bank = Bank(("before", release))
-    agent, _ = scripted([refunds(5)], bank.tool(), writes="allow", storage=tmp_path / "db")
+    agent, _ = scripted([refunds(5), "ok"], bank.tool(), writes="allow", storage=tmp_path / "db")
     events = agent.stream("go", thread_id="t")
     next(events)
     while not bank.keys:
@@ -317,8 +317,9 @@ def test_a_cancelled_write_is_unknown_and_the_thread_has_one_holder(tmp_path):
         other.resume("t")
     assert other.storage.unsettled() == []
     events.close()
-    assert (other.resume("t").stop, len(bank.keys)) == (Stop.outcome_unknown, 1)
-    release.set()
+    assert other.storage.unsettled() == []
+    threading.Timer(0.3, release.set).start()
+    assert (other.resume("t").answer, len(bank.keys)) == ("ok", 1)
 
 
 def test_a_write_that_was_held_under_allow_needs_approval_once_the_mode_is_ask(tmp_path):

@@ -35,7 +35,7 @@ def shows(result, words):
 
 
 def expire(agent):
-    agent.storage._database.rows("UPDATE rein_waits SET expires = 0")
+    agent.storage._database.rows("UPDATE rein_calls SET expires = 0")
 
 
 def test_a_wait_is_no_failure_and_its_result_is_marked(agent):
@@ -62,9 +62,13 @@ def test_a_withdrawn_question_is_shown(agent):
     assert shows(agent.run("The red one.", thread_id="t"), "S1 ask_user withdrawn")
 
 
-def test_a_task_that_no_message_opened_says_so(agent):
+def test_a_late_decision_stands_in_the_task_that_asked(agent):
     [action] = agent.run("refund", thread_id="t").pending
     agent.run("Well?", thread_id="t")
     done = agent.resume("t", approve=[action.id], approver=Principal("bo", roles=["boss"]))
-    assert shows(done, "goes on with S1 of an earlier task") and not shows(done, "tell the user")
+    assert done.task_id == action.task_id
+    assert shows(done, "approved") and not shows(done, "tell the user")
+
+
+def test_a_task_that_no_message_opened_says_so(agent):
     assert shows(agent.call("export"), "(no model)")

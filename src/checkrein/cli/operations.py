@@ -172,9 +172,8 @@ def actions(
         note(f"For the next page, add: --after {found[-1].id}")
     if not as_json and (doubtful := [action.id for action in found if action.unsettled]):
         name = doubtful[0] if len(doubtful) == 1 else "ID"
-        note(
-            f"Find out, and say --done or --not-done: checkrein settle {name}{_storage_flag(storage)}"
-        )
+        command = f"checkrein settle {name}{_storage_flag(storage)}"
+        note(f"Find out, and say --done or --not-done: {command}")
 
 
 def _masked_args(opened: "Storage", action: "Action") -> object:
@@ -226,11 +225,8 @@ def settle(
     opened.settle(action, done=done, result=result, by=by or flag.local_user(), retry=retry)
     settled = opened.action(action)
     who = f", of {settled.principal.id}" if settled.principal.id else ""
-    note(
-        visible(
-            f"Settled as {'done' if done else 'not done'}: {settled.tool} in thread {settled.thread_id}{who}."
-        )
-    )
+    found = f"Settled as {'done' if done else 'not done'}"
+    note(visible(f"{found}: {settled.tool} in thread {settled.thread_id}{who}."))
     what = "To carry it out" if settled.will_retry else "To tell the user"
     note(f"{what}: checkrein recover --agent FILE.py{_storage_flag(storage)}")
 

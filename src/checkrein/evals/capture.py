@@ -26,7 +26,6 @@ _UNSTABLE = re.compile(rf"{re.escape(MASK)}|\A\[?S\d+\]?\Z|{_WORDING}", re.DOTAL
 _NOT_IN_A_CASE = {  # by the key that marks it in a task's `start` record
     "attachments": "a task's attachments",
     "direct": "a call that was made with no model",
-    "taken_up": "a task that only goes on with a waiting call of an earlier task",
 }
 
 

@@ -99,7 +99,9 @@ def fill_toolbox(
 ) -> Toolbox:
     """Return the user's tools, and those of the program's own that the settings call for."""
     check_writes(writes)
-    if output and not (isinstance(output, type) and BaseModel in output.__mro__[1:]):
+    if output and not (
+        isinstance(output, type) and issubclass(output, BaseModel) and output is not BaseModel
+    ):
         raise UsageError(
             f"output is a pydantic model class, not {output!r}. "
             "Use a subclass of pydantic.BaseModel, with a field for any other type."

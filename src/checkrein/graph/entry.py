@@ -182,7 +182,7 @@ def _messages(given: Any) -> list[BaseMessage]:
 
 
 def _named(given: Any) -> Any:
-    """Mark each message that has no id. LangGraph would give it one that looks like the caller's."""
+    """Mark each message that has no id. LangGraph's own id would look like the caller's."""
     if not (messages := _messages(given)):
         return given
     for message in messages:

@@ -201,7 +201,7 @@ def _held(state: State, verdicts: list[Verdict], run: Run) -> Held:
 
 
 async def approve(state: State, run: Run) -> Update:
-    """Wait for a person. LangGraph runs this again on resume, so no effect precedes the interrupt."""
+    """Wait for a person. LangGraph reruns this on resume, so no effect precedes the interrupt."""
     store, verdicts = run.store, [*map(load_verdict, state["calls"])]
     now = await store.run(approval.standing, run.context, verdicts, state["task"]["step"])
     if not now.pending:  # they have been decided elsewhere, or have expired

@@ -69,7 +69,7 @@ def _part(given: Any) -> str | dict[str, Any]:
 
 
 def _history(options: Mapping[str, Any]) -> list[BaseMessage]:
-    """Return copies with new ids, so that none can replace another or pass for one of the program's."""
+    """Return copies with new ids, so that none replaces another or passes for the program's."""
     given = options.get("history") or ()
     try:
         if isinstance(given, str | Mapping):

@@ -43,7 +43,7 @@ class GraphPosition:
 
     @property
     def sender(self) -> str:
-        """The parent's attempt at its work, which a retry or a rewind changes, and the invocation."""
+        """The parent's attempt at its work, which a retry or rewind changes, and the invocation."""
         if not self.nodes:
             return ""
         calls = [node for node in self.nodes if node.startswith(CALL)]

@@ -1,4 +1,4 @@
-"""Runs an agent's graph for `Agent`'s own methods, with a checkpoint only where it pauses or stops."""
+"""Runs the graph for `Agent`'s own methods, with a checkpoint only where it pauses or stops."""
 
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -88,7 +88,7 @@ class GraphRunner:
     async def _checked(
         self, request: RunRequest, handle: RunHandle, new: NewMessage
     ) -> tuple[Opening, Bodies]:
-        """Refuse a task that could never be sent. Return it as it is to be stored, and its files."""
+        """Refuse a task that could never be sent. Return it as it is stored, and its files."""
         config, alone = self.config, History()
         overrides = await task_overrides(config, request, handle, new.instructions)
         messages, files = [*new.history, new.message], Bodies()
@@ -104,12 +104,12 @@ class GraphRunner:
         self, request: RunRequest, handle: RunHandle, opening: Opening, new: NewMessage
     ) -> TaskInfo | None:
         task = await self.runner.seen_before(request, handle, opening.messages[-1])
-        if new.history and not task and not handle.thread_is_new:
-            if await self._database.threads.run(self.messages, request.thread_id):
-                raise UsageError(
-                    f"history is for a new thread, and thread {request.thread_id!r} has its own "
-                    "messages. Leave it out, or use a new thread id."
-                )
+        needs_new_thread = new.history and not task and not handle.thread_is_new
+        if needs_new_thread and await self._database.threads.run(self.messages, request.thread_id):
+            raise UsageError(
+                f"history is for a new thread, and thread {request.thread_id!r} has its own "
+                "messages. Leave it out, or use a new thread id."
+            )
         return task
 
     async def _open(

@@ -51,7 +51,7 @@ async def astreamed(work: Work[Result[Any]]) -> AsyncIterator[Event]:
 
 
 async def launched(work: Work[Result[Any]], thread: str, caller: RunHandle) -> str:
-    """Return the thread's id once its task is stored. The run goes on with nobody waiting for it."""
+    """Return the thread's id once its task is stored. The run goes on in the background."""
     feed = Feed()
     handle = RunHandle(caller.loop, feed)
     running = Started(work(handle), agent_loop())

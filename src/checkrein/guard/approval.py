@@ -209,9 +209,11 @@ def match_decisions(rows: Sequence[CallRow], given: Decisions) -> list[tuple[Cal
 
 
 def not_awaiting(action: str, others: Sequence[str] = ()) -> UsageError:
+    if not others:
+        return UsageError(f"Action {action[:64]!r} awaits no decision, so nothing was changed.")
     return UsageError(
         f"Action {action[:64]!r} is not awaiting a decision, or is decided twice, "
-        f"so nothing was changed. Pending: {', '.join(others) or 'none'}."
+        f"so nothing was changed. Pending: {', '.join(others)}."
     )
 
 
@@ -270,7 +272,7 @@ async def check_decision(
 def approver_problem(
     roles: Collection[str], requester: Principal, approver: Principal | None
 ) -> str | None:
-    """Return why this person may not decide an action that needs one of `roles`, if they may not."""
+    """Return why this person may not decide an action that needs one of `roles`, or None."""
     if not roles:
         return None
     if approver is None:

@@ -246,7 +246,7 @@ class Attempt:
 
 
 def pay(job: Job) -> None:
-    """Spend one attempt in the open transaction, unless the tool is halted or the budget is spent."""
+    """Spend one attempt in the open transaction, unless a halt or the budget forbids it."""
     check_halt(job.context.store.database, job.contract.name)
     job.context.store.meter.reserve(Usage(attempts=1))
 

@@ -139,7 +139,7 @@ async def _outside_graph(
 
 
 def owed_replies(database: Database, rows: Sequence[CallRow]) -> list[list[CallRow]]:
-    """Return the rows of each reply that has calls to carry out now. `rows` are a thread's open ones."""
+    """Return, by reply, those of a thread's open `rows` that are to be carried out now."""
     busy = living(database, [row.holder for row in rows if row.status == "retry" and row.holder])
     replies: dict[tuple[str, int], list[CallRow]] = {}
     for row in rows:

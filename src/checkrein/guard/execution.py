@@ -94,7 +94,7 @@ class Finished:
 
 
 def first_stop(finished: Sequence[Finished]) -> Stopped | None:
-    """Return the reply's stop: for a decision, then for a write in doubt, then any resumable one."""
+    """Return the reply's stop: for a decision, or a write in doubt, or else any other."""
     ranks = ({Stop.awaiting_approval}, {Stop.outcome_unknown}, RESUMABLE)
     stops = [each.stopped for each in finished if each.stopped]
     return min(stops, key=lambda each: [each.stop not in rank for rank in ranks], default=None)
@@ -118,7 +118,9 @@ class Execution:
         context, store = self.context, self.context.store
         check_deps(context.root.task, context.request)
         if not context.lease and any(map(self.may_write, verdicts)):
-            lease = await store.run(Lease(store.database, on_beat=store.count_time).take)
+            lease = await store.run(
+                Lease(store.database, take_time=context.root.meter.take_time).take
+            )
             try:
                 return await replace(self, context=replace(context, lease=lease)).run(verdicts)
             finally:
@@ -217,7 +219,7 @@ class Execution:
         return Finished(message, outcome.stopped)
 
     def _turn(self, verdict: Verdict) -> Any:
-        """Let agents that share a task write one at a time, so that each sees what the others did."""
+        """Let agents that share a task write one at a time, so that each sees the others' writes."""
         contract, writing = self.context.contracts.get(verdict.call.tool), self.context.writing
         if not (writing and verdict.intent and contract):
             return nullcontext()
@@ -371,7 +373,7 @@ class Execution:
             raise Overtaken(await ask_again(context, row, asked, why))
 
     async def _as_begun(self, job: Job, row: CallRow) -> Job:
-        """Give the job the defaults of the write's first try, since one key has one set of values."""
+        """Give the job the defaults of the first try, since one key has one set of values."""
         defaults = {
             name: value
             for name, value in row.args.items()

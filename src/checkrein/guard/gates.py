@@ -49,7 +49,7 @@ async def judge(
 ) -> list[Verdict]:
     """Return a verdict for each call of one reply. `history` ends with that reply.
 
-    With `joins`, a duplicate of a pending write waits for that write's decision, and is not refused.
+    With `joins`, a duplicate of a pending write waits for its decision, and is not refused.
     """
     store, toolbox = context.store, context.config.toolbox
     outside = [*history.outside, *(tool for tool in history.foreign if tool in toolbox.outside)]
@@ -148,7 +148,7 @@ class Gates:
     async def _check(
         self, contract: Contract, values: Values, gates: dict[str, str]
     ) -> ToolError | None:
-        """Run the user's checks. Return a refusal that an earlier write of the reply may yet lift."""
+        """Run the user's checks. Return a refusal that an earlier write may yet lift."""
         try:
             await check_in_turn(contract, values, self._context, gates)
         except ToolError as error:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from checkrein.errors import Overloaded, StorageError, ThreadBusy
@@ -128,15 +129,8 @@ def take(
     task: asyncio.Task[object] | None = None,
 ) -> Holder:
     """Check the thread's owner and take its lease, as one event. `give_back` must follow."""
-    database, loop = config.database, agent_loop()
-
-    def beat() -> None:
-        if held.cancelled:
-            loop.call_soon_threadsafe(handle.stop)
-        with suppress(ThreadBusy):
-            handle.count_time()
-
-    held = Lease(database, request.thread_id, beat)
+    database, stop = config.database, partial(agent_loop().call_soon_threadsafe, handle.stop)
+    held = Lease(database, request.thread_id, on_cancel=stop, take_time=handle.take_time)
     with database.transaction():
         existed = check_owner(database, request.thread_id, request.principal, create=create)
         take_thread(database, held)
@@ -168,7 +162,8 @@ async def make_way(database: Database, request: RunRequest) -> None:
         handle.stop()
     if holder.is_leaving:
         await wait_done(holder.gone, WIND_DOWN)
-    elif (rest := handle.resting) and not await wait_done(holder.gone, _ABANDONED):
+    elif rest := handle.resting:
+        await wait_done(holder.gone, _ABANDONED)
         if handle.resting is rest:
             await database.threads.run(give_back, holder)
 

@@ -76,6 +76,8 @@ async def ask_hook(
 async def validate(contract: Contract, args: dict[str, Any], context: CallContext) -> Values:
     hook = contract.arguments.validate
     try:
+        if contract.arguments.is_quick(args):
+            return hook(contract.name, args)
         values: Values = await call_hook(
             hook, contract.name, args, context=context, timeout=math.inf
         )

@@ -107,6 +107,9 @@ class RunHandle:
         if self.feed:
             self.feed.put(event)
 
+    def take_time(self) -> tuple[str, float] | None:
+        return self.store.meter.take_time() if self.store else None
+
     def count_time(self) -> None:
         if self.store:
             self.store.count_time()

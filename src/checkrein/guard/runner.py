@@ -60,7 +60,7 @@ class Conversations(Protocol):
         """Run a task that has been reopened until it stops."""
 
     async def open_lost(self, request: RunRequest, handle: RunHandle) -> Reached | None:
-        """Run a message that the user's own call of the graph stored, if no task was opened for it."""
+        """Run a message that the user's own call of the graph stored and never opened."""
 
     def messages(self, thread: str) -> list[BaseMessage]:
         """Return the thread's messages as they are now. It uses the database."""
@@ -367,7 +367,7 @@ class Runner:
     async def carry_out(
         self, request: RunRequest, handle: RunHandle, reply: tuple[str, int] | None = None
     ) -> bool:
-        """Run the thread's owed calls, or those of one reply. Return whether a reply got through."""
+        """Run the thread's owed calls, or those of one reply. Return whether any got through."""
         database = self.config.database
         rows = await self._run(direct.open_rows, database, request.thread_id)
         ran = False
@@ -401,7 +401,7 @@ class Runner:
     # Recovering
 
     def unfinished(self, idle_for: float = 0) -> list[TaskInfo]:
-        """Return a task for each thread in which this guard has work to do. It uses the database."""
+        """Return a task for each thread in which this guard has work. It uses the database."""
         database, name = self.config.database, self.config.name
         found = [*filter(self._is_mine, tasks.due_for(database, name, idle_for))]
         found += tasks.owing(database, name, idle_for)

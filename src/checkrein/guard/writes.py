@@ -44,7 +44,7 @@ log = logging.getLogger("checkrein.tools")
 
 
 class Overtaken(Exception):
-    """The write was not claimed. `row` is what it has become since, or the write that it repeats."""
+    """The write was not claimed. `row` is what it has become, or the write that it repeats."""
 
     def __init__(self, row: CallRow) -> None:
         super().__init__(row.id)
@@ -113,7 +113,7 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
 
 
 def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
-    """Store that the write starts, and `spend` on its attempt. This is the one way to start a write."""
+    """Store that the write starts, and `spend` on its attempt. Nothing else starts one."""
     context, store, intent = job.context, job.context.store, job.verdict.intent
     assert intent and context.lease
     new = replace(before, args=job.values.shown) if before.status is None else before

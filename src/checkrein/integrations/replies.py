@@ -55,7 +55,7 @@ def messages_of(state: Any, key: str) -> list[BaseMessage]:
 
 
 class HostReply:
-    """A reply is known by how many calls came before it, so one that is made anew keeps its step."""
+    """A reply is known by how many calls came before it, so one made anew keeps its step."""
 
     step: int  # these two are set by `open`
     mark: str  # equal only for this very reply, when the node is run again

@@ -46,7 +46,7 @@ class Pool(ThreadPoolExecutor):
         self._count = 0
 
     def submit(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> Future[T]:
-        """`function` sees the caller's context variables. The future cannot be cancelled."""
+        """Start `function` with the caller's context variables. The future cannot be cancelled."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         context = contextvars.copy_context()
@@ -70,7 +70,7 @@ class Pool(ThreadPoolExecutor):
         return future
 
     async def run(self, function: Callable[..., T], /, *args: Any, **keywords: Any) -> T:
-        """Short work that is never walked away from. A cancel arrives at the next `await`."""
+        """Await short work that is never walked away from. A cancel arrives at the next `await`."""
         future, task = self.submit(function, *args, **keywords), asyncio.current_task()
         cancelled = False
         while not future.done():

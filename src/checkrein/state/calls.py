@@ -150,7 +150,7 @@ _IS_OPEN = f"c.status IN {OPEN}"
 
 
 def select(database: Database, where: str, *values: Any, limit: int | None = None) -> list[CallRow]:
-    """Return rows, oldest first. Only `state` calls this, and `where` is SQL about the table `c`."""
+    """Return rows, oldest first. Only `state` calls this: `where` is SQL about the table `c`."""
     page = f" LIMIT {limit}" if limit else ""
     return [
         CallRow(
@@ -195,7 +195,8 @@ def open_in(database: Database, *threads: str) -> list[CallRow]:
 
 def alike(database: Database, row: CallRow) -> list[CallRow]:
     """Return `row` as it is stored, and every call that may be the same write."""
-    where = f"c.id = ? OR (c.thread = ? AND c.fingerprint = ?) OR (c.thread = ? AND {_IS_OPEN} AND c.tool = ?)"
+    unended = f"c.thread = ? AND {_IS_OPEN} AND c.tool = ?"
+    where = f"c.id = ? OR (c.thread = ? AND c.fingerprint = ?) OR ({unended})"
     return select(database, where, row.id, row.thread, row.fingerprint, row.thread, row.tool)
 
 

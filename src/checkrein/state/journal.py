@@ -43,7 +43,7 @@ Listener = Callable[[Record], None]
 
 @dataclass(frozen=True)
 class Draft:
-    """A record that is ready to be stored. Redacting may be slow, so no transaction waits for it."""
+    """A record that is ready to store. Redacting may be slow, so no transaction waits for it."""
 
     step: int
     kind: Kind
@@ -133,7 +133,7 @@ def last_step(database: Database, task: str) -> int:
 
 
 def leave_branch(database: Database, task: str, step: int) -> None:
-    """Free the keys of `step` and all later ones, so that the task can go another way from there."""
+    """Free the keys of `step` and all later ones, so that the task can go another way."""
     database.rows("UPDATE rein_journal SET key = NULL WHERE task = ? AND step >= ?", (task, step))
 
 

@@ -20,18 +20,25 @@ _BATCH = 1_000  # leases that one statement renews
 class Lease:
     """A name that one holder has at a time. With no `name`, it only shows that its holder lives.
 
-    `on_beat` runs with each heartbeat, once the lease is taken.
+    Args:
+        on_cancel: The heartbeat calls it once another process has asked the holder to stop.
+        take_time: It gives the holder's task, and the seconds not yet counted for it.
+            Each heartbeat stores them, so that a crash refills no budget.
     """
 
     def __init__(
-        self, database: Database, name: str = "", on_beat: Callable[[], object] = lambda: None
+        self,
+        database: Database,
+        name: str = "",
+        *,
+        on_cancel: Callable[[], object] = lambda: None,
+        take_time: Callable[[], tuple[str, float] | None] = lambda: None,
     ) -> None:
         self.holder = secrets.token_hex(16)
         self.name = name or f"\t{self.holder}"  # no thread's id holds a tab
         self.database = database
-        self.on_beat = on_beat
+        self.on_cancel, self.take_time = on_cancel, take_time
         self.released = False
-        self.cancelled = False  # another process has asked the holder to stop
         self.renewed = 0.0
 
     def take(self) -> Self:
@@ -93,22 +100,20 @@ def _renew(database: Database, leases: Sequence[Lease]) -> list[Lease]:
         )
     )
     for each in leases:
-        each.cancelled = bool(changed.get(each.holder))
-        each.renewed = asked if each.cancelled or each.holder not in changed else 0.0
+        each.renewed = asked if changed.get(each.holder, True) else 0.0
+        if changed.get(each.holder):
+            each.on_cancel()
     return [each for each in leases if each.renewed]
 
 
-def _beat(leases: Sequence[Lease]) -> None:
-    for each in leases:
-        with contextlib.suppress(StorageError):
-            if not each.released:
-                each.on_beat()
-
-
-def _started(function: Callable[..., None], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, name=THREAD_NAME, daemon=True)
-    thread.start()
-    return thread
+def _count_time(database: Database, leases: Sequence[Lease]) -> None:
+    if spent := [found for each in leases if not each.released and (found := each.take_time())]:
+        rows = ", ".join(["(?, CAST(? AS DOUBLE PRECISION))"] * len(spent))
+        database.rows(
+            "UPDATE rein_tasks SET seconds = seconds + column2, updated = {now} "
+            f"FROM (VALUES {rows}) AS spent WHERE id = column1",
+            [value for pair in spent for value in pair],
+        )
 
 
 class _Keeper:
@@ -124,7 +129,8 @@ class _Keeper:
     def keep(self, database: Database, lease: Lease) -> None:
         with self._guard:
             if database not in self._kept:
-                _started(self._serve, database)
+                serve = partial(self._serve, database)
+                threading.Thread(target=serve, name=THREAD_NAME, daemon=True).start()
             self._kept.setdefault(database, set()).add(lease)
 
     def drop(self, database: Database, lease: Lease) -> None:
@@ -132,19 +138,15 @@ class _Keeper:
             self._kept.get(database, set()).discard(lease)
 
     def _serve(self, database: Database) -> None:
-        beating: threading.Thread | None = None
         while True:
             time.sleep(SECONDS / 5)
             with self._guard:
                 if not (leases := [*self._kept[database]]):
                     del self._kept[database]
                     return
-            held: list[Lease] = []
             for start in range(0, len(leases), _BATCH):
                 with contextlib.suppress(StorageError):
-                    held += _renew(database, leases[start : start + _BATCH])
-            if not (beating and beating.is_alive()):  # however long these take, no lease waits
-                beating = _started(_beat, held)
+                    _count_time(database, _renew(database, leases[start : start + _BATCH]))
 
 
 _keeper = _Keeper()

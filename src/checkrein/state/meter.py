@@ -1,5 +1,6 @@
 """What a task has spent. It is stored before the work starts, so a restart refills nothing."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ class Meter:
         self._line: tuple[Meter, ...] = (*parent._line, self) if parent else (self,)
         # The most that each reply under way may yet take. No other agent of the task may spend it.
         self.promised: dict[Meter, Usage] = parent.promised if parent else {}
+        self._counting = threading.Lock()
         self.sharers = 1  # how many of its calls run side by side
         self.usage, self._counted = task.usage, time.monotonic()
         self.ends_at = self._counted + budget.seconds - self.usage.seconds
@@ -78,10 +80,14 @@ class Meter:
 
     def add(self, amount: Usage | None = None) -> None:
         """Count what cannot be refused: time that has passed, tokens that a reply really took."""
-        amount = amount or Usage()
         for meter in self._line:
-            now = time.monotonic()
-            more = replace(amount, seconds=now - meter._counted)
+            more = vars(amount or Usage()) | {"seconds": meter.take_time()[1]}
             if not (usage := tasks.spend(self._database, meter._task, more)):
                 raise StorageError(f"Task {meter._task} was deleted while it ran.")
-            meter.usage, meter._counted = usage, now
+            meter.usage = usage
+
+    def take_time(self) -> tuple[str, float]:
+        """Return the task, and the seconds since the last call. The caller must store them."""
+        with self._counting:
+            before, self._counted = self._counted, time.monotonic()
+            return self._task, self._counted - before

@@ -76,7 +76,7 @@ class Packs:
         return history
 
     def _add(self, checkpoint: str, previous: str, history: DeltaChannelHistory) -> None:
-        """Store a pack, unless its thread has been deleted meanwhile or the storage is read-only."""
+        """Store a pack, unless its thread has just been deleted or the storage is read-only."""
         kind, body = self.saver.serde.dumps_typed(history)
         packed = json.dumps([kind, b64encode(body).decode()])
         with suppress(StorageError):

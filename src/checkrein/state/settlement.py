@@ -55,7 +55,7 @@ def settle(
 
 
 def _is_open_to(row: CallRow, status: State) -> bool:
-    """Return whether the write's outcome is open, or rests on an operator's word that may be wrong."""
+    """Return whether the write's outcome is open, or rests on an operator's word alone."""
     if row.effect != "write" or row.status == status:
         return False
     by_operator = row.settled_by not in (None, "reconcile") and row.status in _FOUND

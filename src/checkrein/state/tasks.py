@@ -143,11 +143,12 @@ def owing(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:
     """Return an agent's tasks that have calls to carry out, or to let expire."""
     owed = "c.status = 'approved' OR (c.status = 'retry' AND c.decided IS NOT NULL)"
     # A reply in which an action still awaits its decision has nothing to run.
-    asked = "SELECT 1 FROM rein_calls AS p WHERE p.task = c.task AND p.step = c.step AND p.own_task = c.own_task AND p.status = 'pending'"
-    some = f"SELECT task FROM rein_calls AS c WHERE (({owed}) AND NOT EXISTS ({asked})) OR {calls.OVERDUE}"
-    return _select(
-        database, f"id IN ({some}) AND agent = ? AND updated <= {{now}} - ?", agent, idle_for
-    )
+    asked = """SELECT 1 FROM rein_calls AS p WHERE p.task = c.task AND p.step = c.step
+        AND p.own_task = c.own_task AND p.status = 'pending'"""
+    some = f"""SELECT task FROM rein_calls AS c WHERE ({owed}) AND NOT EXISTS ({asked})
+        UNION SELECT task FROM rein_calls AS c WHERE {calls.OVERDUE}"""
+    where = f"id IN ({some}) AND agent = ? AND updated <= {{now}} - ?"
+    return _select(database, where, agent, idle_for)
 
 
 def latest_of_threads(
@@ -268,9 +269,9 @@ def set_due(database: Database, task: str, due: bool) -> None:
     database.rows("UPDATE rein_tasks SET due = ? WHERE id = ?", (int(due), task))
 
 
-def spend(database: Database, task: str, amount: Usage) -> Usage | None:
+def spend(database: Database, task: str, amounts: dict[str, float]) -> Usage | None:
     """Add to what a task has spent, and return the new total. Return None if it is gone."""
-    rows = database.rows(_SPEND, (*vars(amount).values(), task))
+    rows = database.rows(_SPEND, (*map(amounts.get, SPENT), task))
     return Usage(*rows[0]) if rows else None
 
 

@@ -21,20 +21,20 @@ _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
 def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, int]:
     """The rows copied, by table. The source is left halted, since a paused or unfinished
     thread that went on in both places would write twice."""
-    with source.connection() as old:
-        with source.transaction():  # nothing starts in the source from here to its halt
-            if held := source.rows("SELECT name FROM rein_leases WHERE expires >= {now}"):
-                raise ThreadBusy(
-                    f"A run is using {held[0][0]!r}, so nothing was copied. Stop it, and try again."
-                )
-            with target.connection() as new, new.transaction():
-                _refuse_known_threads(old, new, target.name)
-                counts = {table: _copy_table(old, new, table) for table in _TABLES}
-                counts["rein_journal"] = _copy_journal(old, new)
-                _copy_shared(old, new)
-                _copy_checkpoints(source, old, new)
-            if halts.EVERYTHING not in halts.halts(source):
-                halts.halt(source, halts.EVERYTHING, _MOVED)
+    # Nothing starts in the source from here to its halt.
+    with source.connection() as old, source.transaction():
+        if held := source.rows("SELECT name FROM rein_leases WHERE expires >= {now}"):
+            raise ThreadBusy(
+                f"A run is using {held[0][0]!r}, so nothing was copied. Stop it, and try again."
+            )
+        with target.connection() as new, new.transaction():
+            _refuse_known_threads(old, new, target.name)
+            counts = {table: _copy_table(old, new, table) for table in _TABLES}
+            counts["rein_journal"] = _copy_journal(old, new)
+            _copy_shared(old, new)
+            _copy_checkpoints(source, old, new)
+        if halts.EVERYTHING not in halts.halts(source):
+            halts.halt(source, halts.EVERYTHING, _MOVED)
     return counts
 
 

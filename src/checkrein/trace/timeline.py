@@ -36,6 +36,11 @@ def timeline(trace: Trace, *, full: bool) -> str:
             rows.append(f"{'' if index else step:>4} {line.start:9.3f}s  {first}")
             rows += [f"{_INDENT}  {part}" for part in rest]
             left_out = line.left_out if line.kind == "model" else left_out
+    for action in story.actions:
+        rows.append(
+            f"\naction   {action.id} is {action.status}: {shown(action.tool)} {shown(action.args)}"
+        )
+        rows += [f"         {when}  {shown(what, 500)}" for when, what in action.changes]
     rows.append(f"\nstop     {story.stop}{' (unverified)' * bool(ending.get('unverified'))}")
     rows += [
         f"{name:<8} {shown(ending[name], 2000)}"

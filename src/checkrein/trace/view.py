@@ -8,13 +8,18 @@ from typing import Any, Literal
 
 from checkrein.runtime.media import Attachment, references
 from checkrein.state.budget import RESUMABLE, Stop
-from checkrein.trace.records import PASSED, Record, Trace
+from checkrein.trace.records import PASSED, ActionStory, Record, Trace
 
 Tone = Literal["ok", "wait", "bad", "plain"]
 
-_WAITING = {*RESUMABLE, Stop.handoff, Stop.refused} - {Stop.model_error}
+_WAITING = {*RESUMABLE, Stop.handoff, Stop.refused, Stop.superseded} - {Stop.model_error}
 _PURPOSES = {"step": "model", "context": "model: context summary", "summary": "model: summary"}
 _DECIDED = {"approve": "approved", "edit": "edited", "reject": "rejected"}
+_ACTION_TONES: dict[str, Tone] = {
+    **dict.fromkeys(("pending", "approved", "started", "unknown"), "wait"),
+    "done": "ok",
+    "shadowed": "plain",
+}
 _FLAGS = {
     "cached_seconds": "cached",
     "stale_seconds": "stale",
@@ -58,6 +63,30 @@ class Spent:
     share: float
 
 
+@dataclass(frozen=True)
+class ActionLines:
+    """One action's story: its present status, and a time and a sentence for each change."""
+
+    id: str
+    tool: str
+    args: Any
+    status: str
+    tone: Tone
+    changes: list[tuple[str, str]]
+
+
+def _action(story: ActionStory, requester: str | None) -> ActionLines:
+    changes = [(_clock(r.at), _change(r.data)) for r in story.records]
+    if requester:
+        changes[:0] = [(changes[0][0] if changes else "", f"It was asked for by {requester}.")]
+    tone = _ACTION_TONES.get(story.status, "bad")
+    return ActionLines(story.id, story.tool, story.args, story.status, tone, changes)
+
+
+def _change(data: dict[str, Any]) -> str:
+    return f"{data['what']} ({data['by']})" if "by" in data else str(data["what"])
+
+
 class Story:
     def __init__(self, trace: Trace) -> None:
         self.task_id = trace.task_id
@@ -69,9 +98,7 @@ class Story:
         asked = self.opening.get("delegated")
         self.delegated = f"sub-agent {asked['tool']}, for {asked['source']}" if asked else ""
         self.request: str = self.opening.get("request", "")
-        if taken_up := self.opening.get("taken_up"):
-            self.request = f"(no message: goes on with {', '.join(taken_up)} of an earlier task)"
-        elif self.opening.get("direct"):
+        if self.opening.get("direct"):
             self.request = f"(no model) {self.request}"
         self.began = _clock(trace.records[0].at) if trace.records else ""
         # The step that made each entry of the history. Earlier tasks' entries are not in it.
@@ -81,7 +108,7 @@ class Story:
         self.steps: dict[int, list[Line]] = {}
         self.seconds = 0.0
         self._lay_out(trace)
-        work = [record for record in trace if record.kind != "settle"]
+        work = [r for r in trace if r.kind != "settle" and not r.data.get("detached")]
         self.ending = work[-1].data if work and work[-1].kind == "stop" else {}
         self.stop: str = self.ending.get("stop", "unfinished")
         self.tone = _stop_tone(self.stop)
@@ -89,6 +116,8 @@ class Story:
             (record.data["usage"] for record in reversed(work) if "usage" in record.data), {}
         )
         calls = {line.source: line for lines in self.steps.values() for line in lines}
+        requester = self.opening.get("principal", {}).get("id")
+        self.actions = [_action(each, requester) for each in trace.actions]
         self.sources = [(source, calls.get(source)) for source in self.ending.get("sources", ())]
 
     @property
@@ -107,7 +136,7 @@ class Story:
         for record in trace:
             origin = record.at if origin is None else origin
             # Pauses are left out, or a long wait for a person would fill the whole time axis.
-            if before and (before.kind in ("stop", "settle") or record.kind == "resume"):
+            if before and (before.kind in ("stop", "settle") or _is_apart(record)):
                 origin += max(0.0, record.at - record.data.get("seconds", 0) - before.at)
             before = record
             if line := self._line(record):
@@ -156,12 +185,15 @@ class Story:
 
     def _judgement(self, data: dict[str, Any], when: str) -> Line:
         verdict = _DECIDED.get(data.get("decision", "")) or f"settled as {data['status']}"
-        who = data.get("approver") or data.get("by")
+        verdict, who = (
+            "withdrawn" if data.get("withdrawn") else verdict,
+            data.get("approver") or data.get("by"),
+        )
         tool = self._tools.get(data["action"], f"action {data['action']}")
         return Line(
             "approval",
             verdict,
-            "bad" if verdict == "rejected" else "ok",
+            "bad" if verdict in ("rejected", "withdrawn") else "ok",
             f"{tool}{f', by {who}' if who else ''}, {when}",
             data.get("args") or data.get("reason"),
             details={"action": data["action"]},
@@ -208,6 +240,12 @@ class Story:
         else:
             what = f"step {first}" if first == last else f"steps {first}-{last}"
         return f"{'shrunk' if span['fate'] == 'shrink' else 'dropped'} {what}: {span['why']}"
+
+
+def _is_apart(record: Record) -> bool:
+    """Return whether a record may come long after the one before it, with no run in between."""
+    from_outside = record.data.get("stop") == Stop.superseded or record.data.get("detached", False)
+    return record.kind == "resume" or from_outside
 
 
 def _call(data: dict[str, Any]) -> Line:

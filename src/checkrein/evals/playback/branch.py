@@ -72,7 +72,7 @@ class _Branch:
         return record.step < newest or (record.kind == "approval" and ran)
 
     def _is_paused(self) -> bool:
-        """Return whether a call that ran, or a stop since, has left the step waiting for a person."""
+        """Return whether the newest call or stop has left the step waiting for a person."""
         last = next(r for r, _ in reversed(self.entries) if r.kind in ("call", "stop"))
         return bool(last.data["stop"] == Stop.awaiting_approval)
 

@@ -126,7 +126,7 @@ class Player:
                 index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
-        """Resume a task. Each waiting call gets the decision, result or expiry that was recorded."""
+        """Resume a task. Each waiting call gets its recorded decision, result or expiry."""
         runner, results = self._graph.runner, {}
         for row in calls.open_in(self.database, THREAD):
             call = (

@@ -282,7 +282,9 @@ class _Reader:
             ]
             states = [status for number, status in moves if number < start.number]
             if states and ("unknown" in states or states[-1] == "started"):
-                status: Any = states[-1] if states[-1] in ("done", "not_done", "retry") else "unknown"
+                status: Any = (
+                    states[-1] if states[-1] in ("done", "not_done", "retry") else "unknown"
+                )
                 result = row.result if status == "done" else None
                 found.append(OpenWrite(tool=row.tool, args=row.args, status=status, result=result))
         return found

@@ -12,7 +12,7 @@ def page_of(recording: Recording, today: int) -> int:
 
 
 def upgraded(recording: Recording) -> Recording:
-    """Join each task that release 0.2.0 opened for a late decision or result to the one that asked."""
+    """Join each task that 0.2.0 opened for a late decision or result to the one that asked."""
     recording = recording.model_copy(deep=True)
     kept: list[Task] = []
     owners: list[Task] = []  # of each source, in order

@@ -44,6 +44,12 @@ class Values:
         return deepcopy(self._keywords, shared)
 
 
+def _runs_no_code(part: dict[str, Any]) -> bool:
+    """Return whether a part of pydantic's core schema leaves all the work to pydantic itself."""
+    hooks = ("function", "default_factory", "post_init", "custom_init", "discriminator", "missing")
+    return not any(part.get(name) for name in hooks)
+
+
 class Arguments:
     """Validates against a pydantic model or a JSON schema. Undeclared arguments are refused."""
 
@@ -54,6 +60,7 @@ class Arguments:
         self.model = None if isinstance(schema, dict) else schema
         self._keywords = keywords or {}
         self._checker: schemas.JsonSchema | None
+        self._is_plain = False
         if isinstance(schema, dict):
             self.schema = schemas.finite({"type": "object", "properties": {}, **schema})
             self._checker = schemas.JsonSchema(self.schema)
@@ -64,6 +71,7 @@ class Arguments:
             self._variants = Variants(core)
             self._open = any(part.get("extra_fields_behavior") == "allow" for part in core)
             self._checker = schemas.pattern_checker(self.schema, core)
+            self._is_plain = not self._checker and all(map(_runs_no_code, core))
 
     def validate(self, tool: str, args: Mapping[str, Any]) -> Values:
         """Return the validated values of one call.
@@ -80,6 +88,14 @@ class Arguments:
         shown = forms.shown(forms.keyed(parsed, dict(parsed)))
         keywords = {self._keywords.get(name, name): item for name, item in parsed}
         return Values(key, _pinned(given, parsed), shown, keywords, forms.keyed(parsed, request))
+
+    def is_quick(self, args: Mapping[str, Any]) -> bool:
+        """Return whether validating `args` runs none of the user's code, and cannot take long."""
+        flat = all(
+            type(v) in (int, float, bool) or (type(v) is str and len(v) < 1_000)
+            for v in args.values()
+        )
+        return self._is_plain and flat and len(args) < 30
 
     def instance(self, args: Mapping[str, Any]) -> BaseModel:
         return self._by_model(self._given(args))
