@@ -93,7 +93,7 @@ def _candidates(
         raise UsageError("Say what to evaluate: --agent FILE.py:NAME, or --docs DIR.")
     return {
         " on ".join(filter(None, [reference or str(docs), model])): build_agent(
-            flag.AgentFlags(docs, embeddings, reference, model, storage=":memory:")
+            flag.AgentFlags(docs, embeddings, reference, model=model, storage=":memory:")
         )
         for reference in references or [""]
         for model in models or [""]

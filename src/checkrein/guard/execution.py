@@ -219,7 +219,7 @@ class Execution:
         return Finished(message, outcome.stopped)
 
     def _turn(self, verdict: Verdict) -> Any:
-        """Let agents that share a task write one at a time, so that each sees the others' writes."""
+        """Let agents that share a task write in turn, so that each sees the others' writes."""
         contract, writing = self.context.contracts.get(verdict.call.tool), self.context.writing
         if not (writing and verdict.intent and contract):
             return nullcontext()
