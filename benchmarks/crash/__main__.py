@@ -12,7 +12,14 @@ from itertools import product
 from typing import Any, get_args
 
 from benchmarks.crash.faults import Fault
-from benchmarks.crash.plans import at_boundaries, at_random, frozen_in_a_write, racing, run_all
+from benchmarks.crash.plans import (
+    at_boundaries,
+    at_random,
+    frozen_in_a_write,
+    racing,
+    run_all,
+    undisturbed,
+)
 from benchmarks.crash.scenario import Host, Kind, Limit, Ours, Scenario, Shape
 from benchmarks.crash.service import Service
 from benchmarks.crash.trials import FAILURES, Trial, takeover
@@ -20,12 +27,15 @@ from benchmarks.workers.processes import Servers
 
 OURS = get_args(Ours)
 PRICES = ("operator", "held", "storage_errors")
-COLUMNS = ("trials", "kills", "effects", "replays", *FAILURES, *PRICES)
+COLUMNS = ("trials", "kills", "effects", "decisions", "replays", *FAILURES, *PRICES)
 TAKEOVER_SECONDS = 15
 # Each kind of tool meets each shape in the other trials; the sweep takes these.
 SWEPT: dict[str, list[tuple[Any, Any]]] = {
     "facade": [("plain", "approval"), ("reconcile", "parallel"), ("honours_key", "single")],
     "job": [("reconcile", "approval")],
+    "decide": [("plain", "approval"), ("reconcile", "approval"), ("honours_key", "single")],
+    "guard": [("reconcile", "approval"), ("plain", "single")],
+    "guard-recover": [("plain", "approval"), ("reconcile", "single")],
     "forked": [("reconcile", "approval")],
     "graph": [("plain", "single"), ("honours_key", "parallel")],
     "graph-no-id": [("reconcile", "approval")],
@@ -80,7 +90,9 @@ def report(host: Host, name: str, trials: list[Trial], service: Service) -> Coun
 
 
 def slowest_takeover(service: Service) -> float:
-    places = ("after INSERT rein_actions #1", "after effect #1", "after UPDATE rein_actions #1")
+    names = undisturbed(Scenario("facade", "reconcile", "single"), service).boundaries
+    ends = (": started", "effect #1", ": done")
+    places = [name for name in names if name.startswith("after") and name.endswith(ends)]
     return max(takeover(service, Fault(at=at)) for at in places)
 
 

@@ -1,5 +1,6 @@
 """Runs inside a child: names the boundaries that it passes, and strikes at one of them."""
 
+import json
 import os
 import resource
 import signal
@@ -7,15 +8,21 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 from checkrein.state.lease import THREAD_NAME
 
-_unwatched = threading.local()
+_TABLES = {  # what a transaction that adds nothing to the journal is called: the first that fits
+    "INSERT INTO rein_heads": "checkpoint",
+    "INSERT INTO rein_leases": "lease",
+    "DELETE FROM rein_leases": "release",
+    "UPDATE rein_tasks": "task",
+    "INSERT INTO rein_threads": "thread",
+}
 
 
 @dataclass(frozen=True)
@@ -27,11 +34,40 @@ class Fault:
     wakes: bool = True  # whether a frozen process is continued, or killed
 
 
-class Boundaries:
-    """There is one before and one after each storage write, lock, checkpoint and effect."""
+@dataclass
+class _Transaction:
+    """What one transaction has done so far."""
 
-    def __init__(self, storage: str) -> None:
-        self._storage = storage
+    statements: list[str] = field(default_factory=list)
+    records: list[str] = field(default_factory=list)  # a record's kind, or a call's new status
+    moves: list[tuple[str, str]] = field(default_factory=list)  # a call's new status, and its id
+
+    def add(self, sql: str, values: Sequence[Any]) -> None:
+        self.statements.append(sql)
+        if sql.startswith("INSERT INTO rein_journal"):
+            _, _, kind, _, _, data, *_ = values
+            if kind == "action":
+                story = json.loads(data)
+                self.moves.append((kind := story["status"], story["action"]))
+            self.records.append(kind)
+
+    @property
+    def name(self) -> str:
+        fits = (_TABLES[s] for s in _TABLES if any(sql.startswith(s) for sql in self.statements))
+        return "+".join(dict.fromkeys(self.records)) or next(fits, "other")
+
+
+class Boundaries:
+    """There is one before and one after each transaction, lock, checkpoint and effect.
+
+    What a transaction stores is known only once it has run. So it is found by its number, and the
+    rest of a name such as "before transaction #5: started" is added when it has committed.
+    `on_move` hears of each call's new status, and its id, as soon as that is committed.
+    """
+
+    def __init__(self, storage: str, on_move: Callable[[str, str], object]) -> None:
+        self._storage, self._on_move = storage, on_move
+        self._open = threading.local()
         self._idle: Callable[[], Any] = nullcontext  # on SQLite, no transaction is open meanwhile
         self.arm(Fault())
 
@@ -48,44 +84,81 @@ class Boundaries:
         self._pass(f"after {name}")
         return result
 
-    def watch_saver(self, saver: Any) -> None:
+    def watch_saver(self, saver: Any, prefix: str = "") -> None:
+        """Watch the methods that store: `put` and `put_writes`, with `prefix` before each."""
+
         def watched(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+            def store(*args: Any, **keywords: Any) -> Any:
+                with self._inside(_Transaction()):
+                    return method(*args, **keywords)
+
             def save(*args: Any, **keywords: Any) -> Any:
+                if self._transaction:  # a runner stores all that it has collected at once
+                    return method(*args, **keywords)
                 time.sleep(self._fault.lag)
-                return self.around(name, method, *args, **keywords)
+                return self.around(name, store, *args, **keywords)
 
             return save
 
-        saver.put = watched("checkpoint", saver.put)
-        saver.put_writes = watched("node's writes", saver.put_writes)
+        for name, method in {"checkpoint": "put", "node's writes": "put_writes"}.items():
+            setattr(saver, prefix + method, watched(name, getattr(saver, prefix + method)))
 
     def watch_database(self, database: Any) -> None:
-        rows = database.rows
+        rows, transaction = database.rows, database.transaction
 
-        def watched(sql: str, *args: Any, **keywords: Any) -> Any:
+        def watched_rows(sql: str, values: Sequence[Any] = ()) -> Any:
             # Heartbeats come at no fixed place, so they would shift the names of the boundaries.
-            beat = threading.current_thread().name == THREAD_NAME or "UPDATE rein_leases" in sql
-            if sql.startswith("SELECT") or beat or getattr(_unwatched, "now", False):
-                return rows(sql, *args, **keywords)
-            table = next(word for word in sql.split() if word.startswith("rein_"))
-            _unwatched.now = True
-            try:
-                return self.around(f"{sql.split()[0]} {table}", rows, sql, *args, **keywords)
-            finally:
-                _unwatched.now = False
+            beat = threading.current_thread().name == THREAD_NAME or "SET expires = {now}" in sql
+            if sql.startswith("SELECT") or (beat and not self._transaction):
+                return rows(sql, values)
+            with self._committing() as changes:  # outside a transaction, it commits alone
+                changes.add(sql, values)
+                return rows(sql, values)
 
-        database.rows, self._idle = watched, database.connection
-        self._database = database
+        @contextmanager
+        def watched_transaction(**keywords: Any) -> Iterator[None]:
+            with self._committing(), transaction(**keywords):
+                yield
+
+        database.rows, database.transaction = watched_rows, watched_transaction
         database.lock = partial(self.around, "lock", database.lock)
-        self.watch_saver(database.saver)
+        self._database, self._idle = database, database.connection
+        self.watch_saver(database.saver, "_")
 
-    def _pass(self, name: str) -> None:
+    @property
+    def _transaction(self) -> _Transaction | None:
+        return getattr(self._open, "transaction", None)
+
+    @contextmanager
+    def _inside(self, transaction: _Transaction) -> Iterator[_Transaction]:
+        self._open.transaction = transaction
+        try:
+            yield transaction
+        finally:
+            self._open.transaction = None
+
+    @contextmanager
+    def _committing(self) -> Iterator[_Transaction]:
+        if self._transaction:
+            yield self._transaction
+            return
+        passed, place = self.passed, self._pass("before transaction")
+        with self._inside(_Transaction()) as changes:
+            yield changes
+        for move in changes.moves:
+            self._on_move(*move)
+        passed[place] += f": {changes.name}"
+        self._pass("after transaction", f": {changes.name}")
+
+    def _pass(self, name: str, detail: str = "") -> int:
+        """Return the boundary's place in `passed`."""
         with self._counting:
             # Counted by name, because checkpoints are stored in the background, in no fixed order.
             self._times[name] += 1
-            self.passed.append(f"{name} #{self._times[name]}")
-            if self.passed[-1] == self._fault.at:
+            self.passed.append((numbered := f"{name} #{self._times[name]}") + detail)
+            if self._fault.at and numbered == self._fault.at.partition(":")[0]:
                 getattr(self, f"_{self._fault.what}")()
+            return len(self.passed) - 1
 
     def _kill(self) -> None:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -1,6 +1,7 @@
 """The programs under test. Each `advance` does what its host would do next, from storage alone."""
 
 import sqlite3
+import time
 from itertools import takewhile
 from typing import Any
 
@@ -16,6 +17,7 @@ from checkrein import (
     Agent,
     Budget,
     CheckreinError,
+    Guard,
     Stop,
     Storage,
     ThreadBusy,
@@ -23,6 +25,7 @@ from checkrein import (
     tool,
     tool_node,
 )
+from checkrein.state.tasks import TaskInfo
 from checkrein.testing import ScriptedModel
 
 PURPOSE = "Send the customer of an order a notice. Use it once for each order that has shipped."
@@ -42,7 +45,7 @@ class Host:
     def __init__(self, job: Job) -> None:
         self.scenario, self.world, self.thread = job.scenario, job.world, job.thread
         self.config: RunnableConfig = {"configurable": {"thread_id": job.thread}}
-        self.boundaries, self.model = Boundaries(job.storage), _model(job)
+        self.boundaries, self.model = Boundaries(job.storage, self.moved), _model(job)
         self.asks = job.scenario.shape == "approval"
         named = {} if job.scenario.host.endswith("no-id") else {"id": "request"}
         self.request = {"messages": [{"role": "user", "content": TASK, **named}]}
@@ -59,7 +62,12 @@ class Host:
         honour = self.scenario.kind == "honours_key"
         return str(self.boundaries.around("effect", self.world.ask, "send", order, key, honour))
 
+    def moved(self, status: str, action: str) -> None:
+        if status in ("pending", "approved", "rejected"):
+            self.world.ask("note", f"stored {status} {action}")
+
     def verdict(self, args: dict[str, Any]) -> str:
+        self.world.ask("note", f"asked {args['order']}")
         if args["order"] == REJECTED:
             return "reject"
         self.world.ask("note", f"approved {args['order']}")
@@ -129,6 +137,70 @@ class RepeatedJob(Facade):
         return self.agent.run(TASK, thread_id=self.thread, request_id="r")
 
 
+class Inbox(Facade):
+    """`decide` on what is in the inbox, and `recover`. It never resumes or sends anything again."""
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        # The name keeps `recover` from the tasks of other trials in the same database.
+        self.agent = Agent(
+            self.model, [send], writes=writes, storage=self.storage, name=self.thread
+        )
+        self.worker: Agent[Any] | Guard = self.agent
+
+    def tasks(self) -> list[TaskInfo]:
+        try:
+            return self.storage.tasks(self.thread)
+        except CheckreinError as error:
+            if "There is no thread" not in str(error):
+                raise
+        return []
+
+    def work(self) -> None:
+        self.worker.recover()
+        if not self.tasks():
+            self.agent.run(TASK, thread_id=self.thread, request_id="r")
+
+    def advance(self) -> bool:
+        self.work()
+        for action in self.storage.pending():
+            if action.thread_id == self.thread:
+                self.worker.decide(action.id, approve=self.verdict(action.args) == "approve")
+        if not (answered := all([*map(self.has_ended, self.tasks())])):
+            time.sleep(0.01)
+        return answered
+
+    def has_ended(self, task: TaskInfo) -> bool:
+        return task.stop is not None and self.ended(task.stop)
+
+
+class Calls(Inbox):
+    """`Guard.call` for each order, delivered until all have ended. Its agent only replays."""
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        super().assemble(send, writes)
+        self.worker = Guard([send], writes=writes, storage=self.storage, name=self.thread)
+
+    def call(self, orders: str) -> None:
+        for order in orders:
+            args = {"order": order, "text": f"订单 {order} 已发货"}
+            self.worker.call("send_notice", args, thread_id=self.thread, request_id=order)
+
+    def work(self) -> None:
+        self.call(self.scenario.orders)
+
+    def has_ended(self, task: TaskInfo) -> bool:
+        is_rejected = task.stop == Stop.refused and task.ending["detail"].startswith("rejected")
+        return is_rejected or super().has_ended(task)
+
+
+class RecoveredCalls(Calls):
+    """The same, but a call that has been stored is left to `recover`."""
+
+    def work(self) -> None:
+        self.worker.recover()
+        self.call(self.scenario.orders[len(self.tasks()) :])
+
+
 class SubAgent(Facade):
     """`run` and `resume` on a parent, whose sub-agent makes the writes."""
 
@@ -144,7 +216,7 @@ class NoLedger(Facade):
     def build(self, storage: str) -> None:
         super().build(storage)
         with self.storage._database.connection() as connection:  # type: ignore[attr-defined]
-            query = "SELECT sql FROM sqlite_master WHERE name = 'rein_actions'"
+            query = "SELECT sql FROM sqlite_master WHERE name = 'rein_calls'"
             [(table,)] = connection.execute(query)
             connection.execute(table.replace("CREATE TABLE", "CREATE TEMP TABLE"))
 
@@ -253,6 +325,9 @@ class CreateAgent(Host):
 HOSTS: dict[str, type[Host]] = {
     "facade": Facade,
     "job": RepeatedJob,
+    "decide": Inbox,
+    "guard": Calls,
+    "guard-recover": RecoveredCalls,
     "forked": Facade,
     "graph": BareGraph,
     "graph-no-id": BareGraph,

@@ -10,7 +10,17 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from benchmarks.crash.service import Client
 
 Ours = Literal[
-    "facade", "job", "forked", "graph", "graph-no-id", "subgraph", "sub-agent", "tool-node"
+    "facade",
+    "job",
+    "decide",
+    "guard",
+    "guard-recover",
+    "forked",
+    "graph",
+    "graph-no-id",
+    "subgraph",
+    "sub-agent",
+    "tool-node",
 ]
 Limit = Literal["subgraph-no-id", "tool-node-reworded"]  # what the promise does not cover
 Host = Literal[Ours, Limit, "no-ledger", "create_agent", "create_agent-sync"]
@@ -43,8 +53,12 @@ class Scenario:
         return self.has_ledger and not self.host.startswith("tool-node")
 
     @property
+    def orders(self) -> str:
+        return "".join(STEPS[self.shape])
+
+    @property
     def wanted(self) -> set[str]:
-        return set("".join(STEPS[self.shape])) - {REJECTED}
+        return set(self.orders) - {REJECTED}
 
     def reply(self, messages: list[BaseMessage]) -> AIMessage:
         """Asks for each notice that it has not seen sent or rejected, in new words each time."""

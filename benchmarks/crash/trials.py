@@ -10,18 +10,22 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks.crash.child import Child, Ending, fresh
 from benchmarks.crash.faults import Fault
 from benchmarks.crash.hosts import HOSTS, Facade
 from benchmarks.crash.master import Master, over_http
-from benchmarks.crash.scenario import LEASE, Job, Scenario
+from benchmarks.crash.scenario import LEASE, REJECTED, Job, Scenario
 from benchmarks.crash.service import Client, Service
 from checkrein import CheckreinError, Storage
 from checkrein.evals import replay
+from checkrein.state.actions import Status
 
-FAILURES = ("duplicated", "unrecorded", "stuck", "lost", "unapproved", "diverged")
+FAILURES = (
+    *("duplicated", "unrecorded", "stuck", "lost", "unapproved"),
+    *("forgotten", "asked_again", "diverged"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Finding:
     counts: Counter[str] = field(default_factory=Counter)
     endings: list[Ending] = field(default_factory=list)
     unrecorded: set[str] = field(default_factory=set)  # keys of effects
+    forgotten: set[str] = field(default_factory=set)  # ids of actions that a person was to decide
+    decided: dict[str, int] = field(default_factory=dict)  # by order: the notes made until then
     divergences: list[str] = field(default_factory=list)
 
     @property
@@ -58,6 +64,7 @@ def run_trial(trial: Trial, service: Service) -> Finding:
         if trial.racers > 1:
             racers = [child() for _ in range(trial.racers)]
             finding.endings += [racer.end() for racer in [racer.go() for racer in racers]]
+            _audit(job, service, finding, ("started", "unknown", "done"))
         # Also after a race or a thaw: the loser must not have spoilt the thread.
         finding.endings.append(last := child().go().end())
         _audit(job, service, finding, ("done",))
@@ -73,12 +80,23 @@ def run_trial(trial: Trial, service: Service) -> Finding:
         stuck=last.how != "answered" or "stuck" in hows,
         lost=len(trial.scenario.wanted - done.keys()),
         unapproved=sum(asks and f"approved {order}" not in notes for order in done),
+        decisions=len(finding.decided),
+        forgotten=len(finding.forgotten),
+        asked_again=_asked_again(finding, notes),
         diverged=len(finding.divergences),
         operator="operator" in notes,
         held="held" in hows,
         storage_errors=hows.count("storage"),
     )
     return finding
+
+
+def _asked_again(finding: Finding, notes: list[str]) -> int:
+    """Count the questions that came after a stored decision, and the decisions beyond the first."""
+    later = sum(f"asked {order}" in notes[since:] for order, since in finding.decided.items())
+    stored = sum(note.startswith(("stored approved", "stored rejected")) for note in notes)
+    asks = finding.trial.scenario.shape == "approval"
+    return later + asks * max(0, stored - len(finding.trial.scenario.orders))
 
 
 def takeover(service: Service, fault: Fault) -> float:
@@ -139,12 +157,37 @@ def _audit(job: Job, service: Service, finding: Finding, statuses: tuple[str, ..
         actions = storage.actions(job.thread)
         known = {action.id for action in actions if action.status in statuses}
         finding.unrecorded |= {effect.key for effect in service.effects[job.world.book]} - known
+        if job.scenario.shape == "approval":
+            _audit_approvals(storage, job, service, finding, ended=statuses == ("done",))
         if job.scenario.replays and (actions or _has_begun(storage, job.thread)):
             finding.counts["replays"] += 1
             try:
                 replay(host.agent, job.thread).check()
             except Exception:
                 finding.divergences.append(traceback.format_exc(-1))
+
+
+def _audit_approvals(
+    storage: Storage, job: Job, service: Service, finding: Finding, *, ended: bool
+) -> None:
+    """Each stored question is in the inbox or decided, and in the end each decision has held.
+
+    No process of the trial is alive. Each told the service what it had committed, so that the
+    storage is not the only witness.
+    """
+    notes, keys = service.notes[job.world.book], {e.key for e in service.effects[job.world.book]}
+    told = [note.split()[1:] for note in notes if note.startswith("stored ")]
+    stored = storage.actions(job.thread, status=get_args(Status))
+    decided = {action.id: action for action in stored if action.decided}
+    inbox = set() if ended else {action.id for action in storage.pending()}
+    asked = {action.id for action in stored} | {name for _, name in told}
+    finding.forgotten |= asked - inbox - decided.keys()
+    finding.forgotten |= {name for status, name in told if status != "pending"} - decided.keys()
+    for action in decided.values():
+        finding.decided.setdefault(order := action.args["order"], len(notes))
+        due = ("rejected", False) if order == REJECTED else ("done", True)
+        if ended and (action.status, action.id in keys) != due:
+            finding.forgotten.add(action.id)
 
 
 def _has_begun(storage: Storage, thread: str) -> bool:

@@ -23,7 +23,7 @@ from benchmarks.crash.service import Service
 from benchmarks.crash.trials import Trial, takeover
 from checkrein.state import lease
 
-THE_WRITE = ("rein_actions", "effect")
+THE_WRITE = (": started", "effect", ": done")
 
 
 @pytest.fixture(scope="module")
@@ -48,13 +48,18 @@ def survived(trials, service):
     return findings
 
 
+def before(names, *words):
+    """The boundaries before the transactions that are called by one of these words."""
+    return [n for n in names if n.startswith("before") and n.partition(": ")[2].startswith(words)]
+
+
 def total(findings, name):
     return sum(finding.counts[name] for finding in findings)
 
 
 @pytest.mark.parametrize(
     ("host", "kind"),
-    [("facade", "plain"), ("job", "reconcile"), ("graph", "honours_key")],
+    [("facade", "plain"), ("job", "reconcile"), ("graph", "honours_key"), ("guard", "plain")],
 )
 def test_a_kill_on_either_side_of_a_write_never_repeats_it(service, host, kind):
     trials = at_boundaries(Scenario(host, kind, "single"), service, only=THE_WRITE)
@@ -73,12 +78,31 @@ def test_the_harness_finds_duplicates_when_the_ledger_is_forgotten(service):
     assert after.failures["unrecorded"] == 1
 
 
+@pytest.mark.parametrize("host", ["facade", "decide", "guard-recover", "graph"])
+def test_a_kill_around_a_decision_loses_no_approval(service, postgres, host):
+    scenario = Scenario(host, "reconcile", "approval", postgres)
+    names = undisturbed(scenario, service).boundaries
+    asking, deciding = before(names, "pending")[0], before(names, "approval", "resume+")[0]
+    places = [
+        at.replace("before", side) for at in (asking, deciding) for side in ("before", "after")
+    ]
+    places.append(before(names, "started")[0])
+    findings = survived([Trial(scenario, (Fault(at=at, lag=0.005),)) for at in places], service)
+    assert (total(findings, "kills"), total(findings, "decisions")) == (5, 15)
+
+
 def test_a_kill_while_a_decision_is_being_stored_leaves_the_thread_usable(service):
     scenario = Scenario("facade", "reconcile", "approval")
     names = undisturbed(scenario, service).boundaries
-    intent = names.index("before INSERT rein_actions #1")
-    trials = [Trial(scenario, (Fault(at=at, lag=0.005),)) for at in names[intent - 14 : intent]]
-    assert total(survived(trials, service), "kills") == 14
+    first, intent = (names.index(before(names, word)[0]) for word in ("pending", "started"))
+    places = [at for at in names[first + 2 : intent] if at.startswith("after")]
+    findings = survived([Trial(scenario, (Fault(at=at),)) for at in places], service)
+    assert total(findings, "kills") == len(places) > 3
+
+
+def test_the_harness_finds_lost_approvals_when_the_ledger_is_forgotten(service):
+    trial = Trial(Scenario("no-ledger", "reconcile", "approval"), (Fault(at="after effect #1"),))
+    assert run_all([trial], service)[0].failures["forgotten"] == 3
 
 
 def test_a_bare_graph_whose_checkpoints_lag_behind_its_write_does_not_reword_it(service):
@@ -102,8 +126,9 @@ def test_processes_that_resume_at_once_write_once(service, host):
 
 def test_a_frozen_holder_that_lost_its_lease_starts_no_write_when_it_wakes(service):
     scenario = Scenario("facade", "reconcile", "single")
-    only = ("INSERT rein_actions", "before UPDATE rein_tasks")
-    for finding in survived(at_boundaries(scenario, service, "freeze", only), service):
+    names = undisturbed(scenario, service).boundaries
+    places = [*(at for at in names if at.endswith(": started")), *before(names, "task", "stop")]
+    for finding in survived([Trial(scenario, (Fault("freeze", at),)) for at in places], service):
         successor, woken, _ = finding.endings
         assert successor.how == "answered"
         assert woken.busy == 1
@@ -126,8 +151,9 @@ def test_a_run_replays_although_a_woken_holder_records_its_calls_late(service, h
 
 
 def test_a_run_replays_although_a_woken_rival_pauses_it_after_its_answer(service):
-    fault = Fault("freeze", "before INSERT rein_trace #2")
-    survived([Trial(Scenario("subgraph", "reconcile", "approval"), (fault,))], service)
+    scenario = Scenario("subgraph", "reconcile", "approval")
+    places = before(undisturbed(scenario, service).boundaries, "model", "pending")[:2]
+    survived([Trial(scenario, (Fault("freeze", at),)) for at in places], service)
 
 
 @pytest.mark.parametrize("host", ["sub-agent", "tool-node"])
@@ -158,8 +184,8 @@ def test_a_bare_graph_that_wakes_after_its_message_was_answered_does_not_write(s
 @pytest.mark.parametrize(("what", "advice"), [("full", "space"), ("locked", "locked")])
 def test_a_write_whose_intent_cannot_be_stored_does_not_run(service, what, advice):
     scenario = Scenario("facade", "reconcile", "single")
-    only = ("before INSERT rein_actions", "after effect")
-    findings = survived(at_boundaries(scenario, service, what, only), service)
+    places = [*before(undisturbed(scenario, service).boundaries, "started"), "after effect #1"]
+    findings = survived([Trial(scenario, (Fault(what, at),)) for at in places], service)
     no_intent, no_outcome = (finding.endings[0] for finding in findings)
     assert no_intent.how == no_outcome.how == "storage"
     assert advice in no_intent.detail
