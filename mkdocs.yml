@@ -21,6 +21,7 @@ nav:
       - delegation.md
   - Run it in production:
       - apps.md
+      - actions.md
       - deploy.md
       - traces.md
       - evaluation.md
