@@ -5,11 +5,11 @@ import asyncio
 import json
 from typing import Any
 
-from benchmarks.speed import chats, load
+from benchmarks.speed import chats, footprint, load
 from benchmarks.speed.contenders import BARE, CONTENDERS, OURS
 from benchmarks.speed.rounds import cpu_per_round, interleaved, stored
 
-LENGTHS = {10: 9, 100: 5, 500: 1}  # rounds, and how often each contender runs them
+LENGTHS = {1: 9, 10: 9, 100: 5, 500: 1}  # rounds, and how often each contender runs them
 
 
 def rounds(chart: str | None) -> dict[str, Any]:
@@ -41,11 +41,11 @@ def draw(table: dict[int, dict[str, float]], path: str) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    figure, panels = pyplot.subplots(1, len(table), figsize=(9, 2.9), sharey=True)
+    figure, panels = pyplot.subplots(1, len(table), figsize=(10, 2.9), sharey=True)
     for panel, (length, row) in zip(panels, table.items(), strict=True):
         colours = ["#1a6fb0" if name == OURS else "#b4bcc4" for name in row]
         panel.bar_label(panel.barh(list(row), list(row.values()), color=colours), fmt=" %.1f")
-        panel.set(title=f"{length} rounds", xlabel="ms of CPU per round")
+        panel.set(title=f"{length} round{'s' * (length > 1)}", xlabel="ms of CPU per round")
         panel.margins(x=0.18)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
@@ -63,6 +63,7 @@ def main() -> None:
     parts = {
         "rounds": lambda: rounds(given.chart),
         "growth": growth,
+        "write": footprint.one_write,
         "stored": lambda: {length: stored(length) for length in (50, 500, 1000)},
         "parallel": load.parallel_calls,
         "concurrent": lambda: asyncio.run(load.concurrent_runs(given.runs)),

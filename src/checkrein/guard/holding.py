@@ -21,7 +21,7 @@ from checkrein.state.lease import Lease, ask_to_stop, holder_of
 from checkrein.state.principal import Principal
 from checkrein.state.records import CANCELLED
 from checkrein.state.store import end_task
-from checkrein.state.threads import check_owner, lock_thread, take_thread
+from checkrein.state.threads import lock_thread, take_thread
 from checkrein.trace.records import announce
 
 POLL = 0.1  # seconds between two looks at what another process does
@@ -131,9 +131,7 @@ def take(
     """Check the thread's owner and take its lease, as one event. `give_back` must follow."""
     database, stop = config.database, partial(agent_loop().call_soon_threadsafe, handle.stop)
     held = Lease(database, request.thread_id, on_cancel=stop, take_time=handle.take_time)
-    with database.transaction():
-        existed = check_owner(database, request.thread_id, request.principal, create=create)
-        take_thread(database, held)
+    existed = take_thread(database, held, request.principal, create=create)
     handle.hold(held, thread_is_new=not existed)
     holder = _holders[database, held.name] = Holder(request.principal, handle, held, task)
     return holder

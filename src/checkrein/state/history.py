@@ -112,8 +112,8 @@ class Entry:
     @property
     def tokens(self) -> int:
         """Counted on first use, since most of a long thread has left the window for good."""
-        for message in self.messages[self._counted :]:
-            self._tokens += self.size(message)
+        while self._counted < len(self.messages):
+            self._tokens += self.size(self.messages[self._counted])
             self._counted += 1
         return self._tokens
 

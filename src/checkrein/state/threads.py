@@ -43,12 +43,15 @@ def lock_if_stored(database: Database, thread: str) -> bool:
     return bool(database.rows("SELECT 1 FROM rein_threads WHERE id = ? {for_update}", (thread,)))
 
 
+def _create(database: Database, thread: str, principal: Principal, holder: str | None) -> bool:
+    statement = """INSERT INTO rein_threads (id, owner, holder) VALUES (?, ?, ?)
+        ON CONFLICT DO NOTHING RETURNING 1"""
+    return bool(database.rows(statement, (thread, principal.key, holder)))
+
+
 def check_owner(database: Database, thread: str, principal: Principal, *, create: bool) -> bool:
     """Return whether the thread existed. With `create`, a new one becomes the principal's."""
-    if create and database.rows(
-        "INSERT INTO rein_threads (id, owner) VALUES (?, ?) ON CONFLICT DO NOTHING RETURNING 1",
-        (thread, principal.key),
-    ):
+    if create and _create(database, thread, principal, None):
         return False
     if not (rows := database.rows("SELECT owner FROM rein_threads WHERE id = ?", (thread,))):
         raise no_thread(thread)
@@ -65,11 +68,18 @@ def no_thread(thread: str) -> UsageError:
     return UsageError(f"There is no thread {thread!r} in this storage. Check its id.")
 
 
-def take_thread(database: Database, lease: Lease) -> None:
-    """Take the thread that `lease` names, or raise `ThreadBusy`. Its last holder can do no more."""
+def take_thread(database: Database, lease: Lease, principal: Principal, *, create: bool) -> bool:
+    """Take the principal's thread that `lease` names, or raise. Return whether it existed.
+
+    Its last holder can do no more.
+    """
+    thread, holder = lease.name, lease.holder
     with database.transaction():
-        database.rows("UPDATE rein_threads SET holder = ? WHERE id = ?", (lease.holder, lease.name))
+        if existed := not (create and _create(database, thread, principal, holder)):
+            check_owner(database, thread, principal, create=False)
+            database.rows("UPDATE rein_threads SET holder = ? WHERE id = ?", (holder, thread))
         lease.take()
+    return existed
 
 
 def note_outside(database: Database, thread: str, tool: str) -> None:
