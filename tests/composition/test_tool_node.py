@@ -140,6 +140,23 @@ def test_a_write_in_doubt_is_not_repeated_by_a_later_request():
     assert (codes(state["messages"]), shop.paid) == (["outcome_unknown"] * 2, ["A"])
 
 
+def test_an_approved_write_that_one_in_doubt_held_up_runs_when_the_model_asks_again():
+    shop = Shop(fail=ToolError("timeout"))
+
+    def settling(node):
+        def tools(state):
+            for action in node.storage.unsettled():
+                node.storage.settle(action.id, done=True)
+            return node.invoke(state)
+
+        return tools
+
+    graph = shop.graph([[A, B], B], writes="ask", around=settling)
+    one = graph.invoke(decide(graph.invoke(ask(), CONFIG)), CONFIG)
+    assert "__interrupt__" not in graph.invoke(decide(one), CONFIG)
+    assert shop.paid == ["A", "B"]
+
+
 def test_outside_content_makes_a_write_ask_and_a_large_result_comes_whole():
     @tool(effect="read", outside=True)
     def page() -> str:

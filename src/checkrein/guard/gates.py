@@ -49,7 +49,7 @@ async def judge(
 ) -> list[Verdict]:
     """Return a verdict for each call of one reply. `history` ends with that reply.
 
-    With `joins`, a duplicate of a pending write waits for its decision, and is not refused.
+    With `joins`, a duplicate of a pending or approved write shares its fate, and is not refused.
     """
     store, toolbox = context.store, context.config.toolbox
     outside = [*history.outside, *(tool for tool in history.foreign if tool in toolbox.outside)]
@@ -208,7 +208,8 @@ class Gates:
         if context.config.writes == "shadow":
             action = own
         elif earlier := await context.store.run(self._earlier, ready, contract, values):
-            joined = earlier.id == own or (self._joins and earlier.status == "pending")
+            is_queued = earlier.status in ("pending", "approved")
+            joined = earlier.id == own or (self._joins and is_queued)
             if not joined and earlier.status in ("pending", "approved", "waiting", "paused"):
                 told = f"The same was asked before. {still_waiting(earlier).detail}"
                 return refused(

@@ -176,7 +176,8 @@ class _Step:
     async def _carry_out_joined(self, rows: Sequence[CallRow]) -> None:
         """Run the earlier replies whose actions this one has asked for again, and had approved."""
         context, store = self._context, self._store
-        joined = {r.reply for r in rows if r.status == "approved" and r.task != store.id}
+        joined = {row.reply for row in rows if row.status == "approved"}
+        joined.discard((store.id, self._reply.step))
         if not joined:
             return
         still = await store.run(calls.open_in, store.database, store.thread)
