@@ -8,6 +8,7 @@ from langgraph.types import Command
 from support.agents import assert_valid, codes, lookup_tool, scripted
 
 from checkrein import Budget, NotOwner, Principal, tool
+from checkrein.evals import replay
 from checkrein.testing import call
 
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -74,6 +75,14 @@ def test_as_a_node_each_turn_is_a_task_with_its_own_budget():
         messages = parent.invoke({"messages": "again"}, THREAD)["messages"]
     assert [m.type for m in messages] == ["human", "ai", "tool", "ai"] * 3
     assert_valid(messages)
+
+
+def test_as_a_node_its_later_turns_replay_with_the_history_that_the_host_sent():
+    agent, _ = scripted([call("lookup", key="k"), "ok"] * 2, lookup_tool())
+    parent = parent_of(agent, InMemorySaver())
+    for text in ("First.", "Second."):
+        parent.invoke({"messages": [HumanMessage(text)]}, THREAD)
+    replay(agent, THREAD["configurable"]["thread_id"]).check()
 
 
 def test_as_a_node_it_pauses_the_parent_for_approval():

@@ -108,6 +108,9 @@ class Player:
         name = secrets.token_hex(12)
         if task.call:
             return self._graph.runner.call(request, self._handle, task.call, name)
+        if task.history:  # the host keeps the conversation, and sends all of it with each task
+            self._graph.catch_up(THREAD, None)
+            self.database.saver.delete_thread(THREAD)
         blocks: Any = [task.request, *(each.dump() for each in task.attachments)]
         given: Any = {GIVEN: {}} if task.tool else {}
         message = HumanMessage(
