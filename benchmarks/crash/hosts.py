@@ -66,8 +66,9 @@ class Host:
         if status in ("pending", "approved", "rejected"):
             self.world.ask("note", f"stored {status} {action}")
 
-    def verdict(self, args: dict[str, Any]) -> str:
-        self.world.ask("note", f"asked {args['order']}")
+    def verdict(self, args: dict[str, Any], *, resent: bool = False) -> str:
+        if not resent:
+            self.world.ask("note", f"asked {args['order']}")
         if args["order"] == REJECTED:
             return "reject"
         self.world.ask("note", f"approved {args['order']}")
@@ -222,9 +223,14 @@ class NoLedger(Facade):
 
 
 class BareGraph(Facade):
-    """`agent.graph.invoke`, with LangGraph's default durability."""
+    """`agent.graph.invoke`, with LangGraph's default durability.
+
+    LangGraph's state shows an interrupt until its node has ended, even if it has been answered.
+    So a new process invokes the graph to learn what it asks, or else sends its decisions again.
+    """
 
     durability: Any = None
+    has_asked = False  # the last invocation ended in an interrupt
 
     def assemble(self, send: Any, writes: Any) -> None:
         super().assemble(send, writes)
@@ -234,13 +240,17 @@ class BareGraph(Facade):
         graph = self.graph
         state = graph.get_state(self.config)
         given: Any = None
-        if state.interrupts and state.next:
-            asked = state.interrupts[0].value["action_requests"]
-            decisions = [{"type": self.verdict(a["args"]), "action_id": a["id"]} for a in asked]
+        resent, self.has_asked = not self.has_asked, False
+        if state.interrupts and state.next and not (resent and self.scenario.kind == "reconcile"):
+            decisions = [
+                {"type": self.verdict(action["args"], resent=resent), "action_id": action["id"]}
+                for action in state.interrupts[0].value["action_requests"]
+            ]
             given = Command(resume={"decisions": decisions})
         elif not state.tasks:
             given = {"messages": []} if state.values.get("messages") else self.request
         stop = self.stop_of(graph.invoke(given, self.config, durability=self.durability))
+        self.has_asked = stop == Stop.awaiting_approval
         return self.ended(stop)
 
     def stop_of(self, output: dict[str, Any]) -> str:
