@@ -194,15 +194,13 @@ def _record(store: TaskStore, attempt: Attempt, claimed: CallRow, was_unknown: b
         return note_later(store, claimed, later)
     assert raised
     error = classify(raised)
-    cause = Cause(
-        f"Its tool failed: {error.code}." if attempt.began else "Its tool was not entered."
-    )
+    what = f"Its tool failed: {error.code}." if attempt.began else "Its tool was not entered."
     # A refusal speaks for this attempt alone, and not for an earlier one that is in doubt.
     if was_unknown or (attempt.began and not attempt.refused):
-        return conclude(store, claimed, "unknown", cause)
+        return conclude(store, claimed, "unknown", Cause(f"{what} It may have taken effect."))
     final = attempt.began and error.code not in RETRYABLE
     status: State = "not_done" if final else "retry"
-    return conclude(store, claimed, status, cause, error=[error.code, error.message])
+    return conclude(store, claimed, status, Cause(what), error=[error.code, error.message])
 
 
 def note_later(store: TaskStore, claimed: CallRow, later: Later) -> CallRow:
