@@ -151,10 +151,11 @@ def test_an_approved_write_that_one_in_doubt_held_up_runs_when_the_model_asks_ag
 
         return tools
 
-    graph = shop.graph([[A, B], B], writes="ask", around=settling)
+    graph = shop.graph([[A, B], [A, B]], writes="ask", around=settling)
     one = graph.invoke(decide(graph.invoke(ask(), CONFIG)), CONFIG)
-    assert "__interrupt__" not in graph.invoke(decide(one), CONFIG)
-    assert shop.paid == ["A", "B"]
+    state = graph.invoke(decide(one), CONFIG)
+    assert "__interrupt__" not in state and shop.paid == ["A", "B"]
+    assert "already_done" in results(state["messages"])[2]
 
 
 def test_outside_content_makes_a_write_ask_and_a_large_result_comes_whole():

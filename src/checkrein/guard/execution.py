@@ -7,7 +7,7 @@ at again just before its call runs.
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -108,7 +108,8 @@ class Execution:
     step: int
     conversation: Conversation
     detached: bool = False  # the calls run for a decision alone, while their task waits
-    joins: bool = False  # a duplicate of a pending write waits for that write's decision
+    # With it, a duplicate waits for a pending write's decision. It carries out an approved one.
+    join: Callable[[CallRow], Awaitable[CallRow]] | None = None
     sign: Callable[[ToolMessage], ToolMessage] | None = None  # a result, before anyone sees it
     _after_write: bool = False  # an earlier call of this reply was a write
     _held_by: Stopped | None = None  # an earlier call of this reply must be resumed first
@@ -232,6 +233,9 @@ class Execution:
         context, contract = self.context, self.context.contracts.get(verdict.call.tool)
         if isinstance(verdict, Refused):
             raise verdict.error
+        is_duplicate = verdict.intent and verdict.intent.repeat
+        if row and row.status == "approved" and is_duplicate and self.join and not self._held_by:
+            row = await self.join(row)
         if row and row.status == "started":
             row = await await_rival(context, row, contract.timeout if contract else 0)
             verdict = updated(verdict, row)
@@ -256,7 +260,7 @@ class Execution:
             outcome.notes["expired"] = True
         match row.status:
             case "pending" | "waiting" | "paused" | "approved" if is_duplicate:
-                if self.joins and row.status == "pending":
+                if self.join and row.status == "pending":
                     raise still_waiting(row)
                 raise ToolError(
                     "pending", f"The same was asked before. {still_waiting(row).detail}"

@@ -160,11 +160,10 @@ class _Step:
         if self._has_waited or store.task.stop:
             await store.run(store.reopen)
         execution = Execution(
-            self._context, step, NoConversation(), joins=True, sign=self._reply.sign
+            self._context, step, NoConversation(), join=self._join, sign=self._reply.sign
         )
         writes = any(map(execution.may_write, now.verdicts))
         async with _BRANCHES.turn(store.id) if writes else nullcontext():
-            await self._carry_out_joined(now.rows)
             with configured(config):
                 finished = await execution.run(now.verdicts)
         if (stopped := first_stop(finished)) and stopped.stop not in WAITING:
@@ -173,21 +172,18 @@ class _Step:
             await store.run(store.count_time)
         return finished
 
-    async def _carry_out_joined(self, rows: Sequence[CallRow]) -> None:
-        """Run the earlier replies whose actions this one has asked for again, and had approved."""
+    async def _join(self, row: CallRow) -> CallRow:
+        """Run the earlier reply whose approved action this one asks for again. Return its row."""
         context, store = self._context, self._store
-        joined = {row.reply for row in rows if row.status == "approved"}
-        joined.discard((store.id, self._reply.step))
-        if not joined:
-            return
         still = await store.run(calls.open_in, store.database, store.thread)
         for owed in await store.run(direct.owed_replies, store.database, still):
-            if owed[0].reply in joined:
-                task = await store.run(stored_task, context.config, owed[0].task)
+            if owed[0].reply == row.reply:
+                task = await store.run(stored_task, context.config, row.task)
                 own = await store.run(
                     open_context, context.config, context.request, context.handle, task
                 )
                 await direct.carry_out(own, owed, lambda: self._state)
+        return await store.run(calls.get, store.database, row.id) or row
 
     async def _pause(self, now: approval.Standing) -> None:
         held = Held(self._reply.step, now.verdicts, host={"mark": self._reply.mark})
