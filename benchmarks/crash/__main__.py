@@ -101,7 +101,7 @@ def main() -> int:
     parser.add_argument("hosts", nargs="*", metavar="HOST", help=", ".join(get_args(Host)))
     parser.add_argument("--postgres", action="store_true", help="start a server, and store there")
     parser.add_argument("--every", type=int, default=1, help="run only every Nth trial")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="for random times, and which Nth")
     given = parser.parse_args()
     possible = OURS if given.postgres else get_args(Host)
     if unknown := set(given.hosts) - set(possible):
@@ -112,7 +112,7 @@ def main() -> int:
         postgres = stack.enter_context(Servers("postgres")).postgres if given.postgres else None
         for host in hosts:
             for name, trials in rows(host, service, given.seed, postgres):
-                total = report(host, name, trials[:: given.every], service)
+                total = report(host, name, trials[given.seed % given.every :: given.every], service)
                 sound &= host not in OURS or not any(total[failure] for failure in FAILURES)
                 sound &= host != "no-ledger" or given.every > 1 or total["duplicated"] > 0
         if "facade" in hosts and not postgres:

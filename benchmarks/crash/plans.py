@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from benchmarks.crash.child import Ending
@@ -20,9 +20,10 @@ def run_all(trials: Iterable[Trial], service: Service) -> list[Finding]:
         return list(pool.map(partial(run_trial, service=service), trials))
 
 
+@cache
 def undisturbed(scenario: Scenario, service: Service) -> Ending:
     finding = run_trial(Trial(scenario), service)
-    assert finding.endings[0].how == "answered", finding
+    assert finding.endings[0].how == "answered", str(finding)
     return finding.endings[0]
 
 
