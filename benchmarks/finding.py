@@ -1,4 +1,4 @@
-"""Time to find threads and pending actions in a large store, and to prune a thread from it.
+"""Time to find threads and actions in a large store, to write to it, and to prune a thread.
 
 Usage: python benchmarks/finding.py [THREADS] [ADDRESS OF AN EMPTY POSTGRESQL DATABASE]
 
@@ -19,15 +19,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from checkrein import Principal, Storage
+from checkrein import Agent, Principal, Storage, tool
 from checkrein.state.database import is_postgres
+from checkrein.testing import ScriptedModel, call
 
 PAGE = 50
 OLD = 100  # threads that are old enough to be pruned
 BUSY, QUIET = Principal("busy", "large"), Principal("quiet", "small")
 GONE = Principal("gone", "former")  # has many threads, and all of them early
-TASK = "id, thread, opening, turn, stop, ending, updated, owner, tenant, roles, agent, latest"
-WAIT = "id, kind, thread, task, tenant, place, ticket, fingerprint, lasting, status, asked, created"
+STATUSES = {"done": 900, "rejected": 50, "not_done": 49.8, "unknown": 0.2}  # of a task's write
+TENANTS = (..., "large", "small", "former", "none")
 
 
 def owner(number: int, threads: int, chance: random.Random) -> Principal:
@@ -53,31 +54,50 @@ def history(threads: int) -> Iterator[tuple[str, Principal, str, bool]]:
 
 
 def fill(storage: Storage, threads: int) -> None:
-    tasks, waits, now = [], [], time.time()
+    """Each task has one write, and one record in the journal."""
+    tasks, writes, records, owners = [], [], [], {}
+    chance, now = random.Random(0), time.time()
     ending = json.dumps({"answer": "Your order has shipped. " * 8})
-    asked = json.dumps({"tool": "refund", "args": {"order": "A-1"}, "note": "It is large."})
+    body = json.dumps({"args": {"order": "A-1"}, "reason": "It is large."})
     for number, (thread, who, stop, last) in enumerate(history(threads)):
-        task, age = f"{number:032x}", 1e7 * (number % threads < OLD)
-        tasks.append((task, thread, task, "", stop, ending, now - age, *who.columns, "", int(last)))
-        if stop == "awaiting_approval":
-            status, tenant = "open" if last and not age else "withdrawn", who.columns[1]
-            waits.append(
-                (task, "approval", thread, task, tenant, "", task, "", 0, status, asked, now)
-            )
-    insert(storage, f"rein_tasks ({TASK})", tasks)
-    insert(storage, f"rein_waits ({WAIT})", waits)
-    gauges = [(f"reply:{task}:1", thread, '"mark"', 1) for task, thread, *_ in tasks]
-    insert(storage, "rein_gauges", gauges)
+        task, is_old = f"{number:032x}", number % threads < OLD
+        [status] = ["done"] if is_old else chance.choices([*STATUSES], [*STATUSES.values()])
+        if is_old:
+            stop = "answered"
+        elif stop == "awaiting_approval":
+            stop, status = (stop, "pending") if last else ("superseded", "withdrawn")
+        owners[thread], tenant, roles = who.columns
+        both = {"id": task, "thread": thread, "tenant": tenant, "updated": now - 1e7 * is_old}
+        tasks.append(
+            both
+            | {"opening": task, "place": "", "sender": "", "host": "agent", "agent": ""}
+            | {"owner": who.key, "roles": roles, "has_deps": 0, "latest": int(last), "due": 0}
+            | {"stop": stop, "ending": ending}
+        )
+        writes.append(
+            both
+            | {"task": task, "step": 1, "own_task": task, "own_step": 1, "tool": "refund"}
+            | {"effect": "write", "asked": 1, "fingerprint": task, "status": status, "claims": 1}
+            | {"created": now, "body": body}
+        )
+        records.append({"task": task, "step": 0, "kind": "start", "key": "start", "at": now})
+    insert(storage, "rein_threads", [{"id": name, "owner": key} for name, key in owners.items()])
+    insert(storage, "rein_tasks", tasks)
+    insert(storage, "rein_calls", writes)
+    insert(storage, "rein_journal", records)
 
 
-def insert(storage: Storage, into: str, rows: Sequence[Sequence[Any]]) -> None:
+def insert(storage: Storage, table: str, rows: Sequence[dict[str, Any]]) -> None:
+    into, marks = f"{table} ({', '.join(rows[0])})", f"({', '.join('?' * len(rows[0]))})"
     for first in range(0, len(rows), 1000):
         batch = rows[first : first + 1000]
-        values = ", ".join([f"({', '.join('?' * len(rows[0]))})"] * len(batch))
-        storage._database.rows(f"INSERT INTO {into} VALUES {values}", [*itertools.chain(*batch)])
+        values = [value for row in batch for value in row.values()]
+        storage._database.rows(
+            f"INSERT INTO {into} VALUES {', '.join([marks] * len(batch))}", values
+        )
 
 
-def calls(storage: Storage, threads: int) -> Iterator[partial[Any]]:
+def thread_pages(storage: Storage, threads: int) -> Iterator[partial[Any]]:
     owners: list[dict[str, Any]] = [{}, {"principal": BUSY, "tenant": "large"}]
     owners += [{"principal": who} for who in (BUSY, QUIET, GONE, Principal("nobody"))]
     owners += [{"tenant": name} for name in ("large", "small", "former", "none")]
@@ -90,6 +110,26 @@ def calls(storage: Storage, threads: int) -> Iterator[partial[Any]]:
         )
 
 
+def action_pages(storage: Storage, threads: int) -> Iterator[partial[Any]]:
+    statuses = (None, "pending", "done", "unknown", "expired", ["rejected", "withdrawn"])
+    pages = (None, f"{threads * 3 // 2:032x}", f"{threads * 3 - 100:032x}")
+    for status, tenant, after in itertools.product(statuses, TENANTS, pages):
+        yield partial(storage.actions, status=status, tenant=tenant, after=after, limit=PAGE)
+
+
+def agent_on(storage: Storage) -> Agent[Any]:
+    @tool(effect="write")
+    def refund(order: str) -> str:
+        """Pay an order's price back."""
+        return "refunded"
+
+    def reply(messages: Sequence[Any]) -> Any:
+        return "Done." if messages[-1].type == "tool" else call("refund", order="A-1")
+
+    model = ScriptedModel(reply, keep_requests=False)
+    return Agent(model, [refund], writes="allow", storage=storage)
+
+
 def milliseconds(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
@@ -100,21 +140,26 @@ def typical(call: Callable[[], object]) -> float:
     return statistics.median([milliseconds(call) for _ in range(12)][-5:])
 
 
+def report(name: str, pages: Iterator[partial[Any]]) -> None:
+    times = sorted(((typical(page), page.keywords) for page in pages), key=lambda each: each[0])
+    print(f"{name}(): {len(times)} calls, median {times[len(times) // 2][0]:.1f} ms. The slowest:")
+    for took, keywords in times[-3:]:
+        print(f"  {took:.1f} ms {keywords}")
+
+
 def main(threads: int, location: str) -> None:
     with Storage(location) as storage:
         fill(storage, threads)
         if is_postgres(location):
             storage._database.rows("VACUUM ANALYZE")  # as the server does by itself in time
-        times = sorted(
-            ((typical(c), c.keywords) for c in calls(storage, threads)), key=lambda t: t[0]
-        )
-        median = times[len(times) // 2][0]
-        print(f"threads(): {len(times)} calls, median {median:.1f} ms. The slowest:")
-        for took, keywords in times[-3:]:
-            print(f"  {took:.1f} ms {keywords}")
-        for tenant in ("large", "tenant 7", "none"):
-            inbox = partial(storage.pending, tenant=tenant)
-            print(f"pending(tenant={tenant!r}): {len(inbox())} actions, {typical(inbox):.1f} ms")
+        report("threads", thread_pages(storage, threads))
+        report("actions", action_pages(storage, threads))
+        for name, tenant in itertools.product(("pending", "unsettled"), (..., "large", "none")):
+            found = partial(getattr(storage, name), tenant=tenant)
+            print(f"{name}(tenant={tenant!r}): {len(found())} actions, {typical(found):.1f} ms")
+        agent = agent_on(storage)
+        print(f"recover() with nothing to do: {typical(agent.recover):.1f} ms")
+        print(f"a task with one write: {typical(partial(agent.run, 'Refund A-1.')):.1f} ms")
         search = min(milliseconds(partial(storage.prune, timedelta(days=999))) for _ in range(3))
         each = (milliseconds(partial(storage.prune, timedelta(days=30))) - search) / OLD
         print(f"prune(): {search:.0f} ms to search, and {each:.1f} ms for each thread")

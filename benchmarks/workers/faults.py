@@ -72,7 +72,7 @@ def _count(
         threads, actions = storage.threads(), storage.actions()
         unsettled = storage.unsettled()
     [(stored,)] = fleet.sql("SELECT count(*) FROM rein_tasks")
-    again = "SELECT task FROM rein_trace WHERE kind = 'resume' GROUP BY task HAVING count(*) > 1"
+    again = "SELECT task FROM rein_journal WHERE kind = 'resume' GROUP BY task HAVING count(*) > 1"
     answered = {task.id for task in threads if task.stop == "answered"}
     sent = Counter(effect.order for effect in fleet.effects)
     finished = {a.args["order"] for a in actions if a.task_id in answered} & sent.keys()
