@@ -206,7 +206,9 @@ def _listed(
 ) -> list[CallRow]:
     """Take a page for each condition, and merge them. So no page costs more with more rows."""
     tenant = None if page.tenant is ... else tenant_key(page.tenant)
-    filters: dict[str, Any] = {"c.thread = ?": page.thread, "c.tenant = ?": tenant}
+    # Within one thread, the concatenation keeps the planner on the thread's index.
+    of_tenant = "c.tenant = ?" if page.thread is None else "c.tenant || '' = ?"
+    filters: dict[str, Any] = {"c.thread = ?": page.thread, of_tenant: tenant}
     filters |= {"c.tool = ?": page.tool, "c.seq > ?": page.after and _number(database, page.after)}
     filters = {condition: value for condition, value in filters.items() if value is not None}
     cut = f" ORDER BY c.seq LIMIT {page.limit}" if page.limit else ""
