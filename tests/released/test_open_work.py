@@ -234,12 +234,17 @@ def test_a_call_that_is_delivered_again_gets_its_old_result(sample):
         assert (ledger(office), office.effects) == ([(sample.action("call-done"), "done")], [])
 
 
-def test_recovery_runs_an_accepted_task_and_leaves_paused_and_cancelled_ones(sample):
+def test_recovery_runs_accepted_and_approved_work_and_leaves_paused_and_cancelled_tasks(sample):
     with sample.desk("accepted", Office) as office:
         found = {result.thread_id: result.stop for result in office.agent.recover()}
-        assert found == {"accepted": "answered", "killed-in-delegated-write": "outcome_unknown"}
+        assert found == {
+            "accepted": "answered",
+            "approved-in-halt": "answered",
+            "killed-in-delegated-write": "outcome_unknown",
+        }
         [(key, status)] = ledger(office)
-        assert (status, office.effects) == ("done", [("notify", "甲", key)])
+        approved = ("credit", "A-1", closed(sample, "approved-in-halt"))
+        assert (status, sorted(office.effects)) == ("done", [approved, ("notify", "甲", key)])
         assert office.agent.recover() == []
 
 
