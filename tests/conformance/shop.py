@@ -1,0 +1,89 @@
+"""The world in which every scene plays: a shop's tools, its people, and a model to steer."""
+
+import threading
+
+from checkrein import Later, Principal, ToolContext, tool
+from checkrein.testing import ScriptedModel, call
+from checkrein.tools.builtin import ask_user
+
+ANN = Principal("ann", "north", ["customer"])
+BOSS = Principal("bo", "north", ["supervisor"])
+THREAD = "t"
+
+REFUND = call("refund", order="A")
+OTHER_REFUND = call("refund", order="B")
+NOTIFY = call("notify", text="hello")
+LOOKUP = call("lookup", order="A")
+EXPORT = call("export", month="May")
+QUOTE = call("quote", order="A")
+QUESTION = call("ask_user", question="Which order?")
+
+
+class Shop:
+    """It outlasts deployments, as the world outside does.
+
+    Attributes:
+        done: Each effect, in order.
+        keys: The idempotency key of each attempt at a refund.
+        before, after: What the next refunds raise or call, before and after they take effect.
+        replies: What the model says next. When they run out, it answers in words.
+    """
+
+    def __init__(self):
+        self.done, self.keys, self.looked_up, self.deps_seen = [], [], [], []
+        self.before, self.after, self.replies = [], [], []
+        self.entered, self.may_leave = threading.Event(), threading.Event()
+        self.model = ScriptedModel(lambda _: self.replies.pop(0) if self.replies else "Fine.")
+
+    def tools(self, **declared):
+        """Return the tools, with `declared` as the options of `refund`."""
+
+        @tool(effect="write", **declared)
+        def refund(order: str, ctx: ToolContext, amount: int = 10) -> str:
+            """Pay an order's price back."""
+            self.keys.append(ctx.idempotency_key)
+            self.deps_seen.append(ctx.deps)
+            _happen(self.before)
+            self.done.append(f"refund {order}")
+            _happen(self.after)
+            return f"paid {amount}"
+
+        @tool(effect="write")
+        def notify(text: str) -> str:
+            """Send a notice to the customer."""
+            self.done.append(f"notify {text}")
+            return "sent"
+
+        @tool(effect="write")
+        def export(month: str) -> Later:
+            """Start the export of one month's orders."""
+            self.done.append(f"export {month}")
+            return Later("job 7", expires_in=3600)
+
+        @tool(effect="read", outside=False)
+        def lookup(order: str) -> str:
+            """Say where an order is."""
+            self.looked_up.append(order)
+            return "shipped"
+
+        @tool(effect="read", outside=False)
+        def quote(order: str) -> Later:
+            """Ask the carrier what a return would cost."""
+            self.looked_up.append(order)
+            return Later("quote 3", expires_in=3600)
+
+        @tool(effect="read", outside=False)
+        def linger() -> str:
+            """Keep the run going until it is let go."""
+            self.entered.set()
+            assert self.may_leave.wait(30)
+            return "over"
+
+        return [refund, notify, export, lookup, quote, linger, ask_user]
+
+
+def _happen(events):
+    if event := events and events.pop(0):
+        if isinstance(event, Exception):
+            raise event
+        event()
