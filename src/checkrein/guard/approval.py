@@ -260,6 +260,7 @@ async def check_decision(
     )
 
     def redacted() -> tuple[Draft, Cause]:
+        root.store.redact.learn([row.args, verdict.shown])  # the reason may quote them
         record, edited = root.store.draft(entry), decision.type == "edit"
         what = "It was edited and approved." if edited else f"It was {status}."
         said = f"{what} {(record.data or {}).get('reason', '')}".strip()
@@ -347,10 +348,11 @@ def store_rulings(rulings: Sequence[Ruling]) -> None:
 
 def withdraw(config: GuardConfig, asked: CallRow, reason: str) -> None:
     """Store that the user who asked for an action takes it back. It may have been approved."""
-    database, user = config.database, asked.principal
+    database, user, redact = config.database, asked.principal, config.redactor()
+    redact.learn(asked.args)  # the reason may quote them
     decision = Decision(type="reject", action_id=asked.id, message=reason or None)
     entry = Decided(asked.own_step, decision.model_dump(mode="json"), user.id, user, True, True)
-    record = Draft(entry.step, entry.kind, data := entry.data(config.redactor()), entry.raw())
+    record = Draft(entry.step, entry.kind, data := entry.data(redact), entry.raw())
     with database.transaction(durable=True):
         lock_thread(database, asked.thread)
         [row] = calls.named(database, [asked.id])

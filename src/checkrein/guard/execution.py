@@ -426,7 +426,7 @@ class Execution:
         message = shape(verdict, outcome, store, limit, most or limit)
         message = self.sign(message) if self.sign else message
         if context.config.toolbox.sensitive:
-            store.redact.learn(outcome.data)  # all of it, and not only the page shown
+            store.redact.learn([call.args, outcome.data])  # all, and not only the page shown
         entry = Called(
             self.step,
             result=message,
