@@ -7,6 +7,7 @@ from langchain_core.tools import tool as langchain_tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 from support.agents import assert_valid, codes, lookup_tool, results, scripted
+from support.lapses import expire_calls
 
 from checkrein import CheckreinError, Later, NotOwner, Principal, ToolContext, ToolError, tool
 from checkrein.evals import replay
@@ -129,7 +130,7 @@ def test_a_job_can_fail(office, code, status, stop):
 def test_a_write_whose_result_never_came_is_in_doubt_and_not_repeated(office):
     office.agent(EXPORT).run("Export.", thread_id="t")
     agent = office.agent(EXPORT)
-    agent.storage._database.rows("UPDATE rein_calls SET expires = 0")
+    expire_calls(agent.storage)
     with pytest.raises(CheckreinError, match="expired"):
         agent.resume("t", results={office.jobs[0]: "late"})
     assert agent.resume("t").stop == "outcome_unknown"

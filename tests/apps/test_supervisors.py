@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 from langgraph.types import Command
 from support.agents import assert_valid, codes, results, scripted
+from support.lapses import expire_calls
 
 from checkrein import Budget, CheckreinError, Principal, tool
 from checkrein.evals import replay
@@ -149,7 +150,7 @@ def test_an_expired_action_is_not_listed_and_never_runs(location, then):
     if then == "message after another":
         desk.agent("Soon.").run("How long?", **HERS)
     agent = desk.agent(REFUND)
-    agent.storage._database.rows("UPDATE rein_calls SET expires = 0")
+    expire_calls(agent.storage)
     assert desk.inbox() == [] == agent.storage.tasks("t")[0].pending
     with pytest.raises(CheckreinError, match="expired"):
         agent.resume("t", approve=[action.id], approver=BOSS, principal=ANN)

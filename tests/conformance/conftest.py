@@ -1,7 +1,7 @@
 import pytest
+from conformance.hosts import HOSTS
 
 from checkrein import Storage
-from conformance.hosts import HOSTS
 
 
 @pytest.fixture(params=HOSTS)

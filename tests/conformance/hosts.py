@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from conformance.shop import ANN, THREAD, Shop
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -19,7 +20,6 @@ from support.agents import results
 
 from checkrein import Agent, CheckreinError, Guard, tool_node
 from checkrein.testing import ScriptedModel, call
-from conformance.shop import ANN, THREAD, Shop
 
 _WAITS = ("awaiting_approval", "awaiting_result", "outcome_unknown", "halted")
 
@@ -119,7 +119,9 @@ class Host:
 
 
 def _gist(messages):
-    return [each["error"]["code"] if "error" in each else each["data"] for each in results(messages)]
+    return [
+        each["error"]["code"] if "error" in each else each["data"] for each in results(messages)
+    ]
 
 
 class Run(Host):
@@ -249,9 +251,9 @@ class ToolNode(InGraph):
         return node.guard
 
     def deliver(self, results):
-        if self.graph.get_state(self.config).next:
+        if len(self.storage.tasks(THREAD)) == 1:
             self._answer_pause({"results": results})
-        else:
+        else:  # a later message has ended the graph's pause
             super().deliver(results)
 
 
@@ -270,7 +272,9 @@ _CALLS, _IN_USERS_GRAPH = ("agent_call", "guard_call"), ("subgraph", "tool_node"
 #: What a scene may need, and why some hosts do not have it. Every other scene runs on all of them.
 LACKS = {
     "a model": dict.fromkeys(_CALLS, "A task is one call, and no user writes in between."),
-    "a lease": dict.fromkeys(_IN_USERS_GRAPH, "Several agents may share the user's graph's thread."),
+    "a lease": dict.fromkeys(
+        _IN_USERS_GRAPH, "Several agents may share the user's graph's thread."
+    ),
     "its own loop": dict.fromkeys(
         _IN_USERS_GRAPH, "Only the user's graph can give its model another turn."
     ),
@@ -278,6 +282,7 @@ LACKS = {
         "sub_agent": "Each request gets a new sub-agent, which has not seen the earlier ones.",
         "tool_node": "The messages are the user's, and the node cannot rewrite an old result.",
     },
+    "a lasting pause": {"subgraph": "LangGraph drops a paused subgraph's messages at new input."},
 }
 
 

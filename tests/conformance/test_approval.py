@@ -3,16 +3,20 @@
 import time
 
 import pytest
+from conformance.hosts import needs
+from conformance.shop import ANN, BOSS, LOOKUP, NOTIFY, OTHER_REFUND, REFUND, THREAD
 from support.lapses import expire_calls
 
 from checkrein import CheckreinError, NotOwner, Principal
-from conformance.hosts import needs
-from conformance.shop import ANN, BOSS, LOOKUP, NOTIFY, OTHER_REFUND, REFUND, THREAD
 
 SMALLER = {"order": "A", "amount": 4}
 DECISIONS = pytest.mark.parametrize(
     ("kind", "status", "heard"),
-    [("approve", "done", "paid 10"), ("edit", "done", "paid 4"), ("reject", "rejected", "rejected")],
+    [
+        ("approve", "done", "paid 10"),
+        ("edit", "done", "paid 4"),
+        ("reject", "rejected", "rejected"),
+    ],
 )
 
 
@@ -188,7 +192,7 @@ def test_a_late_decision_goes_on_with_the_task_that_asked(host, shop, kind, hear
     assert asking.stop in ("answered", "refused")
 
 
-@needs("a model", "one conversation")
+@needs("a model", "one conversation", "a lasting pause")
 def test_the_next_message_tells_the_model_what_has_become_of_an_action(host, shop):
     [action] = host.ask_approval(REFUND)
     host.chat()

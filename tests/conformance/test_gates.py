@@ -1,11 +1,11 @@
 """What a call must pass before it runs, and what a task may spend."""
 
 import pytest
+from conformance.hosts import needs
+from conformance.shop import BOSS, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, QUOTE, REFUND
 
 from checkrein import Budget, ToolError
 from checkrein.testing import call
-from conformance.hosts import needs
-from conformance.shop import BOSS, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, QUOTE, REFUND
 
 
 def refuse(args):

@@ -1,15 +1,14 @@
 """Writes whose outcome is not known, and the three ways to find out."""
 
-import os
 import signal
 
 import pytest
-from support.forks import exit_code, fork
+from conformance.hosts import needs
+from conformance.shop import BOSS, LOOKUP, NOTIFY, REFUND
+from support.forks import die, exit_code, fork
 from support.lapses import lapse_leases, wrong_clock
 
 from checkrein import CheckreinError, ToolError
-from conformance.hosts import needs
-from conformance.shop import BOSS, LOOKUP, NOTIFY, REFUND, THREAD
 
 
 def in_doubt(host, *replies, took_effect):
@@ -132,14 +131,14 @@ def test_a_write_that_its_tool_refuses_is_not_done_and_needs_no_operator(host, s
 
 def test_a_write_whose_process_died_is_listed_reconciled_and_told_in_the_trace(host, shop):
     def die_while_paying():
-        shop.after = [lambda: os.kill(os.getpid(), signal.SIGKILL)]
+        shop.after = [die]
         host.guard.decide(action.id, approve=True, approver=BOSS)
 
     [action] = host.ask_approval(REFUND, reconcile=lambda key: "found")
     assert exit_code(fork(die_while_paying)) == -signal.SIGKILL
     lapse_leases(host.storage)
     assert [each.id for each in host.storage.unsettled()] == [action.id]
-    host.recover()
+    host.go_on()
     ended = host.storage.action(action.id)
     assert (ended.status, ended.settled_by, shop.keys) == ("done", "reconcile", [])
     trace = host.storage.trace(action.task_id)
@@ -154,7 +153,7 @@ def test_a_workers_wrong_clock_expires_nothing_and_reorders_nothing(host, shop, 
         assert host.guard.decide(action.id, approve=True, approver=BOSS).status == "done"
     host.go_on()
     with wrong_clock(seconds):
-        host.guard.call("notify", NOTIFY["args"], thread_id=THREAD, principal=action.principal)
+        host.ask(NOTIFY)
     first, second = host.storage.actions()
     assert (first.tool, second.tool, host.recover()) == ("refund", "notify", [])
     assert first.created <= first.decided <= second.created < first.created + 600

@@ -2,10 +2,10 @@
 
 import html
 
+from conformance.shop import ANN, BOSS, LOOKUP, REFUND
 from support.lapses import expire_calls
 
 from checkrein.testing import call
-from conformance.shop import ANN, BOSS, LOOKUP, REFUND
 
 
 def story(host, action, *phrases):
@@ -69,4 +69,5 @@ def test_a_story_is_redacted_and_the_action_is_not(host):
 def test_the_reason_for_a_withdrawal_is_redacted_too(host):
     [action] = host.ask_approval(call("refund", order="Kestrel Lane 41"), sensitive=["order"])
     host.guard.withdraw(action.id, principal=ANN, reason="I have left Kestrel Lane 41.")
+    host.go_on()
     assert "Kestrel" not in host.storage.trace(action.task_id).to_text(full=True)

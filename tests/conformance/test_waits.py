@@ -3,11 +3,11 @@
 from datetime import timedelta
 
 import pytest
+from conformance.hosts import needs
+from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, QUESTION, QUOTE, REFUND, THREAD
 from support.lapses import expire_calls
 
 from checkrein import CheckreinError, ThreadBusy, ToolError
-from conformance.hosts import needs
-from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, QUESTION, QUOTE, REFUND, THREAD
 
 AT_ONCE = timedelta(0)
 
@@ -94,8 +94,9 @@ def test_a_job_that_blocks_erasure_can_be_settled(host):
 
 
 @needs("a model")
-def test_a_result_does_not_wake_a_task_that_its_user_has_stopped(host, shop):
-    wait = wait_of(host, QUOTE, NOTIFY)
+@pytest.mark.parametrize("replies", [[QUOTE, NOTIFY], [[QUOTE, NOTIFY]]], ids=["next", "same"])
+def test_a_result_does_not_wake_a_task_that_its_user_has_stopped(host, shop, replies):
+    wait = wait_of(host, *replies)
     host.guard.cancel(THREAD, principal=ANN)
     host.deliver({wait.id: "5 EUR"})
     host.recover()
@@ -108,6 +109,14 @@ def test_stop_leaves_an_action_in_the_inbox_and_its_approval_is_carried_out(host
     host.guard.cancel(THREAD, principal=ANN)
     assert host.guard.decide(action.id, approve=True, approver=BOSS).status == "done"
     assert (host.recover(), shop.done) == ([], ["refund A"])
+
+
+@needs("a model")
+def test_a_supervisors_answer_to_the_pause_does_not_wake_a_stopped_task(host, shop):
+    [action] = host.ask_approval(REFUND, NOTIFY)
+    host.guard.cancel(THREAD, principal=ANN)
+    host.answer(approve=[action.id], approver=BOSS)
+    assert shop.done == ["refund A"]
 
 
 # Halts

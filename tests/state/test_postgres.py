@@ -204,16 +204,14 @@ def test_no_write_runs_while_the_server_is_down_and_the_task_goes_on_afterwards(
 
 
 @real
-def test_a_write_whose_outcome_was_lost_with_the_server_is_not_repeated(server):
+def test_the_outcome_of_a_write_is_stored_once_the_server_is_back(server):
     sent = []
     agent = notifier(server.postgres, sent, on_send=lambda: server.do("crash"))
     with pytest.raises(StorageError):
         agent.run("hello", thread_id="lost")
     bring_back(server)
-    assert agent.resume("lost").stop == "outcome_unknown"
-    [action] = agent.storage.unsettled()
-    agent.storage.settle(action.id, done=True)
-    assert (agent.resume("lost").stop, sent) == ("answered", ["hello"])
+    result = agent.resume("lost")
+    assert (result.stop, result.actions[0].settled_by, sent) == ("answered", None, ["hello"])
 
 
 @real
@@ -237,7 +235,7 @@ def test_a_copy_takes_paused_threads_and_unsettled_actions_along(address, tmp_pa
 
     copied = checkrein("copy", file, address)
     assert copied.returncode == 0, copied.stderr
-    assert "3 thread(s), with 3 task(s) and 2 action(s)" in copied.stderr
+    assert "3 thread(s), with 3 task(s) and 3 action(s)" in copied.stderr
 
     left = notifier(file, sent, writes="ask").resume("paused", approve=[asked.id], principal=ann)
     assert left.stop == "halted" and "copied to PostgreSQL" in left.detail
@@ -268,7 +266,7 @@ def test_a_copy_that_is_refused_changes_neither_side(address, tmp_path):
     for thread in ("mine", "both"):
         notifier(file, []).run("hello", thread_id=thread)
     with closing(open_database(file)) as database:
-        held = lease.Lease(database, "mine")
+        held = lease.Lease(database, "mine").take()
         assert "A run is using 'mine'" in run("copy", file, address).output
         held.release()
     notifier(address, []).run("hello", thread_id="both")

@@ -5,17 +5,20 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.types import Command
 from support.agents import assert_valid, codes, lookup_tool, results, scripted
+from support.lapses import lapse_leases
 from support.notices import notifier
 
 from checkrein import (
     Budget,
     CheckreinError,
+    Guard,
     Limit,
     NotOwner,
     Principal,
@@ -25,19 +28,15 @@ from checkrein import (
     ThreadBusy,
     ToolError,
     tool,
+    tool_node,
 )
-from checkrein.state import gauges, lease, ledger
-from checkrein.state.budget import Stopped, Usage
+from checkrein.state import counters, lease
 from checkrein.state.database import open_database
-from checkrein.state.meter import Meter
-from checkrein.state.tasks import Opening, check_owner, open_task, set_stop
-from checkrein.testing import call
+from checkrein.state.principal import ANONYMOUS
+from checkrein.state.threads import take_thread
+from checkrein.testing import ScriptedModel, call
 
 AWKWARD = "空\0 \uffff0 ? %s %(x)s {now} ' \" \\ \\u0000 😀"
-
-
-def opening(thread):
-    return Opening(thread=thread, name="m", principal=Principal("ann"))
 
 
 def together(count, function):
@@ -48,7 +47,7 @@ def together(count, function):
         barrier.wait()
         try:
             return function(number)
-        except (CheckreinError, Stopped) as error:
+        except CheckreinError as error:
             return error
 
     with ThreadPoolExecutor(count) as pool:
@@ -263,72 +262,84 @@ def test_a_breaker_that_one_worker_opened_stops_the_others(location):
     assert asked == ["a", "b"]
 
 
-# Each claim is one statement. These race them, from a connection each.
+# These race workers, each with a connection of its own.
 
 
 def test_one_of_many_takes_a_free_or_lapsed_lease(databases):
     for name in map(str, range(20)):
         if int(name) % 2:
-            databases[0].rows("INSERT INTO rein_leases VALUES (?, 'dead', {now} - 1)", [name])
-        [held] = winners(together(6, lambda n, name=name: lease.Lease(databases[n], name)))
+            databases[0].rows("INSERT INTO rein_leases VALUES (?, 'dead', {now} - 1, 0)", [name])
+        [held] = winners(together(6, lambda n, name=name: lease.Lease(databases[n], name).take()))
         held.release()
 
 
-def test_one_of_many_starts_an_action_and_one_settles_it(databases):
-    held = lease.Lease(databases[0], "t")
-    for claims in range(20):
-        action = ledger.Action("a", "send", {}, thread_id="t", claims=claims)
-        assert sum(together(6, lambda n, a=action: ledger.claim(databases[n], a, held))) == 1
-        started = ledger.get_action(databases[0], "a")
-        assert (
-            sum(together(6, lambda n, a=started: ledger.conclude(databases[n], a, "not_done"))) == 1
-        )
-    held.release()
+def test_one_of_many_decides_an_action_one_starts_it_and_one_settles_it(location):
+    sent = []
+    workers = [notifier(location, sent, writes="ask", fails=True) for _ in range(6)]
+    [action] = workers[0].call("send", {"text": "hello"}).pending
+    assert len(winners(together(6, lambda n: workers[n].decide(action.id, approve=True)))) == 1
+
+    def settle(n):
+        workers[n].storage.settle(action.id, done=False)
+        return True
+
+    for attempts in range(2, 6):
+        assert len(winners(together(6, settle))) == 1
+        together(6, lambda n: workers[n].resume(action.thread_id))
+        assert sent == ["hello"] * attempts
 
 
-def test_a_holder_that_was_overtaken_stores_no_intent_and_no_stop(databases):
-    old = lease.Lease(databases[0], "t")
-    task = open_task(databases[0], opening("t"))
-    databases[1].rows("UPDATE rein_leases SET expires = 0")
-    new = lease.Lease(databases[1], "t")
-    assert not ledger.claim(databases[0], ledger.Action("a", "send", {}), old)
-    with pytest.raises(ThreadBusy):
-        set_stop(databases[0], task, None, old)
-    old.release()
-    assert lease.holder_of(databases[0], "t")
-    new.release()
+@pytest.mark.parametrize("reply", [call("send", text="late"), "Late."], ids=["write", "answer"])
+def test_a_run_that_was_overtaken_stores_no_write_and_no_stop(location, reply):
+    def freeze(messages):
+        lapse_leases(storage)
+        taken.append(lease.Lease(storage._database, "t"))
+        take_thread(storage._database, taken[0], ANONYMOUS, create=False)
+        return reply
+
+    sent, taken, storage = [], [], Storage(location)
+    with pytest.raises(ThreadBusy, match="taken for dead"):
+        notifier(location, sent).replace(model=ScriptedModel(freeze)).run("hello", thread_id="t")
+    assert (sent, storage.actions(), storage.tasks("t")[0].stop) == ([], [], None)
+    with pytest.raises(ThreadBusy):  # nor has it freed the thread as it left
+        storage.delete("t")
+    taken[0].release()
 
 
-def test_one_of_many_owns_a_new_thread_and_opens_its_task(databases):
-    for name in map(str, range(10)):
+def test_one_of_many_owns_a_new_thread(location):
+    guards = [Guard([lookup_tool()], storage=location) for _ in range(6)]
+    for name in map(str, range(5)):
 
         def own(n, name=name):
-            return check_owner(databases[n], name, Principal(str(n)), claim=True)
+            return guards[n].call(
+                "lookup", {"key": "a"}, thread_id=name, principal=Principal(f"{n}")
+            )
 
-        assert len(winners(together(6, own))) == 1
-        opened = together(6, lambda n, name=name: open_task(databases[n], opening(name)))
-        assert len(set(opened)) == 1
+        outcomes = together(6, own)
+        assert sum(isinstance(each, NotOwner) for each in outcomes) == 5
+        assert len(guards[0].storage.tasks(name)) == 1
 
 
-def test_racing_changes_to_a_gauge_lose_none(databases):
+def test_racing_changes_to_a_counter_lose_none(databases):
     def count(n):
-        return [
-            gauges.change(databases[n], "g", lambda v, _: ((v or 0) + 1,) * 2) for _ in range(20)
-        ]
+        with counters.locked(databases[n], "c") as counter:
+            counter.put("", counter.amount("") + 1)
+            return counter.amount("")
 
-    assert sorted(itertools.chain(*together(6, count))) == [*range(1, 121)]
+    counted = together(6, lambda n: [count(n) for _ in range(20)])
+    assert sorted(itertools.chain(*counted)) == [*range(1, 121)]
 
 
-def test_racing_workers_together_spend_no_more_than_the_budget(databases):
-    task = open_task(databases[0], opening("t"))
-    granted = []
+def test_racing_workers_open_one_task_and_together_spend_no_more_than_its_budget(location):
+    seen = []
+    budget = Budget(attempts=25, calls=100)
+    nodes = [tool_node([lookup_tool(seen)], storage=location, budget=budget) for _ in range(6)]
 
-    def spend(n):
-        meter = Meter(databases[n], task, "t", Budget(attempts=50))
-        with suppress(Stopped):
-            while True:
-                meter.reserve(Usage(attempts=1))
-                granted.append(n)
+    def branch(n):
+        asked = [call("lookup", key=f"{n}-{k}") | {"id": f"{n}-{k}"} for k in range(10)]
+        messages = [HumanMessage("Go.", id="m"), AIMessage("", tool_calls=asked)]
+        return nodes[n].invoke(messages, {"configurable": {"thread_id": "t"}})
 
-    together(6, spend)
-    assert len(granted) == 50
+    assert len(winners(together(6, branch))) == 6
+    [task] = nodes[0].storage.tasks("t")
+    assert len(seen) == task.usage.attempts == 25

@@ -2,6 +2,7 @@
 
 import pytest
 from support.agents import scripted
+from support.lapses import expire_calls
 
 from checkrein import Budget, Later, Principal, tool
 from checkrein.testing import call
@@ -34,10 +35,6 @@ def shows(result, words):
     return both[0]
 
 
-def expire(agent):
-    agent.storage._database.rows("UPDATE rein_calls SET expires = 0")
-
-
 def test_a_wait_is_no_failure_and_its_result_is_marked(agent):
     paused = agent.run("export", thread_id="t", budget=Budget(steps=5))
     assert "? pending" in paused.trace.to_text() and "steps 1 of 5" in paused.trace.to_text()
@@ -50,7 +47,7 @@ def test_an_expiry_is_shown_once_where_the_thread_hears_of_it(agent, task):
     for thread in "ab":
         agent.run(task, thread_id=thread)
     assert not shows(agent.run("Well?", thread_id="b"), "expired")
-    expire(agent)
+    expire_calls(agent.storage)
     resumed = agent.resume("a")
     assert "expired)" in resumed.trace.to_text() and not shows(resumed, "came later")
     assert shows(agent.run("Well?", thread_id="b"), f"S1 {task} expired")
