@@ -24,6 +24,6 @@ def copy(
         counts = copy_storage(old, new)  # type: ignore[arg-type]
     note(
         f"Copied {counts['rein_threads']} thread(s), with {counts['rein_tasks']} task(s) "
-        f"and {counts['rein_actions']} action(s).\n{source} is now halted, so that no thread "
+        f"and {counts['rein_calls']} action(s).\n{source} is now halted, so that no thread "
         "goes on in both places. `checkrein unhalt` lifts that."
     )
