@@ -325,9 +325,14 @@ async def take_answer(context: CallContext, rows: Sequence[CallRow], given: Deci
             )
         rulings.append(await check_decision(root, row, decision, given.approver))
 
+    # Only its own user undoes a Stop. The decided calls run all the same.
+    if stays_stopped := store.task.stop == Stop.cancelled and not context.request.is_own_decision:
+        context.handle.stop()
+
     def keep() -> None:
         with store.event(durable=True):
-            tasks.reopen(store.database, store.id)
+            if not stays_stopped:
+                tasks.reopen(store.database, store.id)
             store_rulings(rulings)
 
     await store.run(keep)

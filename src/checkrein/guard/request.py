@@ -59,6 +59,11 @@ class RunRequest:
     budget: Budget | None = None  # for a task that it opens
     config: RunnableConfig = field(default_factory=RunnableConfig)
 
+    @property
+    def is_own_decision(self) -> bool:
+        """Whether a decision that it brings is the user's own, and not a second person's."""
+        return not self.approver or self.approver.key == self.principal.key
+
 
 class RunHandle:
     """The live side of a run: its lease, its events and its Stop button. For the agent loop.

@@ -161,12 +161,11 @@ class Runner:
             contexts = await self._contexts(request, handle, [row for row, _ in pairs])
             decided = {row.id for row, _ in pairs}
             undecided = {r.task for r in rows if r.status == "pending" and r.id not in decided}
-            is_own = not request.approver or request.approver.key == request.principal.key
             going = [
                 task
                 for task in (context.store.task for context in contexts.values())
                 if (task.latest or task.id not in undecided)
-                and (is_own or task.stop != Stop.cancelled)
+                and (request.is_own_decision or task.stop != Stop.cancelled)
             ]
             going = await self._run(lambda: [*filter(self._can_go_on, going)])
             stays = contexts.keys() - {task.id for task in going}

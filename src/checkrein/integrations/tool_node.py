@@ -7,6 +7,7 @@ decided and done in the storage.
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import count
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from langgraph.types import interrupt
 
-from checkrein.errors import UsageError
+from checkrein.errors import ToolError, UsageError
 from checkrein.guard import approval, direct
 from checkrein.guard.api import Guard, Location
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
@@ -22,7 +23,7 @@ from checkrein.guard.decisions import question, read_decisions
 from checkrein.guard.execution import Execution, Finished, NoConversation, first_stop
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held, read_held
-from checkrein.guard.verdicts import Awaiting, Verdict
+from checkrein.guard.verdicts import Awaiting, Verdict, refused
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.integrations.replies import HostReply, messages_of
 from checkrein.runtime.concurrency import KeyedLock, on_agent_loop, on_thread, run_sync
@@ -31,12 +32,12 @@ from checkrein.runtime.langgraph import answering, configured
 from checkrein.state import calls, journal, tasks
 from checkrein.state.actions import Action, waiting_among
 from checkrein.state.attachments import with_bodies
-from checkrein.state.budget import WAITING, Budget, Stop
+from checkrein.state.budget import WAITING, Budget, Stop, Stopped
 from checkrein.state.calls import CallRow
 from checkrein.state.history import attached
 from checkrein.state.journal import Draft
 from checkrein.state.principal import Principal
-from checkrein.state.records import Ended, Ending
+from checkrein.state.records import CANCELLED, Ended, Ending
 from checkrein.tools.declaration.declare import Target
 from checkrein.tools.toolbox import Writes
 
@@ -111,10 +112,13 @@ class _Step:
     def __init__(self, reply: HostReply, context: CallContext, state: Any) -> None:
         self._reply, self._context, self._store, self._state = reply, context, context.store, state
         self._has_waited = False
+        self._is_cancelled = self._store.task.stop == Stop.cancelled
 
     async def results(self) -> list[ToolMessage]:
         store, step = self._store, self._reply.step
         verdicts, asked, detail = await self._judged(), count(), None
+        if self._is_cancelled:  # a call that has a row gets its verdict back from `standing`
+            verdicts = [*map(_cancelled, verdicts)]
         is_stored = self._has_waited  # the pause that it stands in, if any
         while True:
             now = await store.run(approval.standing, self._context, verdicts, step)
@@ -157,7 +161,7 @@ class _Step:
         store, step, config = self._store, self._reply.step, ensure_config()
         if self._has_waited:  # a tool's own `interrupt()` must not get the answers that were ours
             config["configurable"] = config["configurable"] | await on_thread(answering, ())
-        if self._has_waited or store.task.stop:
+        if (self._has_waited or store.task.stop) and not self._is_cancelled:
             await store.run(store.reopen)
         execution = Execution(
             self._context, step, NoConversation(), joins=True, sign=self._reply.sign
@@ -192,7 +196,7 @@ class _Step:
         held = Held(self._reply.step, now.verdicts, host={"mark": self._reply.mark})
         if now.pending:
             await approval.pause(self._context, held, now.pending)
-        else:
+        elif not self._is_cancelled:
             ended = Ended(held.step, Stop.awaiting_result, Ending("A result is not there yet."))
             await self._store.run(self._store.stop, ended, held.draft())
 
@@ -215,7 +219,8 @@ class _Step:
         store = self._store
         fresh, _ = match_results(rows, results, self._context.config.toolbox)
         with store.event(durable=True):
-            tasks.reopen(store.database, store.id)
+            if not self._is_cancelled:
+                tasks.reopen(store.database, store.id)
             deliver(store.database, fresh)
 
     def _note(self, draft: Draft) -> None:
@@ -230,6 +235,12 @@ class _Step:
         blocks = await store.run(with_bodies, store.database, store.thread, files)
         text = {"type": "text", "text": result.content}
         return result.model_copy(update={"content": [text, *blocks]})
+
+
+def _cancelled(verdict: Verdict) -> Verdict:
+    """Refuse a call of a task that its user has stopped. The node cannot end the graph."""
+    error = ToolError("rejected", "The user has stopped this task. Call no more tools.")
+    return replace(refused(verdict, error), stop=Stopped(Stop.cancelled, CANCELLED))
 
 
 def _needs_decision(now: approval.Standing, task: str) -> bool:
