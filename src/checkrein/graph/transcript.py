@@ -73,11 +73,12 @@ def _visible(
         yield HumanMessage(message.content, id=message.id)
     if not isinstance(message, AIMessage) or _was_sent_back(after):
         return
-    if (message.tool_calls or not failed) and (text := _said(message, after)):
+    if (text := _said(message, after)) and (message.tool_calls or not failed):
         yield AIMessage(text, id=message.id)
     for call in message.tool_calls:
         for row in questions.get(str(call["id"]), ()):
-            yield AIMessage(row.note, id=f"{row.id}:question")
+            if not text.rstrip().endswith(row.note.strip()):  # a model may write it out as well
+                yield AIMessage(row.note, id=f"{row.id}:question")
             if row.status == "done":
                 yield HumanMessage(_as_content(row.result), id=f"{row.id}:answer")
 
