@@ -228,7 +228,9 @@ def settle(
     found = f"Settled as {'done' if done else 'not done'}"
     note(visible(f"{found}: {settled.tool} in thread {settled.thread_id}{who}."))
     what = "To carry it out" if settled.will_retry else "To tell the user"
-    note(f"{what}: checkrein recover --agent FILE.py{_storage_flag(storage)}")
+    has_deps = any(task.has_deps for task in opened.tasks(settled.thread_id))
+    flags = f"--agent FILE.py{' --deps FILE.py' * has_deps}{_storage_flag(storage)}"
+    note(f"{what}: checkrein recover {flags}")
 
 
 def halt(
