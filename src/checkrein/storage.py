@@ -99,6 +99,7 @@ class Storage:
             limit: The size of a page.
             after: The `id` of the last action on the page before.
         """
+        check_settings("actions()", locals(), tool=TEXT | NONE)
         wanted: Any = [status] if isinstance(status, str) else status
         if wanted is not None and (
             not isinstance(wanted, Collection) or {*wanted} - {*get_args(Status)}
