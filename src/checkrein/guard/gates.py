@@ -226,6 +226,8 @@ class Gates:
         self._planned.note_write(key, own)
         if reason and first and key in self._history.task.written:
             reason += " An identical write was already done in this task."
+        elif reason and first:
+            reason += " An identical write comes before it in the same reply."
         return awaiting(ready, reason) if reason else ready
 
     def _earlier(self, ready: Ready, contract: Contract, values: Values) -> CallRow | None:
