@@ -125,7 +125,7 @@ def as_action(row: CallRow) -> Action:
         row.thread,
         row.task,
         reason="Its time ran out." if row.overdue else row.reason,
-        will_retry=row.status == "retry",
+        will_retry=row.status in ("retry", "paused") and not row.overdue,
         **{
             name: getattr(row, name) for name in (*same, "created", "decided", "updated", "expires")
         },
