@@ -28,7 +28,8 @@ from checkrein.runtime.langgraph import configured
 from checkrein.runtime.media import Bodies
 from checkrein.state import tasks
 from checkrein.state.attachments import keep_bodies
-from checkrein.state.budget import Stop
+from checkrein.state.budget import SUSPENDED, Stop
+from checkrein.state.database import Database
 from checkrein.state.history import History, is_said_by_user
 from checkrein.state.journal import Draft
 from checkrein.state.lease import Lease
@@ -40,6 +41,7 @@ from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import lock_thread
 
 _TOLD = "The model had been told what became of its calls."
+_BEHIND = "Another task of this thread has been held up, and goes first. Resume the thread."
 
 
 class GraphRunner:
@@ -148,9 +150,10 @@ class GraphRunner:
             there = tasks.get(database, found.values.get("task", {}).get("id", task.id))
             first = there if there and not there.stop and there.host == "agent" else task
             if first.id == task.id and there and there.id != task.id and _is_opened(found):
-                held = read_held(database, task.id)
-                if not held or not held.verdicts:
-                    end_task(database, task, Stop.superseded, _TOLD, self.config.guard.listener)
+                if ending := _cannot_return(database, task, there):
+                    with database.transaction():
+                        lock_thread(database, request.thread_id, handle.lease)
+                        end_task(database, task, *ending, self.config.guard.listener)
                     return found, None
             if first.agent != task.agent:
                 raise ThreadBusy(
@@ -294,6 +297,15 @@ class GraphRunner:
 
     def messages(self, thread: str) -> list[BaseMessage]:
         return [*self.view(thread)["messages"]]
+
+
+def _cannot_return(database: Database, task: TaskInfo, there: TaskInfo) -> tuple[Stop, str] | None:
+    """Return how an earlier task stops, if the conversation cannot turn to it from `there`."""
+    if not (held := read_held(database, task.id)) or not held.verdicts:
+        return Stop.superseded, _TOLD
+    if there.stop and there.stop in SUSPENDED:
+        return there.stop, _BEHIND
+    return None
 
 
 def _is_opened(found: StateSnapshot) -> bool:

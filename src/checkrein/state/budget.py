@@ -32,14 +32,9 @@ class Stop(StrEnum):
 
 
 WAITING = frozenset({Stop.awaiting_approval, Stop.awaiting_result})
+SUSPENDED = frozenset({Stop.halted, Stop.model_error, Stop.spend_cap})  # until someone resumes it
 # The cause of these lies outside the task, so the same task goes on once it is gone.
-RESUMABLE = WAITING | {
-    Stop.outcome_unknown,
-    Stop.halted,
-    Stop.model_error,
-    Stop.cancelled,
-    Stop.spend_cap,
-}
+RESUMABLE = WAITING | SUSPENDED | {Stop.outcome_unknown, Stop.cancelled}
 
 
 class Stopped(Exception):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from checkrein.errors import UsageError
 from checkrein.state import calls
 from checkrein.state.actions import Action, Wait, pending_among, waiting_among
-from checkrein.state.budget import RESUMABLE, Stop, Usage
+from checkrein.state.budget import RESUMABLE, SUSPENDED, Stop, Usage
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database, marks
 from checkrein.state.principal import ANONYMOUS, Principal
@@ -18,6 +18,7 @@ from checkrein.state.records import Ending, TaskOverrides
 SPENT = tuple(each.name for each in fields(Usage))
 _AT_ONCE = 500  # values in one statement
 _LAST_RECORD = "(SELECT coalesce(max(seq), 0) FROM rein_journal WHERE task = rein_tasks.id)"
+_IS_SUSPENDED = f"stop IN {tuple(sorted(map(str, SUSPENDED)))}"
 
 # Who goes on with a task: an agent's runner, a guard with no model, or the user's own graph.
 Host = Literal["agent", "call", "graph"]
@@ -182,16 +183,15 @@ def with_calls(database: Database, tasks: Sequence[TaskInfo]) -> list[TaskInfo]:
 
 def idle_threads(database: Database, seconds: float, thread: str | None = None) -> list[str]:
     """Return the threads in which nothing has happened for so long, and nothing is unfinished."""
-    paused = [str(each) for each in (Stop.halted, Stop.model_error, Stop.spend_cap)]
     one = [] if thread is None else [thread]
     rows = database.rows(
         f"SELECT thread FROM rein_tasks AS t {'WHERE thread = ?' if one else ''} GROUP BY thread "
         "HAVING max(updated) <= {now} - ? AND max(CASE WHEN parent IS NULL AND host <> 'graph' "
-        f"AND due = 1 OR latest = 1 AND stop IN ({marks(paused)}) THEN 1 ELSE 0 END) = 0 "
+        f"AND due = 1 OR latest = 1 AND {_IS_SUSPENDED} THEN 1 ELSE 0 END) = 0 "
         "AND NOT EXISTS (SELECT 1 FROM rein_calls AS c WHERE c.thread = t.thread "
         f"AND c.status IN {calls.OPEN} AND (c.status <> 'retry' OR c.decided IS NOT NULL) "
         f"AND (NOT {calls.OVERDUE} OR c.status = 'waiting' AND c.effect = 'write'))",
-        (*one, seconds, *paused),
+        (*one, seconds),
     )
     return [found for (found,) in rows]
 
@@ -208,7 +208,7 @@ def create(database: Database, new: NewTask, task_id: str | None = None) -> Task
     if new.overrides != TaskOverrides():
         values["overrides"] = json.dumps(new.overrides.dump())
     if latest:
-        _clear_latest(database, new.thread)
+        _clear_latest(database, new.thread, by_message=new.host != "call")
     [(updated,)] = database.rows(
         f"INSERT INTO rein_tasks ({', '.join(values)}, updated) "
         f"VALUES ({marks([*values])}, {{now}}) RETURNING updated",
@@ -218,9 +218,17 @@ def create(database: Database, new: NewTask, task_id: str | None = None) -> Task
     return TaskInfo(*begun, overrides=new.overrides, unsaved=unsaved, **plain)
 
 
-def _clear_latest(database: Database, thread: str) -> None:
-    # The sum keeps the planner on the thread's index.
-    database.rows("UPDATE rein_tasks SET latest = 0 WHERE thread = ? AND latest + 0 = 1", (thread,))
+def _clear_latest(database: Database, thread: str, *, by_message: bool = False) -> None:
+    """Only its thread's latest task is listed and resumed, so a suspended one becomes due.
+
+    That is not so for a conversation in which the user has written again.
+    """
+    is_wanted = _IS_SUSPENDED + (" AND host = 'call'" if by_message else "")
+    database.rows(
+        f"UPDATE rein_tasks SET latest = 0, due = CASE WHEN {is_wanted} THEN 1 ELSE due END "
+        "WHERE thread = ? AND latest + 0 = 1",  # the sum keeps the planner on the thread's index
+        (thread,),
+    )
 
 
 def make_latest(database: Database, task: TaskInfo) -> None:
@@ -259,9 +267,12 @@ def mark_saved(database: Database, tasks: Sequence[str]) -> None:
 
 
 def set_stop(database: Database, task: str, stop: Stop, ending: Ending, *, due: bool) -> None:
+    """Store a task's stop. One that is suspended stays due, unless it is its thread's latest."""
+    stays_due = "1 - latest" if stop in SUSPENDED else int(due)
     database.rows(
-        "UPDATE rein_tasks SET stop = ?, ending = ?, due = ?, updated = {now} WHERE id = ?",
-        (str(stop), json.dumps(vars(ending)), int(due), task),
+        f"UPDATE rein_tasks SET stop = ?, ending = ?, due = {stays_due}, updated = {{now}} "
+        "WHERE id = ?",
+        (str(stop), json.dumps(vars(ending)), task),
     )
 
 
