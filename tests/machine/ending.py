@@ -2,7 +2,7 @@
 
 from checkrein.evals import replay
 from machine.checks import PAUSES, View
-from machine.moves import Decide, Deliver, Recover, Resume, Settle, Unhalt
+from machine.moves import Decide, Deliver, Recover, Resume, Say, Settle, Unhalt
 from machine.world import DEPS
 
 MOST_STEPS = 150
@@ -19,9 +19,15 @@ def finish(scene):
     seen = View(scene)
     left = [*seen.unfinished_actions(), *seen.unfinished_tasks()]
     assert not left, f"It never finishes: {left[0]}"
-    for thread in {*scene.threads()} - scene.redeployed if scene.replays else ():
-        replay(scene.worker(0).agent, thread, deps=DEPS).check()
-        scene.tally["replays"] += 1
+    for thread in scene.threads():
+        scene.step(Say([], thread))  # the model then checks all of the thread's messages
+        assert scene.storage.tasks(thread)[-1].stop == "answered"
+
+
+def replay_all(scene):
+    """Replay each thread that has run under today's release only."""
+    threads = [thread for thread in scene.threads() if thread not in scene.redeployed]
+    return [replay(scene.worker(0).agent, thread, deps=DEPS) for thread in threads]
 
 
 def _next_move(scene):

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from machine.ending import finish
+from machine.ending import finish, replay_all
 from machine.faults import Crash, Meanwhile, Outage
 from machine.moves import MOVES, mostly
 from machine.scene import WORKERS, Scene
@@ -48,15 +48,15 @@ def sqlite_file():
 class Machine(RuleBasedStateMachine):
     """No draw depends on the state, so the steps that it prints mean the same in a `Scene`."""
 
-    def __init__(self, new_location, tally, replays):
+    def __init__(self, new_location, tally, must_replay):
         super().__init__()
-        self._new_location, self._options = new_location, {"tally": tally, "replays": replays}
+        self._new_location, self._tally, self._must_replay = new_location, tally, must_replay
         self._stack, self._is_sound = ExitStack(), False
 
     @initialize(writes=mostly("allow", "ask"))
     def start(self, writes):
         location = self._stack.enter_context(self._new_location())
-        self.scene = self._stack.enter_context(Scene(location, writes, **self._options))
+        self.scene = self._stack.enter_context(Scene(location, writes, self._tally))
         self.scene.tally["examples"] += 1
 
     @rule(move=moves, fault=faults, worker=st.integers(0, WORKERS - 1))
@@ -69,10 +69,18 @@ class Machine(RuleBasedStateMachine):
         with self._stack:
             if self._is_sound:
                 finish(self.scene)
+                for replayed in replay_all(self.scene):
+                    self._tally["replayed" if replayed else "diverged"] += 1
+                    if self._must_replay:
+                        replayed.check()
 
 
-def explore(examples, number, *, steps=30, new_location=sqlite_file, shrink=True, replays=True):
-    """Run the machine from the seed `number`. Raise what it finds, or return what it has done."""
+def explore(examples, number, *, steps=30, new_location=sqlite_file, shrink=True, must_replay=False):
+    """Run the machine from the seed `number`. Raise what it finds, or return what it has done.
+
+    A thread whose replay diverges is counted, so that it hides no other fault. With `must_replay`
+    it is raised, and so shrunk.
+    """
     tally = Counter()
     chosen = settings(
         max_examples=examples,
@@ -83,6 +91,6 @@ def explore(examples, number, *, steps=30, new_location=sqlite_file, shrink=True
         suppress_health_check=[*HealthCheck],
         phases=[Phase.generate, *[Phase.shrink] * shrink],
     )
-    make = seed(number)(lambda: Machine(new_location, tally, replays))
+    make = seed(number)(lambda: Machine(new_location, tally, must_replay))
     run_state_machine_as_test(make, settings=chosen)
     return tally

@@ -39,9 +39,9 @@ class Request:
 
 
 class Scene(ExitStack):
-    def __init__(self, location, writes="allow", tally=None, replays=True):
+    def __init__(self, location, writes="allow", tally=None):
         super().__init__()
-        self.location, self.release, self.replays = location, Release(1, writes), replays
+        self.location, self.release = location, Release(1, writes)
         self.tally = Counter() if tally is None else tally
         self.world, self.clock = World(), Clock()
         self.requests: list[Request] = []
