@@ -4,7 +4,7 @@ The gates ask when a write is proposed, so that nobody approves it twice. The tr
 claims the write asks again, since other agents and processes may have written in between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ class Proposal:
     repeatable: bool = False  # its tool may run twice with the same arguments
     meant_again: bool = False  # the model knows of an identical write, and asks all the same
     unheard: str | None = None  # an identical write whose outcome the model has not been told
+    overtaking: Collection[str] = ()  # writes that other tasks have done since this one opened
 
 
 def find_duplicate(proposal: Proposal, earlier: Sequence[CallRow]) -> CallRow | None:
@@ -56,6 +57,6 @@ def _is_done_unnoticed(proposal: Proposal, row: CallRow) -> bool:
     """A model that does not know of a finished write cannot mean a second one."""
     if row.status != "done":
         return False
-    in_this_task = row.task == proposal.row.task
+    is_recent = row.task == proposal.row.task or row.id in proposal.overtaking
     wanted_twice = proposal.repeatable or proposal.meant_again
-    return row.id == proposal.unheard or (in_this_task and not wanted_twice)
+    return row.id == proposal.unheard or (is_recent and not wanted_twice)

@@ -245,6 +245,7 @@ class Gates:
             repeatable=contract.repeatable,
             meant_again=ready.intent.again,
             unheard=self._history.unheard.get(new.fingerprint),
+            overtaking=calls.overtaking(self._context.store.database, new, rows),
         )
         return next((r for r in rows if r.id == new.id), None) or find_duplicate(proposal, rows)
 

@@ -200,6 +200,19 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
     return select(database, where, row.id, row.thread, row.fingerprint, row.thread, row.tool)
 
 
+def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:
+    """Return those of `others` that were done for other tasks after a model took up `row`'s."""
+    query = """SELECT 1 FROM rein_journal WHERE task = ? AND kind = 'action' AND data LIKE ?
+        AND seq > (SELECT j.seq FROM rein_journal AS j JOIN rein_tasks AS t ON t.id = j.task
+            WHERE j.task = ? AND j.key = 'start' AND t.host = 'agent') LIMIT 1"""
+    return [
+        other.id
+        for other in others
+        if other.status == "done" and other.task != row.task
+        if database.rows(query, (other.task, f"%{other.id}%", row.task))
+    ]
+
+
 def was_followed(database: Database, row: CallRow) -> bool:
     """Return whether a different write of the thread has, or may have, taken effect after this."""
     return bool(
