@@ -10,12 +10,14 @@ from checkrein.events import OutputT
 from checkrein.state import calls
 from checkrein.state.actions import Action, Wait, as_action, in_ledger, pending_among, waiting_among
 from checkrein.state.attachments import with_bodies
-from checkrein.state.budget import Stop, Usage
+from checkrein.state.budget import WAITING, Stop, Usage
 from checkrein.state.database import Database
 from checkrein.state.history import receipt
 from checkrein.state.results import whole_result
 from checkrein.state.tasks import TaskInfo
 from checkrein.trace.records import Trace, load_trace
+
+_WAIT_IS_OVER = "Its wait is over. Continue it with the agent or the graph in which it paused."
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ def load_result(
         stop=task.stop,
         answer=ending.get("answer"),
         output=output_type(output) if output is not None and output_type else output,
-        detail=ending.get("detail"),
+        detail=_WAIT_IS_OVER if task.due and task.stop in WAITING else ending.get("detail"),
         summary=ending.get("summary"),
         unverified=ending.get("unverified", False),
         sources=[source for source in cited.values() if source],

@@ -7,7 +7,7 @@ from types import EllipsisType
 from typing import Any, Self, get_args
 
 from checkrein.errors import ThreadBusy, UsageError
-from checkrein.runtime.settings import COUNT, NONE, TEXT, check_settings, instance_of
+from checkrein.runtime.settings import COUNT, FLAG, NONE, TEXT, Kind, check_settings, instance_of
 from checkrein.state import actions, calls, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
@@ -21,6 +21,7 @@ from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
 
 Tenant = str | EllipsisType | None
+_TENANT = Kind("a principal's tenant", lambda value: not isinstance(value, Principal))
 
 
 class Storage:
@@ -99,7 +100,6 @@ class Storage:
             limit: The size of a page.
             after: The `id` of the last action on the page before.
         """
-        check_settings("actions()", locals(), tool=TEXT | NONE)
         wanted: Any = [status] if isinstance(status, str) else status
         if wanted is not None and (
             not isinstance(wanted, Collection) or {*wanted} - {*get_args(Status)}
@@ -122,7 +122,7 @@ class Storage:
 
     def waiting(self, *, tenant: Tenant = ...) -> list[Wait]:
         """Return the calls that wait for a result, oldest first."""
-        return actions.list_waiting(self._database, Listing(tenant=tenant))
+        return actions.list_waiting(self._database, _listing("waiting()", tenant=tenant))
 
     def unsettled(
         self, *, tenant: Tenant = ..., limit: int | None = None, after: str | None = None
@@ -143,7 +143,7 @@ class Storage:
         *,
         done: bool,
         result: Any = None,
-        by: str | None = None,
+        by: str | Principal | None = None,
         retry: bool = True,
     ) -> None:
         """Record whether a write took effect, when that is unknown or its job never reported.
@@ -158,18 +158,22 @@ class Storage:
             retry: Whether `resume` or `recover` is to carry out a write that was not done.
                 `False` ends it for good.
         """
-        for name, value in {"done": done, "retry": retry}.items():
-            if not isinstance(value, bool):
-                raise UsageError(f"{name} is True or False, not {value!r}.")
+        check_settings(
+            "settle()", locals(), action_id=TEXT, by=TEXT | instance_of(Principal) | NONE
+        )
+        check_settings("settle()", locals(), done=FLAG, retry=FLAG)
         status: calls.State = "done" if done else "retry" if retry else "not_done"
-        settle(self._database, action_id, status, plain(result), by, announce)
+        name = by.id if isinstance(by, Principal) else by
+        settle(self._database, action_id, status, plain(result), name, announce)
 
     def halt(self, tool: str | None = None, *, reason: str = "") -> None:
         """Stop all work, or one tool, in every process on this storage before its next call."""
+        check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT)
         halts.halt(self._database, tool or halts.EVERYTHING, reason)
 
     def unhalt(self, tool: str | None = None) -> None:
         """Lift the halt of all work, or of one tool."""
+        check_settings("unhalt()", locals(), tool=TEXT | NONE)
         halts.unhalt(self._database, tool or halts.EVERYTHING)
 
     def halts(self) -> dict[str, str]:
@@ -185,6 +189,7 @@ class Storage:
 
     def prune(self, older_than: timedelta) -> list[str]:
         """Erase idle threads, except those with an unfinished task or action. Return their ids."""
+        check_settings("prune()", locals(), older_than=instance_of(timedelta))
         seconds, erased = older_than.total_seconds(), []
         for thread in tasks.idle_threads(self._database, seconds):
             try:
@@ -220,5 +225,7 @@ class Storage:
 
 
 def _listing(owner: str, **given: Any) -> Listing:
-    check_settings(owner, given, limit=COUNT | NONE, after=TEXT | NONE)
-    return Listing(**given)
+    page = Listing(**given)
+    kinds = {"tenant": _TENANT, "tool": TEXT | NONE, "limit": COUNT | NONE, "after": TEXT | NONE}
+    check_settings(owner, vars(page), **kinds)
+    return page

@@ -173,3 +173,19 @@ def test_actions_are_listed_a_page_at_a_time():
     more = invoke(*listing).stderr.rpartition("add: ")[2].split()
     assert [row["id"] for row in (*as_json(*listing), *as_json(*listing, *more))] == ids
     assert as_json("actions", "--status", "pending", "--tenant", "south") == []
+
+
+def test_a_deps_function_that_raises_is_named_and_fails_the_command(unknown):
+    Path("broken.py").write_text("def deps(principal):\n    raise OSError('no bank')")
+    invoke("settle", unknown, "--not-done")
+    ran = invoke("recover", *AGENT, "--deps", "broken.py")
+    assert (ran.exit_code, paid()) == (1, "")
+    assert "no bank" in ran.stderr
+    assert (invoke("recover", *AGENT, *DEPS).exit_code, paid()) == (0, "A")
+
+
+def test_decide_names_the_flag_for_the_approvers_role():
+    [action] = say("Refund A")
+    ran = invoke("decide", action, "--approve", *AGENT, *DEPS)
+    assert (ran.exit_code, paid()) == (2, "")
+    assert "--approver-role boss" in ran.stderr

@@ -1,6 +1,7 @@
 """From the question to a person until the write is made, or is known never to be."""
 
 import time
+from datetime import timedelta
 
 import pytest
 from conformance.hosts import needs
@@ -239,8 +240,9 @@ def test_one_action_of_a_reply_is_paid_though_the_other_is_rejected(host, shop):
 
 
 @needs("a model")
-def test_a_message_between_two_approvals_undoes_neither_and_splits_no_reply(host, shop):
-    first, second = host.ask_approval([NOTIFY, REFUND, OTHER_REFUND])
+@pytest.mark.parametrize("asked", [{}, {"approvers": (), "approval": True}], ids=["boss", "user"])
+def test_a_message_between_two_approvals_undoes_neither_and_splits_no_reply(host, shop, asked):
+    first, second = host.ask_approval([NOTIFY, REFUND, OTHER_REFUND], **asked)
     by_its_id(host, first)
     host.ask(LOOKUP)
     assert (host.status(first), host.storage.pending(), shop.done) == ("approved", [second], [])
@@ -330,3 +332,60 @@ def test_recover_without_the_tasks_deps_loses_no_approval(host, shop):
     assert host.status(action) == "approved"
     host.guard.recover(deps_for=lambda who: {ANN: bank}[who])
     assert (shop.done, shop.deps_seen) == (["refund A"], [bank])
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("hook", ["authorize", "rule"])
+def test_a_check_that_fails_with_an_error_returns_an_approved_write_to_the_inbox(
+    host, shop, decide, hook
+):
+    faults = []
+
+    def check():
+        if faults:
+            raise faults.pop()
+        return True
+
+    hooks = {"authorize": lambda principal, args: check(), "rule": lambda args: check()}
+    [action] = host.ask_approval(REFUND, **{hook: hooks[hook]})
+    faults.append(ConnectionError())
+    decide(host, action)
+    [again] = host.storage.pending()
+    assert (again.id, shop.done, host.held_by) == (action.id, [], "awaiting_approval")
+    assert "failed with an error" in again.reason
+    decide(host, again)
+    assert (host.status(action), shop.done) == ("done", ["refund A"])
+
+
+def test_a_guard_that_may_not_write_takes_no_approval(host, shop):
+    [action] = host.ask_approval(REFUND)
+    host.deploy({"approvers": ["supervisor"]}, writes="off")
+    with pytest.raises(CheckreinError, match="nothing was changed"):
+        by_its_id(host, action)
+    assert (host.storage.pending(), shop.done) == ([action], [])
+
+
+def test_an_action_keeps_the_reason_for_its_approval(host):
+    [action] = host.ask_approval(REFUND)
+    done = host.guard.decide(action.id, approve=True, approver=BOSS, reason="盖子坏了")
+    assert (done.status, done.reason) == ("done", "盖子坏了")
+    with pytest.raises(CheckreinError, match="It is done, and was decided by bo"):
+        by_its_id(host, action)
+
+
+@needs("a model", "its own loop", "one conversation")
+def test_a_late_result_is_not_counted_as_a_repeated_request(host, shop):
+    [action] = host.ask_approval(REFUND, REFUND)
+    host.chat()
+    by_its_id(host, action)
+    host.go_on()
+    assert (host.held_by, shop.done) == ("awaiting_approval", ["refund A"])
+
+
+def test_pruning_keeps_a_task_that_has_not_heard_of_its_decision(host, shop):
+    [action] = host.ask_approval(REFUND)
+    by_its_id(host, action)
+    if host.held_by:
+        assert host.storage.prune(timedelta(0)) == []
+    host.go_on()
+    assert (host.heard(), host.storage.pending(), shop.done) == (["paid 10"], [], ["refund A"])

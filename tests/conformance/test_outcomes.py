@@ -157,3 +157,24 @@ def test_a_workers_wrong_clock_expires_nothing_and_reorders_nothing(host, shop, 
     first, second = host.storage.actions()
     assert (first.tool, second.tool, host.recover()) == ("refund", "notify", [])
     assert first.created <= first.decided <= second.created < first.created + 600
+
+
+@needs("a model", "one conversation", "its own loop")
+@pytest.mark.parametrize(
+    ("first", "then", "heard"),
+    [
+        ({"done": False, "retry": False}, {"done": True, "result": "seen"}, "seen"),
+        ({"done": True, "result": "seen"}, {"done": False, "retry": False}, "rejected"),
+        ({"done": True, "result": "seen"}, {"done": False}, "paid 10"),
+    ],
+)
+@pytest.mark.parametrize("told_by", ["go_on", "chat"])
+def test_the_model_hears_of_a_corrected_settlement(host, first, then, heard, told_by):
+    action = in_doubt(host, took_effect=False)
+    host.storage.settle(action.id, **first, by=BOSS)
+    getattr(host, told_by)()
+    host.chat()
+    host.storage.settle(action.id, **then)
+    host.recover()
+    host.chat()
+    assert host.heard() == [heard]

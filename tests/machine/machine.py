@@ -75,7 +75,9 @@ class Machine(RuleBasedStateMachine):
                         replayed.check()
 
 
-def explore(examples, number, *, steps=30, new_location=sqlite_file, shrink=True, must_replay=False):
+def explore(
+    examples, number, *, steps=30, new_location=sqlite_file, shrink=True, must_replay=False
+):
     """Run the machine from the seed `number`. Raise what it finds, or return what it has done.
 
     A thread whose replay diverges is counted, so that it hides no other fault. With `must_replay`

@@ -43,8 +43,11 @@ def import_deps(reference: str | None) -> DepsFor | None:
         raise UsageError(f"--deps names a function of the principal, and {reference} is not one.")
 
     def deps_for(principal: Principal) -> Any:
-        made = found(principal)
-        return Started(made, tool_loop()).future.result() if inspect.iscoroutine(made) else made
+        try:
+            made = found(principal)
+            return Started(made, tool_loop()).future.result() if inspect.iscoroutine(made) else made
+        except Exception as error:
+            raise UsageError(f"--deps {reference} raised {error!r}.") from error
 
     return deps_for
 

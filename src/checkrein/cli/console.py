@@ -73,6 +73,22 @@ class _Brief(logging.Handler):
 
 
 @contextlib.contextmanager
+def errors_logged() -> Iterator[list[logging.LogRecord]]:
+    """Collect the errors that checkrein itself logs, where it goes on and does not raise."""
+    log, errors = logging.getLogger("checkrein"), list[logging.LogRecord]()
+
+    def collect(record: logging.LogRecord) -> bool:
+        errors.extend([record] * (record.levelno >= logging.ERROR))
+        return True
+
+    log.addFilter(collect)
+    try:
+        yield errors
+    finally:
+        log.removeFilter(collect)
+
+
+@contextlib.contextmanager
 def _brief_warnings() -> Iterator[None]:
     log, handler = logging.getLogger("checkrein"), _Brief(logging.WARNING)
     log.addHandler(handler)

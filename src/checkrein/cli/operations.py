@@ -134,7 +134,7 @@ def _clock(at: float) -> str:
 
 
 def actions(
-    thread: Annotated[str | None, typer.Option(help="List every write of this thread.")] = None,
+    thread: Annotated[str | None, typer.Option(help="List this thread's ledger.")] = None,
     storage: flag.Location = None,
     as_json: flag.AsJson = False,
     status: Annotated[list[str] | None, typer.Option(help="List those with this status.")] = None,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from checkrein.cli import options as flag
-from checkrein.cli.console import note, output_diverted, say_json, say_table
+from checkrein.cli.console import errors_logged, note, output_diverted, say_json, say_table
 from checkrein.cli.keyboard import message
 from checkrein.errors import ThreadBusy, ToolError, UsageError
 from checkrein.state.principal import Principal
@@ -124,6 +124,11 @@ def decide(
         who = (
             Principal(name or "", asked.principal.tenant, approver_role) if approver_role else name
         )
+        if asked.status == "pending" and asked.approvers and not approver_role:
+            raise UsageError(
+                f"Action {asked.id} needs a second person, so nothing was changed. "
+                f"Add: --approver NAME --approver-role {min(asked.approvers)}"
+            )
         deps = deps_for and deps_for(asked.principal)
         now = agent.decide(action, approve=approve, approver=who, reason=reason, deps=deps)
     if as_json:
@@ -148,14 +153,15 @@ def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
         agent = build_agent(flags)
         for task in agent._runner.unfinished():
             check_flags(agent, task.thread_id, flags)
-        results = agent.recover(deps_for=import_deps(flags.deps))
+        with errors_logged() as failures:
+            results = agent.recover(deps_for=import_deps(flags.deps))
     if as_json:
         say_json([*map(described, results)])
     elif results:
         say_table(["THREAD", "STOP"], [[each.thread_id, each.stop] for each in results])
     else:
         note("No task was recovered.")
-    raise typer.Exit(0 if all(each.stop == "answered" for each in results) else 1)
+    raise typer.Exit(1 if failures or any(each.stop != "answered" for each in results) else 0)
 
 
 @flag.with_flags

@@ -27,6 +27,7 @@ from checkrein.guard.request import (
 from checkrein.guard.runner import DepsFor, Runner
 from checkrein.result import Result
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.runtime.settings import NONE, check_settings, function_of
 from checkrein.state.actions import Action
 from checkrein.state.budget import Budget
 from checkrein.state.principal import ANONYMOUS, Principal
@@ -243,6 +244,7 @@ class Operations(Generic[OutputT]):
     def _recover(
         self, deps: Any, deps_for: DepsFor | None, idle_for: float
     ) -> Work[list[Result[Any]]]:
+        check_settings("recover", locals(), deps_for=function_of("principal") | NONE)
         making = deps_for or (None if deps is None else lambda _: deps)
         return lambda handle: self._runner.recover(making, idle_for, handle.loop)
 

@@ -169,6 +169,7 @@ def _store_unrun(
         approvers=sorted(contract.approvers) if contract else (),
         approver=None,
         approved_as=None,
+        remark=None,
     )
 
 
@@ -203,17 +204,22 @@ def match_decisions(rows: Sequence[CallRow], given: Decisions) -> list[tuple[Cal
         if row and (row.overdue or row.status == "expired"):
             raise has_expired(row)
         if not row or row.status != "pending":
-            raise not_awaiting(decision.action_id, [r.id for r in rows if r.status == "pending"])
+            others = [each.id for each in rows if each.status == "pending"]
+            raise not_awaiting(decision.action_id, row, others)
         pairs.append((row, decision))
     return pairs
 
 
-def not_awaiting(action: str, others: Sequence[str] = ()) -> UsageError:
+def not_awaiting(action: str, row: CallRow | None, others: Sequence[str] = ()) -> UsageError:
+    by = f", and was decided by {row.approver}" if row and row.approver else ""
+    now = f" It is {status_of(row)}{by}." if row else ""
     if not others:
-        return UsageError(f"Action {action[:64]!r} awaits no decision, so nothing was changed.")
+        return UsageError(
+            f"Action {action[:64]!r} awaits no decision, so nothing was changed.{now}"
+        )
     return UsageError(
         f"Action {action[:64]!r} is not awaiting a decision, or is decided twice, "
-        f"so nothing was changed. Pending: {', '.join(others)}."
+        f"so nothing was changed.{now} Pending: {', '.join(others)}."
     )
 
 
@@ -239,6 +245,11 @@ async def check_decision(
                 f"This agent has no tool {row.tool}, so nothing was changed. "
                 "Decide with the agent that paused, or reject the action."
             )
+        if row.effect == "write" and context.config.writes == "off":
+            raise UsageError(
+                "This agent's writes are off, so nothing was changed. "
+                "Decide with one that may write, or reject the action."
+            )
         check_deps(root.store.task, root.request)
         if decision.type == "edit":
             verdict = await _edited(verdict, row, decision.edited_action, contract, context)
@@ -246,7 +257,10 @@ async def check_decision(
     verdict = Ready(
         **findings(verdict, intent=intent, gates=verdict.gates | {"approve": decision.type})
     )
-    changes: dict[str, Any] = {"approver": name, "reason": decision.message or None}
+    changes: dict[str, Any] = {
+        "approver": name,
+        "reason" if rejects else "remark": decision.message or None,
+    }
     status: State = "withdrawn" if withdraws else "rejected" if rejects else "approved"
     if rejects:
         who = "The user withdrew this." if withdraws else "A person rejected this."
@@ -344,7 +358,7 @@ def store_rulings(rulings: Sequence[Ruling]) -> None:
         config = each.context.config
         row = calls.get(config.database, each.row.id)
         if not row or row.overdue or (row.status, row.verdict) != ("pending", each.row.verdict):
-            raise not_awaiting(each.row.id)
+            raise not_awaiting(each.row.id, row)
         journal.append(config.database, row.own_task, each.record, config.listener)
         calls.move(config.database, row, each.status, each.cause, decision=True, **each.changes)
         if each.status == "withdrawn":
@@ -362,7 +376,10 @@ def withdraw(config: GuardConfig, asked: CallRow, reason: str) -> None:
         lock_thread(database, asked.thread)
         [row] = calls.named(database, [asked.id])
         if row.overdue or row.status not in ("pending", "approved"):
-            raise UsageError(f"Action {row.id} is {status_of(row)}, so nothing was changed.")
+            raise UsageError(
+                f"Action {row.id} is {status_of(row)}, so nothing was changed. "
+                "Only one that is pending or approved can be withdrawn."
+            )
         journal.append(database, row.own_task, record, config.listener)
         cause = Cause(f"It was withdrawn. {data.get('reason', '')}".strip(), user.id)
         error = ["rejected", f"The user withdrew this. {reason}".strip()]

@@ -1,8 +1,7 @@
 """Runs the judged calls of one reply in order, and gives each exactly one result.
 
-Time may have passed since the verdicts: a pause, a crash, a deployment, or an earlier write of the
-same reply. So the journal and the table of calls come first, and what a verdict rested on is looked
-at again just before its call runs.
+A call may have been decided, begun or finished since its verdict, by this run or by another. So the
+journal and the table of calls come first.
 """
 
 import asyncio
@@ -18,12 +17,13 @@ from langchain_core.messages import ToolMessage
 
 from checkrein.errors import Code, ToolError
 from checkrein.events import ResultEvent
-from checkrein.guard.approval import approver_problem, ask_again, updated
+from checkrein.guard import recheck
+from checkrein.guard.approval import updated
 from checkrein.guard.context import CallContext, Job, Outcome, check_deps
-from checkrein.guard.gates import LATER, check_in_turn, explained, why_ask
-from checkrein.guard.hooks import authorise, check_rule, validate
+from checkrein.guard.gates import LATER, check_in_turn
+from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
 from checkrein.guard.results import recorded_result, shape
-from checkrein.guard.verdicts import Refused, Verdict, awaiting, still_waiting, unknown
+from checkrein.guard.verdicts import Refused, Verdict, still_waiting, unknown
 from checkrein.guard.waiting import begin_wait
 from checkrein.guard.writes import Overtaken, await_rival
 from checkrein.runtime.digests import digest
@@ -33,11 +33,9 @@ from checkrein.state.calls import RUNNABLE, CallRow, Cause, State
 from checkrein.state.history import receipt
 from checkrein.state.journal import Draft
 from checkrein.state.lease import Lease
-from checkrein.state.principal import Principal
 from checkrein.state.records import Called, dump_message
 from checkrein.state.threads import note_outside
 from checkrein.tools.arguments import Values
-from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.later import Later
 from checkrein.tools.observers import observed
 from checkrein.tools.values import LARGEST_RESULT
@@ -193,6 +191,11 @@ class Execution:
                     except Overtaken as overtaken:
                         row = overtaken.row
                         verdict = _standing_for(verdict, row)
+                    except CheckFailed:
+                        if not (row and row.asked and verdict.intent and not verdict.intent.repeat):
+                            raise
+                        row = await recheck.return_unchecked(context, row, verdict)
+                        verdict = updated(verdict, row)
         except ToolError as error:
             outcome.error = error
         except Stopped as stopped:
@@ -256,6 +259,7 @@ class Execution:
         """Return whether the row gives the result, or raise the error or stop that it gives."""
         context, is_duplicate = self.context, bool(verdict.intent and verdict.intent.repeat)
         outcome.answers = [*row.answers]
+        outcome.settled = row.id if row.settled_by else ""
         if row.lapsed:
             outcome.notes["expired"] = True
         match row.status:
@@ -331,8 +335,10 @@ class Execution:
         try:
             job = await self._job(verdict, values, outcome)
             if row.claims:
-                job = await self._as_begun(job, row)
-            await self._check_again(job, row, resumed=values is None)
+                job = await recheck.as_begun(job, row)
+            await recheck.check_again(
+                job, row, resumed=values is None, after_write=self._after_write
+            )
         except (ToolError, Stopped):
             if row.in_doubt:
                 raise unknown(row) from None
@@ -350,43 +356,6 @@ class Execution:
             if outcome.attempts
             else await self._done_before(verdict, replace(row, result=result), outcome)
         )
-
-    async def _check_again(self, job: Job, row: CallRow, *, resumed: bool) -> None:
-        """Refuse a write whose verdict no longer holds, or send it to the inbox."""
-        context, contract, intent = self.context, job.contract, job.verdict.intent
-        assert intent
-        writes = context.config.writes
-        if writes == "off":
-            raise ToolError("forbidden", "Writes are off.")
-        if row.in_doubt or writes == "shadow":
-            return
-        if not row.asked and not row.claims and intent.mode not in (None, writes):
-            raise ToolError("rejected", "The write mode has changed since. Request it again.")
-        shared = context.writing is not None and not row.claims  # others write meanwhile
-        if shared or resumed:
-            await check_rule(contract, job.values, context)
-        reason = _what_changed(job, row)
-        why = reason or "By the time that it was to run, it needed approval."
-        if not (reason or row.asked or row.claims) and (resumed or shared or self._after_write):
-            reason = await why_ask(contract, job.values, context)
-        if reason:
-            await authorise(contract, job.values, context)  # nobody is asked about what is refused
-            now = replace(intent, shown=job.values.shown, contract=contract.hash, repeat=False)
-            verdict = replace(job.verdict, intent=now, fingerprint=job.values.fingerprint)
-            asked = awaiting(verdict, explained([reason], job.values) if reason == why else reason)
-            raise Overtaken(await ask_again(context, row, asked, why))
-
-    async def _as_begun(self, job: Job, row: CallRow) -> Job:
-        """Give the job the defaults of the first try, since one key has one set of values."""
-        defaults = {
-            name: value
-            for name, value in row.args.items()
-            if name not in job.call.args and job.values.shown.get(name) != value
-        }
-        if not defaults:
-            return job
-        values = await validate(job.contract, job.values.args | defaults, self.context)
-        return replace(job, values=values)
 
     async def _done_before(self, verdict: Verdict, first: CallRow, outcome: Outcome) -> Any:
         """Return the first result, unless that would make a write that never ran look done."""
@@ -484,32 +453,6 @@ def _standing_for(verdict: Verdict, row: CallRow) -> Verdict:
     if row.id == verdict.intent.action:
         return updated(verdict, row)
     return replace(verdict, intent=replace(verdict.intent, action=row.id, repeat=True))
-
-
-def _what_changed(job: Job, row: CallRow) -> str | None:
-    """Return why a verdict or an approval does not cover the write as it would now run."""
-    contract, intent = job.contract, job.verdict.intent
-    assert intent
-    was_judged = row.asked or contract.rule or contract.approval or contract.vouch
-    shown = row.args if row.claims else intent.shown
-    if (
-        was_judged
-        and intent.contract
-        and (intent.contract, shown) != (contract.hash, job.values.shown)
-    ):
-        return (
-            f"{contract.name} has changed since this was {'approved' if row.asked else 'checked'}."
-        )
-    if row.asked and _needs_other_approver(contract, row):
-        return f"{contract.name} now needs a second person with another role."
-    return None
-
-
-def _needs_other_approver(contract: Contract, row: CallRow) -> bool:
-    if sorted(contract.approvers) == [*row.approvers]:
-        return False
-    approver = Principal.of(*row.approved_as) if row.approved_as else None
-    return bool(approver_problem(contract.approvers, row.principal, approver))
 
 
 async def _together(work: Sequence[Coroutine[Any, Any, Finished]]) -> list[Finished]:

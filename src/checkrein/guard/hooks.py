@@ -20,6 +20,10 @@ from checkrein.tools.declaration.contract import Contract, Judge
 _GRACE = 0.25  # seconds past the deadline, so that a reply which came just in time is still judged
 
 
+class CheckFailed(ToolError):
+    """A call is refused because one of its checks raised or hung, and not because it said no."""
+
+
 async def awaited_hook(
     hook: Callable[[], Any], deadline: Deadline, loop: AbstractEventLoop | None
 ) -> Future[Any] | None:
@@ -85,7 +89,7 @@ async def validate(contract: Contract, args: dict[str, Any], context: CallContex
         raise
     except Exception as error:  # a validator of the user's own
         await context.report(f"Validating the arguments of {contract.name}", error)
-        raise ToolError("internal", "The arguments could not be checked.") from None
+        raise CheckFailed("internal", "The arguments could not be checked.") from None
     return values
 
 
@@ -98,16 +102,18 @@ async def check_rule(contract: Contract, values: Values, context: CallContext) -
         raise
     except Exception as error:
         await context.report(f"The rule of {contract.name}", error)
-        raise ToolError("internal", "The request could not be checked.") from None
+        raise CheckFailed("internal", "The request could not be checked.") from None
     if problem is False or (problem and problem is not True):
         raise ToolError("invalid_arguments", str(problem or "A business rule refuses this."))
 
 
 async def authorise(contract: Contract, values: Values, context: CallContext) -> None:
-    if not contract.open_to(context.principal) or not await holds(
-        contract.authorize or True, contract, values, context, safe=False
-    ):
-        raise ToolError("forbidden", "The user is not allowed to make this request.")
+    allowed = contract.open_to(context.principal) and await _ask_judge(
+        contract.authorize or True, contract, values, context
+    )
+    if not allowed:
+        kind = CheckFailed if allowed is None else ToolError
+        raise kind("forbidden", "The user is not allowed to make this request.")
 
 
 async def admit(contract: Contract, args: dict[str, Any], context: CallContext) -> Values:
@@ -121,7 +127,15 @@ async def admit(contract: Contract, args: dict[str, Any], context: CallContext) 
 async def holds(
     judge: bool | Judge, contract: Contract, values: Values, context: CallContext, *, safe: bool
 ) -> bool:
-    """A judge's verdict, or the `safe` one when it raises, hangs or answers in words."""
+    """Return a judge's verdict, or the `safe` one if it gives none."""
+    verdict = await _ask_judge(judge, contract, values, context)
+    return safe if verdict is None else verdict
+
+
+async def _ask_judge(
+    judge: bool | Judge, contract: Contract, values: Values, context: CallContext
+) -> bool | None:
+    """Return a judge's verdict, or None if it raises, hangs or answers in words."""
     if isinstance(judge, bool):
         return judge
     try:
@@ -135,4 +149,4 @@ async def holds(
         raise
     except Exception as error:
         await context.report(f"A check of {contract.name}", error)
-        return safe
+        return None

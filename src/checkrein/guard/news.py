@@ -64,9 +64,9 @@ class News:
     def results(
         self, history: History, left: Unfinished | None, why: str, *, older: bool = True
     ) -> list[ToolMessage]:
-        """Return a result for each call that lacks one, and for each stand-in that is out of date.
+        """Return a result for each call that lacks one, or whose provisional one is out of date.
 
-        `why` is told to each call of `left` that never got its turn. Without `older`, the stand-ins
+        `why` is told to each call of `left` that never got its turn. Without `older`, the results
         of other replies stay as they are.
         """
         task = left.task if left else self.context.store.id
@@ -80,13 +80,13 @@ class News:
                 told[name] = self.result(
                     task, each, ToolError("rejected", why) if never_ran else _CUT_OFF
                 )
-        for old in history.stand_ins.values():
+        for old in history.provisional.values():
             if old.tool_call_id not in told and (older or old.tool_call_id in judged):
                 new = self.result(
                     receipt(old)["task"], self._behind(old), ToolError("rejected", why)
                 )
                 judged.pop(old.tool_call_id, None)
-                if not (_stands_in(new) and receipt(new)["error"] == receipt(old)["error"]):
+                if _gist(new) != _gist(old):
                     told[old.tool_call_id] = new.model_copy(update={"id": old.id})
         for name, each in judged.items():  # these were held up with an error, as by a halt
             if name not in told and name in history.call_ids and (found := self._known(task, each)):
@@ -139,16 +139,17 @@ class News:
         return self._shaped(task, each, outcome) if outcome else None
 
     def _of_row(self, each: Judged, row: CallRow) -> Outcome | None:
+        settled = row.id if row.settled_by else ""
         if row.status in ("started", "unknown"):
             return Outcome(error=ToolError("outcome_unknown", unknown(row).detail))
         if row.status in calls.OPEN:
             return Outcome(error=ToolError("pending", still_waiting(row).detail), waiting=row.id)
         if row.status != "done":
-            return Outcome(error=row.failure)
+            return Outcome(error=row.failure, settled=settled)
         stale = each.intent and each.intent.repeat and calls.was_followed(self._database, row)
         if stale or (row.effect == "read" and row.later not in ("result", "question")):
             return None
-        return Outcome(row.result, served_by=self.context.contracts.get(row.tool))
+        return Outcome(row.result, served_by=self.context.contracts.get(row.tool), settled=settled)
 
     def _of_reply(self, task: str, each: Judged, ticket: str) -> Outcome | None:
         """Return the stand-in for a call that has no row, if it waits for calls that have one."""
@@ -170,7 +171,7 @@ class News:
     def _behind(self, stand_in: ToolMessage) -> Judged:
         """Return the call for which this result stands in."""
         facts = receipt(stand_in)
-        ticket = facts.get("unknown") or facts["waiting"]
+        ticket = facts.get("unknown") or facts.get("waiting") or facts["settled"]
         call = Call(stand_in.tool_call_id, stand_in.name or "", {}, facts["source"], ticket=ticket)
         row = calls.get(self._database, ticket)
         writes = row and row.effect == "write"
@@ -194,6 +195,11 @@ class News:
             outcome = Outcome(whole_result(self._database, message), served_by=contract)
             outcome.notes |= {"shadow": body["shadow"]} if "shadow" in body else {}
         return shape(told, outcome, self.context.store, _TOKENS, _TOKENS, own)
+
+
+def _gist(result: ToolMessage) -> tuple[Any, ...]:
+    """Return what must change in a provisional result for the model to be told again."""
+    return _stands_in(result), receipt(result).get("error"), json.loads(result.text).get("data")
 
 
 def _stands_in(result: ToolMessage) -> bool:

@@ -104,8 +104,7 @@ def outlasts_message(step: Sequence[CallRow]) -> bool:
     """Return whether the open calls of one step stay open when the user writes again."""
     if any(row.approvers and row.status in ("pending", "approved") for row in step):
         return True
-    is_decided = not any(row.status == "pending" for row in step)
-    return is_decided and any(row.is_owed and row.decided for row in step)
+    return any(row.is_owed and row.decided for row in step)
 
 
 def _withdraw(

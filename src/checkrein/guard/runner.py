@@ -139,9 +139,7 @@ class Runner:
             found = await self._run(self._current, request.thread_id)
             if not (latest := next((task for task in found if task.latest), None)):
                 raise no_thread(request.thread_id)
-            due = [
-                task for task in found if task.due and task is not latest and self._is_mine(task)
-            ]
+            due = [task for task in found if task is not latest and self._is_resumed(task)]
             return await self._go_on(request, handle, [latest, *due], latest.id)
 
     async def resume_task(self, task: str, request: RunRequest, handle: RunHandle) -> Result[Any]:
@@ -265,6 +263,12 @@ class Runner:
     def _is_mine(self, task: TaskInfo) -> bool:
         hosts = ("call", "agent") if self._conversations else ("call",)
         return task.agent == self.config.name and task.host in hosts
+
+    def _is_resumed(self, task: TaskInfo) -> bool:
+        """Return whether `resume` takes up an earlier task. `agent.graph` may have begun it."""
+        return (
+            task.due and task.agent == self.config.name and bool(task.stop or self._is_mine(task))
+        )
 
     def _can_go_on(self, task: TaskInfo) -> bool:
         """Return whether a task is unfinished, and its checkpoints, if it needs any, are ours."""
@@ -431,8 +435,9 @@ class Runner:
                         if handle.lease or time.monotonic() > give_up:
                             break
                         await asyncio.sleep(lease.SECONDS / 20)
-            except Exception:
-                log.exception("Thread %r could not be recovered; the others go on.", task.thread_id)
+            except Exception as error:
+                told = "Thread %r could not be recovered; the others go on. %r"
+                log.exception(told, task.thread_id, error)
             return []
 
         return [result for some in await asyncio.gather(*map(one, found)) for result in some]

@@ -46,7 +46,7 @@ class Action:
         task_id: The id of the task that asked for it.
         approver: Who approved or rejected it.
         settled_by: Who found out its outcome, or `"reconcile"`.
-        reason: Why it has this status, such as why it needs approval or was not done.
+        reason: Why it has this status: why it needs approval, was approved, or was not done.
         principal: The user who asked for it.
         created: When it was asked for. All times are seconds since the epoch.
         expires: When it can no longer be approved.
@@ -124,7 +124,7 @@ def as_action(row: CallRow) -> Action:
         row.result,
         row.thread,
         row.task,
-        reason="Its time ran out." if row.overdue else row.reason,
+        reason="Its time ran out." if row.overdue else row.reason or row.remark,
         will_retry=row.status in ("retry", "paused") and not row.overdue,
         **{
             name: getattr(row, name) for name in (*same, "created", "decided", "updated", "expires")

@@ -100,6 +100,7 @@ class CallRow:
     request: str = ""  # a digest of the call as the model wrote it
     via: Sequence[Sequence[str]] = ()  # the tool and ticket of each sub-agent on the way down
     reason: str | None = None  # why it is in its present state
+    remark: str | None = None  # what the person who approved it gave as their reason
     approvers: Sequence[str] = ()  # the roles that may decide it
     approved_as: Sequence[Any] | None = None  # the key and roles of an authenticated approver
     later: Literal["result", "question", "interrupt"] | None = None  # how it has waited
@@ -139,7 +140,7 @@ _COLUMNS = (
 _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
-    *("later", "note", "lapsed", "answers", "result", "error"),
+    *("remark", "later", "note", "lapsed", "answers", "result", "error"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (

@@ -37,6 +37,7 @@ class Receipt(TypedDict, total=False):
     action: str  # the write that this result confirms
     unknown: str  # the write whose outcome this result does not know
     waiting: str  # the ticket of the call, while this stands in for its result
+    settled: str  # the write whose settlement this result reports
     reused: bool  # that write had been done before
     wrote: bool  # a sub-agent, which this result is from, may have changed something
     read: bool
@@ -153,8 +154,8 @@ class History:
         self.outside: dict[str, None] = {}  # tools that brought outside content, in order
         self.foreign: dict[str, None] = {}  # tools whose results a host sent, with no receipt
         self.known_tools: dict[str, None] = {}  # tools that were used or found, oldest first
-        # Results that only stand in for one that is unknown or still to come, by task and source.
-        self.stand_ins: dict[tuple[str, str], ToolMessage] = {}
+        # Results that may yet change, by task and source: unknown, still to come, or settled.
+        self.provisional: dict[tuple[str, str], ToolMessage] = {}
         self.unheard: dict[str, str] = {}  # calls whose outcome the model lacks, by fingerprint
         self._progress: dict[str | None, TaskProgress] = {}  # of each task, by its request's id
         self.paged = False
@@ -225,13 +226,15 @@ class History:
         if message.status != "error" or "unknown" in facts or "waiting" in facts:
             entry.kind = "results"
         call = (facts.get("task", ""), facts.get("source", ""))
-        if awaited := facts.get("unknown") or facts.get("waiting"):
-            self.stand_ins[call] = message
+        if not self.provisional.pop(call, None) and "fingerprint" in facts:
+            self.task.asked[facts["fingerprint"]] += 1  # a late result is no second request
+        awaited = facts.get("unknown") or facts.get("waiting")
+        if awaited or "settled" in facts:
+            self.provisional[call] = message
+        if awaited:
             self.unheard[facts.get("fingerprint", "")] = awaited
-        else:
-            self.stand_ins.pop(call, None)
-            if facts.get("error") != "pending":
-                self.unheard.pop(facts.get("fingerprint", ""), None)
+        elif facts.get("error") != "pending":
+            self.unheard.pop(facts.get("fingerprint", ""), None)
         if "source" in facts:
             self.calls = max(self.calls, int(facts["source"][1:]))  # a host may have trimmed some
             if message.status != "error":
@@ -244,8 +247,6 @@ class History:
 
     def _note_progress(self, tool: str, facts: Receipt) -> None:
         task = self.task
-        if "fingerprint" in facts:
-            task.asked[facts["fingerprint"]] += 1
         if facts.get("reused"):
             task.written.setdefault(facts["fingerprint"], facts["action"])
         elif "action" in facts:

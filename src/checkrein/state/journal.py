@@ -137,6 +137,12 @@ def leave_branch(database: Database, task: str, step: int) -> None:
     database.rows("UPDATE rein_journal SET key = NULL WHERE task = ? AND step >= ?", (task, step))
 
 
+def free_result(database: Database, task: str, step: int, source: str) -> None:
+    """Free the key of a call's result that has turned out to be wrong. Its record stays."""
+    query = "UPDATE rein_journal SET key = NULL WHERE task = ? AND step = ? AND key LIKE ?"
+    database.rows(query, (task, step, f"result:{source}:%"))
+
+
 def reply_key(step: int) -> str:
     return f"reply:{step}"
 

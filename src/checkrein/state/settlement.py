@@ -31,6 +31,11 @@ def settle(
         [row] = calls.expire(
             database, [calls.note_crash(database, calls.get(database, action) or row)]
         )
+        if row.status == "started":
+            raise UsageError(
+                f"Action {action!r} is still running, so there is nothing to settle. "
+                f"If its process has just ended, try again in {lease.SECONDS:g} seconds."
+            )
         if not _is_open_to(row, status):
             raise UsageError(
                 f"Action {action!r} is {status_of(row)}, so there is nothing to settle."
@@ -44,6 +49,8 @@ def settle(
         journal.append(
             database, row.task, Draft(row.step, "settle", entry.data(Redactor())), listener
         )
+        if row.status not in calls.OPEN and row.verdict:
+            journal.free_result(database, row.own_task, row.own_step, row.verdict["source"])
         why, by = _FOUND[status], by or "operator"
         error = None if status == "done" else ["rejected", why]
         changes: Any = {

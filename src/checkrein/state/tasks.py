@@ -186,8 +186,9 @@ def idle_threads(database: Database, seconds: float, thread: str | None = None) 
     one = [] if thread is None else [thread]
     rows = database.rows(
         f"SELECT thread FROM rein_tasks AS t {'WHERE thread = ?' if one else ''} GROUP BY thread "
-        "HAVING max(updated) <= {now} - ? AND max(CASE WHEN parent IS NULL AND host <> 'graph' "
-        f"AND due = 1 OR latest = 1 AND {_IS_SUSPENDED} THEN 1 ELSE 0 END) = 0 "
+        "HAVING max(updated) <= {now} - ? AND max(CASE WHEN parent IS NULL AND due = 1 "
+        f"AND (host <> 'graph' OR stop IS NOT NULL) OR latest = 1 AND {_IS_SUSPENDED} "
+        "THEN 1 ELSE 0 END) = 0 "
         "AND NOT EXISTS (SELECT 1 FROM rein_calls AS c WHERE c.thread = t.thread "
         f"AND c.status IN {calls.OPEN} AND (c.status <> 'retry' OR c.decided IS NOT NULL) "
         f"AND (NOT {calls.OVERDUE} OR c.status = 'waiting' AND c.effect = 'write'))",
