@@ -134,7 +134,7 @@ def _clock(at: float) -> str:
 
 
 def actions(
-    thread: Annotated[str | None, typer.Option(help="List every write of this thread.")] = None,
+    thread: Annotated[str | None, typer.Option(help="List this thread's ledger.")] = None,
     storage: flag.Location = None,
     as_json: flag.AsJson = False,
     status: Annotated[list[str] | None, typer.Option(help="List those with this status.")] = None,
@@ -228,7 +228,9 @@ def settle(
     found = f"Settled as {'done' if done else 'not done'}"
     note(visible(f"{found}: {settled.tool} in thread {settled.thread_id}{who}."))
     what = "To carry it out" if settled.will_retry else "To tell the user"
-    note(f"{what}: checkrein recover --agent FILE.py{_storage_flag(storage)}")
+    has_deps = any(task.has_deps for task in opened.tasks(settled.thread_id))
+    flags = f"--agent FILE.py{' --deps FILE.py' * has_deps}{_storage_flag(storage)}"
+    note(f"{what}: checkrein recover {flags}")
 
 
 def halt(

@@ -227,6 +227,8 @@ class Gates:
         self._planned.note_write(key, own)
         if reason and first and key in self._history.task.written:
             reason += " An identical write was already done in this task."
+        elif reason and first:
+            reason += " An identical write comes before it in the same reply."
         return awaiting(ready, reason) if reason else ready
 
     def _earlier(self, ready: Ready, contract: Contract, values: Values) -> CallRow | None:
@@ -244,6 +246,7 @@ class Gates:
             repeatable=contract.repeatable,
             meant_again=ready.intent.again,
             unheard=self._history.unheard.get(new.fingerprint),
+            overtaking=calls.overtaking(self._context.store.database, new, rows),
         )
         return next((r for r in rows if r.id == new.id), None) or find_duplicate(proposal, rows)
 

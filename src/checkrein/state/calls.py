@@ -100,6 +100,7 @@ class CallRow:
     request: str = ""  # a digest of the call as the model wrote it
     via: Sequence[Sequence[str]] = ()  # the tool and ticket of each sub-agent on the way down
     reason: str | None = None  # why it is in its present state
+    remark: str | None = None  # what the person who approved it gave as their reason
     approvers: Sequence[str] = ()  # the roles that may decide it
     approved_as: Sequence[Any] | None = None  # the key and roles of an authenticated approver
     later: Literal["result", "question", "interrupt"] | None = None  # how it has waited
@@ -139,7 +140,7 @@ _COLUMNS = (
 _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
-    *("later", "note", "lapsed", "answers", "result", "error"),
+    *("remark", "later", "note", "lapsed", "answers", "result", "error"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (
@@ -198,6 +199,19 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
     unended = f"c.thread = ? AND {_IS_OPEN} AND c.tool = ?"
     where = f"c.id = ? OR (c.thread = ? AND c.fingerprint = ?) OR ({unended})"
     return select(database, where, row.id, row.thread, row.fingerprint, row.thread, row.tool)
+
+
+def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:
+    """Return those of `others` that were done for other tasks after a model took up `row`'s."""
+    query = """SELECT 1 FROM rein_journal WHERE task = ? AND kind = 'action' AND data LIKE ?
+        AND seq > (SELECT j.seq FROM rein_journal AS j JOIN rein_tasks AS t ON t.id = j.task
+            WHERE j.task = ? AND j.key = 'start' AND t.host = 'agent') LIMIT 1"""
+    return [
+        other.id
+        for other in others
+        if other.status == "done" and other.task != row.task
+        if database.rows(query, (other.task, f"%{other.id}%", row.task))
+    ]
 
 
 def was_followed(database: Database, row: CallRow) -> bool:
