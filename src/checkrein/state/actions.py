@@ -26,9 +26,10 @@ Status = Literal[
 ]
 LEDGER: tuple[Status, ...] = ("started", "done", "not_done", "unknown", "shadowed")
 _SHOWN_AS: dict[Any, Status] = {"waiting": "started", "paused": "not_done", "retry": "not_done"}
-_IS_ABANDONED = """c.status = 'started' AND NOT EXISTS
+_IS_ABANDONED = """NOT EXISTS
     (SELECT 1 FROM rein_leases AS l WHERE l.holder = c.holder AND l.expires >= {now})"""
 _LAPSED_JOB = f"(c.status = 'waiting' AND c.effect = 'write' AND {OVERDUE})"
+_Condition = tuple[str, str]  # a stored status, and what else must hold
 
 
 @dataclass(frozen=True)
@@ -182,43 +183,51 @@ def list_actions(
 
 
 def list_unsettled(database: Database, page: Listing) -> list[Action]:
-    conditions = [*_conditions("unknown"), _IS_ABANDONED]
+    conditions = [*_conditions("unknown"), ("started", _IS_ABANDONED)]
     return [*map(as_action, _listed(database, page, "c.effect = 'write'", conditions))]
 
 
 def list_waiting(database: Database, page: Listing) -> list[Wait]:
-    conditions = ["c.status = 'waiting'", "c.status = 'paused'"]
+    conditions = [("waiting", "true"), ("paused", "true")]
     return [*map(as_wait, _listed(database, page, f"NOT {OVERDUE}", conditions))]
 
 
-def _conditions(status: Status) -> list[str]:
+def _conditions(status: Status) -> list[_Condition]:
     """Return the ways in which a row can have this status. Each can be read from an index."""
     stored = [status, *(name for name, shown in _SHOWN_AS.items() if shown == status)]
-    found = [f"c.status = '{name}' AND NOT {OVERDUE}" for name in stored]
+    found = [(name, f"NOT {OVERDUE}") for name in stored]
     if status == "expired":
         lapsed = f"{OVERDUE} AND NOT {_LAPSED_JOB}"
-        found += [f"c.status = '{name}' AND {lapsed}" for name in ("pending", "waiting", "paused")]
-    return [*found, _LAPSED_JOB] if status == "unknown" else found
+        found += [(name, lapsed) for name in ("pending", "waiting", "paused")]
+    return [*found, ("waiting", _LAPSED_JOB)] if status == "unknown" else found
 
 
 def _listed(
-    database: Database, page: Listing, kind: str, conditions: Sequence[str]
+    database: Database, page: Listing, kind: str, conditions: Sequence[_Condition]
 ) -> list[CallRow]:
     """Take a page for each condition, and merge them. So no page costs more with more rows."""
-    tenant = None if page.tenant is ... else tenant_key(page.tenant)
-    # Within one thread, the concatenation keeps the planner on the thread's index.
-    of_tenant = "c.tenant = ?" if page.thread is None else "c.tenant || '' = ?"
-    filters: dict[str, Any] = {"c.thread = ?": page.thread, of_tenant: tenant}
-    filters |= {"c.tool = ?": page.tool, "c.seq > ?": page.after and _number(database, page.after)}
-    filters = {condition: value for condition, value in filters.items() if value is not None}
-    cut = f" ORDER BY c.seq LIMIT {page.limit}" if page.limit else ""
-    pages = " UNION ALL ".join(
-        f"SELECT seq FROM (SELECT c.seq FROM rein_calls AS c "
-        f"WHERE {' AND '.join([kind, condition, *filters])}{cut}) AS page"
-        for condition in conditions
-    )
-    values = [*filters.values()] * len(conditions)
+    after = page.after and _number(database, page.after)
+    filters: dict[str, Any] = {"thread": page.thread}
+    filters |= {"tenant": None if page.tenant is ... else tenant_key(page.tenant)}
+    filters = {column: value for column, value in filters.items() if value is not None}
+    # The first column of the right index is given as a list and sorted by, as for threads.
+    first = next(iter(filters), "status")
+    cut = f" ORDER BY c.{first}, c.seq LIMIT {page.limit}" if page.limit else ""
+    parts, values = [], list[Any]()
+    for status, condition in conditions:
+        equal = filters | {"status": status} | ({} if page.tool is None else {"tool": page.tool})
+        where = [f"c.{first} IN (?, ?)", *(_equals(c, first) for c in equal if c != first)]
+        where += [*(["c.seq > ?"] if after else []), kind, condition]
+        values += [equal[first], *equal.values(), *([after] if after else [])]
+        query = f"SELECT c.seq FROM rein_calls AS c WHERE {' AND '.join(where)}{cut}"
+        parts.append(f"SELECT seq FROM ({query}) AS page")
+    pages = " UNION ALL ".join(parts)
     return calls.select(database, f"c.seq IN ({pages})", *values, limit=page.limit)
+
+
+def _equals(column: str, first: str) -> str:
+    # Within one thread, the concatenation keeps the planner off the indexes of all threads.
+    return f"c.{column} || '' = ?" if first == "thread" else f"c.{column} = ?"
 
 
 def _number(database: Database, call_id: str) -> int:
