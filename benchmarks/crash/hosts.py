@@ -93,7 +93,10 @@ class Facade(Host):
         self.assemble(declared, "ask" if self.asks else "allow")
 
     def assemble(self, send: Any, writes: Any) -> None:
-        self.agent: Agent[Any] = Agent(self.model, [send], writes=writes, storage=self.storage)
+        # The name keeps `recover` from the tasks of other trials in the same database.
+        self.agent: Agent[Any] = Agent(
+            self.model, [send], writes=writes, storage=self.storage, name=self.thread
+        )
 
     def go_on(self) -> Any:
         try:
@@ -142,10 +145,7 @@ class Inbox(Facade):
     """`decide` on what is in the inbox, and `recover`. It never resumes or sends anything again."""
 
     def assemble(self, send: Any, writes: Any) -> None:
-        # The name keeps `recover` from the tasks of other trials in the same database.
-        self.agent = Agent(
-            self.model, [send], writes=writes, storage=self.storage, name=self.thread
-        )
+        super().assemble(send, writes)
         self.worker: Agent[Any] | Guard = self.agent
 
     def tasks(self) -> list[TaskInfo]:
@@ -268,6 +268,13 @@ class Subgraph(BareGraph):
         super().assemble(send, writes)
         outer = StateGraph(Outer).add_node("agent", self.agent.server_graph)
         self.graph = outer.add_edge(START, "agent").compile(self.agent.graph.checkpointer)
+
+    def advance(self) -> bool:
+        # An unknown outcome ends the larger graph's run, and its next run is a new task.
+        # So the writes that are owed since then are carried out first.
+        if not self.graph.get_state(self.config).tasks:
+            self.agent.recover()
+        return super().advance()
 
 
 class ToolNode(BareGraph):
