@@ -7,7 +7,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 from support.agents import assert_valid, codes, lookup_tool, scripted
 
-from checkrein import Budget, NotOwner, Principal, tool
+from checkrein import Budget, NotOwner, Principal, ToolError, tool
 from checkrein.evals import replay
 from checkrein.testing import call
 
@@ -83,6 +83,26 @@ def test_as_a_node_its_later_turns_replay_with_the_history_that_the_host_sent():
     for text in ("First.", "Second."):
         parent.invoke({"messages": [HumanMessage(text)]}, THREAD)
     replay(agent, THREAD["configurable"]["thread_id"]).check()
+
+
+def test_as_a_node_its_model_hears_of_a_held_up_write_that_recover_has_carried_out():
+    @tool(effect="write")
+    def pay(order: str) -> str:
+        """Pay an order's price back."""
+        if order == "A":
+            raise ToolError("timeout")
+        return "paid"
+
+    script = [[call("pay", order="A"), call("pay", order="B")], "ok"]
+    agent, _ = scripted(script, pay, writes="ask")
+    parent = parent_of(agent, InMemorySaver())
+    parent.invoke({"messages": "Pay both."}, THREAD)
+    yes = [{"type": "approve", "action_id": each.id} for each in agent.storage.pending()]
+    held = parent.invoke(Command(resume={"decisions": yes}), THREAD)
+    assert codes(held["messages"]) == ["outcome_unknown", "unavailable"]
+    agent.storage.settle(agent.storage.unsettled()[0].id, done=True)
+    agent.recover()
+    assert codes(parent.invoke({"messages": "Well?"}, THREAD)["messages"]) == [None, None]
 
 
 def test_as_a_node_it_pauses_the_parent_for_approval():

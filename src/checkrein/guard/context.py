@@ -220,6 +220,7 @@ class Outcome:
     found: list[str] = field(default_factory=list)  # tools that it puts on offer
     served_by: Contract | None = None  # set when a tool was asked
     waiting: str = ""  # the call's ticket, when its result is not there yet
+    owed: str = ""  # the id of an approved call that was held up, and may yet run with no model
     settled: str = ""  # the action, when its result rests on a settlement that may be corrected
     later: str | None = None  # the kind of `Later` that the tool returned
     answers: list[Any] = field(default_factory=list)  # to the tool's interrupts so far

@@ -212,6 +212,8 @@ class Execution:
             outcome.stopped = verdict.stop
         if outcome.served_by and not verdict.intent and not outcome.stopped:
             self.conversation.advise(verdict.call.tool, outcome)
+        if row and row.is_owed and outcome.stopped and not outcome.attempts:
+            outcome.owed = row.id
         may_be_open = row is not None or bool(verdict.intent and outcome.error)
         seconds, call = time.monotonic() - started, verdict.call
         message = await context.store.run(self._record, verdict, outcome, seconds, may_be_open)

@@ -45,7 +45,7 @@ def shape(
             facts["read"], facts["empty"] = True, outcome.empty
         elif not error and "shadow" not in outcome.notes:
             facts["action"], facts["reused"] = intent.action, "already_done" in outcome.notes
-    notes, facts["waiting"] = judged.notes | outcome.notes, outcome.waiting
+    notes, facts["waiting"] = judged.notes | outcome.notes, outcome.waiting or outcome.owed
     facts["settled"] = "" if outcome.attempts else outcome.settled
     facts["found"], facts["path"], facts["wrote"] = outcome.found, outcome.path, outcome.wrote
     if facts.get("outside") and not error:
