@@ -112,7 +112,7 @@ def task_events(messages: Sequence[BaseMessage]) -> Iterator[Event]:
             for call in message.tool_calls:
                 yield CallEvent(step, str(call["id"]), call["name"], call["args"])
         elif isinstance(message, ToolMessage):
-            if "waiting" not in (facts := receipt(message)):
+            if "waiting" not in (facts := receipt(message)) or facts.get("error") != "pending":
                 named = (message.tool_call_id, message.name or "")
                 yield ResultEvent(step, *named, message.text, facts.get("error"))
         elif isinstance(before, AIMessage):
