@@ -82,7 +82,7 @@ def rows(host: Host, service: Service, seed: int, postgres: str | None) -> Rows:
 def report(host: Host, name: str, trials: list[Trial], service: Service) -> Counter[str]:
     findings = run_all(trials, service)
     total = sum((finding.counts for finding in findings), Counter[str]())
-    print(f"| {host} | {name} |", " | ".join(str(total[c]) for c in COLUMNS), "|", flush=True)
+    print(f"| {host} | {name} |", " | ".join(f"{total[c]:d}" for c in COLUMNS), "|", flush=True)
     for finding in findings if host in OURS else ():
         if finding.failures:
             print(finding, file=sys.stderr)
