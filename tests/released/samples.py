@@ -1,15 +1,26 @@
 """Chooses the frozen storages on which a test runs. The test gets each as `sample`."""
 
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+from support.postgres import sql
 
 HERE = Path(__file__).parent
 
 
 def read_then(file):
     return json.loads(Path(f"{file}.json").read_text(encoding="utf-8"))
+
+
+def execute(location, statement):
+    """Runs one statement past checkrein, so that an old storage stays in its format."""
+    if "://" in location:
+        return sql(location, statement)
+    with closing(sqlite3.connect(location, isolation_level=None)) as connection:
+        return connection.execute(statement).fetchall()
 
 
 def stored(*patterns, holding=None):

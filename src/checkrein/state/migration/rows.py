@@ -315,7 +315,7 @@ class OldCall:
         edit, write = decision.given["edited_action"]["args"], self.write
         kept = {k: v for k, v in verdict.items() if k not in ("values", "origins")}
         return kept | {
-            "args": self.calls[-1].raw["args"] if self.calls else edit,
+            "args": self.calls[-1].raw["args"] if self.calls else _as_given(edit, verdict),
             "fingerprint": write.fingerprint if write else digest([verdict["tool"], edit]),
             "notes": verdict.get("notes", {}) | {"edited_by_a_person": edit},
             **({"shown": write.args if write else edit} if "action" in verdict else {}),
@@ -424,6 +424,14 @@ class OldCall:
         if is_answered or self.settled_by not in (None, "reconcile"):
             return updated
         return self.decision.at if self.decision and self.status != "pending" else None
+
+
+def _as_given(edit: Json, verdict: Json) -> Json:
+    """Return an edit with each value that it left alone as it was before a validator saw it."""
+    given = verdict.get("values", verdict["args"])
+    same = [name for name, value in verdict.get("shown", {}).items() if edit.get(name) == value]
+    changed = {name: value for name, value in edit.items() if name not in same}
+    return {name: given[name] for name in same if name in given and name in edit} | changed
 
 
 def calls_of(database: Database, thread: OldThread, replies: Sequence[Reply]) -> list[OldCall]:
