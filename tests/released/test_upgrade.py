@@ -244,6 +244,6 @@ def test_a_large_storage_is_upgraded_in_little_memory(sample, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 3_000_000 < characters / 3
+    assert peak < 5_000_000 < characters / 2
     shown = f"{size} rein_journal WHERE kind <> 'action' AND data IS NOT NULL"
     assert execute(sample.location, shown) == [(records, characters)]

@@ -37,14 +37,14 @@ def upgraded(recording: Recording) -> Recording:
 def _owner(task: Task, owners: list[Task], earlier: list[Task]) -> Task | None:
     if not task.taken_up:
         return None
-    waiting = [each for each in earlier if each.legs[-1].stop in WAITING]
+    waiting = [each for each in earlier if any(leg.stop in WAITING for leg in each.legs)]
     counted = owners[int(task.taken_up[0][1:]) - 1 :][:1]
     return next((each for each in waiting if [each] == counted), waiting[-1] if waiting else None)
 
 
 def _join(owner: Task, late: Task, sources: dict[str, str]) -> None:
     """The late task's first leg only paused again. Its steps and sources began anew."""
-    steps = owner.legs[-1].step
+    steps = [leg.step for leg in owner.legs if leg.order < late.legs[0].order][-1]
     for leg in late.legs[1:]:
         leg.step += steps
         for turn in leg.turns:
@@ -53,4 +53,5 @@ def _join(owner: Task, late: Task, sources: dict[str, str]) -> None:
             call.source = sources.get(call.source, call.source) if call.step == 0 else call.source
             call.step += steps
         owner.legs.append(leg)
-    owner.answer, owner.children = late.answer, [*owner.children, *late.children]
+    owner.legs.sort(key=lambda leg: leg.order)  # the owner itself may have gone on since
+    owner.answer, owner.children = owner.answer or late.answer, [*owner.children, *late.children]

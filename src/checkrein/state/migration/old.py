@@ -198,6 +198,13 @@ class OldThread:
 
     def place(self, task: OldTask) -> str | None:
         """Return where a task's agent stands in a larger graph, or None if nothing shows that."""
+        return self._places[task.id]
+
+    @cached_property
+    def _places(self) -> dict[str, str | None]:
+        return {name: self._place(task) for name, task in self.tasks.items()}
+
+    def _place(self, task: OldTask) -> str | None:
         if self.is_tool_node(task):
             return task.opening.partition("[")[0]
         if task.turn and task.start:

@@ -98,8 +98,13 @@ class OldCall:
     @cached_property
     def stored(self) -> Json | None:
         """Its verdict in its reply."""
-        reply = self.reply
+        reply = None if self._is_shared else self.reply
         return reply.verdicts[reply.tickets.index(self.ticket)] if reply else None
+
+    @property
+    def _is_shared(self) -> bool:
+        """Whether a later task of format 1 asks for it too. That did not mark a duplicate."""
+        return bool(self.reply and self.reply.task.turn and self.reply.task is not self.own_task)
 
     @cached_property
     def decision(self) -> Decision | None:
@@ -140,7 +145,6 @@ class OldCall:
             return next(task for task in tasks.values() if task.opening == address)
         known = [each.task for each in self.calls or self.mentions if each.kind != "settle"]
         named = [tasks[name] for name in known] + ([self.reply.task] if self.reply else [])
-        # In format 1, a duplicate in a later task was not marked as one.
         own = [task for task in named if self._has_started_it(task)]
         return own[0] if own else self._root(self.ticket)
 
@@ -343,7 +347,8 @@ class OldCall:
             started=self.started if has_begun else None,
             settled_by=self.settled_by,
             args=self._args(),
-            verdict=cast(StoredCall | None, self.verdict),
+            # A row's verdict would take the place of each task's own.
+            verdict=None if self._is_shared else cast(StoredCall | None, self.verdict),
             call_id=self._call_id(),
             request=self._request(),
             via=self.via,
@@ -472,7 +477,7 @@ def _by_ticket(replies: Sequence[Reply]) -> dict[str, Reply]:
 
 def _with_verdict(database: Database, call: OldCall) -> OldCall:
     """Look for the verdict of a write that was cut off, so that it can be tried again."""
-    if call.status in OPEN and not call.verdict:
+    if call.status in OPEN and not call.verdict and not call.reply:
         return replace(call, reply=earlier_reply(database, call.thread, call.ticket))
     return call
 
