@@ -84,7 +84,7 @@ def test_the_next_message_takes_the_place_of_an_answer(office):
     [wait] = office.agent(call("ask_user", question="When?")).run("Go.", thread_id="t").waiting
     agent = office.agent("Fine.")
     agent.run("In March.", thread_id="t")
-    assert (office.heard(), agent.storage.waiting()) == (["rejected"], [])
+    assert "next message" in office.heard()[0] and agent.storage.waiting() == []
     with pytest.raises(CheckreinError, match="No call"):
         agent.resume("t", results={wait.id: "late"})
     replay(agent, "t").check()

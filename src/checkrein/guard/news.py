@@ -35,6 +35,7 @@ from checkrein.state.results import whole_result
 _TOKENS = 500  # of a late result, shown at once
 _WRITES = 20  # listed beside a sub-agent that did not finish
 _CUT_OFF = ToolError("unavailable", "The run was interrupted before this call gave a result.")
+_ANSWER_FOLLOWS = "The user replied with their next message."
 _WITH_ITS_REPLY = "This has not been run. It waits with the other calls of its reply."
 
 
@@ -143,6 +144,8 @@ class News:
             return Outcome(error=ToolError("outcome_unknown", unknown(row).detail))
         if row.status in calls.OPEN:
             return Outcome(error=ToolError("pending", still_waiting(row).detail), waiting=row.id)
+        if (row.status, row.later) == ("withdrawn", "question"):
+            return Outcome(_ANSWER_FOLLOWS)
         if row.status != "done":
             return Outcome(error=row.failure)
         stale = each.intent and each.intent.repeat and calls.was_followed(self._database, row)
