@@ -10,6 +10,7 @@ import pytest
 from conformance.hosts import BareGraph, Run
 from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, QUESTION, REFUND, THREAD
 from langchain_core.messages import AIMessage
+from support.forks import when_free
 from support.lapses import expire_calls, lapse_leases, wrong_clock
 
 from checkrein import Budget, CheckreinError, Principal, Storage, StorageError, ThreadBusy
@@ -190,7 +191,8 @@ def test_a_rejected_call_is_refused_though_its_thread_has_had_another_since(host
 def test_the_next_message_reaches_the_model_as_the_answer_to_its_question(host):
     host.ask(QUESTION)
     host.send("Order A.")
-    assert "rejected" not in host.heard()
+    assert host.heard() == ["The user replied with their next message."]
+    assert host.shop.model.requests[-1]["messages"][-1].text == "Order A."
 
 
 def test_a_question_that_the_model_also_writes_out_is_shown_once(host):
@@ -337,15 +339,12 @@ def test_run_and_the_bare_graph_turn_each_other_away(location, kind, second):
 @pytest.mark.parametrize("first", ["agent", "graph"])
 def test_a_stream_whose_reader_has_walked_away_gives_way(host, shop, monkeypatch, first, second):
     monkeypatch.setattr(holding, "_ABANDONED", 0.05)
-    agent, shop.replies = host.guard, [call("linger")]
+    agent, shop.replies = host.guard, [LOOKUP]
     if first == "agent":
         stream = agent.stream("Wait.", **HERS)
     else:
         stream = agent.graph.stream({"messages": "Wait."}, CONFIG, context=ANN)
     with closing(stream):
         next(stream)
-        time.sleep(0.1)
-        shop.replies.clear()
-        assert second(agent, "Hello?") == "Fine."
-        shop.may_leave.set()
+        assert when_free(lambda: second(agent, "Hello?")) == "Fine."
     assert second(agent, "Again?") == "Fine."

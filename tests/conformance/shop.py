@@ -29,8 +29,11 @@ class Shop:
         replies: What the model says next. When they run out, it answers in words.
     """
 
+    open = None  # the newest, on which the tools that are declared only once have their effects
+
     def __init__(self):
-        self.done, self.keys, self.looked_up, self.deps_seen = [], [], [], []
+        Shop.open = self
+        self.done, self.keys, self.deps_seen = [], [], []
         self.before, self.after, self.replies = [], [], []
         self.entered, self.may_leave = threading.Event(), threading.Event()
         self.model = ScriptedModel(lambda _: self.replies.pop(0) if self.replies else "Fine.")
@@ -48,38 +51,41 @@ class Shop:
             _happen(self.after)
             return f"paid {amount}"
 
-        @tool(effect="write")
-        def notify(text: str) -> str:
-            """Send a notice to the customer."""
-            self.done.append(f"notify {text}")
-            return "sent"
-
-        @tool(effect="write")
-        def export(month: str) -> Later:
-            """Start the export of one month's orders."""
-            self.done.append(f"export {month}")
-            return Later("job 7", expires_in=3600)
-
-        @tool(effect="read", outside=False)
-        def lookup(order: str) -> str:
-            """Say where an order is."""
-            self.looked_up.append(order)
-            return "shipped"
-
-        @tool(effect="read", outside=False)
-        def quote(order: str) -> Later:
-            """Ask the carrier what a return would cost."""
-            self.looked_up.append(order)
-            return Later("quote 3", expires_in=3600)
-
-        @tool(effect="read", outside=False)
-        def linger() -> str:
-            """Keep the run going until it is let go."""
-            self.entered.set()
-            assert self.may_leave.wait(30)
-            return "over"
-
         return [refund, notify, export, lookup, quote, linger, ask_user]
+
+
+@tool(effect="write")
+def notify(text: str) -> str:
+    """Send a notice to the customer."""
+    Shop.open.done.append(f"notify {text}")
+    return "sent"
+
+
+@tool(effect="write")
+def export(month: str) -> Later:
+    """Start the export of one month's orders."""
+    Shop.open.done.append(f"export {month}")
+    return Later("job 7", expires_in=3600)
+
+
+@tool(effect="read", outside=False)
+def lookup(order: str) -> str:
+    """Say where an order is."""
+    return "shipped"
+
+
+@tool(effect="read", outside=False)
+def quote(order: str) -> Later:
+    """Ask the carrier what a return would cost."""
+    return Later("quote 3", expires_in=3600)
+
+
+@tool(effect="read", outside=False)
+def linger() -> str:
+    """Keep the run going until it is let go."""
+    Shop.open.entered.set()
+    assert Shop.open.may_leave.wait(30)
+    return "over"
 
 
 def _happen(events):

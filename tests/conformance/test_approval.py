@@ -1,10 +1,13 @@
 """From the question to a person until the write is made, or is known never to be."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import pytest
 from conformance.hosts import needs
-from conformance.shop import ANN, BOSS, LOOKUP, NOTIFY, OTHER_REFUND, REFUND, THREAD
+from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, REFUND, THREAD
 from support.lapses import expire_calls
 
 from checkrein import CheckreinError, NotOwner, Principal
@@ -265,7 +268,50 @@ def test_withdrawing_an_action_takes_the_rest_of_its_reply_along(host, shop):
     assert (shop.done, host.heard()) == ([], ["rejected", "rejected"])
 
 
+@needs("a model")
+def test_two_supervisors_who_decide_one_reply_at_once_have_each_write_made_once(host, shop):
+    asked = host.ask_approval([REFUND, NOTIFY, OTHER_REFUND])
+    with ThreadPoolExecutor(2) as pool:
+        assert len([*pool.map(partial(by_its_id, host), asked)]) == 2
+    assert shop.done == ["refund A", "notify hello", "refund B"]
+
+
+@needs("a model")
+@pytest.mark.parametrize("end", ["expires", "is withdrawn"])
+def test_an_approved_action_runs_when_the_other_of_its_reply_ends_undecided(host, shop, end):
+    first, second = host.ask_approval([REFUND, OTHER_REFUND], expires_in=600)
+    by_its_id(host, second)
+    host.ask(LOOKUP)
+    if end == "expires":
+        expire_calls(host.storage)
+    else:
+        host.guard.withdraw(first.id, principal=ANN)
+    host.recover()
+    assert (shop.done, host.status(second)) == (["refund B"], "done")
+
+
+@needs("a model")
+@BOTH_WAYS
+def test_an_approved_action_behind_a_job_runs_after_its_result(host, shop, decide):
+    [action] = host.ask_approval([EXPORT, REFUND])
+    decide(host, action)
+    host.ask(LOOKUP)
+    assert (shop.done, host.status(action)) == (["export May"], "approved")
+    host.deliver({host.storage.waiting()[0].id: "may.csv"})
+    assert shop.done == ["export May", "refund A"]
+
+
 # Deployments and deps
+
+
+@BOTH_WAYS
+def test_an_action_does_not_run_once_writes_are_off_and_says_where_it_stands(host, shop, decide):
+    [action] = host.ask_approval(REFUND)
+    host.deploy({"approvers": ["supervisor"]}, writes="off")
+    with suppress(CheckreinError):
+        decide(host, action)
+    now = host.storage.action(action.id)
+    assert shop.done == [] and now.status in ("pending", "not_done") and now.reason
 
 
 @BOTH_WAYS

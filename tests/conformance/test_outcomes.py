@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from conformance.hosts import needs
-from conformance.shop import BOSS, LOOKUP, NOTIFY, REFUND
+from conformance.shop import BOSS, LOOKUP, NOTIFY, OTHER_REFUND, REFUND
 from support.forks import die, exit_code, fork
 from support.lapses import lapse_leases, wrong_clock
 
@@ -101,6 +101,32 @@ def test_the_write_after_one_in_doubt_does_not_run_ahead_of_it(host, shop):
     host.storage.settle(action.id, done=False)
     host.recover()
     assert shop.done[0] == "refund A"
+
+
+@needs("a model")
+def test_an_approved_action_behind_one_in_doubt_runs_once_that_is_settled(host, shop):
+    shop.after = [ConnectionResetError()]
+    first, second = host.ask_approval([REFUND, OTHER_REFUND])
+    host.answer(approve=[first.id, second.id], approver=BOSS)
+    host.ask(LOOKUP)
+    host.recover()
+    assert (host.status(first), host.status(second)) == ("unknown", "approved")
+    host.storage.settle(first.id, done=True)
+    host.recover()
+    assert shop.done == ["refund A", "refund B"]
+
+
+def test_an_approved_action_whose_service_stays_down_ends_and_says_so(host, shop, no_backoff):
+    shop.before = [ToolError("unavailable", "The bank is closed.")] * 3
+    [action] = host.ask_approval(REFUND)
+    ended = host.guard.decide(action.id, approve=True, approver=BOSS)
+    host.go_on()
+    assert (ended.status, ended.will_retry, ended.reason) == (
+        "not_done",
+        False,
+        "The bank is closed.",
+    )
+    assert (shop.keys, host.heard()) == ([action.id] * 3, ["unavailable"])
 
 
 @pytest.mark.parametrize("took_effect", [True, False])

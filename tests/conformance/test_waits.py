@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 from conformance.hosts import needs
 from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, QUESTION, QUOTE, REFUND, THREAD
+from langgraph.types import interrupt
 from support.lapses import expire_calls
 
 from checkrein import CheckreinError, ThreadBusy, ToolError
@@ -64,6 +65,19 @@ def test_the_next_message_ends_a_question_and_the_write_that_waited_behind_it(ho
     with pytest.raises(CheckreinError, match="No call waits"):
         host.deliver({wait.id: "late"})
     assert (host.storage.waiting(), host.recover(), shop.done) == ([], [], [])
+
+
+def test_a_write_that_interrupts_gets_its_answer_and_takes_effect_once(host, shop):
+    def confirm():
+        shop.done.append(interrupt("Which card?"))
+
+    shop.before = [confirm, confirm]
+    [action] = host.ask_approval(REFUND)
+    host.answer(approve=[action.id], approver=BOSS)
+    [wait] = host.storage.waiting()
+    assert (wait.note, shop.done, host.storage.unsettled()) == ("Which card?", [], [])
+    host.deliver({wait.id: "Visa"})
+    assert (shop.done, host.status(action)) == (["Visa", "refund A"], "done")
 
 
 def test_a_job_that_fails_is_not_done(host):
