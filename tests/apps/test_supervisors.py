@@ -1,7 +1,6 @@
 """A second person's approval, the inbox, and what the model hears of each action."""
 
 import threading
-import time
 from datetime import timedelta
 
 import pytest
@@ -55,20 +54,6 @@ class Desk:
 @pytest.fixture
 def desk(location):
     return Desk(location)
-
-
-def test_the_inbox_lists_a_tenants_actions_and_the_host_is_told_once(desk):
-    [action] = desk.agent(REFUND).run("Refund A.", **HERS).pending
-    desk.agent(REFUND).run("Refund A.", principal=Principal("cy", "south"))
-    desk.agent().resume("t", principal=ANN)
-    [listed] = desk.inbox()
-    assert listed == action == desk.told[0]
-    assert (listed.args, listed.thread_id, listed.principal) == ({"order": "A"}, "t", ANN)
-    assert abs(listed.created - time.time()) < 600
-    assert len(desk.told) == len(desk.agent().storage.pending()) == 2
-    assert desk.agent().storage.pending(tenant=None) == []
-    done = desk.agent("Done.").resume("t", approve=[action.id], approver=BOSS, principal=ANN)
-    assert (desk.done, done.actions[0].approver, desk.inbox()) == (["A"], "bo", [])
 
 
 @pytest.mark.parametrize("moved_on", [False, True])

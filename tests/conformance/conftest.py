@@ -1,10 +1,10 @@
 import pytest
-from conformance.hosts import HOSTS
+from conformance.hosts import HOSTS, able_hosts
 
 from checkrein import Storage
 
 
-@pytest.fixture(params=HOSTS)
+@pytest.fixture(params=able_hosts())
 def host(request, location):
     with Storage(location) as storage:
         yield HOSTS[request.param](storage)

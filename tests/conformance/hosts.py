@@ -286,7 +286,18 @@ LACKS = {
 }
 
 
+# Each differs from another host only in how it is entered, so the quick suite leaves it to `real`.
+_VARIANTS = ("astream", "agent_call")
+
+
+def able_hosts(*features):
+    return [
+        pytest.param(name, marks=[pytest.mark.real] * (name in _VARIANTS))
+        for name in HOSTS
+        if not any(name in LACKS[each] for each in features)
+    ]
+
+
 def needs(*features):
     """Run a scene only on the hosts that have these features."""
-    able = [name for name in HOSTS if not any(name in LACKS[each] for each in features)]
-    return pytest.mark.parametrize("host", able, indirect=True)
+    return pytest.mark.parametrize("host", able_hosts(*features), indirect=True)
