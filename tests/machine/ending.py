@@ -1,9 +1,10 @@
 """When faults end, people work through their lists, and then everything must be finished."""
 
-from checkrein.evals import replay
 from machine.checks import PAUSES, View
 from machine.moves import Decide, Deliver, Recover, Resume, Say, Settle, Unhalt
 from machine.world import DEPS
+
+from checkrein.evals import replay
 
 MOST_STEPS = 150
 

@@ -15,11 +15,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from machine.world import model, process, tools
+
 from checkrein import Agent, Budget, Guard, Storage, StorageError
 from checkrein.graph.wiring import build_graph
 from checkrein.guard import execution
 from checkrein.state import lease
-from machine.world import model, process, tools
 
 LEASE = 1000.0  # seconds, so that no lease lapses by the real clock
 BUDGET = Budget(steps=8, calls=10, attempts=10)

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-
 from machine.ending import finish, replay_all
 from machine.faults import Crash, Meanwhile, Outage
 from machine.moves import MOVES, mostly
@@ -16,6 +15,10 @@ from machine.scene import WORKERS, Scene
 
 def _any_of(weighted):
     return st.sampled_from(weighted).flatmap(lambda strategy: strategy)
+
+
+def moves_of(*kinds):
+    return _any_of([strategy for kind, strategy in MOVES if kind in kinds])
 
 
 moves = _any_of([strategy for _, strategy in MOVES])
@@ -59,7 +62,6 @@ class Machine(RuleBasedStateMachine):
         self.scene = self._stack.enter_context(Scene(location, writes, self._tally))
         self.scene.tally["examples"] += 1
 
-    @rule(move=moves, fault=faults, worker=st.integers(0, WORKERS - 1))
     def step(self, move, fault, worker):
         self._is_sound = False
         self.scene.step(move, fault, worker)
@@ -75,12 +77,28 @@ class Machine(RuleBasedStateMachine):
                         replayed.check()
 
 
-def explore(examples, number, *, steps=30, new_location=sqlite_file, shrink=True, must_replay=False):
+def explore(
+    examples,
+    number,
+    *,
+    steps=30,
+    new_location=sqlite_file,
+    shrink=True,
+    must_replay=False,
+    moves=moves,
+    faults=faults,
+):
     """Run the machine from the seed `number`. Raise what it finds, or return what it has done.
 
     A thread whose replay diverges is counted, so that it hides no other fault. With `must_replay`
     it is raised, and so shrunk.
     """
+
+    class Drawn(Machine):
+        @rule(move=moves, fault=faults, worker=st.integers(0, WORKERS - 1))
+        def step(self, move, fault, worker):
+            super().step(move, fault, worker)
+
     tally = Counter()
     chosen = settings(
         max_examples=examples,
@@ -91,6 +109,6 @@ def explore(examples, number, *, steps=30, new_location=sqlite_file, shrink=True
         suppress_health_check=[*HealthCheck],
         phases=[Phase.generate, *[Phase.shrink] * shrink],
     )
-    make = seed(number)(lambda: Machine(new_location, tally, must_replay))
+    make = seed(number)(lambda: Drawn(new_location, tally, must_replay))
     run_state_machine_as_test(make, settings=chosen)
     return tally

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from hypothesis import strategies as st
-
-from checkrein import Budget, ToolError
 from machine.checks import View
 from machine.scene import BOSS, OWNERS, Request, deps_for
 from machine.world import DAY, LUCK, WRITES, Ask, Release, receipt, wording
+
+from checkrein import Budget, ToolError
 
 MOVES = []  # each kind of move with its strategy, as often as its weight says
 BUDGETS = {

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from checkrein import Budget, Principal, StorageError, ThreadBusy
-from checkrein.errors import UsageError
-from checkrein.state.actions import Status
 from machine import checks
 from machine.faults import Clock, Crash, Meanwhile, Outage, Worker, open_storage, simulated_time
 from machine.world import DEPS, Release, World
+
+from checkrein import Budget, Principal, StorageError, ThreadBusy
+from checkrein.errors import UsageError
+from checkrein.state.actions import Status
 
 WORKERS = 2
 OWNERS = {"a": Principal("ann", "north"), "b": Principal("bob", "north")}  # by thread

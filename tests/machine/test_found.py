@@ -1,0 +1,46 @@
+"""What the machine has found, each in its shortest form."""
+
+import pytest
+from machine.ending import finish
+from machine.faults import Crash
+from machine.moves import Call, Decide, Halt, Say, TryAgain
+from machine.scene import Scene
+from machine.world import Ask
+
+
+@pytest.fixture
+def scene(location):
+    with Scene(location) as made:
+        yield made
+
+
+def play(scene, *steps):
+    """Make each move, or pair of move and fault, and then let everything finish."""
+    for step in steps:
+        scene.step(*step if isinstance(step, tuple) else [step])
+    finish(scene)
+
+
+def test_an_approver_is_warned_of_the_same_write_in_one_reply(scene):
+    play(scene, Say([[Ask("refund"), Ask("refund")]]))
+
+
+def test_a_write_that_has_asked_a_question_does_not_look_ended(scene):
+    play(scene, Say([[Ask("confirm")]]))
+
+
+def test_a_call_does_not_displace_a_task_whose_model_has_failed(scene):
+    play(scene, Say([], model_fails=True), Call("pay"))
+
+
+def test_a_message_does_not_displace_a_halted_call(scene):
+    play(scene, Halt("pay"), Call("pay"), Say([]))
+
+
+def test_an_approval_does_not_displace_a_halted_task(scene):
+    play(scene, Say([[Ask("wire")]]), Halt(), Say([]))
+
+
+def test_a_sub_agent_does_not_repeat_what_an_earlier_task_has_done_meanwhile(scene):
+    plan = [[Ask("pay", delegated=True), Ask("wire")]]
+    play(scene, Say(plan), (TryAgain(), Crash("in the model")), Decide())
