@@ -149,12 +149,13 @@ class GraphRunner:
             found = self._state(address)
             there = tasks.get(database, found.values.get("task", {}).get("id", task.id))
             first = there if there and not there.stop and there.host == "agent" else task
-            if first.id == task.id and there and there.id != task.id and _is_opened(found):
-                if ending := _cannot_return(database, task, there):
-                    with database.transaction():
-                        lock_thread(database, request.thread_id, handle.lease)
-                        end_task(database, task, *ending, self.config.guard.listener)
-                    return found, None
+            returns = first.id == task.id and _is_opened(found)
+            left = there if returns and there and there.id != task.id else None
+            if left and (ending := _cannot_return(database, task, left)):
+                with database.transaction():
+                    lock_thread(database, request.thread_id, handle.lease)
+                    end_task(database, task, *ending, self.config.guard.listener)
+                return found, None
             if first.agent != task.agent:
                 raise ThreadBusy(
                     f"Thread {address!r} has a task of another agent, which goes first."
