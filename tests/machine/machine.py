@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from machine.ending import finish, replay_all
 from machine.faults import Crash, Meanwhile, Outage
-from machine.moves import MOVES, mostly
+from machine.moves import MOVES, Idle, mostly
 from machine.scene import WORKERS, Scene
 
 
@@ -17,11 +17,8 @@ def _any_of(weighted):
     return st.sampled_from(weighted).flatmap(lambda strategy: strategy)
 
 
-def moves_of(*kinds):
-    return _any_of([strategy for kind, strategy in MOVES if kind in kinds])
-
-
-moves = _any_of([strategy for _, strategy in MOVES])
+# Hypothesis fills its first examples with the first choice, and shrinks towards it.
+moves = _any_of([st.just(Idle()), *(strategy for _, strategy in MOVES)])
 interruptions = _any_of([strategy for kind, strategy in MOVES if kind.interrupts])
 points = st.sampled_from(
     [

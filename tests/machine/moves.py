@@ -64,6 +64,12 @@ class Move:
         """Assert what must hold if the move has met no fault and raised nothing."""
 
 
+@dataclass(frozen=True)
+class Idle(Move):
+    def is_possible(self, scene):
+        return False
+
+
 class Picking(Move):
     """It acts on one item of a list. Its field `pick` counts round that list."""
 

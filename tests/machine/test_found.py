@@ -44,3 +44,9 @@ def test_an_approval_does_not_displace_a_halted_task(scene):
 def test_a_sub_agent_does_not_repeat_what_an_earlier_task_has_done_meanwhile(scene):
     plan = [[Ask("pay", delegated=True), Ask("wire")]]
     play(scene, Say(plan), (TryAgain(), Crash("in the model")), Decide())
+
+
+@pytest.mark.xfail(strict=True, reason="A sub-agent is replayed without its parent's writes.")
+def test_a_sub_agent_that_repeats_its_parents_write_replays(scene):
+    play(scene, Say([[Ask("refund"), Ask("refund", delegated=True)]]))
+    assert all(replay_all(scene))

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 from hypothesis import strategies as st
 from machine.faults import Crash
-from machine.machine import explore, moves_of, points
-from machine.moves import Call, Decide, Prune, Resume, Say, TryAgain
+from machine.machine import explore
+from machine.moves import Call, Decide, Idle, Prune, Recover, Resume, Say, TryAgain
+from machine.world import Ask
 from support.postgres import empty_database
 
 from checkrein.guard import writes
@@ -27,13 +28,20 @@ def duplicates_are_never_found(patch):
     patch("checkrein.guard.writes.find_duplicate", lambda *_: None)
 
 
-def the_claim_is_never_stored(patch):
-    def claim(job, before, spend):
+def the_claim_is_stored_after_the_effect(patch):
+    claim, conclude, unstored = writes.claim, writes.conclude, {}
+
+    def skip(job, before, spend):
         with job.context.store.event():
             spend()
+        unstored[before.id] = (job, before, lambda: None)
         return replace(before, status="started", claims=before.claims + 1)
 
-    patch(writes, "claim", claim)
+    def catch_up(store, claimed, *outcome, **changes):
+        return conclude(store, claim(*unstored[claimed.id]), *outcome, **changes)
+
+    patch(writes, "claim", skip)
+    patch(writes, "conclude", catch_up)
 
 
 def recover_skips_approved_actions(patch):
@@ -90,22 +98,25 @@ def pruning_takes_every_thread(patch):
     patch(tasks, "idle_threads", every)
 
 
-CRASHES, NONE = st.builds(Crash, points), st.none()
-# What each is reported as. So that it is found in seconds, only some moves and faults are drawn.
+LOST_REPLY = Say([[Ask("pay", luck="reply lost")]])
+ACTIONS = [Call("refund"), Decide(), Decide(verdict="reject")]
+# What each is reported as, and the moves to draw from, which are few so that the test is quick.
 PLANTED = {
-    duplicates_are_never_found: ("took effect twice", [Say, TryAgain], CRASHES),
-    the_claim_is_never_stored: ("effect is on record as", [Say, Call], CRASHES),
-    recover_skips_approved_actions: ("nobody's list", [Call, Decide], CRASHES),
-    resuming_refills_the_budget: ("were refilled|and paid for", [Say, Resume], CRASHES),
-    a_decision_frees_its_task_in_a_second_transaction: ("nobody's list", [Call, Decide], CRASHES),
-    a_rejection_is_stored_as_an_approval: ("turned down", [Call, Decide], NONE),
-    pruning_takes_every_thread: ("pruned unfinished", [Say, Prune], NONE),
+    duplicates_are_never_found: ("took effect twice", [LOST_REPLY, TryAgain()]),
+    the_claim_is_stored_after_the_effect: ("effect is on record as", [Call("pay")]),
+    recover_skips_approved_actions: ("nobody's list", ACTIONS),
+    resuming_refills_the_budget: ("were refilled|and paid for", [LOST_REPLY, Resume(), Recover()]),
+    a_decision_frees_its_task_in_a_second_transaction: ("nobody's list", ACTIONS),
+    a_rejection_is_stored_as_an_approval: ("turned down|ran unapproved", ACTIONS),
+    pruning_takes_every_thread: ("pruned unfinished", [*ACTIONS, Prune()]),
 }
 
 
 @pytest.mark.parametrize("plant", PLANTED)
 def test_a_planted_fault_is_found(plant, monkeypatch):
-    report, kinds, faults = PLANTED[plant]
+    report, few = PLANTED[plant]
+    moves = st.sampled_from([Idle(), *few])
+    crashes = st.sampled_from([None] * 8 + [*map(Crash, range(4, 24))])
     plant(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=report):
-        explore(100, 1, steps=10, shrink=False, moves=moves_of(*kinds), faults=faults)
+        explore(100, 1, steps=12, shrink=False, moves=moves, faults=crashes)
