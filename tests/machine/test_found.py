@@ -1,7 +1,7 @@
 """What the machine has found, each in its shortest form."""
 
 import pytest
-from machine.ending import finish
+from machine.ending import finish, replay_all
 from machine.faults import Crash
 from machine.moves import Call, Decide, Halt, Say, TryAgain
 from machine.scene import Scene

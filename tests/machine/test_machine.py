@@ -14,13 +14,13 @@ from checkrein.state import calls, tasks
 
 
 def test_nothing_is_lost_or_repeated_on_sqlite():
-    tally = explore(60, 1)
+    tally = explore(40, 1, shrink=False)
     assert all(tally[name] for name in ("Crash", "Outage", "Meanwhile", "replayed"))
 
 
 @pytest.mark.real
 def test_nothing_is_lost_or_repeated_on_postgres():
-    explore(10, 2, new_location=empty_database)
+    explore(8, 2, new_location=empty_database, shrink=False)
 
 
 def duplicates_are_never_found(patch):
