@@ -37,7 +37,9 @@ asks = st.builds(
 )
 replies = st.lists(asks, min_size=1, max_size=3)
 plans = st.one_of(
-    st.lists(replies, min_size=1, max_size=2), replies.map(lambda r: [r, r[:1]]), st.just([])
+    st.lists(replies, min_size=1, max_size=2),
+    replies.flatmap(lambda reply: st.just([reply, reply[:1]])),  # it repeats its first call
+    st.just([]),
 )
 
 

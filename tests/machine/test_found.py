@@ -46,6 +46,11 @@ def test_a_sub_agent_does_not_repeat_what_an_earlier_task_has_done_meanwhile(sce
     play(scene, Say(plan), (TryAgain(), Crash("in the model")), Decide())
 
 
+def test_an_approval_does_not_displace_a_task_that_is_due(scene):
+    asked = [Say([[Ask("wire")]]), Say([[Ask("refund")]])]
+    play(scene, *asked, Decide(pick=1), Decide(how="resume"))
+
+
 @pytest.mark.xfail(strict=True, reason="A sub-agent is replayed without its parent's writes.")
 def test_a_sub_agent_that_repeats_its_parents_write_replays(scene):
     play(scene, Say([[Ask("refund"), Ask("refund", delegated=True)]]))

@@ -210,7 +210,8 @@ async def _return_to(wanted: TaskInfo, state: State, invocation: Invocation) -> 
         with store.event():
             why = "The conversation turned to an earlier request before this call was run."
             results = _close(state, history, context, why, older=False)
-            if displaced := tasks.get(guard.database, state["task"]["id"]):
+            displaced = tasks.get(guard.database, state["task"]["id"])
+            if displaced and not displaced.due:  # one that is due gets its own turn afterwards
                 leave_behind(context, displaced)
             tasks.make_latest(guard.database, wanted)
             update = _UNSTOPPED | {
