@@ -7,10 +7,9 @@ from contextlib import ExitStack, contextmanager
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-
 from machine.ending import finish, replay_all
 from machine.faults import Crash, Meanwhile, Outage
-from machine.moves import MOVES, mostly
+from machine.moves import MOVES, Idle, mostly
 from machine.scene import WORKERS, Scene
 
 
@@ -18,7 +17,8 @@ def _any_of(weighted):
     return st.sampled_from(weighted).flatmap(lambda strategy: strategy)
 
 
-moves = _any_of([strategy for _, strategy in MOVES])
+# Hypothesis fills its first examples with the first choice, and shrinks towards it.
+moves = _any_of([st.just(Idle()), *(strategy for _, strategy in MOVES)])
 interruptions = _any_of([strategy for kind, strategy in MOVES if kind.interrupts])
 points = st.sampled_from(
     [
@@ -59,7 +59,6 @@ class Machine(RuleBasedStateMachine):
         self.scene = self._stack.enter_context(Scene(location, writes, self._tally))
         self.scene.tally["examples"] += 1
 
-    @rule(move=moves, fault=faults, worker=st.integers(0, WORKERS - 1))
     def step(self, move, fault, worker):
         self._is_sound = False
         self.scene.step(move, fault, worker)
@@ -76,13 +75,27 @@ class Machine(RuleBasedStateMachine):
 
 
 def explore(
-    examples, number, *, steps=30, new_location=sqlite_file, shrink=True, must_replay=False
+    examples,
+    number,
+    *,
+    steps=30,
+    new_location=sqlite_file,
+    shrink=True,
+    must_replay=False,
+    moves=moves,
+    faults=faults,
 ):
     """Run the machine from the seed `number`. Raise what it finds, or return what it has done.
 
     A thread whose replay diverges is counted, so that it hides no other fault. With `must_replay`
     it is raised, and so shrunk.
     """
+
+    class Drawn(Machine):
+        @rule(move=moves, fault=faults, worker=st.integers(0, WORKERS - 1))
+        def step(self, move, fault, worker):
+            super().step(move, fault, worker)
+
     tally = Counter()
     chosen = settings(
         max_examples=examples,
@@ -93,6 +106,6 @@ def explore(
         suppress_health_check=[*HealthCheck],
         phases=[Phase.generate, *[Phase.shrink] * shrink],
     )
-    make = seed(number)(lambda: Machine(new_location, tally, must_replay))
+    make = seed(number)(lambda: Drawn(new_location, tally, must_replay))
     run_state_machine_as_test(make, settings=chosen)
     return tally
