@@ -85,6 +85,7 @@ class CallRow:
     claims: int = 0  # how often it was started
     holder: str | None = None  # the lease of whoever started it last
     started: int | None = None  # the journal's number for its first start
+    moved: int | None = None  # and for its last move
     approver: str | None = None
     settled_by: str | None = None
     created: float = 0.0
@@ -135,7 +136,7 @@ class CallRow:
 
 _COLUMNS = (
     *("id", "thread", "task", "step", "own_task", "own_step", "tool", "effect", "fingerprint"),
-    *("status", "asked", "claims", "holder", "started", "approver", "settled_by"),
+    *("status", "asked", "claims", "holder", "started", "moved", "approver", "settled_by"),
 )
 _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
@@ -203,15 +204,12 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
 
 def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:
     """Return those of `others` that were done for other tasks after a model took up `row`'s."""
-    query = """SELECT 1 FROM rein_journal WHERE task = ? AND kind = 'action' AND data LIKE ?
-        AND seq > (SELECT j.seq FROM rein_journal AS j JOIN rein_tasks AS t ON t.id = j.task
-            WHERE j.task = ? AND j.key = 'start' AND t.host = 'agent') LIMIT 1"""
-    return [
-        other.id
-        for other in others
-        if other.status == "done" and other.task != row.task
-        if database.rows(query, (other.task, f"%{other.id}%", row.task))
-    ]
+    if not (done := [each for each in others if each.status == "done" and each.task != row.task]):
+        return []
+    query = """SELECT j.seq FROM rein_journal AS j JOIN rein_tasks AS t ON t.id = j.task
+        WHERE j.task = ? AND j.key = 'start' AND t.host = 'agent'"""
+    opened = database.rows(query, (row.task,))
+    return [each.id for each in done for (start,) in opened if (each.moved or 0) > start]
 
 
 def was_followed(database: Database, row: CallRow) -> bool:
@@ -261,7 +259,8 @@ def move(
     story = {"action": row.id, "status": status, "what": cause.what}
     story |= {name: value for name in ("by", "args") if (value := getattr(cause, name))}
     number = append(database, row.task, Draft(row.step, "action", story))
-    new = replace(replace(row, status=status, overdue=False, reason=None, error=None), **changes)
+    new = replace(row, status=status, moved=number, overdue=False, reason=None, error=None)
+    new = replace(new, **changes)
     if status == "started":
         new = replace(new, claims=row.claims + 1, started=row.started or number)
     if "result" in changes:
