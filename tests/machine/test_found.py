@@ -51,13 +51,11 @@ def test_an_approval_does_not_displace_a_task_that_is_due(scene):
     play(scene, *asked, Decide(pick=1), Decide(how="resume"))
 
 
-@pytest.mark.xfail(strict=True, reason="A sub-agent is replayed without its parent's writes.")
 def test_a_sub_agent_that_repeats_its_parents_write_replays(scene):
     play(scene, Say([[Ask("refund"), Ask("refund", delegated=True)]]))
     assert all(replay_all(scene))
 
 
-@pytest.mark.xfail(strict=True, reason="Replay claims a halted write, which a message then ends.")
 def test_a_halted_call_that_goes_on_after_a_message_replays(scene):
     play(scene, Halt("pay"), Call("pay"), Say([]))
     assert all(replay_all(scene))

@@ -31,6 +31,7 @@ from checkrein.state.caps import SpendCap
 from checkrein.state.history import GIVEN
 from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
+from checkrein.state.store import TaskStore
 from checkrein.state.threads import check_owner, note_outside
 from checkrein.storage import Storage
 from checkrein.tools.declaration.later import Interrupted, Later
@@ -83,6 +84,7 @@ class Player:
         Raises `UsageError` if today's code refuses the request or a person's decision.
         """
         self._leg, self._turns = leg, deque(leg.turns)
+        self._is_shared = bool(task.tool or task.children)  # other agents work on the same task
         self._calls = {call.source: call for call in leg.calls}
         self._budget = task.budget or self._usual_budget
         self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
@@ -127,6 +129,22 @@ class Player:
                 index.add_words("user", each["value"], [each["value"]])
             elif each["origin"] not in (None, USER) and (task.tool or task.children):
                 index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
+
+    def _recall_writes(self, store: TaskStore, step: int) -> None:
+        """Restore the writes of other agents that this step's calls turned out to repeat."""
+        contracts = self._graph.config.toolbox.contracts
+        for call in self._leg.calls if self._is_shared else ():
+            if call.step != step or not call.borrowed or call.tool not in contracts:
+                continue
+            with suppress(ToolError), store.event():  # the gates will refuse it, and say why
+                values = contracts[call.tool].arguments.validate(call.tool, call.args)
+                place: Any = {"task": store.id, "own_task": store.id, "step": 0, "own_step": 0}
+                place |= {"id": secrets.token_hex(8), "thread": THREAD, "tool": call.tool}
+                row = CallRow(
+                    effect="write", args=values.shown, fingerprint=values.fingerprint, **place
+                )
+                row = calls.move(self.database, row, "started", _AS_RECORDED)
+                calls.move(self.database, row, "done", _AS_RECORDED, result=call.data)
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
         """Resume a task. Each waiting call gets its recorded decision, result or expiry."""
@@ -235,6 +253,7 @@ class Player:
             raise _PastTheEnd
         turn, meter = self._turns.popleft(), self._handle.store.meter
         self._halt_if_due()
+        self._recall_writes(self._handle.store, turn.step)
         if turn.seconds > self._budget.seconds and self._compared("seconds") < 0:
             raise exhausted(self._budget, "seconds")
         if turn.steps > meter.usage.steps:
@@ -298,7 +317,9 @@ class Player:
 
     def _write(self, job: Job, row: CallRow) -> Any:
         """Give a write's recorded result, and move its row as the real run did."""
-        store = job.context.store
+        store, call = job.context.store, self._calls.get(job.call.source)
+        if call and call.stop == Stop.halted and not call.attempts:  # it was never claimed
+            return self._result(job)
         claimed = writes.claim(job, row, lambda: None)
         try:
             result = self._result(job)

@@ -61,6 +61,7 @@ class Call(_Part):
     gates: dict[str, str] = {}
     asked: bool = False  # it passed the gates and reached its tool
     repeat: bool = False  # it stands for the same write as an earlier call
+    borrowed: bool = False  # it got the result of a write that another agent or task had made
     attempts: int = Field(0, ge=0, le=10_000)
     data: Any = None  # whole, also where the model saw a page
     notes: dict[str, Any] = {}
@@ -247,6 +248,7 @@ class _Reader:
         shown, facts, action = json.loads(message.text), receipt(message), data["action"]
         first = self._sources.setdefault(action, data["source"]) if action else data["source"]
         asked = data["version"] is not None
+        made = calls.get(self.database, action) if "already_done" in shown else None
         return Call(
             step=record.step,
             source=data["source"],
@@ -255,6 +257,7 @@ class _Reader:
             gates=data["gates"],
             asked=asked,
             repeat=first != data["source"],
+            borrowed=bool(made and made.own_task != record.task_id),
             attempts=data["attempts"],
             data=whole_result(self.database, message) if asked else None,
             notes={name: shown[name] for name in _NOTES if name in shown},
