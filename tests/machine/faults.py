@@ -201,7 +201,7 @@ def simulated_time():
         "checkrein.state.lease.SECONDS": LEASE,
         "checkrein.state.lease._keeper": keeper,
         "checkrein.guard.runner.time": impatient,
-        "checkrein.guard.runner.AT_ONCE": 1,  # so that the points come in one order
+        "checkrein.guard.recovery.AT_ONCE": 1,  # so that the points come in one order
         "checkrein.guard.holding.time": impatient,
         "checkrein.guard.attempt.backoff": lambda *_: 0,
         "checkrein.guard.execution.await_rival": lambda c, row, _: await_rival(c, row, 0),

@@ -13,7 +13,7 @@ from checkrein.agent import Agent
 from checkrein.cli.console import note
 from checkrein.cli.options import AgentFlags, default_location
 from checkrein.errors import CheckreinError, UsageError
-from checkrein.guard.runner import DepsFor
+from checkrein.guard.recovery import DepsFor
 from checkrein.models import default_model
 from checkrein.models.absence import without_model
 from checkrein.redaction import redact_text

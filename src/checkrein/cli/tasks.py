@@ -145,13 +145,14 @@ def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
     """Carry out an agent's approved actions, and go on with each task that nothing holds up."""
     from checkrein.cli.agents import build_agent, check_flags, import_deps
     from checkrein.cli.watcher import as_json as described
+    from checkrein.guard.recovery import unfinished
 
     if not flags.agent:
         raise UsageError("Name the agent whose tasks are to go on: --agent FILE.py:NAME.")
     flag.require_storage(flags.storage)
     with output_diverted(as_json):
         agent = build_agent(flags)
-        for task in agent._runner.unfinished():
+        for task in unfinished(agent._runner):
             check_flags(agent, task.thread_id, flags)
         with errors_logged() as failures:
             results = agent.recover(deps_for=import_deps(flags.deps))

@@ -18,7 +18,7 @@ from checkrein.evals.gate import MAX_TRIALS, Gate
 from checkrein.evals.report import Report
 from checkrein.evals.scores import Sample, sample_of, score
 from checkrein.evals.trial import run_trial
-from checkrein.guard.runner import DepsFor
+from checkrein.guard.recovery import DepsFor
 from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop
 from checkrein.storage import Storage

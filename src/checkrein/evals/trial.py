@@ -17,8 +17,8 @@ from checkrein.graph.config import AgentConfig
 from checkrein.graph.options import NewMessage
 from checkrein.graph.runner import GraphRunner
 from checkrein.guard.decisions import read_decisions
+from checkrein.guard.recovery import DepsFor
 from checkrein.guard.request import REQUEST, RunHandle, RunRequest
-from checkrein.guard.runner import DepsFor
 from checkrein.result import Result
 from checkrein.runtime.concurrency import Started, run_sync, tool_loop
 from checkrein.state import journal

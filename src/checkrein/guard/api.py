@@ -15,6 +15,7 @@ from checkrein.guard.backend import RealTools
 from checkrein.guard.config import CAPACITY, TASK_LIMIT, GuardConfig, check_writes
 from checkrein.guard.decisions import decisions_from, read_decisions
 from checkrein.guard.direct import plain_call
+from checkrein.guard.recovery import DepsFor, recover
 from checkrein.guard.request import (
     CallOptions,
     ResumeOptions,
@@ -24,10 +25,10 @@ from checkrein.guard.request import (
     message_id,
     request_of,
 )
-from checkrein.guard.runner import DepsFor, Runner
+from checkrein.guard.runner import Runner
 from checkrein.result import Result
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
-from checkrein.runtime.settings import NONE, check_settings, function_of
+from checkrein.runtime.settings import NONE, SECONDS, check_settings, function_of
 from checkrein.state.actions import Action
 from checkrein.state.budget import Budget
 from checkrein.state.principal import ANONYMOUS, Principal
@@ -244,9 +245,11 @@ class Operations(Generic[OutputT]):
     def _recover(
         self, deps: Any, deps_for: DepsFor | None, idle_for: float
     ) -> Work[list[Result[Any]]]:
-        check_settings("recover", locals(), deps_for=function_of("principal") | NONE)
+        check_settings(
+            "recover", locals(), deps_for=function_of("principal") | NONE, idle_for=SECONDS
+        )
         making = deps_for or (None if deps is None else lambda _: deps)
-        return lambda handle: self._runner.recover(making, idle_for, handle.loop)
+        return lambda handle: recover(self._runner, making, idle_for, handle.loop)
 
 
 class Guard(Operations[Any]):

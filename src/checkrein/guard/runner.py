@@ -4,9 +4,6 @@ It runs a task that is one call itself. A conversation is handed to `Conversatio
 agent has.
 """
 
-import asyncio
-import logging
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,27 +17,20 @@ from checkrein.guard import approval, direct, holding
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
 from checkrein.guard.decisions import Decisions
-from checkrein.guard.hooks import awaited_hook
 from checkrein.guard.opening import check_same_request, open_task
 from checkrein.guard.request import REQUEST, RunHandle, RunRequest
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.result import Result, load_result
-from checkrein.runtime.settings import SECONDS, check_settings
-from checkrein.runtime.timing import Deadline
-from checkrein.state import calls, journal, lease, tasks
+from checkrein.state import calls, journal, tasks
 from checkrein.state.actions import Action, as_action, is_action
 from checkrein.state.budget import WAITING, Stop
 from checkrein.state.calls import CallRow
-from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.principal import tenant_key
 from checkrein.state.records import CANCELLED, Ended, Ending, Resumed, Started, TaskOverrides
 from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner, lock_thread, no_thread
 
 T = TypeVar("T")
-DepsFor = Callable[[Principal], Any]
-AT_ONCE = 16  # threads that one worker recovers at a time
-
-log = logging.getLogger("checkrein")
 
 
 @dataclass(frozen=True)
@@ -211,7 +201,7 @@ class Runner:
             # A write that an operator has sent back to be tried again may have set its task free.
             due = [t for t in await self._run(self._current, request.thread_id) if t.due and t.stop]
             for task in await self._run(
-                self._reopen, request, handle, [*filter(self._is_mine, due)], None
+                self._reopen, request, handle, [*filter(self.is_mine, due)], None
             ):
                 reached = await self._continue(task, request, handle)
         return await self.finish(reached, handle)
@@ -260,15 +250,14 @@ class Runner:
         direct.open_rows(self.config.database, thread)
         return tasks.current(self.config.database, thread)
 
-    def _is_mine(self, task: TaskInfo) -> bool:
+    def is_mine(self, task: TaskInfo) -> bool:
+        """Return whether this runner recovers a task."""
         hosts = ("call", "agent") if self._conversations else ("call",)
         return task.agent == self.config.name and task.host in hosts
 
     def _is_resumed(self, task: TaskInfo) -> bool:
         """Return whether `resume` takes up an earlier task. `agent.graph` may have begun it."""
-        return (
-            task.due and task.agent == self.config.name and bool(task.stop or self._is_mine(task))
-        )
+        return task.due and task.agent == self.config.name and bool(task.stop or self.is_mine(task))
 
     def _can_go_on(self, task: TaskInfo) -> bool:
         """Return whether a task is unfinished, and its checkpoints, if it needs any, are ours."""
@@ -403,60 +392,13 @@ class Runner:
 
     # Recovering
 
-    def unfinished(self, idle_for: float = 0) -> list[TaskInfo]:
-        """Return a task for each thread in which this guard has work. It uses the database."""
-        database, name = self.config.database, self.config.name
-        found = [*filter(self._is_mine, tasks.due_for(database, name, idle_for))]
-        found += tasks.owing(database, name, idle_for)
-        return [
-            *{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()
-        ]
-
-    async def recover(
-        self, deps_for: DepsFor | None, idle_for: float, loop: asyncio.AbstractEventLoop | None
-    ) -> list[Result[Any]]:
-        """Go on with all that is due or owed. Other workers may be taking some of it."""
-        check_settings("recover", {"idle_for": idle_for}, idle_for=SECONDS)
-        found, places = await self._run(self.unfinished, idle_for), asyncio.Semaphore(AT_ONCE)
-        for task in () if deps_for else found:
-            check_deps(task, RunRequest(task.principal, task.thread_id))
-        # By then, the lease of any process that is dead now has lapsed.
-        give_up = time.monotonic() + lease.SECONDS + 2 * holding.POLL
-
-        async def one(task: TaskInfo) -> list[Result[Any]]:
-            try:
-                deps = await self._deps(deps_for, task.principal, loop) if deps_for else None
-                request, handle = RunRequest(task.principal, task.thread_id, deps), RunHandle(loop)
-                while not holding.local_holder(self.config.database, task.thread_id):
-                    try:
-                        async with places:
-                            return await self._recover(request, handle := RunHandle(loop))
-                    except ThreadBusy:
-                        if handle.lease or time.monotonic() > give_up:
-                            break
-                        await asyncio.sleep(lease.SECONDS / 20)
-            except Exception as error:
-                told = "Thread %r could not be recovered; the others go on. %r"
-                log.exception(told, task.thread_id, error)
-            return []
-
-        return [result for some in await asyncio.gather(*map(one, found)) for result in some]
-
-    async def _deps(
-        self, deps_for: DepsFor, principal: Principal, loop: asyncio.AbstractEventLoop | None
-    ) -> Any:
-        deadline = Deadline.after(self.config.budget.seconds)
-        if made := await awaited_hook(partial(deps_for, principal), deadline, loop):
-            return made.result()
-        raise TimeoutError("deps_for gave nothing within the agent's budget of seconds.")
-
-    async def _recover(self, request: RunRequest, handle: RunHandle) -> list[Result[Any]]:
+    async def recover(self, request: RunRequest, handle: RunHandle) -> list[Result[Any]]:
         """Go on with each due task of one thread, under the roles with which it began."""
         results = []
         async with holding.holding(self.config, request, handle):
             for _ in range(2):  # carrying out what is owed can set more tasks free
                 found = await self._run(self._current, request.thread_id)
-                due = [task for task in found if task.due and self._is_mine(task)]
+                due = [task for task in found if task.due and self.is_mine(task)]
                 for task in sorted(due, key=lambda each: not each.latest):
                     own = replace(request, principal=task.principal)
                     for going in await self._run(self._reopen, own, handle, [task], None):

@@ -1,0 +1,75 @@
+"""Finds the threads in which a guard has work to do, and takes them up side by side."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from checkrein.errors import ThreadBusy
+from checkrein.guard import holding
+from checkrein.guard.context import check_deps
+from checkrein.guard.hooks import awaited_hook
+from checkrein.guard.request import RunHandle, RunRequest
+from checkrein.guard.runner import Runner
+from checkrein.result import Result
+from checkrein.runtime.timing import Deadline
+from checkrein.state import lease, tasks
+from checkrein.state.principal import Principal
+from checkrein.state.tasks import TaskInfo
+
+DepsFor = Callable[[Principal], Any]
+AT_ONCE = 16  # threads that one worker recovers at a time
+
+log = logging.getLogger("checkrein")
+
+
+def unfinished(runner: Runner, idle_for: float = 0) -> list[TaskInfo]:
+    """Return a task for each thread that has work. It is one with `deps`, if there is any."""
+    database, name = runner.config.database, runner.config.name
+    found = [*filter(runner.is_mine, tasks.due_for(database, name, idle_for))]
+    found += tasks.owing(database, name, idle_for)
+    return [*{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()]
+
+
+async def recover(
+    runner: Runner,
+    deps_for: DepsFor | None,
+    idle_for: float,
+    loop: asyncio.AbstractEventLoop | None,
+) -> list[Result[Any]]:
+    """Go on with all that is due or owed. Other workers may be taking some of it."""
+    config, places = runner.config, asyncio.Semaphore(AT_ONCE)
+    found = await config.database.threads.run(unfinished, runner, idle_for)
+    for task in () if deps_for else found:
+        check_deps(task, RunRequest(task.principal, task.thread_id))
+    # By then, the lease of any process that is dead now has lapsed.
+    give_up = time.monotonic() + lease.SECONDS + 2 * holding.POLL
+
+    async def deps_of(principal: Principal) -> Any:
+        if not deps_for:
+            return None
+        deadline = Deadline.after(config.budget.seconds)
+        if made := await awaited_hook(partial(deps_for, principal), deadline, loop):
+            return made.result()
+        raise TimeoutError("deps_for gave nothing within the agent's budget of seconds.")
+
+    async def one(task: TaskInfo) -> list[Result[Any]]:
+        try:
+            request = RunRequest(task.principal, task.thread_id, await deps_of(task.principal))
+            while not holding.local_holder(config.database, task.thread_id):
+                handle = RunHandle(loop)
+                try:
+                    async with places:
+                        return await runner.recover(request, handle)
+                except ThreadBusy:
+                    if handle.lease or time.monotonic() > give_up:
+                        break
+                    await asyncio.sleep(lease.SECONDS / 20)
+        except Exception as error:
+            told = "Thread %r could not be recovered; the others go on. %r"
+            log.exception(told, task.thread_id, error)
+        return []
+
+    return [result for some in await asyncio.gather(*map(one, found)) for result in some]
