@@ -6,6 +6,8 @@ from functools import cached_property
 from machine.faults import BUDGET
 from machine.world import WRITES
 
+from checkrein.guard.recovery import unfinished
+
 OVER = ("done", "not_done", "rejected", "expired", "withdrawn")
 PAUSES = ("halted", "model_error", "cancelled")  # an operator or the user resumes these
 LIMITS = ("steps", "calls", "attempts")
@@ -154,6 +156,6 @@ def no_approval_is_lost(scene, seen):
 def all_that_is_unfinished_is_on_a_list(scene, seen):
     if left := seen.left_to_recover():
         # `Recover.check` shows that `recover` then does take up what it has found here.
-        found = {task.thread_id for task in scene.worker(0).agent._runner.unfinished()}
+        found = {task.thread_id for task in unfinished(scene.worker(0).agent._runner)}
         for each in left:
             assert each.thread_id in found, f"It is on nobody's list: {each}"

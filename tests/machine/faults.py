@@ -200,7 +200,7 @@ def simulated_time():
         "checkrein.state.lease.time": wall,
         "checkrein.state.lease.SECONDS": LEASE,
         "checkrein.state.lease._keeper": keeper,
-        "checkrein.guard.runner.time": impatient,
+        "checkrein.guard.recovery.time": impatient,
         "checkrein.guard.recovery.AT_ONCE": 1,  # so that the points come in one order
         "checkrein.guard.holding.time": impatient,
         "checkrein.guard.attempt.backoff": lambda *_: 0,
