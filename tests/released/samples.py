@@ -23,9 +23,14 @@ def execute(location, statement):
         return connection.execute(statement).fetchall()
 
 
-def stored(*patterns, holding=None):
-    files = [file for pattern in patterns for file in sorted(HERE.glob(f"*/{pattern}"))]
+def stored(*patterns, holding=None, releases="*"):
+    files = [file for pattern in patterns for file in sorted(HERE.glob(f"{releases}/{pattern}"))]
     files = [file for file in files if not holding or holding in read_then(file)]
     marks = {".db": (), ".sql": pytest.mark.real}
     samples = [pytest.param(f, marks=marks[f.suffix], id=f"{f.parts[-2]}-{f.name}") for f in files]
     return pytest.mark.parametrize("sample", samples, indirect=True)
+
+
+def in_old_format(*patterns, holding=None):
+    """As `stored`, for the releases whose storage formats are 1 and 2."""
+    return stored(*patterns, holding=holding, releases="0.[12].0")

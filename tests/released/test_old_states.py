@@ -8,14 +8,14 @@ import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
 from released.desk import BOSS, CAP, Desk, Office
-from released.samples import execute, stored
+from released.samples import execute, in_old_format
 
 from checkrein import Storage
 from checkrein.runtime.digests import digest
 from checkrein.state import counters
 
-in_full_files = stored("threads.db", "threads.sql")
-in_format_2 = stored("threads.db", "threads.sql", holding="second-person")
+in_full_files = in_old_format("threads.db", "threads.sql")
+in_format_2 = in_old_format("threads.db", "threads.sql", holding="second-person")
 
 
 def change(sample, table, thread, **columns):
@@ -220,7 +220,7 @@ def test_an_actions_story_takes_its_arguments_from_the_redacted_trace(sample):
     assert story.args == {"text": "[redacted]"} and "lost" not in repr(story)
 
 
-@stored("threads.db")
+@in_old_format("threads.db")
 def test_a_damaged_checkpoint_holds_no_other_thread_up(sample, caplog):
     damage = "UPDATE checkpoints SET checkpoint = x'c1' WHERE thread_id = 'defaulted'"
     execute(sample.location, damage)

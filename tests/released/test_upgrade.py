@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from released.desk import OWNER, Desk, contents
-from released.samples import execute, stored
+from released.samples import execute, in_old_format
 from support.forks import die, exit_code, fork
 from support.postgres import empty_database
 
@@ -17,7 +17,7 @@ from checkrein.state.migration import old
 from checkrein.state.sqlite import SqliteDatabase
 from checkrein.state.tables import FORMAT
 
-in_full_files = stored("threads.db", "threads.sql")
+in_full_files = in_old_format("threads.db", "threads.sql")
 OLD_TABLES = ("format", "threads", "leases", "tasks", "actions", "trace", "gauges")
 
 
@@ -181,7 +181,7 @@ def test_processes_that_upgrade_at_once_each_see_all_of_it(sample):
     assert [*map(exit_code, children)] == [0] * 5
 
 
-@stored("*.db")
+@in_old_format("*.db")
 def test_a_read_only_file_is_read_whole_and_never_seems_to_change(sample):
     Path(sample.location).chmod(0o444)
     assert_whole(sample)
@@ -231,7 +231,7 @@ def multiply(location, times):
         execute(location, statement)
 
 
-@stored("threads.db", "threads.sql", holding="second-person")
+@in_old_format("threads.db", "threads.sql", holding="second-person")
 def test_a_large_storage_is_upgraded_in_little_memory(sample, monkeypatch):
     monkeypatch.setattr(old, "BATCH", 50)
     multiply(sample.location, 150)
