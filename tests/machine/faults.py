@@ -15,11 +15,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from machine.world import model, process, tools
+
 from checkrein import Agent, Budget, Guard, Storage, StorageError
 from checkrein.graph.wiring import build_graph
 from checkrein.guard import execution
 from checkrein.state import lease
-from machine.world import model, process, tools
 
 LEASE = 1000.0  # seconds, so that no lease lapses by the real clock
 BUDGET = Budget(steps=8, calls=10, attempts=10)
@@ -199,8 +200,8 @@ def simulated_time():
         "checkrein.state.lease.time": wall,
         "checkrein.state.lease.SECONDS": LEASE,
         "checkrein.state.lease._keeper": keeper,
-        "checkrein.guard.runner.time": impatient,
-        "checkrein.guard.runner.AT_ONCE": 1,  # so that the points come in one order
+        "checkrein.guard.recovery.time": impatient,
+        "checkrein.guard.recovery.AT_ONCE": 1,  # so that the points come in one order
         "checkrein.guard.holding.time": impatient,
         "checkrein.guard.attempt.backoff": lambda *_: 0,
         "checkrein.guard.execution.await_rival": lambda c, row, _: await_rival(c, row, 0),

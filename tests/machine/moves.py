@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from hypothesis import strategies as st
-
-from checkrein import Budget, ToolError
 from machine.checks import View
 from machine.scene import BOSS, OWNERS, Request, deps_for
 from machine.world import DAY, LUCK, WRITES, Ask, Release, receipt, wording
+
+from checkrein import Budget, ToolError
 
 MOVES = []  # each kind of move with its strategy, as often as its weight says
 BUDGETS = {
@@ -37,7 +37,9 @@ asks = st.builds(
 )
 replies = st.lists(asks, min_size=1, max_size=3)
 plans = st.one_of(
-    st.lists(replies, min_size=1, max_size=2), replies.map(lambda r: [r, r[:1]]), st.just([])
+    st.lists(replies, min_size=1, max_size=2),
+    replies.flatmap(lambda reply: st.just([reply, reply[:1]])),  # it repeats its first call
+    st.just([]),
 )
 
 
@@ -62,6 +64,12 @@ class Move:
 
     def check(self, scene):
         """Assert what must hold if the move has met no fault and raised nothing."""
+
+
+@dataclass(frozen=True)
+class Idle(Move):
+    def is_possible(self, scene):
+        return False
 
 
 class Picking(Move):

@@ -13,7 +13,7 @@ from checkrein.agent import Agent
 from checkrein.cli.console import note
 from checkrein.cli.options import AgentFlags, default_location
 from checkrein.errors import CheckreinError, UsageError
-from checkrein.guard.runner import DepsFor
+from checkrein.guard.recovery import DepsFor
 from checkrein.models import default_model
 from checkrein.models.absence import without_model
 from checkrein.redaction import redact_text
@@ -43,8 +43,11 @@ def import_deps(reference: str | None) -> DepsFor | None:
         raise UsageError(f"--deps names a function of the principal, and {reference} is not one.")
 
     def deps_for(principal: Principal) -> Any:
-        made = found(principal)
-        return Started(made, tool_loop()).future.result() if inspect.iscoroutine(made) else made
+        try:
+            made = found(principal)
+            return Started(made, tool_loop()).future.result() if inspect.iscoroutine(made) else made
+        except Exception as error:
+            raise UsageError(f"--deps {reference} raised {error!r}.") from error
 
     return deps_for
 
