@@ -43,6 +43,16 @@ def displace(sample, thread):
     execute(sample.location, f"DELETE FROM checkpoints WHERE thread_id = '{thread}'")
 
 
+def lose_checkpoints(sample, thread, after, keep_writes=False):
+    """Leaves a thread's checkpoints as they were when the one with the index `after` was stored."""
+    mine = f"thread_id = '{thread}'"
+    ids = sorted(execute(sample.location, f"SELECT checkpoint_id FROM checkpoints WHERE {mine}"))
+    writes = "writes" if sample.file.suffix == ".db" else "checkpoint_writes"
+    for table, later in (("checkpoints", ">"), (writes, ">" if keep_writes else ">=")):
+        lost = f"{mine} AND checkpoint_id {later} '{ids[after][0]}'"
+        execute(sample.location, f"DELETE FROM {table} WHERE {lost}")
+
+
 def recovered(desk):
     return {result.thread_id: result.stop for result in desk.agent.recover()}.get(desk.thread)
 
@@ -167,15 +177,26 @@ def test_a_tool_node_does_not_hear_an_old_answer_again(sample, tmp_path):
 @in_full_files
 def test_a_reply_whose_checkpoint_was_lost_is_not_asked_for_again(sample):
     thread = "killed-before-record"
-    mine = f"FROM checkpoints WHERE thread_id = '{thread}'"
-    ids = sorted(name for (name,) in execute(sample.location, f"SELECT checkpoint_id {mine}"))
-    writes = "writes" if sample.file.suffix == ".db" else "checkpoint_writes"
-    lost = f"thread_id = '{thread}' AND checkpoint_id >"
-    execute(sample.location, f"DELETE FROM checkpoints WHERE {lost} '{ids[2]}'")
-    execute(sample.location, f"DELETE FROM {writes} WHERE {lost} '{ids[1]}'")
+    lose_checkpoints(sample, thread, after=2)
     with sample.desk(thread) as desk:
         assert (desk.resume().stop, desk.effects) == ("answered", [])
         assert len(desk.model.requests) == 2  # of the three replies in its plan
+
+
+@in_format_2
+def test_a_message_that_was_stored_just_before_a_kill_is_answered(sample):
+    lose_checkpoints(sample, "accepted", after=0)
+    execute(sample.location, "DELETE FROM rein_tasks WHERE thread = 'accepted'")
+    with (office := Office(sample.location, "accepted")).agent:
+        assert (office.resume().stop, len(office.effects)) == ("answered", 1)
+
+
+@in_format_2
+def test_a_task_that_was_killed_in_its_last_checkpoint_takes_its_result(sample):
+    lose_checkpoints(sample, "later-read", after=-2, keep_writes=True)
+    [key] = [each["id"] for each in sample.then["later-read"]["tasks"][0]["waiting"]]
+    with sample.desk("later-read", Office) as office:
+        assert office.resume(results={key: "Nine"}).stop == "answered"
 
 
 @in_format_2

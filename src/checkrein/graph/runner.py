@@ -28,7 +28,7 @@ from checkrein.runtime.langgraph import configured
 from checkrein.runtime.media import Bodies
 from checkrein.state import tasks
 from checkrein.state.attachments import keep_bodies
-from checkrein.state.budget import SUSPENDED, Stop
+from checkrein.state.budget import RESUMABLE, SUSPENDED, Stop
 from checkrein.state.database import Database
 from checkrein.state.history import History, is_said_by_user
 from checkrein.state.journal import Draft
@@ -171,11 +171,8 @@ class GraphRunner:
         found, first = await database.threads.run(prepare)
         if not first:
             return Reached(task.id)
-        # It was cut off in mid-step, or else it starts afresh from `begin`.
-        is_there = not _is_opened(found) or found.values["task"]["id"] == first.id
-        mid_step = is_there and found.tasks and found.values.get("stop") != Stop.awaiting_approval
         invocation = Invocation(self.config, request, handle, address, continues=first, above=above)
-        reached = await self.invoke(invocation, None if mid_step else {"messages": []})
+        reached = await self.invoke(invocation, _input_for(found, first.id))
         return (
             reached
             if first.id == task.id or handle.stopping
@@ -183,16 +180,15 @@ class GraphRunner:
         )
 
     async def open_lost(self, request: RunRequest, handle: RunHandle) -> Reached | None:
-        def is_lost() -> bool:
+        def state() -> StateSnapshot:
             self.catch_up(request.thread_id, handle.lease)
-            found = self._state(request.thread_id)
-            return bool(found.values or found.tasks) and not _is_opened(found)
+            return self._state(request.thread_id)
 
-        if not await self._database.threads.run(is_lost):
+        found = await self._database.threads.run(state)
+        if not (found.values or found.tasks) or _is_opened(found):
             return None
-        return await self.invoke(
-            Invocation(self.config, request, handle, request.thread_id), {"messages": []}
-        )
+        invocation = Invocation(self.config, request, handle, request.thread_id)
+        return await self.invoke(invocation, _input_for(found, None))
 
     # Running the graph
 
@@ -307,6 +303,18 @@ def _cannot_return(database: Database, task: TaskInfo, there: TaskInfo) -> tuple
     if there.stop and there.stop in SUSPENDED:
         return there.stop, _BEHIND
     return None
+
+
+def _input_for(found: StateSnapshot, task: str | None) -> dict[str, Any] | None:
+    """Return None to go on where the graph was cut off, or else an input that starts at `begin`.
+
+    An input would take the place of a message that is stored, but not yet among the messages.
+    """
+    values = found.values
+    is_under_way = not _is_opened(found) or (
+        values["task"]["id"] == task and values["stop"] not in RESUMABLE
+    )
+    return None if found.tasks and is_under_way else {"messages": []}
 
 
 def _is_opened(found: StateSnapshot) -> bool:
