@@ -269,13 +269,6 @@ class Subgraph(BareGraph):
         outer = StateGraph(Outer).add_node("agent", self.agent.server_graph)
         self.graph = outer.add_edge(START, "agent").compile(self.agent.graph.checkpointer)
 
-    def advance(self) -> bool:
-        # An unknown outcome ends the larger graph's run, and its next run is a new task.
-        # So the writes that are owed since then are carried out first.
-        if not self.graph.get_state(self.config).tasks:
-            self.agent.recover()
-        return super().advance()
-
 
 class ToolNode(BareGraph):
     """Somebody's own loop around `tool_node`. It ends at an unknown outcome, for an operator."""

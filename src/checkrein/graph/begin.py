@@ -16,6 +16,7 @@ from checkrein.guard.context import CallContext, open_context
 from checkrein.guard.held import Held, read_held
 from checkrein.guard.news import News, Unfinished
 from checkrein.guard.opening import hold, leave_behind, open_task, reconcile_interrupted
+from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import Awaiting, Judged, Ready, Refused, dump, load
 from checkrein.runtime.digests import digest
 from checkrein.runtime.media import Bodies, detached
@@ -59,8 +60,11 @@ async def _open(state: State, request: BaseMessage, invocation: Invocation) -> U
     config, asker, handle = invocation.config, invocation.request, invocation.handle
     overrides = invocation.opening.overrides or await task_overrides(config, asker, handle)
     await invocation.load_model()
-    if _unfinished(state):
+    waits = invocation.history(state["messages"]).unheard
+    if waits or _unfinished(state):
         await reconcile_interrupted(config.guard, asker, handle)
+    if waits and not handle.lease:  # inside a larger graph, no `resume` will come for these
+        await Runner(config.guard).carry_out(asker, handle)
     opening = partial(_store_opening, state, request, invocation, overrides)
     context, update = await config.guard.database.threads.run(opening)
     invocation.work_on(context, update["task"], began=True)

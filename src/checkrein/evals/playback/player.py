@@ -143,12 +143,15 @@ class Player:
                 row = CallRow(
                     effect="write", args=values.shown, fingerprint=values.fingerprint, **place
                 )
-                row = calls.move(self.database, row, "started", _AS_RECORDED)
-                calls.move(self.database, row, "done", _AS_RECORDED, result=call.data)
+                # If it was refused, a different write had come after the one that it repeats.
+                other = replace(row, id=secrets.token_hex(8), args={}, fingerprint="")
+                for each in (row, other) if call.error else (row,):
+                    begun = calls.move(self.database, each, "started", _AS_RECORDED)
+                    calls.move(self.database, begun, "done", _AS_RECORDED, result=call.data)
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
         """Resume a task. Each waiting call gets its recorded decision, result or expiry."""
-        runner, results = self._graph.runner, {}
+        runner, results, called = self._graph.runner, {}, {call.tool for call in self._leg.calls}
         for row in calls.open_in(self.database, THREAD):
             call = (
                 self._calls.get(row.verdict["source"]) if row.verdict and row.task == task else None
@@ -165,6 +168,8 @@ class Player:
                 results[as_wait(row).id] = error if failed else call.data
             elif call and self._leg.detached and row.status == "unknown":
                 calls.move(self.database, row, "retry", _AS_RECORDED, decision=True)
+            elif self._leg.detached and row.task == task and row.via and row.via[0][0] in called:
+                calls.move(self.database, row, "withdrawn", _AS_RECORDED)  # its sub-agent went on
         given, request = self._decisions(task, request)
         if self._leg.detached:
             return self._decide(given, request)
@@ -227,11 +232,13 @@ class Player:
     def _settle(self, task: Task) -> None:
         """Settle the writes in doubt as they had been settled when the recorded task began."""
         for row in calls.open_in(self.database, THREAD):
-            if (row := calls.note_crash(self.database, row)).status != "unknown":
-                continue
             same = [
                 w for w in task.open_writes if (w.tool, row.args | w.args) == (row.tool, row.args)
             ]
+            if same and same[-1].status == "unknown" and row.status in calls.RUNNABLE:
+                row = calls.move(self.database, row, "started", _AS_RECORDED)  # and then a crash
+            if (row := calls.note_crash(self.database, row)).status != "unknown":
+                continue
             status: Any
             status, result = (same[-1].status, same[-1].result) if same else ("not_done", None)
             if status != "unknown":

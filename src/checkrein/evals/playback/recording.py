@@ -248,7 +248,10 @@ class _Reader:
         shown, facts, action = json.loads(message.text), receipt(message), data["action"]
         first = self._sources.setdefault(action, data["source"]) if action else data["source"]
         asked = data["version"] is not None
-        made = calls.get(self.database, action) if "already_done" in shown else None
+        made = calls.get(self.database, action) if action else None
+        is_over = "already_done" in shown or (
+            data["error"] == "rejected" and made and made.status == "done"
+        )
         return Call(
             step=record.step,
             source=data["source"],
@@ -257,7 +260,7 @@ class _Reader:
             gates=data["gates"],
             asked=asked,
             repeat=first != data["source"],
-            borrowed=bool(made and made.own_task != record.task_id),
+            borrowed=bool(made and made.own_task != record.task_id and is_over),
             attempts=data["attempts"],
             data=whole_result(self.database, message) if asked else None,
             notes={name: shown[name] for name in _NOTES if name in shown},
