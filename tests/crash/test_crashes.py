@@ -150,6 +150,13 @@ def test_a_run_replays_although_a_woken_holder_records_its_calls_late(service, h
     survived([Trial(scenario, (Fault("freeze", f"{at} effect #2"),)) for at in places], service)
 
 
+def test_a_run_that_wakes_after_a_newer_task_has_replaced_it_goes_no_further(service):
+    survived(
+        [Trial(Scenario("subgraph", "plain", "single"), (Fault("freeze", "after effect #1"),))],
+        service,
+    )
+
+
 def test_a_run_replays_although_a_woken_rival_pauses_it_after_its_answer(service):
     scenario = Scenario("subgraph", "reconcile", "approval")
     places = before(undisturbed(scenario, service).boundaries, "model", "pending")[:2]
