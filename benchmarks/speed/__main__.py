@@ -9,7 +9,7 @@ from benchmarks.speed import chats, footprint, load
 from benchmarks.speed.contenders import BARE, CONTENDERS, OURS
 from benchmarks.speed.rounds import cpu_per_round, interleaved, stored
 
-LENGTHS = {1: 9, 10: 9, 100: 5, 500: 1}  # rounds, and how often each contender runs them
+LENGTHS = {1: 5, 10: 5, 100: 5, 500: 1}  # rounds, and how often each contender runs them
 
 
 def rounds(chart: str | None) -> dict[str, Any]:

@@ -51,6 +51,10 @@ def test_an_approval_does_not_displace_a_task_that_is_due(scene):
     play(scene, *asked, Decide(pick=1), Decide(how="resume"))
 
 
+def test_one_recover_also_takes_up_the_call_that_an_earlier_task_displaces(scene):
+    play(scene, Halt("pay"), Say([[Ask("pay")]]), Call("pay", host="guard"))
+
+
 def test_a_sub_agent_that_repeats_its_parents_write_replays(scene):
     play(scene, Say([[Ask("refund"), Ask("refund", delegated=True)]]))
     assert all(replay_all(scene))

@@ -394,17 +394,20 @@ class Runner:
 
     async def recover(self, request: RunRequest, handle: RunHandle) -> list[Result[Any]]:
         """Go on with each due task of one thread, under the roles with which it began."""
-        results = []
+        results, tried = [], set[str]()
         async with holding.holding(self.config, request, handle):
-            for _ in range(2):  # carrying out what is owed can set more tasks free
+            for _ in range(3):  # a task or a write that goes on can make other tasks due
                 found = await self._run(self._current, request.thread_id)
-                due = [task for task in found if task.due and self.is_mine(task)]
+                due = [t for t in found if t.due and self.is_mine(t) and t.id not in tried]
+                tried.update(task.id for task in due)
                 for task in sorted(due, key=lambda each: not each.latest):
                     own = replace(request, principal=task.principal)
                     for going in await self._run(self._reopen, own, handle, [task], None):
                         reached = await self._continue(going, own, handle)
                         results.append(await self._run(self.result, reached))
-                if not await self.carry_out(request, handle):
+                if await self.carry_out(request, handle):
+                    tried.clear()
+                elif not due:
                     break
         return results
 

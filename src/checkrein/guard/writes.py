@@ -128,6 +128,8 @@ def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
         stored = next((row for row in rows if row.id == new.id), None)
         if stored and not stored.is_unchanged(before):
             raise Overtaken(stored)
+        if not stored:
+            context.root.check_not_superseded()
         proposal = replace(proposal, overtaking=calls.overtaking(store.database, new, rows))
         if not (duplicate := None if before.claims else find_duplicate(proposal, rows)):
             spend()

@@ -8,7 +8,6 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from checkrein.errors import ThreadBusy
 from checkrein.events import Event, TextEvent
 from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.reading import Reading, read_reply
@@ -76,12 +75,10 @@ class Model:
         """
         store, database = self.store, self.store.database
         with store.event():
-            task = tasks.get(database, store.id)
-            if task and task.stop == Stop.superseded != store.task.stop:
-                # Inside a larger graph a run has no lease, and may wake after its successor.
-                raise ThreadBusy("A newer task has taken this run's place, so it has stopped.")
+            store.check_not_superseded()
             if not (stored := journal.find(database, store.id, journal.reply_key(step))):
                 return keeping
+            task = tasks.get(database, store.id)
             # If it has finished only since this run took it up, this run is a rival, and no rewind.
             is_rewound = task and task.is_finished and store.task.is_finished
             if is_rewound and not calls.acted_since(database, store.id, step):

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from checkrein.errors import ThreadBusy
 from checkrein.redaction import Redactor
 from checkrein.runtime.timing import Deadline
 from checkrein.state import calls, journal, tasks
@@ -82,6 +83,16 @@ class TaskStore:
         draft = self.draft(entry, key)
         with self.event():
             self.append(draft)
+
+    def check_not_superseded(self) -> None:
+        """Raise in the open transaction, if a newer task has replaced this one during this run.
+
+        Inside a larger graph a run has no lease, and so may wake after its successor has begun.
+        """
+        if self.lease or self.task.stop == Stop.superseded:
+            return
+        if (now := tasks.get(self.database, self.id)) and now.stop == Stop.superseded:
+            raise ThreadBusy("A newer task has taken this run's place, so it has stopped.")
 
     def read_outside(self) -> str | None:
         """Return the tool through which any task of the thread has read outside content."""

@@ -15,7 +15,7 @@ class Later:
 
     Attributes:
         note: Any JSON value that tells your application what the task waits for.
-        question: The user's next message withdraws the call. Otherwise the call keeps waiting.
+        question: The user's next message counts as its answer. Otherwise the call keeps waiting.
         expires_in: The seconds after which no result is accepted.
     """
 
