@@ -95,7 +95,7 @@ class _Branch:
                 return decided.isdisjoint(action["id"] for action in record.data["pending"])
             case Stop.outcome_unknown:
                 calls = {old.data["source"]: old for old in self._beside(record, "call")}
-                return any(call.data["stop"] == stop for call in calls.values())
+                return any(call.data["error"] == stop for call in calls.values())
         return stop in RESUMABLE or stop == self._stop
 
     def _beside(self, record: Record, kind: str) -> list[Record]:
