@@ -200,6 +200,16 @@ def test_a_task_that_was_killed_in_its_last_checkpoint_takes_its_result(sample):
 
 
 @in_format_2
+def test_a_call_with_no_model_that_was_killed_after_its_result_keeps_that(sample):
+    lose_checkpoints(sample, "call-done", after=-2)
+    execute(sample.location, "UPDATE rein_tasks SET stop = NULL WHERE thread = 'call-done'")
+    with (office := Office(sample.location, "call-done")).agent:
+        result = office.resume()
+        assert (result.output, office.effects, len(result.trace.of("call"))) == ("sent", [], 1)
+        assert result.usage.calls == 1  # it was not judged anew
+
+
+@in_format_2
 def test_what_the_user_had_read_of_a_stopped_reply_is_kept(sample):
     task = sample.then["cancelled"]["tasks"][0]["id"]
     add_gauge(sample, f"shown:{task}:1", "I was about to", "cancelled")

@@ -11,6 +11,7 @@
 All of it is one transaction, so an interruption leaves the old format as it was.
 """
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from checkrein.state.migration import gauges, old
 from checkrein.state.migration.columns import call_columns, task_columns
 from checkrein.state.migration.records import journal_of
 from checkrein.state.migration.replies import find_replies, forget_unjudged_call
-from checkrein.state.migration.rows import calls_of
+from checkrein.state.migration.rows import OldCall, calls_of
 from checkrein.state.migration.stories import NewRecord
 from checkrein.state.tables import FORMAT, definitions
 
@@ -46,6 +47,7 @@ _COPY_RECORDS = """INSERT INTO rein_journal (task, step, kind, key, at, data, ra
         CASE WHEN column10 = 1 THEN trace.data ELSE column7 END, coalesce(column8, trace.raw)
     FROM (VALUES {rows}) AS listed LEFT JOIN rein_old_trace AS trace ON trace.seq = column9
     ORDER BY column1"""
+_MOVES = "SELECT seq, data FROM rein_journal WHERE seq > ? AND kind = 'action' ORDER BY seq"
 
 
 def migrate(database: Database, version: int, serial: str) -> None:
@@ -90,16 +92,17 @@ def _set_aside(database: Database, version: int) -> None:
 def _move_threads(database: Database) -> None:
     tasks, calls = _Staging(database, "tasks"), _Staging(database, "calls")
     for batch in old.batches(database):
-        records = list[NewRecord]()
+        records, every = list[NewRecord](), list[OldCall]()
         for thread in batch:
             forget_unjudged_call(database, thread)
             replies = find_replies(database, thread)
             made = calls_of(database, thread, replies)
             records += journal_of(database, thread, replies, made)
             tasks.waiting += task_columns(thread, replies, [each.row for each in made])
-            calls.waiting += map(call_columns, made)
+            every += made
             gauges.move_pins(database, thread)
-        _append(database, records)
+        moved = _append(database, records)
+        calls.waiting += [call_columns(each, moved[each.ticket]) for each in every]
         tasks.store()
         calls.store()
     tasks.finish("seq")
@@ -107,10 +110,16 @@ def _move_threads(database: Database) -> None:
     database.rows(_LOST_THREADS)
 
 
-def _append(database: Database, records: Sequence[NewRecord]) -> None:
-    """Add records to the journal in order. The database itself copies the bodies of old ones."""
+def _append(database: Database, records: Sequence[NewRecord]) -> dict[str, int]:
+    """Add records to the journal in order, and return the number of each call's last move.
+
+    The database itself copies the bodies of old records.
+    """
+    [(last,)] = database.rows("SELECT coalesce(max(seq), 0) FROM rein_journal")
     for rows, values in _as_values([(n, *each.columns) for n, each in enumerate(records)]):
         database.rows(_COPY_RECORDS.format(rows=rows), values)
+    moves = database.rows(_MOVES, (last,))
+    return {json.loads(data)["action"]: number for number, data in moves}
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from checkrein.state.budget import WAITING, Stop
@@ -18,7 +18,7 @@ from checkrein.state.tasks import Host
 _TOKEN_DETAILS = ("cached_tokens", "reasoning_tokens")
 _CALL_COLUMNS = (
     *("id", "thread", "task", "step", "own_task", "own_step", "tool", "effect", "fingerprint"),
-    *("status", "asked", "claims", "holder", "started", "approver", "settled_by"),
+    *("status", "asked", "claims", "holder", "started", "moved", "approver", "settled_by"),
     *("created", "decided", "updated", "expires"),
 )
 _CALL_BODY = [
@@ -28,8 +28,8 @@ _CALL_BODY = [
 ]
 
 
-def call_columns(call: OldCall) -> dict[str, Any]:
-    row = call.row
+def call_columns(call: OldCall, moved: int) -> dict[str, Any]:
+    row = replace(call.row, moved=moved)
     body = {name: value for name in _CALL_BODY if (value := getattr(row, name)) not in (None, ())}
     return {name: getattr(row, name) for name in _CALL_COLUMNS} | {
         "seq": call.write.seq if call.write else None,

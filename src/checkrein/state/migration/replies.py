@@ -6,7 +6,8 @@ checkpointer holds them, only the step is known.
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from langgraph.checkpoint.base import CheckpointTuple
@@ -48,7 +49,7 @@ def find_replies(database: Database, thread: OldThread) -> list[Reply]:
     head = _reply_in(thread, _head(database, thread.id), goes_on=True)
     for task in agents:
         if head and head.task is task:
-            found.append(head)
+            found.append(_newest(database, thread, head))
         elif task.parent:
             goes_on = _is_still_called(thread, task, found)
             own = _reply_in(thread, _head(database, task.opening), goes_on=goes_on)
@@ -58,12 +59,29 @@ def find_replies(database: Database, thread: OldThread) -> list[Reply]:
     return found
 
 
+def _newest(database: Database, thread: OldThread, head: Reply) -> Reply:
+    """Return the reply of the task that the thread's checkpoint holds."""
+    if "branch:to:begin" in head.state and thread.is_displaced(head.task):
+        return replace(head, goes_on=False)  # a later task was opened just before a crash
+    if head.task.given.get("call") and not head.verdicts:
+        # Its result may be in. Judged anew, the call would get another id, and could run again.
+        own = takewhile(lambda reply: reply.task is head.task, _stored_replies(database, thread))
+        return next((replace(reply, goes_on=True) for reply in own if reply.verdicts), head)
+    return head
+
+
 def earlier_reply(database: Database, thread: OldThread, ticket: str) -> Reply | None:
     """Return the reply that asked for a call, from the checkpoints before later messages."""
+    return next(
+        (each for each in _stored_replies(database, thread) if ticket in each.tickets), None
+    )
+
+
+def _stored_replies(database: Database, thread: OldThread) -> Iterator[Reply]:
+    """Yield the reply in each of the thread's checkpoints, newest first."""
     for saved in _ancestors(database, thread.id):
-        if (reply := _reply_in(thread, saved, goes_on=False)) and ticket in reply.tickets:
-            return reply
-    return None
+        if reply := _reply_in(thread, saved, goes_on=False):
+            yield reply
 
 
 def _is_still_called(thread: OldThread, task: OldTask, above: Sequence[Reply]) -> bool:

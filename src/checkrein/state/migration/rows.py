@@ -362,7 +362,7 @@ class OldCall:
     def _args(self) -> Json:
         if self.write and self.status != "pending":
             return self.write.args
-        verdict = self.verdict or {}
+        verdict: Json = self.verdict or {}
         return dict(next(verdict[name] for name in ("shown", "values", "args") if name in verdict))
 
     def _call_id(self) -> str:
@@ -384,7 +384,7 @@ class OldCall:
         approval, decision, error = self.approval, self.decision, self._error()
         if self.status == "pending":
             reason = approval and approval.note
-        elif self.status in ("approved", "rejected"):
+        elif self.status == "rejected":
             reason = decision and decision.given["message"]
         else:
             reason = error and error[1]
@@ -395,6 +395,7 @@ class OldCall:
             "approver": decision.approver if decision else unasked,
             "approved_as": decision and decision.authenticated,
             "reason": reason or None,
+            "remark": decision.given["message"] if decision and decision.type != "reject" else None,
         }
 
     def _of_wait(self) -> Json:

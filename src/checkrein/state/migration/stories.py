@@ -90,15 +90,19 @@ class _Story:
         elif record.kind == "settle":
             self.settle(data["status"] == "done", data.get("by") or "operator", *after)
         elif record.kind == "call" and (data["attempts"] or data.get("later")):
-            self.start()
+            self.start(record if record in self.call.calls else None)
             self.move(_outcome(record), record.index - 0.5, record.at)
         elif record.kind == "call" and data["stop"] == "outcome_unknown":
             self.start()
             self.move("unknown", record.index - 0.5, record.at)
 
-    def start(self) -> None:
-        """Add the start of a write. It follows the last move, or else the model's reply."""
-        if self.call.row.claims and self.status not in ("unknown", "waiting", "done"):
+    def start(self, attempt: OldRecord | None = None) -> None:
+        """Add the start of a write. If it has no record, it follows the model's reply."""
+        if not self.call.row.claims or self.status in ("unknown", "waiting", "done"):
+            return
+        if attempt:
+            self.move("started", attempt.index - 0.5, attempt.at - attempt.data["seconds"])
+        else:
             reply = _asked_in(self.call)
             self.move("started", reply.index + 0.5 if reply else 0, reply.at if reply else 0)
 
