@@ -342,7 +342,7 @@ def test_a_bare_graph_keeps_the_message_as_it_was_sent(tmp_path):
     assert not agent.graph.get_state(config).values
     state = agent.graph.invoke({"messages": [{"type": "human", "content": content}]}, config)
     assert state["messages"][0].content == content and state["stop"] == "awaiting_approval"
-    assert seen(model) == [PHOTO] and "rein_trace" not in copies(tmp_path / "db")
+    assert seen(model) == [PHOTO] and "rein_journal" not in copies(tmp_path / "db")
     assert DATA in agent.storage.trace(agent.storage.tasks("t")[0].id).to_html()
     replay(agent, "t").check()
 
