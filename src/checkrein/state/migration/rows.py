@@ -363,7 +363,8 @@ class OldCall:
         if self.write and self.status != "pending":
             return self.write.args
         verdict: Json = self.verdict or {}
-        return dict(next(verdict[name] for name in ("shown", "values", "args") if name in verdict))
+        best = next(name for name in ("shown", "values", "args") if name in verdict)
+        return dict(verdict[best])
 
     def _call_id(self) -> str:
         outer = [wait.outer_verdict for wait in self.waits]
