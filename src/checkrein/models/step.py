@@ -75,10 +75,13 @@ class Model:
         """
         store, database = self.store, self.store.database
         with store.event():
+            store.check_not_superseded()
             if not (stored := journal.find(database, store.id, journal.reply_key(step))):
                 return keeping
             task = tasks.get(database, store.id)
-            if task and task.is_finished and not calls.acted_since(database, store.id, step):
+            # If it has finished only since this run took it up, this run is a rival, and no rewind.
+            is_rewound = task and task.is_finished and store.task.is_finished
+            if is_rewound and not calls.acted_since(database, store.id, step):
                 return replace(keeping, replaces=stored.number)
         return self._reused(stored, keeping)
 
