@@ -435,7 +435,7 @@ class OldCall:
 
 def _as_given(edit: Json, verdict: Json) -> Json:
     """Return an edit with each value that it left alone as it was before a validator saw it."""
-    given = verdict.get("values", verdict["args"])
+    given = verdict.get("values") or verdict["args"]
     same = [name for name, value in verdict.get("shown", {}).items() if edit.get(name) == value]
     changed = {name: value for name, value in edit.items() if name not in same}
     return {name: given[name] for name in same if name in given and name in edit} | changed
