@@ -3,7 +3,7 @@
 import pytest
 from machine.ending import finish, replay_all
 from machine.faults import Crash
-from machine.moves import Call, Decide, Halt, Say, TryAgain
+from machine.moves import Call, Decide, Halt, Say, TryAgain, Unhalt
 from machine.scene import Scene
 from machine.world import Ask
 
@@ -53,6 +53,10 @@ def test_an_approval_does_not_displace_a_task_that_is_due(scene):
 
 def test_one_recover_also_takes_up_the_call_that_an_earlier_task_displaces(scene):
     play(scene, Halt("pay"), Say([[Ask("pay")]]), Call("pay", host="guard"))
+
+
+def test_a_halted_call_does_not_repeat_what_the_model_has_done_in_its_place(scene):
+    play(scene, Halt("pay"), Call("pay"), Unhalt(), TryAgain())
 
 
 def test_a_sub_agent_that_repeats_its_parents_write_replays(scene):

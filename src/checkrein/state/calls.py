@@ -203,13 +203,20 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
 
 
 def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:
-    """Return those of `others` that were done for other tasks after a model took up `row`'s."""
-    if not (done := [each for each in others if each.status == "done" and each.task != row.task]):
-        return []
-    query = """SELECT j.seq FROM rein_journal AS j JOIN rein_tasks AS t ON t.id = j.task
-        WHERE j.task = ? AND j.key = 'start' AND t.host = 'agent'"""
-    opened = database.rows(query, (row.task,))
-    return [each.id for each in done for (start,) in opened if (each.moved or 0) > start]
+    """Return those of `others` that were done for other tasks after `row`'s task had opened.
+
+    Two tasks that are each one call are two requests of the program, and neither counts for the
+    other. A model, though, may be trying again what it saw held up.
+    """
+    query = """SELECT 1 FROM rein_journal AS j JOIN rein_tasks AS own ON own.id = j.task
+        JOIN rein_tasks AS other ON other.id = ? WHERE j.task = ? AND j.key = 'start' AND j.seq < ?
+        AND (own.host = 'agent' OR own.host = 'call' AND other.host <> 'call')"""
+    return [
+        each.id
+        for each in others
+        if each.status == "done" and each.task != row.task
+        if database.rows(query, (each.task, row.task, each.moved or 0))
+    ]
 
 
 def was_followed(database: Database, row: CallRow) -> bool:

@@ -28,13 +28,15 @@ class _Branch:
     def __init__(self, stop: Stop | None, agreed: Callable[[int], str | None]) -> None:
         self._stop, self._agreed = stop, agreed
         self.entries: list[Entry] = []
-        self._is_superseded = False
+        self._is_superseded = self._is_resumed = False
         self._replies: dict[int, int] = {}  # by step, the reply's place in `entries`
 
     def add(self, record: Record, raw: Any) -> None:
         if self._is_superseded and not record.data.get("detached"):
             return  # from a run that has woken too late
         self._is_superseded |= record.data.get("stop") == Stop.superseded == self._stop
+        if record.kind in ("resume", "stop"):
+            self._is_resumed = record.kind == "resume"
         from_outside = record.data.get("stop") in (Stop.cancelled, Stop.superseded)
         if not record.data or record.kind in ("resume", "settle", "action") or from_outside:
             return
@@ -74,7 +76,7 @@ class _Branch:
             held = {(old.data["source"], old.data["stop"]) for old in calls}
             is_after_stop = bool(self.entries) and self.entries[-1][0].kind == "stop"
             is_rivals = is_after_stop and (record.data["source"], record.data["stop"]) in held
-            is_rivals &= record.data["stop"] == Stop.outcome_unknown
+            is_rivals &= record.data["stop"] == Stop.outcome_unknown and not self._is_resumed
             return record.step < newest or record.data["source"] in ended or is_rivals
         ran = any(not old.data["stop"] for old in calls) and not self._is_paused()
         return record.step < newest or (record.kind == "approval" and ran)
