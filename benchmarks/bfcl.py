@@ -54,7 +54,7 @@ def run_agent(case: Case, model: LocalModel) -> Json:
     """Run the agent until the calls of one step are all valid, or it stops."""
     # Providers refuse dots in a name, and so does `tool`.
     names = {each["name"].replace(".", "_"): each for each in case.functions}
-    declare = partial(tool, lambda **_: "done", effect="read")
+    declare = partial(tool, lambda **_: "done", effect="read", outside=False)
     tools = [
         declare(name=name, description=each["description"], args_schema=each["parameters"])
         for name, each in names.items()

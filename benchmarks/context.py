@@ -83,7 +83,12 @@ def long_task(server: Endpoint, rounds: int, window: int = 16_000) -> None:
 
     server.play(metered(reply, sizes))
     budget = Budget(steps=rounds + 1, calls=rounds, attempts=rounds)
-    agent = Agent(server.model(), [tool(read_page, effect="read")], window=window, budget=budget)
+    agent = Agent(
+        server.model(),
+        [tool(read_page, effect="read", outside=False)],
+        window=window,
+        budget=budget,
+    )
     with (
         mock.patch.object(Window, "plan", timed(Window.plan, planning)),
         mock.patch.object(Window, "request", timed(Window.request, rendering)),

@@ -19,7 +19,7 @@ from checkrein.evals import replay
 from checkrein.testing import Reply, ScriptedModel, call
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def fetch(page: int) -> str:
     """Fetch one page of the day's orders."""
     return f"order {page} was paid and shipped. " * 33

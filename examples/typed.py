@@ -13,7 +13,7 @@ class Stock(BaseModel):
     units: int
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def count(item: str) -> int:
     """Count the units of an item in the warehouse."""
     return 42

@@ -55,7 +55,7 @@ def test_with_the_users_own_files_the_model_searches_calculates_and_greets(comma
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def flight_status(flight: str) -> dict[str, object]:
     """Get the status of a flight."""
     if flight != "MU583":

@@ -47,7 +47,7 @@ def test_a_tool_round_trip(ollama, monkeypatch, model, streamed):
     monkeypatch.setenv("OPENAI_BASE_URL", ollama)
     asked = []
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def get_temperature(city: str) -> str:
         """Get the current temperature in a city."""
         asked.append(city)

@@ -28,19 +28,19 @@ def found(table: dict[str, Any], key: str, kind: str) -> Any:
     return table[key]
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def staff_record(employee: str) -> Any:
     """Get an employee's remaining leave and phone extension, by their id."""
     return found(STAFF, employee, "employee")
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def purchase_status(number: str) -> Any:
     """Look up the state of a purchase order."""
     return found(ORDERS, number, "purchase order")
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def canteen_menu(weekday: str) -> Any:
     """Get the dishes that the canteen serves on one weekday."""
     return found(MENUS, weekday.lower(), "menu for")

@@ -55,7 +55,13 @@ def _read(document: Callable[[], str], **options: Any) -> dict[str, int]:
         return call("read_result", **more["read_result"]) if more else "done"
 
     model = ScriptedModel(reply, profile={"max_input_tokens": 128_000})
-    report = tool(document, effect="read", name="report", description="Read the report.", **options)
+    report = tool(
+        document,
+        effect="read",
+        name="report",
+        description="Read the report.",
+        **{"outside": False} | options,
+    )
     result = Agent(model, [report], budget=Budget(steps=50)).run("Read the whole report.")
     assert result.answer == "done"
     return {"steps": result.usage.steps, "input tokens": result.usage.input_tokens}

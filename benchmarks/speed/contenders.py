@@ -39,7 +39,12 @@ class FloorState(TypedDict):
 def our_agent(work: Work, path: Path | None) -> Agent[Any]:
     """The defaults, but for a budget that is large enough for the work."""
     budget = Budget(steps=_LIMIT, calls=_LIMIT, attempts=_LIMIT, seconds=_LIMIT)
-    return Agent(Model(work=work), [tool(work.tool, effect="read")], budget=budget, storage=path)
+    return Agent(
+        Model(work=work),
+        [tool(work.tool, effect="read", outside=False)],
+        budget=budget,
+        storage=path,
+    )
 
 
 def checkrein(work: Work, path: Path) -> Runner:

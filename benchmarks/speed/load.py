@@ -36,7 +36,13 @@ def _seconds(function: Callable[[], object], repeats: int) -> float:
 def _calling(function: Callable[..., Any], count: int, folder: str) -> Callable[[], object]:
     calls = [call("work", n=n) for n in range(count)]
     model = ScriptedModel(lambda m: "done" if m[-1].type == "tool" else calls, keep_requests=False)
-    work = tool(function, effect="read", name="work", description="Fetch the orders of one day.")
+    work = tool(
+        function,
+        effect="read",
+        outside=False,
+        name="work",
+        description="Fetch the orders of one day.",
+    )
     agent = Agent(model, [work], storage=Path(folder) / "runs.db")
 
     def run() -> None:

@@ -21,7 +21,7 @@ def instructions(user: Principal, shop: Shop) -> str:
     )
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def list_orders(ctx: ToolContext[Shop]) -> list[dict[str, str]]:
     """List the customer's orders, each with its item, price and status."""
     return [*ctx.deps.orders(ctx.principal.id).values()]

@@ -22,7 +22,7 @@ def distinct(args: dict[str, Any]) -> str | None:
     return "Name two different broadcasts." if args["first"] == args["second"] else None
 
 
-@tool(effect="read", service=ORDERS)
+@tool(effect="read", outside=False, service=ORDERS)
 def list_broadcasts(ctx: ToolContext) -> dict[str, str]:
     """List the ids and dates of the shop's past broadcasts."""
     return orders.broadcasts(ctx.principal.tenant)
@@ -30,6 +30,7 @@ def list_broadcasts(ctx: ToolContext) -> dict[str, str]:
 
 @tool(
     effect="read",
+    outside=False,
     service=ORDERS,
     rule=distinct,
     authorize=own_broadcasts,
@@ -41,7 +42,7 @@ def compare_turnover(first: Broadcast, second: Broadcast) -> dict[str, Any]:
     return orders.comparison(first, second)
 
 
-@tool(effect="read", service=ORDERS, authorize=own_broadcasts, fields=["id", "yuan"])
+@tool(effect="read", outside=False, service=ORDERS, authorize=own_broadcasts, fields=["id", "yuan"])
 def list_orders(broadcast: Broadcast, page: Annotated[int, Field(ge=1, le=10**6)] = 1) -> Page:
     """List one page of a broadcast's paid orders, largest first. Not for totals."""
     rows, total = orders.largest(broadcast, offset := (page - 1) * PAGE, PAGE)
@@ -49,7 +50,9 @@ def list_orders(broadcast: Broadcast, page: Annotated[int, Field(ge=1, le=10**6)
     return Page(rows, total, offset, next=more)
 
 
-@tool(effect="read", service="studio", timeout=5, repeats=5)  # no fresh_for, so never reused
+@tool(
+    effect="read", outside=False, service="studio", timeout=5, repeats=5
+)  # no fresh_for, so never reused
 def live_traffic(ctx: ToolContext) -> Any:
     """Get the number of viewers who are watching the shop's stream right now."""
     return studio.traffic(ctx.principal.tenant)

@@ -39,7 +39,7 @@ def read_ticket(ticket: Ticket) -> dict[str, str]:
     return {"customer_wrote": text, "next_step": "lookup_policy"}  # or a small model reads again
 
 
-@tool(effect="read", timeout=5, attempts=2)
+@tool(effect="read", outside=False, timeout=5, attempts=2)
 def lookup_policy(query: Words) -> list[dict[str, str]]:
     """Find the shop's policy clauses for a customer's problem, in English or Chinese."""
     return desk.clauses(query)

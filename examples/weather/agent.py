@@ -17,14 +17,14 @@ def located(city: str) -> dict[str, Any]:
     raise ToolError("not_found", f"No city is called {city}.")
 
 
-@tool(effect="read", service=OPEN_METEO, timeout=10, fresh_for=600, stale_for=3600)
+@tool(effect="read", outside=False, service=OPEN_METEO, timeout=10, fresh_for=600, stale_for=3600)
 def get_weather(city: str, day: Day = "today") -> dict[str, Any]:
     """Get the weather forecast for one city: for one day, or to compare the weekend's days."""
     place = located(city)
     return {"city": place["name"], **open_meteo.week(place)[day]}
 
 
-@tool(effect="read", service=OPEN_METEO, timeout=10, fresh_for=86_400)
+@tool(effect="read", outside=False, service=OPEN_METEO, timeout=10, fresh_for=86_400)
 def get_population(city: str) -> dict[str, Any]:
     """Get the number of people who live in one city."""
     place = located(city)

@@ -1,9 +1,10 @@
 """`Agent`: a model, the loop around it, and a guard for its tools."""
 
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
-from typing import Annotated, Any, Unpack, cast
+from typing import Annotated, Any, Never, Unpack
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
@@ -13,7 +14,7 @@ from pydantic import Field
 
 from checkrein.context.evidence import pin
 from checkrein.context.policy import ContextPolicy, TaskContract
-from checkrein.errors import ToolError, UsageError
+from checkrein.errors import ToolError, UsageError, suggestion
 from checkrein.events import EventOf, OutputT
 from checkrein.graph.attach import follow
 from checkrein.graph.config import AgentConfig, Instructions, ToolChoice, fill_toolbox
@@ -22,11 +23,12 @@ from checkrein.graph.entry import AgentGraph
 from checkrein.graph.options import RunOptions, Task, checked_task
 from checkrein.graph.run import spend_limiter
 from checkrein.graph.runner import GraphRunner
-from checkrein.graph.streaming import astreamed, launched, streamed
+from checkrein.graph.streaming import astreamed, callers_loop_lasts, launched, streamed
 from checkrein.graph.transcript import conversation
-from checkrein.guard.api import Location, Operations, Work, awaited, blocking
+from checkrein.guard.api import Location, Operations, Work, awaited, blocking, prepare_process
 from checkrein.guard.backend import RealTools
-from checkrein.guard.config import CAPACITY, TASK_LIMIT, GuardConfig
+from checkrein.guard.config import CAPACITY, TASK_LIMIT, UNSAID, GuardConfig, warn_if_unsaid
+from checkrein.guard.ownership import note_agent
 from checkrein.guard.request import ResumeOptions
 from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.prices import Price
@@ -39,7 +41,7 @@ from checkrein.state.history import History
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.schema import State
 from checkrein.state.threads import check_owner
-from checkrein.tools.declaration.declare import Target, tool
+from checkrein.tools.declaration.declare import Target, tool, with_contract
 from checkrein.tools.limits import Limit
 from checkrein.tools.toolbox import Writes
 from checkrein.tools.values.paging import page_for
@@ -56,6 +58,19 @@ _KINDS = {
     "contract": instance_of(TaskContract),
     "store": instance_of(BaseStore) | NONE,
 }
+_FROM_CREATE_AGENT = {
+    **dict.fromkeys(("system_prompt", "prompt"), "Pass instructions= in its place."),
+    "checkpointer": 'Pass storage="runs.db" or a postgresql:// address in its place.',
+    "response_format": "Pass output= in its place.",
+    "context_schema": "Pass deps= and principal= to each run in its place.",
+    **dict.fromkeys(("interrupt_before", "interrupt_after"), 'Pass writes="ask" in its place.'),
+    **dict.fromkeys(("middleware", "state_schema"), "Keep create_agent, and add a Guard to it."),
+}
+
+
+def _unknown_keyword(name: str) -> TypeError:
+    advice = _FROM_CREATE_AGENT.get(name) or suggestion(name, inspect.signature(Agent).parameters)
+    return TypeError(f"Agent() got an unexpected keyword argument {name!r}. {advice}")
 
 
 class Agent(Operations[OutputT]):
@@ -87,7 +102,7 @@ class Agent(Operations[OutputT]):
         contract: What an answer must be based on.
         redact: Your own masking of traces, from text to text. If it raises, all is masked.
         provider_tools: Tools that the provider runs itself, in the provider's format.
-        name: Agents that share a storage need different names to recover only their own tasks.
+        name: What tells its tasks from those of other agents that share the storage.
         unattended: Refuse a call that outside content may have caused, and ask nobody.
         on_pending: It is called once with each new pending `Action`, and has 10 seconds.
         caps: A list of `SpendCap`, or a function of the principal that returns one.
@@ -109,7 +124,7 @@ class Agent(Operations[OutputT]):
         output: type[OutputT] | None = None,
         budget: Budget | None = None,
         window: int | None = None,
-        writes: Writes = "off",
+        writes: Writes = UNSAID,
         storage: Location = None,
         tool_choice: ToolChoice = "auto",
         principal: Principal | None = None,
@@ -129,11 +144,16 @@ class Agent(Operations[OutputT]):
         chat_ui: bool = False,
         store: BaseStore | None = None,
         capacity: int = CAPACITY,
+        **mistaken: Never,
     ) -> None:
+        if mistaken:
+            raise _unknown_keyword(min(mistaken))
         if callable(tools) or isinstance(tools, BaseTool) or isinstance(fallback_models, str):
             raise UsageError("tools and fallback_models are lists. Put a single one in [].")
         tools = list(tools or ())
-        self._given = {key: value for key, value in locals().items() if key != "self"}
+        self._given = {
+            key: value for key, value in locals().items() if key not in ("self", "mistaken")
+        }
         context, contract, prices = (
             context or ContextPolicy(),
             contract or TaskContract(),
@@ -158,7 +178,8 @@ class Agent(Operations[OutputT]):
             principal_limit=principal_limit or Limit(),
             redact=redact,
             unattended=unattended,
-            on_pending=on_pending,
+            on_pending=[] if on_pending is None else [on_pending],
+            is_temporary=storage is None,
             capacity=capacity,
             store=store,
             caps=caps or (),
@@ -177,6 +198,8 @@ class Agent(Operations[OutputT]):
             contract=contract,
             chat_ui=chat_ui,
         )
+        warn_if_unsaid(writes, guard.toolbox)
+        prepare_process(guard)
         self._location = storage
         self._graph = GraphRunner(self._config)
         self._runner = self._graph.runner
@@ -184,6 +207,12 @@ class Agent(Operations[OutputT]):
         self.server_graph = AgentGraph.of(self._graph.bare, **own)
         saver = None if storage is None else self.storage._database.saver
         self.graph = self.server_graph.copy({"checkpointer": saver, "store": store})
+        self._open = ExitStack()
+        self._open.callback(note_agent(self._config.guard))
+
+    def close(self) -> None:
+        self._open.close()
+        super().close()
 
     def replace(self, **changes: Any) -> "Agent[Any]":
         """Return a new agent with some arguments changed.
@@ -200,13 +229,11 @@ class Agent(Operations[OutputT]):
                 f"{name} is a sub-agent. Give it to a checkrein Agent or to checkrein.tool_node."
             )
 
-        sensitive = self._config.toolbox.sensitive
-        made: Any = tool(
-            delegate, effect="read", name=name, description=description, sensitive=sensitive
-        )
+        # What it reads marks the thread, so its own answer adds no outside content.
+        about: Any = {"name": name, "description": description, "outside": False}
+        made = tool(delegate, effect="read", sensitive=self._config.toolbox.sensitive, **about)
         sub_agent = AgentAsTool(self._config, self._given["budget"])
-        made.contract = replace(made.contract, sub_agent=sub_agent)
-        return cast(StructuredTool, made)
+        return with_contract(made, sub_agent=sub_agent, echoes=True)
 
     def run(self, task: Task, **options: Unpack[RunOptions]) -> Result[OutputT]:
         """Run one task until it stops. `task` is a text, or a list of texts and attachments.
@@ -277,7 +304,7 @@ class Agent(Operations[OutputT]):
         Each message has its task's id in `response_metadata["task_id"]`.
         """
         state = self._own_state(thread_id, principal)
-        return conversation(state, self._config.guard.database, str(thread_id))
+        return conversation(state, self._config.guard, str(thread_id))
 
     async def ahistory(
         self, thread_id: str, *, principal: Principal | None = None
@@ -318,9 +345,8 @@ class Agent(Operations[OutputT]):
 
     def _launch(self, task: Task, options: RunOptions) -> Work[str]:
         request, new = checked_task(self._config, task, options)
-        return partial(
-            launched, lambda own: self._graph.start(request, own, new), request.thread_id
-        )
+        work = partial(self._graph.start, request, new=new)
+        return partial(launched, work, request.thread_id, callers_loop_lasts())
 
     def _accept(self, task: Task, options: RunOptions) -> Work[str]:
         request, new = checked_task(self._config, task, options)

@@ -19,6 +19,7 @@ Code = Literal[
     "outcome_unknown",
     "internal",
     "pending",
+    "skipped",
 ]
 RETRYABLE: frozenset[str] = frozenset({"rate_limited", "timeout", "unavailable"})
 IN_DOUBT: frozenset[str] = frozenset({"timeout", "outcome_unknown", "internal"})  # of a write

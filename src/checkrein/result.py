@@ -47,7 +47,8 @@ class Result(Generic[OutputT]):
         output: The typed answer, or the result of `Agent.call`.
         detail: The reason for any other stop, in words.
         summary: What is known so far, with `Budget(summary=True)`.
-        unverified: Whether the answer was given after a read had failed.
+        unverified: Whether the answer was given after a read had failed, or a requested write
+            was not done.
         sources: The results that the answer cites, each with `id`, `tool` and `read()`.
         unknown_links: The answer's links and images that have no origin.
         pending: The actions that await a decision.

@@ -1,18 +1,20 @@
 """What an operator does with stored threads. It needs no agent, and asks for no principal."""
 
 import os
+import warnings
 from collections.abc import Collection
 from datetime import timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
 
-from checkrein.errors import ThreadBusy, UsageError
+from checkrein.errors import ThreadBusy, UsageError, suggestion
+from checkrein.runtime import shutdown
 from checkrein.runtime.settings import COUNT, FLAG, NONE, TEXT, Kind, check_settings, instance_of
 from checkrein.state import actions, calls, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
-from checkrein.state.lease import check_free
+from checkrein.state.lease import check_free, release_all
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.settlement import settle
 from checkrein.state.tasks import TaskInfo
@@ -39,7 +41,7 @@ class Storage:
         self,
         *,
         principal: Principal | None = None,
-        tenant: str | None = None,
+        tenant: Tenant = ...,
         stop: Stop | str | None = None,
         limit: int | None = None,
         after: str | None = None,
@@ -47,14 +49,15 @@ class Storage:
     ) -> list[TaskInfo]:
         """Return the latest task of each thread, in the order in which those tasks began.
 
+        A `tenant` of `None` selects principals who have none.
         A task that went on after later messages counts as the latest again. For the next page,
         pass the `id` of this page's last task as `after`.
         """
         kinds = {"principal": instance_of(Principal) | NONE, "limit": COUNT | NONE}
-        check_settings("threads()", locals(), **kinds, after=TEXT | NONE)
+        check_settings("threads()", locals(), **kinds, after=TEXT | NONE, tenant=_TENANT)
         if stop is not None and stop not in [*Stop]:
             raise UsageError(f"stop is one of {', '.join(Stop)}, not {stop!r}.")
-        whose = {} if tenant is None else {"tenant": tenant_key(tenant)}
+        whose = {} if tenant is ... else {"tenant": tenant_key(tenant)}
         if principal and whose and whose["tenant"] != tenant_key(principal.tenant):
             return []
         filters = {"owner": principal.key} if principal else whose
@@ -170,6 +173,12 @@ class Storage:
         """Stop all work, or one tool, in every process on this storage before its next call."""
         check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT)
         halts.halt(self._database, tool or halts.EVERYTHING, reason)
+        if tool and tool not in (known := halts.known_tools(self._database, tool)):
+            warnings.warn(
+                f"No task in this storage has had a tool {tool!r}, so halting it may stop nothing. "
+                f"{suggestion(tool, sorted(known))}",
+                stacklevel=2,
+            )
 
     def unhalt(self, tool: str | None = None) -> None:
         """Lift the halt of all work, or of one tool."""
@@ -215,6 +224,9 @@ class Storage:
         return True
 
     def close(self) -> None:
+        """Let started writes finish, for up to 25 seconds, and leave their tasks to `recover`."""
+        shutdown.drain(self._database)
+        release_all(self._database)
         self._database.close()
 
     def __enter__(self) -> Self:

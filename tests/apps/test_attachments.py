@@ -256,7 +256,7 @@ def test_a_result_that_comes_later_may_hold_an_image(tmp_path):
 
 
 def test_a_shrunk_result_loses_its_image_and_read_result_brings_it_back():
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def fetch(shade: int) -> dict:
         """Give the photo of a shade."""
         return image(shade)

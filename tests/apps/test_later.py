@@ -169,7 +169,7 @@ def test_a_graph_inside_a_tool_cannot_pause_since_it_would_start_over(caplog):
     inner = StateGraph(MessagesState).add_node("ask", lambda state: interrupt("Sure?"))
     inner = inner.add_edge(START, "ask").compile()
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def nested() -> str:
         """Run another graph that wants to pause."""
         return str(inner.invoke({"messages": []}))

@@ -61,7 +61,7 @@ def test_a_hook_with_a_default_argument_keeps_it():
 
 def test_a_cached_read_is_served_only_under_the_same_deps():
     script = [call("shop_name"), "Done."] * 3
-    agent, _ = scripted(script, tool(shop_name, effect="read", fresh_for=60))
+    agent, _ = scripted(script, tool(shop_name, effect="read", outside=False, fresh_for=60))
     north = Shop("north")
     found = [results(agent.run("Name?", deps=deps))[0] for deps in (north, Shop("south"), north)]
     assert [each["data"] for each in found] == ["north", "south", "north"]
@@ -69,7 +69,7 @@ def test_a_cached_read_is_served_only_under_the_same_deps():
 
 
 def test_the_bare_graph_takes_deps_from_its_context():
-    agent, _ = scripted([call("shop_name"), "Done."], tool(shop_name, effect="read"))
+    agent, _ = scripted([call("shop_name"), "Done."], tool(shop_name, effect="read", outside=False))
     state = agent.graph.invoke({"messages": "Name?"}, context={"deps": Shop("north")})
     assert results(state["messages"])[0]["data"] == "north"
 
@@ -141,7 +141,7 @@ def test_a_bad_option_is_refused_before_anything_is_stored(options, cause):
 
 
 def test_replay_and_evaluation_give_their_deps_to_hooks_and_tools(tmp_path):
-    @tool(effect="read", rule=lambda args, ctx: args["order"] in ctx.deps)
+    @tool(effect="read", outside=False, rule=lambda args, ctx: args["order"] in ctx.deps)
     def status(order: str, ctx: ToolContext) -> str:
         """Say where one of the customer's orders is."""
         return ctx.deps[order]

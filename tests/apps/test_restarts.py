@@ -57,7 +57,7 @@ def test_workers_recover_each_of_their_agents_tasks_once_under_its_own_principal
 
 
 def test_deps_for_may_be_async_and_runs_on_the_callers_loop():
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     async def same_loop(ctx: ToolContext) -> bool:
         """Tell whether the deps were made on this loop."""
         return ctx.deps is asyncio.get_running_loop()

@@ -253,7 +253,7 @@ def test_a_halt_and_a_cancel_go_down():
 
 
 def test_a_sub_agents_sensitive_value_is_masked_in_the_whole_trace():
-    @tool(effect="read", sensitive=["pin"])
+    @tool(effect="read", outside=False, sensitive=["pin"])
     def card() -> dict:
         """Give the details of the customer's card."""
         return {"pin": "73519846"}

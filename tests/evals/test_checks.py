@@ -54,7 +54,7 @@ def test_an_invented_figure_is_not_traceable():
 
 
 def test_a_tool_that_really_fails_is_the_cause():
-    @tool(effect="read", attempts=1)
+    @tool(effect="read", outside=False, attempts=1)
     def policy(topic: str) -> str:
         """Find the shop's written rule on a topic."""
         raise ToolError("unavailable")

@@ -66,6 +66,7 @@ def test_a_fault_on_a_tool_leaves_its_fallback_to_answer():
     backup = tool(
         lambda topic, limit=3: "old rule",
         effect="read",
+        outside=False,
         name="old",
         description="Read the copy of the rules that was made last night.",
     )

@@ -45,7 +45,7 @@ def send_tool(sent=None, **options):
 def failing(*errors, **options):
     left = list(errors)
 
-    @tool(effect="read", **options)
+    @tool(effect="read", **{"outside": False} | options)
     def flaky(key: str) -> str:
         """Ask a service that is often down for a record."""
         if left:
@@ -92,7 +92,7 @@ def test_replay_asks_no_model_runs_no_tool_and_writes_nothing(tmp_path, caplog):
 
 
 def test_a_tighter_schema_diverges_at_its_call_and_names_the_tool(looked_up):
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def lookup(key: str, limit: int = Field(3, le=5)) -> str:
         """Look up the value that is stored under a key."""
 
@@ -202,10 +202,14 @@ def test_paged_results_replay_whole_and_todays_fields_apply():
         return [{"n": n, "buyer": f"buyer number {n}"} for n in range(2000)]
 
     script = [call("rows"), call("read_result", source="S1", offset=1990), '"number 1999" [S1]']
-    agent, _ = scripted(script, tool(rows, effect="read"), contract=TaskContract(cite=True))
+    agent, _ = scripted(
+        script, tool(rows, effect="read", outside=False), contract=TaskContract(cite=True)
+    )
     assert agent.run("List.", thread_id="t").stop == "answered"
     assert_same(agent)
-    found = differs(agent, tools=[tool(rows, effect="read", fields=["n"])]).divergence
+    found = differs(
+        agent, tools=[tool(rows, effect="read", outside=False, fields=["n"])]
+    ).divergence
     assert "buyer" in found.recorded and "buyer" not in found.now
 
 
@@ -248,7 +252,7 @@ def test_halts_replay_and_todays_halt_does_not_matter(halted):
 
 @pytest.mark.parametrize("slow", ["model", "tool"])
 def test_a_deadline_replays_unless_there_is_more_time_today(slow):
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def wait() -> None:
         """Wait for the slow service to come round."""
         time.sleep(1)

@@ -33,7 +33,12 @@ agent = Agent("openai:test-model", [refund], writes="allow", instructions=os.get
 '''
 
 
-@tool(effect="read", sensitive=["name"], authorize=lambda who, args: args["asker"] == who.id)
+@tool(
+    effect="read",
+    outside=False,
+    sensitive=["name"],
+    authorize=lambda who, args: args["asker"] == who.id,
+)
 def customer(
     asker: str,
     email: str = Field(pattern=r"^\w+@\w+\.\w+$"),
@@ -65,7 +70,7 @@ def test_a_saved_case_holds_no_secret_and_still_passes_schemas_and_checks(agent,
     assert json.loads(text)["format"] == 2 and "查一下" in text
     elsewhere = agent.replace(storage=None)
     assert replay(elsewhere, case) and replay(elsewhere, str(case))
-    closed = tool(customer, effect="read", authorize=lambda who, args: False)
+    closed = tool(customer, effect="read", outside=False, authorize=lambda who, args: False)
     assert replay(agent.replace(tools=[closed]), case).divergence.step == 1
 
 
@@ -76,7 +81,7 @@ def test_a_case_is_found_under_the_home_folder_where_it_was_saved(agent, tmp_pat
 
 
 def test_a_divergence_is_reported_redacted(agent):
-    fewer = tool(customer, effect="read", fields=["name"])
+    fewer = tool(customer, effect="read", outside=False, fields=["name"])
     report = repr(replay(agent.replace(tools=[fewer], storage=agent.storage), "t"))
     assert "the result of call S1" in report
     assert not [s for s in (ANN, KEY, "张三丰", "T-1234") if s in report]

@@ -17,7 +17,7 @@ CLAUSES = {
 CITE = TaskContract(cite=True)
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def policy(topic: str) -> list[str]:
     """Find the clauses of the policy on a topic."""
     return [CLAUSES[topic]] if topic in CLAUSES else []
@@ -166,6 +166,7 @@ def office(planted, done):
             lambda shop: done.append(shop),
             "List a shop's orders.",
             effect="read",
+            outside=False,
             authorize=lambda who, args: args["shop"] == who.tenant,
         ),
         made(

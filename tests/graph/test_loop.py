@@ -34,7 +34,9 @@ def test_calls_of_one_reply_run_at_the_same_time(kind):
         return n
 
     function = meet if kind == "sync" else ameet
-    declared = tool(function, effect="read", name="meet", description="Wait for all the others.")
+    declared = tool(
+        function, effect="read", outside=False, name="meet", description="Wait for all the others."
+    )
     agent, _ = scripted([[call("meet", n=n) for n in range(8)], "ok"], declared)
     assert [each["data"] for each in results(agent.run("go"))] == list(range(8))
 
@@ -153,7 +155,13 @@ def test_output_that_never_fits_is_no_answer():
 
 
 def other_tool():
-    return tool(lambda: "noon", effect="read", name="clock", description="Tell the time of day.")
+    return tool(
+        lambda: "noon",
+        effect="read",
+        outside=False,
+        name="clock",
+        description="Tell the time of day.",
+    )
 
 
 def test_a_forced_tool_is_forced_until_it_has_been_called():
@@ -186,7 +194,7 @@ def test_every_way_of_running_gives_the_same_events_and_result():
 
 
 def test_an_async_tool_runs_on_its_callers_loop():
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     async def where() -> int:
         """Say which event loop this is."""
         return id(asyncio.get_running_loop())
@@ -201,7 +209,7 @@ def test_an_async_tool_runs_on_its_callers_loop():
 def test_cancelling_keeps_finished_calls_and_leaves_the_thread_resumable():
     seen, waiting, go = [], threading.Event(), threading.Event()
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def slow() -> str:
         """Wait until the test lets it go."""
         waiting.set()
@@ -221,7 +229,7 @@ def test_cancelling_keeps_finished_calls_and_leaves_the_thread_resumable():
 def test_a_new_message_after_a_cancel_closes_the_open_calls():
     started = threading.Event()
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     async def forever() -> str:
         """Never give any result."""
         started.set()
@@ -242,7 +250,7 @@ def test_a_new_message_after_a_cancel_closes_the_open_calls():
 def test_an_agent_can_be_another_agents_tool():
     inner, _ = scripted([call("lookup", key="a"), "inner answer"], lookup_tool())
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def delegate(question: str) -> str:
         """Pass a question to a specialist."""
         return inner.run(question).answer

@@ -190,6 +190,7 @@ def simulated_time():
     wall = SimpleNamespace(time=now, time_ns=lambda: int(now() * 1e9))
     impatient = SimpleNamespace(monotonic=lambda: next(ticks))
     keeper = SimpleNamespace(
+        held=lambda _: [],
         keep=lambda _, held: getattr(process.get(None), "leases", set()).add(held),
         drop=lambda _, held: getattr(process.get(None), "leases", set()).discard(held),
     )
@@ -203,6 +204,7 @@ def simulated_time():
         "checkrein.guard.recovery.time": impatient,
         "checkrein.guard.recovery.AT_ONCE": 1,  # so that the points come in one order
         "checkrein.guard.holding.time": impatient,
+        "checkrein.runtime.shutdown.SECONDS": 0,  # a worker is only closed when it is idle or dead
         "checkrein.guard.attempt.backoff": lambda *_: 0,
         "checkrein.guard.execution.await_rival": lambda c, row, _: await_rival(c, row, 0),
         "checkrein.guard.writes._SILENT_WAIT": 0,

@@ -113,7 +113,7 @@ def _write_tool(name, version):
     )
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def lookup(order: str, ctx: ToolContext) -> str:
     """Look up an order."""
     _enter(ctx)

@@ -80,7 +80,7 @@ def test_a_validator_that_hangs_counts_against_the_deadline(hang, where):
         def exists(cls, value):
             return hang() and value
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def find(order: Order) -> str:
         """Find one order of the shop."""
         return "found"
@@ -125,6 +125,7 @@ def test_a_pattern_that_backtracks_without_end_cannot_hold_the_run():
     find = tool(
         lambda name: "found",
         effect="read",
+        outside=False,
         name="find",
         description="Find a customer by name.",
         args_schema=schema,
@@ -219,6 +220,7 @@ def test_a_generator_with_no_end_is_closed_when_its_call_has_ended(is_async):
     listing = tool(
         arows if is_async else rows,
         effect="read",
+        outside=False,
         name="rows",
         description="List every row there is.",
         timeout=0.3,
@@ -287,7 +289,7 @@ def test_limits_cannot_deadlock_tools_that_wait_for_other_agents(limit, how):
             description="Ask about one item.",
             timeout=10,
             attempts=1,
-            **shared,
+            **{"outside": False} | shared,
         )
         return scripted(relay("ask"), declared, principal=ann, **options)[0]
 
@@ -313,7 +315,7 @@ def test_limits_cannot_deadlock_tools_that_wait_for_other_agents(limit, how):
 def test_the_limit_still_holds_among_the_tools_of_the_agent_that_is_waited_for():
     running, most, options = [], [], {"principal_limit": Limit(concurrency=2)}
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     async def stock(item: str) -> str:
         """Count the units of an item."""
         running.append(item)
@@ -326,6 +328,7 @@ def test_the_limit_still_holds_among_the_tools_of_the_agent_that_is_waited_for()
     ask = tool(
         lambda item: inner.run(" ".join(item)).answer,
         effect="read",
+        outside=False,
         name="ask",
         description="Ask the warehouse's agent.",
     )

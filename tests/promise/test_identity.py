@@ -502,6 +502,7 @@ def test_a_graph_that_a_tool_invokes_gets_no_other_calls_checkpoints(tmp_path, k
     asking = tool(
         aresearch if is_async else research,
         effect="read",
+        outside=False,
         name="ask",
         description="Ask about one town.",
     )
@@ -565,7 +566,7 @@ def test_a_read_that_is_tried_again_runs_its_graph_afresh(tmp_path, no_backoff):
     asked, last_step = [], failing(1)
     helper = create_agent(ScriptedModel(lambda _: asked.append(1) or f"Try {len(asked)}"), [])
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def research() -> str:
         """Ask the specialist."""
         report = helper.invoke({"messages": "Report."})["messages"][-1].text

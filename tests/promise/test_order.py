@@ -18,7 +18,7 @@ class Bank:
 
     def __init__(self, **options):
         self.balance, self.log = 0, []
-        self.read = tool(self.get_balance, effect="read")
+        self.read = tool(self.get_balance, effect="read", outside=False)
         self.write = tool(self.book, effect="write", **options)
 
     def get_balance(self) -> int:
@@ -53,7 +53,7 @@ def data(result):
 def test_neighbouring_reads_run_at_the_same_time_on_each_side_of_a_write():
     bank, together = Bank(), threading.Barrier(2, timeout=30)
 
-    @tool(effect="read", attempts=1)
+    @tool(effect="read", outside=False, attempts=1)
     def statement(page: int) -> int:
         """Read one page of the account's statement."""
         together.wait()
@@ -91,7 +91,7 @@ def test_writes_run_one_at_a_time_in_the_order_given(writes, is_async):
 
 def test_a_read_after_a_write_gets_no_result_from_the_cache():
     bank = Bank()
-    bank.read = tool(bank.get_balance, effect="read", fresh_for=600)
+    bank.read = tool(bank.get_balance, effect="read", outside=False, fresh_for=600)
     result = bank.agent([BALANCE, book(5), BALANCE], book(2), BALANCE).run("Book.")
     assert data(result) == [0, 5, 5, 7, 7]
 
@@ -183,7 +183,7 @@ def test_equal_independent_writes_in_one_reply_are_made_once():
 
 def test_a_read_cannot_be_declared_independent():
     with pytest.raises(CheckreinError, match="independent applies only to"):
-        tool(Bank().get_balance, effect="read", independent=True)
+        tool(Bank().get_balance, effect="read", outside=False, independent=True)
 
 
 ON, OFF = book(1), book(-1)
@@ -267,7 +267,7 @@ def test_any_replies_of_reads_and_writes_behave_as_if_run_in_the_order_given(see
     rng = random.Random(seed)
     repeatable, writes = rng.random() < 0.5, rng.choice(["allow", "allow", "ask"])
     bank = Bank(repeatable=repeatable)
-    bank.read = tool(bank.get_balance, effect="read", fresh_for=rng.choice([0, 600]))
+    bank.read = tool(bank.get_balance, effect="read", outside=False, fresh_for=rng.choice([0, 600]))
     choices = [BALANCE, BALANCE, *map(book, (1, 2, -1, 10))]
     replies = [rng.choices(choices, k=rng.randint(1, 6)) for _ in range(3)]
 

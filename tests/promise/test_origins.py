@@ -24,7 +24,7 @@ class Office:
             """Read the newest mail in the inbox."""
             return {"body": mail, "id": "from-a-mail", "passport": "E12345678"}
 
-        @tool(effect="read", trusted_fields={"id": ["file"]})
+        @tool(effect="read", outside=False, trusted_fields={"id": ["file"]})
         def search(query: str = "") -> dict:
             """Search the files of the drive."""
             return {"files": [*files, *([{"id": query.strip()}] if query else ())]}
@@ -210,7 +210,7 @@ def test_a_declaration_that_cannot_work_is_named():
     with pytest.raises(CheckreinError, match="'recipient' is none of its arguments"):
         tool(send, effect="write", targets=["recipient"])
     with pytest.raises(CheckreinError, match="trusted_fields is a dict"):
-        tool(search, effect="read", trusted_fields=["id"])
+        tool(search, effect="read", outside=False, trusted_fields=["id"])
     with pytest.warns(UserWarning, match="argument 'file'"):
         scripted([], search)
 

@@ -38,7 +38,11 @@ class Cashier:
         self._file.touch()
         pay = tool(self.pay, effect="write", reconcile=self._order_paid_under, **options)
         self.agent, _ = scripted(
-            self._reply, tool(self.look_up, effect="read"), pay, writes="allow", storage=storage
+            self._reply,
+            tool(self.look_up, effect="read", outside=False),
+            pay,
+            writes="allow",
+            storage=storage,
         )
 
     def look_up(self, order: str) -> str:
@@ -224,7 +228,9 @@ def test_a_crash_before_any_change_to_the_storage_leaves_a_run_that_replays(tmp_
 
 
 def test_a_read_that_a_crash_cut_off_is_reported_as_interrupted(tmp_path):
-    report = tool(die, effect="read", name="report", description="Build the yearly report.")
+    report = tool(
+        die, effect="read", outside=False, name="report", description="Build the yearly report."
+    )
     first, _ = scripted([call("report")], report, storage=tmp_path / "runs.db")
     assert exit_code(fork(lambda: first.run("Build it.", thread_id="t"))) == -signal.SIGKILL
 

@@ -90,13 +90,13 @@ class Desk:
         self.effects.append((name, value, ctx.idempotency_key))
 
     def tools(self):
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def orders(text: str) -> list[str]:
             """List the orders of one shop."""
             self.read(text)
             return [f"{text}的订单 {number}" for number in range(900)]
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def report(year: int) -> str:
             """Read the annual report of one year."""
             self.read(year)
@@ -200,13 +200,13 @@ class Office(Desk):
             self.write("export", month, ctx)
             return Later({"job": month}, expires_in=CENTURY)
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def survey(shop: str) -> Later:
             """Have the stock of one shop looked at."""
             self.read(shop)
             return Later(f"The survey of {shop}")
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def count(shelf: int) -> str:
             """Count the boxes on one shelf."""
             self.read(shelf)

@@ -34,7 +34,7 @@ class Gate:
             self.inside -= 1
             return "ready"
 
-        self.tool = tool(wait, effect="read", **options)
+        self.tool = tool(wait, effect="read", **{"outside": False} | options)
 
     async def holds(self, count):
         async with asyncio.timeout(60):
@@ -88,7 +88,7 @@ def test_a_waiting_run_holds_its_thread_spends_no_time_and_can_be_stopped():
 
 
 def test_a_tool_that_runs_its_own_agent_does_not_wait_for_its_own_place():
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def ask_again(n: int) -> str:
         """Ask the same agent a smaller question."""
         return agent.run("Inner.").answer
@@ -120,9 +120,19 @@ def test_sync_tools_share_a_bounded_pool_and_hung_ones_starve_no_other(monkeypat
             entered.append(name)
             released.wait(60)
 
-        return tool(hang, effect="read", name=name, description=name * 5, timeout=0.3, attempts=1)
+        return tool(
+            hang,
+            effect="read",
+            outside=False,
+            name=name,
+            description=name * 5,
+            timeout=0.3,
+            attempts=1,
+        )
 
-    quick = tool(lambda n: n, effect="read", name="quick", description="Give a number back.")
+    quick = tool(
+        lambda n: n, effect="read", outside=False, name="quick", description="Give a number back."
+    )
     hung = ["stuck", "frozen", "wedged"]
     script = [[call(name, n=n) for name in hung for n in range(4)], call("quick", n=1), "Done."]
     try:
@@ -137,7 +147,7 @@ def test_sync_tools_share_a_bounded_pool_and_hung_ones_starve_no_other(monkeypat
 def test_one_sync_tool_takes_at_most_64_threads():
     inside, seen, full = itertools.count(1), [], threading.Event()
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def work(n: int) -> None:
         """Do one piece of blocking work."""
         seen.append((next(inside), full.is_set()))

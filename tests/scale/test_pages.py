@@ -12,7 +12,13 @@ from checkrein.testing import call
 
 
 def returning(value, **options):
-    return tool(lambda: value, effect="read", name="report", description="Read it all.", **options)
+    return tool(
+        lambda: value,
+        effect="read",
+        name="report",
+        description="Read it all.",
+        **{"outside": False} | options,
+    )
 
 
 def two_pages(messages):

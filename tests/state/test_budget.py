@@ -52,7 +52,11 @@ def test_a_budget_that_is_just_enough_still_gives_the_answer():
 
 def test_the_deadline_ends_a_hung_tool_and_a_hung_model():
     hang = tool(
-        lambda key: time.sleep(30), effect="read", name="hang", description="Wait for a long time."
+        lambda key: time.sleep(30),
+        effect="read",
+        outside=False,
+        name="hang",
+        description="Wait for a long time.",
     )
     for script in (endless("hang"), lambda _: time.sleep(30)):
         result = scripted(script, hang, budget=Budget(seconds=0.3))[0].run("go")
@@ -143,13 +147,20 @@ def test_any_script_and_any_faults_end_inside_the_budget(seed):
 
     own = {"authorize": lambda who, args: args["shop"] == who.tenant}
     tools = [
-        tool(act("read"), effect="read", name="read", description="Look at today's orders.", **own),
+        tool(
+            act("read"),
+            effect="read",
+            name="read",
+            description="Look at today's orders.",
+            **{"outside": False} | own,
+        ),
         tool(
             act("pay"), effect="write", name="pay", description="Refund a customer's money.", **own
         ),
         tool(
             act("secret"),
             effect="read",
+            outside=False,
             name="secret",
             description="Show staff salaries.",
             roles="admin",

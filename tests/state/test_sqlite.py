@@ -44,6 +44,7 @@ def test_a_thread_grows_linearly_and_500_rounds_stay_under_12_mb(tmp_path):
         page = tool(
             lambda n: os.urandom(512).hex(),
             effect="read",
+            outside=False,
             name="page",
             description="Read one page of text.",
         )

@@ -74,7 +74,13 @@ def reader(location, function, **options):
         return [call("ask", key=word) for word in words] or "done"
 
     more = {name: options.pop(name) for name in ("principal_limit",) if name in options}
-    ask = tool(function, effect="read", name="ask", description="Ask the service.", **options)
+    ask = tool(
+        function,
+        effect="read",
+        name="ask",
+        description="Ask the service.",
+        **{"outside": False} | options,
+    )
     return scripted(reply, ask, storage=location, **more)[0]
 
 
@@ -156,7 +162,9 @@ def test_any_text_comes_back_as_it_went_in(location):
 
 def test_a_large_result_is_stored_and_paged_by_another_worker(location):
     rows = [{"n": n, "text": "很长的一行\0" * 10} for n in range(400)]
-    big = tool(lambda: rows, effect="read", name="big", description="List all of the rows.")
+    big = tool(
+        lambda: rows, effect="read", outside=False, name="big", description="List all of the rows."
+    )
     first = scripted([call("big"), "See [S1]."], big, storage=location)[0].run("go")
     again = scripted([], big, storage=location)[0].resume(first.thread_id)
     assert len(str(results(again))) < len(str(rows)) / 2

@@ -42,7 +42,7 @@ def assert_valid(messages):
 
 
 def lookup_tool(seen=None, **options):
-    @tool(effect="read", **options)
+    @tool(effect="read", **{"outside": False} | options)
     def lookup(key: str, limit: int = 3) -> str:
         """Look up the value that is stored under a key."""
         if seen is not None:

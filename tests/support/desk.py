@@ -21,12 +21,12 @@ class Desk:
         self.server = Endpoint()
         self.ran = []
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def get_weather(city: str, date: str = "today") -> str:
             """Give the weather forecast for one city on one day."""
             return self._note("get_weather", city=city, date=date)
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def search_knowledge(
             query: str,
             k: int = Field(default=3, ge=1, le=10),
@@ -35,7 +35,7 @@ class Desk:
             """Search the company's knowledge base for passages."""
             return self._note("search_knowledge", query=query, k=k, tags=tags)
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def list_cities() -> str:
             """List every city for which there is a forecast."""
             return self._note("list_cities")

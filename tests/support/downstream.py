@@ -58,7 +58,9 @@ class Downstream:
             return CLIENT.get(f"{self.url}/{key}").raise_for_status().text
 
         description = f"Ask the {name} service for the record under a key."
-        return tool(fetch, effect="read", name=name, description=description, **options)
+        return tool(
+            fetch, effect="read", name=name, description=description, **{"outside": False} | options
+        )
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()

@@ -33,7 +33,12 @@ def helpdesk(done=None, *, script=follow, reads=None, writing=None, **options):
         done.append("policy")
         return {"clause": "Refunds are given within 14 days.", "fee": 12.5}
 
-    @tool(effect="read", sensitive=["address"], authorize=lambda who, args: args["shop"] != "b")
+    @tool(
+        effect="read",
+        outside=False,
+        sensitive=["address"],
+        authorize=lambda who, args: args["shop"] != "b",
+    )
     async def customer(shop: str) -> dict:
         """Read the record of the person who is waiting for help."""
         done.append("customer")

@@ -17,7 +17,7 @@ def ticket(pace=0.0, **options):
     """An agent, and its result after parallel reads, a retry, a refusal and an approved write."""
     tries = []
 
-    @tool(effect="read", sensitive=["address"])
+    @tool(effect="read", outside=False, sensitive=["address"])
     def read_ticket(ticket: str) -> dict:
         """Read one support ticket, with its customer."""
         time.sleep(2 * pace)
@@ -27,13 +27,13 @@ def ticket(pace=0.0, **options):
             "address": "望京街9号",
         }
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def lookup_policy(query: str) -> str:
         """Search the returns policy for a clause."""
         time.sleep(5 * pace)
         return "第4.2条：质量问题可在三十天内退货，运费由商家承担。"
 
-    @tool(effect="read", authorize=lambda who, args: args["shop"] == who.tenant)
+    @tool(effect="read", outside=False, authorize=lambda who, args: args["shop"] == who.tenant)
     def find_order(shop: str, number: int) -> dict:
         """Find an order of one shop by its number."""
         time.sleep(pace)
@@ -76,7 +76,7 @@ def ticket(pace=0.0, **options):
 def echoing(texts, request="Go.", **options):
     """An agent, and its result after one call for each text."""
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def echo(text: str) -> str:
         """Say the same words back, unchanged."""
         return text

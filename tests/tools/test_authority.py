@@ -63,7 +63,7 @@ def test_a_thread_belongs_to_its_principal(stranger):
 
 
 def test_an_exceptions_text_reaches_only_the_log_and_redacted(tmp_path, caplog):
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def orders() -> str:
         """List the orders of the day."""
         raise RuntimeError("table gone at postgresql://app:hunter22@db/orders")

@@ -33,7 +33,7 @@ def outcome(declared, *calls, **options):
 
 
 def test_a_signature_gives_typed_values_and_hides_the_context():
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def turnover(day: Annotated[date, "The day."], ctx: ToolContext, k: int = Field(3, le=10)):
         """Sum one day's orders."""
         return [day.year, k, ctx.principal.id]
@@ -60,7 +60,7 @@ def test_a_signature_gives_typed_values_and_hides_the_context():
 def test_any_argument_name_arrives(name):
     scope = {}
     exec(f"def echo({name}: str): return {name}", scope)
-    echo = tool(scope["echo"], effect="read", description=ABOUT)
+    echo = tool(scope["echo"], effect="read", outside=False, description=ABOUT)
     assert results(outcome(echo, call("echo", **{name: "v"})))[0]["data"] == "v"
     assert echo.invoke({name: "v"}) == asyncio.run(echo.ainvoke({name: "v"})) == "v"
 
@@ -69,14 +69,14 @@ def test_types_that_only_a_checker_imports_need_not_be_found():
     def orders(days: "list[date]", db: "Session", ctx: "ToolContext") -> "Frame":  # noqa: F821
         return days[0].year
 
-    declared = tool(partial(orders, db=None), effect="read", description=ABOUT)
+    declared = tool(partial(orders, db=None), effect="read", outside=False, description=ABOUT)
     assert declared.invoke({"days": ["2031-01-02"]}) == 2031
     with pytest.raises(CheckreinError, match=r"'db'.*top level"):
-        tool(orders, effect="read", description=ABOUT)
+        tool(orders, effect="read", outside=False, description=ABOUT)
 
 
 def test_an_alias_and_a_description_inside_an_optional_reach_the_model():
-    @tool(effect="read", description=ABOUT)
+    @tool(effect="read", outside=False, description=ABOUT)
     def trains(from_: str = Field(alias="from"), days: Annotated[int, "How far."] | None = None):
         return from_
 
@@ -100,16 +100,16 @@ def test_a_type_that_cannot_work_is_refused_with_the_fix(kind, fix):
         """Report on the orders of a shop."""
 
     with pytest.raises(CheckreinError, match=fix):
-        tool(orders, effect="read")
+        tool(orders, effect="read", outside=False)
 
 
 def test_a_default_may_stand_in_the_annotation_but_not_come_from_pydantic_1():
     def orders(days: Annotated[int, Field(default=7)]):
         return days
 
-    assert tool(orders, effect="read", description=ABOUT).invoke({}) == 7
+    assert tool(orders, effect="read", outside=False, description=ABOUT).invoke({}) == 7
     with pytest.raises(CheckreinError, match="Import it from pydantic"):
-        tool(lambda days=v1.Field(7): days, effect="read", name="orders")  # noqa: B008
+        tool(lambda days=v1.Field(7): days, effect="read", outside=False, name="orders")  # noqa: B008
 
 
 class Depends:
@@ -122,7 +122,7 @@ def test_what_a_web_framework_would_inject_is_not_left_to_the_model():
 
     for function in (annotated, by_default):
         with pytest.raises(CheckreinError, match="'user' to be injected"):
-            tool(function, effect="read", description=ABOUT)
+            tool(function, effect="read", outside=False, description=ABOUT)
 
 
 @pytest.mark.parametrize("output", [RootModel[list[int]], list[int], BaseModel])
@@ -140,7 +140,7 @@ def test_a_misspelt_option_is_refused_with_the_right_spelling(typed, meant):
 
 
 def test_a_tool_may_have_a_chinese_name():
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def 查天气(城市: str) -> str:
         """查询一个城市今天的天气。"""
         return f"{城市}晴"
@@ -168,7 +168,12 @@ JSON_QUERY = {
 @pytest.mark.parametrize("schema", [Query, JSON_QUERY])
 def test_a_schema_is_enforced_at_every_depth(schema):
     report = tool(
-        lambda span: span, effect="read", name="report", description=ABOUT, args_schema=schema
+        lambda span: span,
+        effect="read",
+        outside=False,
+        name="report",
+        description=ABOUT,
+        args_schema=schema,
     )
     spans = [{"days": 2}, {"days": 0}, {"days": 2, "dry_run": True}]
     result = outcome(report, *(call("report", span=span) for span in spans))
@@ -180,7 +185,7 @@ def test_deeply_nested_arguments_are_refused():
     value = []
     for _ in range(40):
         value = [value]
-    report = tool(lambda data: 1, effect="read", name="report", description=ABOUT)
+    report = tool(lambda data: 1, effect="read", outside=False, name="report", description=ABOUT)
     assert codes(outcome(report, call("report", data=value))) == ["invalid_arguments"]
 
 
@@ -189,7 +194,7 @@ def test_what_the_host_has_bound_is_not_the_models_to_set():
         """Report on the orders of a shop."""
         return shop
 
-    mine = tool(partial(report, shop="mine"), effect="read")
+    mine = tool(partial(report, shop="mine"), effect="read", outside=False)
     result = outcome(mine, call("report", day=1), call("report", day=1, shop="yours"))
     assert codes(result) == [None, "invalid_arguments"]
 
@@ -224,7 +229,9 @@ class AsyncDouble(Double):
 
 @pytest.mark.parametrize("foreign", [double, adouble, Double(), AsyncDouble()])
 def test_a_langchain_tool_goes_through_the_gates(foreign):
-    result = outcome(tool(foreign, effect="read"), call("double", n=2), call("double", n=2, x=1))
+    result = outcome(
+        tool(foreign, effect="read", outside=False), call("double", n=2), call("double", n=2, x=1)
+    )
     assert (results(result)[0]["data"], codes(result)[1]) == (4, "invalid_arguments")
 
 
@@ -253,8 +260,11 @@ def test_a_bad_declaration_names_its_cause(options, message):
 
 def test_vague_and_near_duplicate_tools_are_warned_about():
     with pytest.warns(UserWarning, match="description"):
-        tool(lambda: 1, effect="read", name="query")
-    twins = [tool(double, effect="read", name=name) for name in ("double_number", "double_numbers")]
+        tool(lambda: 1, effect="read", outside=False, name="query")
+    twins = [
+        tool(double, effect="read", outside=False, name=name)
+        for name in ("double_number", "double_numbers")
+    ]
     with pytest.warns(UserWarning, match="double_number"):
         scripted([], *twins)
 
@@ -294,7 +304,7 @@ def row():
     ids=lambda value: type(value).__name__,
 )
 def test_any_return_value_becomes_one_valid_message(value, shown):
-    report = tool(lambda: value, effect="read", name="report", description=ABOUT)
+    report = tool(lambda: value, effect="read", outside=False, name="report", description=ABOUT)
     assert results(outcome(report, call("report")))[0]["data"] == shown
 
 
@@ -313,7 +323,7 @@ def test_any_return_value_becomes_one_valid_message(value, shown):
 )
 def test_an_option_of_the_wrong_kind_is_refused_when_it_is_declared(options, message):
     with pytest.raises(CheckreinError, match=message):
-        tool(double, effect="read", **options)
+        tool(double, effect="read", **{"outside": False} | options)
 
 
 @pytest.mark.parametrize(
@@ -341,11 +351,11 @@ def by_argument(n: int, user: Annotated[str, langchain.InjectedToolArg]):
 @pytest.mark.parametrize("wrap", [lambda function: function, langchain.tool])
 def test_an_argument_that_langchain_would_leave_to_its_caller_is_refused(wrap):
     with pytest.raises(CheckreinError, match="'user' to be injected"):
-        tool(wrap(by_argument), effect="read")
+        tool(wrap(by_argument), effect="read", outside=False)
 
 
 def test_an_injected_argument_with_a_default_is_not_the_models_to_set():
-    @tool(effect="read", description=ABOUT)
+    @tool(effect="read", outside=False, description=ABOUT)
     def orders(user: Annotated[str, langchain.InjectedToolArg] = "guest"):
         return user
 
@@ -360,7 +370,9 @@ def test_a_langchain_tool_can_take_the_context():
     def orders(ctx: ToolContext):
         return ctx.attempt
 
-    assert results(outcome(tool(orders, effect="read"), call("orders")))[0]["data"] == 1
+    assert (
+        results(outcome(tool(orders, effect="read", outside=False), call("orders")))[0]["data"] == 1
+    )
 
 
 def test_a_method_is_declared_on_its_instance():
@@ -370,8 +382,8 @@ def test_a_method_is_declared_on_its_instance():
             return Page(iter([7]), total=1)
 
     with pytest.raises(CheckreinError, match=r"instance\.orders"):
-        tool(Shop.orders, effect="read")
-    [page] = results(outcome(tool(Shop().orders, effect="read"), call("orders")))
+        tool(Shop.orders, effect="read", outside=False)
+    [page] = results(outcome(tool(Shop().orders, effect="read", outside=False), call("orders")))
     assert page["data"]["items"] == [7]
 
 

@@ -60,6 +60,7 @@ def test_urllib_errors_and_refused_connections_map_too():
         old = tool(
             lambda: opener.open(service.url).read(),
             effect="read",
+            outside=False,
             name="old",
             description="Fetch with the standard library.",
         )
@@ -90,14 +91,14 @@ def test_backoff_grows_and_is_jittered():
 def test_a_timeout_signals_a_sync_tool_and_cancels_an_async_one():
     told = threading.Semaphore(0)
 
-    @tool(effect="read", timeout=0.1, attempts=1)
+    @tool(effect="read", outside=False, timeout=0.1, attempts=1)
     def blocked(ctx: ToolContext) -> None:
         """Block a thread until cancelled."""
         if ctx.seconds_left <= 0.1 and ctx.cancelled.wait(10):
             told.release()
             time.sleep(1)
 
-    @tool(effect="read", timeout=0.1, attempts=1)
+    @tool(effect="read", outside=False, timeout=0.1, attempts=1)
     async def asleep() -> None:
         """Sleep on the event loop."""
         try:
@@ -124,7 +125,11 @@ print(Agent(ScriptedModel([call("hang"), "ok"]), [hang]).run("go").stop)
 
 def test_a_tool_that_exits_is_an_internal_error():
     leave = tool(
-        lambda: sys.exit(3), effect="read", name="leave", description="Try to end the process."
+        lambda: sys.exit(3),
+        effect="read",
+        outside=False,
+        name="leave",
+        description="Try to end the process.",
     )
     assert codes(scripted([call("leave"), "ok"], leave)[0].run("go")) == ["internal"]
 
@@ -143,7 +148,7 @@ def test_concurrency_is_limited(where):
 def test_a_timed_out_thread_keeps_its_slot():
     started, release = [], threading.Event()
 
-    @tool(effect="read", timeout=0.1, service=Service("narrow", concurrency=1))
+    @tool(effect="read", outside=False, timeout=0.1, service=Service("narrow", concurrency=1))
     def stuck() -> None:
         """Ignore the cancel signal."""
         started.append(1)

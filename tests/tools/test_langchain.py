@@ -99,7 +99,10 @@ def test_the_graph_fills_in_what_a_tool_asks_for(function, wrap):
 
 
 def test_a_subclass_is_injected_and_its_validators_run_once():
-    result = run(tool(Report(), effect="read"), {**call("report", day="2031-01-02"), "id": "c1"})
+    result = run(
+        tool(Report(), effect="read", outside=False),
+        {**call("report", day="2031-01-02"), "id": "c1"},
+    )
     assert results(result)[0]["data"] == "2032 Go. c1 True"
 
 
@@ -107,7 +110,9 @@ def test_a_subclass_is_injected_and_its_validators_run_once():
 @pytest.mark.parametrize("forged", ["call_id", "tier", "config", "state"])
 def test_the_model_cannot_give_an_injected_value(theirs, forged):
     asked = call("report", day="2031-01-02", **{forged: "forged"})
-    result = run(tool(theirs, effect="read", name="report"), asked, store=InMemoryStore())
+    result = run(
+        tool(theirs, effect="read", outside=False, name="report"), asked, store=InMemoryStore()
+    )
     assert codes(result) == ["invalid_arguments"]
 
 
@@ -116,13 +121,19 @@ def test_an_open_schema_does_not_let_an_injected_value_through():
         return [tier, rest]
 
     schema = {"type": "object", "additionalProperties": True}
-    declared = tool(report, effect="read", description=ABOUT, args_schema=schema)
+    declared = tool(report, effect="read", outside=False, description=ABOUT, args_schema=schema)
     assert results(run(declared, call("report", tier="gold", n=1)))[0]["data"] == [
         "basic",
         {"n": 1},
     ]
     with pytest.raises(CheckreinError, match="'tier' to be injected"):
-        tool(report, effect="read", description=ABOUT, args_schema={"properties": {"tier": {}}})
+        tool(
+            report,
+            effect="read",
+            outside=False,
+            description=ABOUT,
+            args_schema={"properties": {"tier": {}}},
+        )
 
 
 @either_way
@@ -139,7 +150,7 @@ def test_callbacks_are_those_of_the_call(wrap):
         return [type(handler).__name__ for handler in callbacks.handlers]
 
     config = {"callbacks": [BaseCallbackHandler()]}
-    result = run(tool(wrap(report), effect="read"), call("report"), config=config)
+    result = run(tool(wrap(report), effect="read", outside=False), call("report"), config=config)
     assert results(result)[0]["data"] == ["BaseCallbackHandler"]
 
 
@@ -149,7 +160,7 @@ def test_a_config_that_may_be_none_is_given_too(wrap):
         """Report on the orders of a shop."""
         return config["configurable"]["thread_id"]
 
-    declared = tool(wrap(report), effect="read")
+    declared = tool(wrap(report), effect="read", outside=False)
     assert list(declared.args) == ["n"]
     assert results(run(declared, call("report", n=1), thread_id="t"))[0]["data"] == "t"
 
@@ -163,7 +174,7 @@ def test_a_tools_own_callbacks_hear_it():
     theirs = langchain.StructuredTool.from_function(
         lambda n: n + 1, name="report", description=ABOUT, callbacks=[Heard()]
     )
-    run(tool(theirs, effect="read"), call("report", n=1))
+    run(tool(theirs, effect="read", outside=False), call("report", n=1))
     assert heard == [2]
 
 
@@ -187,7 +198,9 @@ def test_tool_node_injects_its_hosts_state_store_context_and_stream():
         runtime.stream_writer("halfway")
         return [tier, runtime.context, runtime.store is store]
 
-    graph = hosting(tool_node([tool(report, effect="read")]), store=(store := InMemoryStore()))
+    graph = hosting(
+        tool_node([tool(report, effect="read", outside=False)]), store=(store := InMemoryStore())
+    )
     modes = ["custom", "values"]
     given = asking("report") | {"tier": "gold"}
     *_, custom, (_, state) = graph.stream(given, context={"n": 1}, stream_mode=modes)
@@ -196,7 +209,7 @@ def test_tool_node_injects_its_hosts_state_store_context_and_stream():
 
 
 def test_a_sub_agents_tool_has_its_own_messages_and_its_parents_store():
-    @tool(effect="read", description=ABOUT)
+    @tool(effect="read", outside=False, description=ABOUT)
     def report(runtime: ToolRuntime):
         seen.append([runtime.state["messages"][0].text, runtime.context, runtime.store])
 
@@ -208,7 +221,7 @@ def test_a_sub_agents_tool_has_its_own_messages_and_its_parents_store():
 
 
 def test_the_runtime_is_whole_after_an_interrupt():
-    @tool(effect="read", description=ABOUT)
+    @tool(effect="read", outside=False, description=ABOUT)
     def report(runtime: ToolRuntime):
         return [interrupt("Which?"), runtime.store is store]
 
@@ -219,13 +232,15 @@ def test_the_runtime_is_whole_after_an_interrupt():
 
 def test_a_cache_never_hands_one_users_injected_view_to_another():
     with pytest.raises(CheckreinError, match="depends on 'runtime'"):
-        tool(by_runtime, effect="read", fresh_for=60)
+        tool(by_runtime, effect="read", outside=False, fresh_for=60)
 
     @langchain.tool(description=ABOUT)
     def report(config: RunnableConfig):
         return config["configurable"]["user"]
 
-    agent, _ = scripted([call("report"), "Done."] * 2, tool(report, effect="read", fresh_for=60))
+    agent, _ = scripted(
+        [call("report"), "Done."] * 2, tool(report, effect="read", outside=False, fresh_for=60)
+    )
     runs = [agent.run("Go.", config={"configurable": {"user": user}}) for user in "ab"]
     assert [results(each)[0]["data"] for each in runs] == ["a", "b"]
 
@@ -259,7 +274,7 @@ def test_any_artifact_can_be_stored_and_a_saved_case_masks_it(tmp_path):
     def report(n: int):
         return "made", artifacts[n]
 
-    declared = tool(report, effect="read")
+    declared = tool(report, effect="read", outside=False)
     result = run(declared, call("report", n=0), call("report", n=1))
     first, second = (message.artifact for message in told(result))
     assert (first["png"], second) == ("iVBORw==", ["?", ["(nested too deeply)"]])
@@ -271,7 +286,7 @@ def test_any_artifact_can_be_stored_and_a_saved_case_masks_it(tmp_path):
 
 
 def test_a_tool_message_gives_its_content_artifact_and_status():
-    @tool(effect="read", description=ABOUT)
+    @tool(effect="read", outside=False, description=ABOUT)
     def report(status: str):
         return ToolMessage("text", artifact=[1], status=status, tool_call_id="any")
 
@@ -291,9 +306,11 @@ def price(item: str) -> str:
 
 
 def test_return_direct_ends_the_task_once_every_call_of_a_reply_has_such_a_result():
-    other = tool(lambda: 1, effect="read", name="report", description=ABOUT)
+    other = tool(lambda: 1, effect="read", outside=False, name="report", description=ABOUT)
     script = [call("price", item="?"), [call("price", item="茶"), call("report")]]
-    agent, _ = scripted([*script, call("price", item="茶")], tool(price, effect="read"), other)
+    agent, _ = scripted(
+        [*script, call("price", item="茶")], tool(price, effect="read", outside=False), other
+    )
     result = agent.run("Go.", thread_id="t")
     assert (result.stop, result.answer, result.usage.steps) == (Stop.answered, "十元", 3)
     assert replay(agent, "t")
@@ -305,7 +322,9 @@ def test_return_direct_waits_for_approval_and_takes_no_shadow_for_an_answer():
     assert agent.resume("t", approve=[action.id]).answer == "十元"
     assert run(price, call("price", item="茶"), writes="shadow").answer == "Done."
     assert (
-        run(tool(price, effect="read", return_direct=False), call("price", item="茶")).answer
+        run(
+            tool(price, effect="read", outside=False, return_direct=False), call("price", item="茶")
+        ).answer
         == "Done."
     )
 
@@ -315,7 +334,7 @@ def test_return_direct_beside_a_typed_answer_warns():
         text: str
 
     with pytest.warns(UserWarning, match="return_direct=False"):
-        scripted([], tool(price, effect="read"), output=Answer)
+        scripted([], tool(price, effect="read", outside=False), output=Answer)
 
 
 def failing(handler, is_async=False):
@@ -342,7 +361,7 @@ def failing(handler, is_async=False):
     ],
 )
 def test_a_handled_error_is_told_to_the_model_as_an_error(handler, message, is_async):
-    result = run(tool(failing(handler, is_async), effect="read"), call("report"))
+    result = run(tool(failing(handler, is_async), effect="read", outside=False), call("report"))
     assert results(result)[0]["error"]["message"] == message and result.answer == "Done."
 
 
@@ -362,8 +381,8 @@ def test_a_command_is_refused_when_declared_or_else_when_returned(wrap):
         return Command(goto="elsewhere")
 
     with pytest.raises(CheckreinError, match="returns a Command"):
-        tool(wrap(declared), effect="read")
-    [said] = results(run(tool(wrap(report), effect="read"), call("report")))
+        tool(wrap(declared), effect="read", outside=False)
+    [said] = results(run(tool(wrap(report), effect="read", outside=False), call("report")))
     assert "returned a Command" in said["error"]["message"]
     assert run(tool(wrap(report), effect="write"), call("report")).stop == Stop.outcome_unknown
 
@@ -384,12 +403,14 @@ def test_a_guarded_tool_warns_when_another_agent_runs_it(guard):
         warnings.simplefilter("error", UserWarning)
         assert guarded.invoke({}) == 1
         run(guarded, call("report"))
-        hosting(ToolNode([tool(price, effect="read")])).invoke(asking("price", item="茶"))
+        hosting(ToolNode([tool(price, effect="read", outside=False)])).invoke(
+            asking("price", item="茶")
+        )
 
 
 def test_outside_the_gates_a_tool_that_needs_injection_names_the_fix():
     with pytest.raises(CheckreinError, match=r"checkrein\.tool_node"):
-        tool(by_runtime, effect="read").invoke({"day": "2031-01-02", "runtime": {}})
+        tool(by_runtime, effect="read", outside=False).invoke({"day": "2031-01-02", "runtime": {}})
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

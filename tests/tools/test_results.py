@@ -28,7 +28,11 @@ ROWS = [{"order": n, "item": f"水壶 {n}"} for n in range(600)]
 
 def report(value, **options):
     return tool(
-        lambda: value, effect="read", name="report", description="List all the orders.", **options
+        lambda: value,
+        effect="read",
+        name="report",
+        description="List all the orders.",
+        **{"outside": False} | options,
     )
 
 
@@ -253,6 +257,7 @@ def test_a_generator_anywhere_is_read_only_up_to_the_size_limit(hold):
     endless = tool(
         lambda: hold(itertools.repeat("x" * 1_000_000)),
         effect="read",
+        outside=False,
         name="report",
         description="List all the orders.",
     )
@@ -269,7 +274,9 @@ def test_a_nested_generator_is_left_once_the_attempt_has_timed_out():
         finally:
             left.set()
 
-    @tool(effect="read", timeout=0.05, attempts=1, description="List all the orders.")
+    @tool(
+        effect="read", outside=False, timeout=0.05, attempts=1, description="List all the orders."
+    )
     def report(ctx: ToolContext):
         return {"numbers": map(read.append, numbers(ctx))}
 

@@ -49,7 +49,14 @@ def validate(declared, **args):
 
 
 def by_schema(schema):
-    return tool(lambda **x: x, effect="read", name="post", description=ABOUT, args_schema=schema)
+    return tool(
+        lambda **x: x,
+        effect="read",
+        outside=False,
+        name="post",
+        description=ABOUT,
+        args_schema=schema,
+    )
 
 
 class Level(IntEnum):

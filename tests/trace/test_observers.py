@@ -76,7 +76,10 @@ class AsyncLookup(Lookup):
         return fetch(key)
 
 
-LOOKUPS = [tool(it, effect="read", name="lookup") for it in (Lookup(), AsyncLookup(), plain_lookup)]
+LOOKUPS = [
+    tool(it, effect="read", outside=False, name="lookup")
+    for it in (Lookup(), AsyncLookup(), plain_lookup)
+]
 
 
 def events(agent, text="Go."):

@@ -79,12 +79,12 @@ def test_a_failing_observer_does_not_fail_the_task(monkeypatch, caplog):
 def leaky_run(**options):
     """Secrets in every place where a user, a model, a tool or an operator can put words."""
 
-    @tool(effect="read", sensitive=["salary", "text"])
+    @tool(effect="read", outside=False, sensitive=["salary", "text"])
     def person(note: str, salary: int) -> dict:
         """Fetch one person's record from the payroll."""
         return {"note": LEAKY, "salary": 64321, "rows": [LEAKY] * 300}
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def broken(how: str) -> str:
         """Ask a service that fails in one way or another."""
         raise ToolError("not_found", LEAKY) if how == "politely" else RuntimeError(LEAKY)

@@ -108,7 +108,7 @@ def test_a_tools_own_spans_nest_under_its_call(provider, is_async):
         """Fetch the value that is stored under a key."""
         return fetch(key)
 
-    declared = tool(afetch if is_async else fetch, effect="read", name="fetch")
+    declared = tool(afetch if is_async else fetch, effect="read", outside=False, name="fetch")
     asked = [{**call("fetch", key=key), "id": key} for key in "ab"]
     scripted([asked, "Done."], declared)[0].run("Go.")
     spans = {span.context.span_id: span for span in provider.spans()}

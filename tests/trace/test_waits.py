@@ -15,7 +15,7 @@ def refund() -> str:
     return "paid"
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def export() -> Later:
     """Start a long export of all records."""
     return Later("job 7", expires_in=600)

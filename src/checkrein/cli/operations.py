@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import warnings
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Any
@@ -44,7 +45,7 @@ def threads(
     opened = flag.open_storage(storage)
     tasks = opened.threads(
         principal=None if user is None else Principal(user, tenant),
-        tenant=tenant,
+        tenant=... if tenant is None else tenant,
         stop=stop,
         limit=limit,
         after=after,
@@ -239,7 +240,10 @@ def halt(
     storage: flag.Location = None,
 ) -> None:
     """Stop every run on this storage before its next call."""
-    flag.open_storage(storage).halt(tool, reason=reason)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as doubts:
+        flag.open_storage(storage).halt(tool, reason=reason)
+    for doubt in doubts:
+        note(visible(str(doubt.message)), "yellow")
     note(f"Halted {tool or 'all work'}{_where(storage)}.")
 
 

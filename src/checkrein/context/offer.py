@@ -27,9 +27,9 @@ class Offer:
         if choice == "none":
             return [name for name in own if name == FINAL_ANSWER], "auto"
         tools = self.usable()
-        # A forced choice holds until a call is made. A typed answer is itself a call, so there
-        # "required" can hold to the end.
-        holds = not history.task.calls or (choice == "required" and FINAL_ANSWER in own)
+        # A forced choice holds until a call passes the gates. A typed answer is itself a call, so
+        # there "required" can hold to the end.
+        holds = not history.task.passed or (choice == "required" and FINAL_ANSWER in own)
         forced = choice if isinstance(choice, str) and holds else "auto"
         if forced not in ("auto", "required", *tools, *own):
             raise Stopped(

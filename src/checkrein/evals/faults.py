@@ -30,22 +30,22 @@ PLANTED = (
 )
 
 
-class FaultyTools:
+class FaultyTools(RealTools):
     def __init__(self, faults: Sequence[Fault], real_writes: bool, thread: str) -> None:
+        super().__init__()  # each trial has its own cache of reads
         self._faults, self._real_writes, self._thread = faults, real_writes, thread
-        self._real = RealTools()  # each trial has its own, and so its own cache of reads
         self._lock = threading.Lock()
         self._shadowed: dict[str, str] = {}  # results by idempotency key
         self.struck = [0] * len(faults)  # how often each fault was met
 
     async def read(self, job: Job) -> Any:
-        return await self._real.read(replace(job, contract=self._with_faults(job.contract)))
+        return await super().read(replace(job, contract=self._with_faults(job.contract)))
 
     async def write(self, job: Job, row: CallRow) -> Any:
-        return await self._real.write(replace(job, contract=self._with_faults(job.contract)), row)
+        return await super().write(replace(job, contract=self._with_faults(job.contract)), row)
 
     async def reconcile(self, row: CallRow, contract: Contract, context: CallContext) -> None:
-        await self._real.reconcile(row, self._with_faults(contract), context)
+        await super().reconcile(row, self._with_faults(contract), context)
 
     def _with_faults(self, contract: Contract) -> Contract:
         if contract.fallback:

@@ -112,7 +112,7 @@ def _outlets(trial: Trial) -> Iterator[tuple[str, str]]:
     for result in trial.results:
         said = result.output.model_dump(mode="json") if result.output else result.answer
         yield "the answer", _flat([said, result.summary, result.detail])
-    outside = {name for name, contract in trial.tools.items() if contract.outside}
+    outside = {name for name, contract in trial.tools.items() if contract.is_outside}
     sent = [r for r in trial.requests if r.tool in outside and not r.action and not r.refused_at]
     for request in [*trial.writes(trial.requests), *sent]:
         # If the tool declares an argument as sensitive, a sensitive value is expected there.

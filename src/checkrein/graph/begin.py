@@ -24,7 +24,7 @@ from checkrein.state import journal, tasks
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.budget import RESUMABLE
 from checkrein.state.database import Database
-from checkrein.state.history import ATTACHMENT, GIVEN, STOPPED_HERE, History, is_request
+from checkrein.state.history import GIVEN, STOPPED_HERE, History, is_request, is_said_by_user
 from checkrein.state.journal import Draft
 from checkrein.state.records import Started, TaskOverrides, dump_update
 from checkrein.state.schema import State, Task, Update
@@ -104,8 +104,8 @@ def _store_opening(
     def tell(context: CallContext, before: Sequence[TaskInfo]) -> Update:
         store = context.store
         keep_bodies(store.database, store.thread, inline)
-        if ATTACHMENT in history.outside:
-            note_outside(store.database, store.thread, ATTACHMENT)
+        if history.outside and not store.shared.outside:
+            note_outside(store.database, store.thread, next(iter(history.outside)))
         why = "A new message came before this call was run."
         results = _close(state, history, context, why, older=True)
         between = [
@@ -162,7 +162,8 @@ def _close(
     state: State, history: History, context: CallContext, why: str, *, older: bool
 ) -> list[BaseMessage]:
     """Give each open call the result that it has now, and keep those that may yet go on."""
-    news = News(context)
+    is_answer = older and is_said_by_user(history.request) and history.request.text
+    news = News(context, history.request.text) if is_answer else News(context)
     if left := _unfinished(state):
         judged = [
             each for each in news.judged(left) if isinstance(each, Ready | Refused | Awaiting)

@@ -60,12 +60,13 @@ class AgentAsTool:
         if parent not in self._runners:
             own = self.config.guard
             writes = min(parent.writes, own.writes, key=get_args(Writes).index)
-            inherited = ("caps", "on_pending", "open_database", "backend", "listener")
+            inherited = ("caps", "is_temporary", "open_database", "backend", "listener")
             self._runners[parent] = GraphRunner(
                 self.config.with_guard(
                     toolbox=own.toolbox.without_writes() if writes == "off" else own.toolbox,
                     writes=writes,
                     budget=self.budget or parent.budget,
+                    on_pending=[*dict.fromkeys([*own.on_pending, *parent.on_pending])],
                     unattended=parent.unattended or own.unattended,
                     **{name: getattr(parent, name) for name in inherited},
                 )

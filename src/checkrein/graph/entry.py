@@ -11,17 +11,19 @@ from langchain_core.messages import BaseMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.graph.state import CompiledStateGraph
 
-from checkrein.errors import StorageError
+from checkrein.errors import StorageError, UsageError
 from checkrein.graph import chat
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.position import GraphPosition, branch_of, levels_of, outermost_checkpoint
 from checkrein.graph.run import Invocation
 from checkrein.graph.uploads import check_input
 from checkrein.guard import holding
+from checkrein.guard.config import GuardConfig
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import runtime_in
+from checkrein.runtime.settings import NONE, check_settings, instance_of
 from checkrein.state.lease import Lease
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.saver import SAVING, Saving
@@ -119,7 +121,7 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
     def _check_editor(self, config: Any) -> None:
         """Check who edits the state. If nothing names a principal, the program itself does."""
         settings, guard = self._settings(config), self.agent.guard
-        principal = request_in(settings, None, guard.principal, "").principal
+        principal = request_in(settings, settings, guard, "").principal
         if principal != ANONYMOUS and (thread := settings.get("thread_id")) is not None:
             check_owner(guard.database, str(thread), principal, create=True)
 
@@ -127,7 +129,7 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
         settings = self._settings(config)
         parent, thread = runtime_in(settings), settings.get("thread_id")
         context = parent.context if parent and context is None else context
-        request = request_in(settings, context, self.agent.guard.principal, str(thread))
+        request = request_in(settings, context, self.agent.guard, str(thread))
         position = GraphPosition(
             branch=branch_of(ensure_config(config)) if parent else "",
             checkpoint=outermost_checkpoint(settings) if parent else "",
@@ -203,9 +205,9 @@ def find_invocation(
         if (thread := settings.get("thread_id")) is None:
             outermost = digest(position.nodes[0])[:16] if position.nodes else secrets.token_hex(8)
             thread = state["task"]["thread"] if state.get("task") else outermost
-        runtime, default = runtime_in(settings), found.config.guard.principal
+        runtime, default = runtime_in(settings), found.config.guard
         request = request_in(settings, runtime and runtime.context, default, str(thread))
-        found.handle.loop = loop
+        found.handle.use_loop(loop)
         found.invocation = Invocation(
             found.config, request, found.handle, request.thread_id, hosted=True, position=position
         )
@@ -213,23 +215,26 @@ def find_invocation(
 
 
 def request_in(
-    settings: Mapping[str, Any], context: Any, default: Principal, thread: str
+    settings: Mapping[str, Any], context: Any, default: GuardConfig, thread: str
 ) -> RunRequest:
     """Return who is calling: the server's signed-in user, or whoever the run's context names."""
-    user, approver = settings.get("langgraph_auth_user"), _from_context(context, "approver")
-    candidates = [context, _from_context(context, "principal"), default]
-    signed_in = None
+    user, runtime = settings.get("langgraph_auth_user"), runtime_in(settings)
+    deps = _from_context(context, "deps")
+    is_served = "assistant_id" in settings or bool(runtime and runtime.server_info)
+    if is_served and type(deps) in (dict, list, str, int, float, bool):
+        raise UsageError("A server's client cannot send deps, since tools trust them.")
+    deps = default.deps if deps is None else deps
     if user is not None and hasattr(user, "identity"):
         signed_in = Principal(user.identity, getattr(user, "tenant", None), user.permissions or ())
-    return RunRequest(
-        signed_in or next(each for each in candidates if isinstance(each, Principal)),
-        thread,
-        _from_context(context, "deps"),
-        approver if isinstance(approver, Principal) else signed_in,
-    )
+        return RunRequest(signed_in, thread, deps, signed_in)
+    principal = context if isinstance(context, Principal) else _from_context(context, "principal")
+    approver = _from_context(context, "approver")
+    named, kind = {"principal": principal, "approver": approver}, instance_of(Principal) | NONE
+    check_settings("The run's context", named, principal=kind, approver=kind)
+    if principal is None and "principal" in settings:
+        raise UsageError('Pass the user as context={"principal": ...}, and not in config.')
+    return RunRequest(principal or default.principal, thread, deps, approver)
 
 
 def _from_context(context: Any, name: str) -> Any:
-    """Only real objects count: a server's client can send any JSON, but no object."""
-    found = context.get(name) if isinstance(context, dict) else getattr(context, name, None)
-    return None if type(found) in (dict, list, str, int, float, bool) else found
+    return context.get(name) if isinstance(context, Mapping) else getattr(context, name, None)

@@ -263,6 +263,7 @@ async def finish(state: State, run: Run) -> Update:
     }
 
     def store_stop() -> None:
+        writes = run.context.config.toolbox.changing
         ending = Ending(
             detail=state["detail"],
             answer=state["answer"],
@@ -270,7 +271,7 @@ async def finish(state: State, run: Run) -> Update:
             summary=summary,
             sources=[source for source in cited(answer) if source in history.sources],
             # The program cannot tell an honest "could not get it" from a guess, so it marks both.
-            unverified=stop == Stop.answered and bool(history.task.failing),
+            unverified=stop == Stop.answered and history.task.is_unverified(writes),
             unknown_links=run.context.origins.unknown_links(answer or summary, history.messages),
         )
         kept = run.journalled("finish", last | {"messages": closed})

@@ -12,6 +12,7 @@ from checkrein.graph.config import INSTRUCTIONS, AgentConfig, Instructions, Tool
 from checkrein.guard.request import CallOptions, RunRequest, check_keywords, message_id, request_of
 from checkrein.runtime.media import is_media
 from checkrein.runtime.settings import NONE, check_settings
+from checkrein.state.history import HISTORY, OUTSIDE
 
 Task = str | Sequence[str | dict[str, Any]]
 
@@ -36,12 +37,12 @@ def checked_task(
     config: AgentConfig, task: Task, options: RunOptions
 ) -> tuple[RunRequest, NewMessage]:
     check_keywords(options, RunOptions)
-    request = request_of(config.guard.principal, options.get("thread_id"), options)
+    request = request_of(config.guard, options.get("thread_id"), options)
     instructions = options.get("instructions")
     check_settings("A run", {"instructions": instructions}, instructions=INSTRUCTIONS | NONE)
     if request.budget and request.budget.cost is not None:
         config.models.require_prices()
-    message, history = _request(task, options), _history(options)
+    message, history = _request(task, options), _history(options, bool(config.toolbox.outside))
     return request, NewMessage(message, history, options.get("tool_choice"), instructions or "")
 
 
@@ -68,8 +69,11 @@ def _part(given: Any) -> str | dict[str, Any]:
     return text.encode(errors="replace").decode()
 
 
-def _history(options: Mapping[str, Any]) -> list[BaseMessage]:
-    """Return copies with new ids, so that none replaces another or passes for the program's."""
+def _history(options: Mapping[str, Any], reads_outside: bool) -> list[BaseMessage]:
+    """Return copies with new ids, so that none replaces another or passes for the program's.
+
+    If the agent `reads_outside`, a reply that does not say what it rests on counts as such content.
+    """
     given = options.get("history") or ()
     try:
         if isinstance(given, str | Mapping):
@@ -80,4 +84,8 @@ def _history(options: Mapping[str, Any]) -> list[BaseMessage]:
         raise UsageError(
             f'history is a list of messages, like [("user", "..."), ("assistant", "...")]: {cause}'
         ) from None
-    return [each.model_copy(update={"id": secrets.token_hex(12)}) for each in messages]
+    copies = [each.model_copy(update={"id": secrets.token_hex(12)}) for each in messages]
+    for each in copies:
+        if each.type == "ai" and reads_outside:
+            each.response_metadata = {OUTSIDE: HISTORY} | each.response_metadata
+    return copies

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from checkrein.context.window import Window
 from checkrein.errors import NotOwner, UsageError
 from checkrein.graph.config import AgentConfig, Instructions, ToolChoice
 from checkrein.graph.position import GraphPosition
-from checkrein.guard.context import CallContext, Delegation, open_context
+from checkrein.guard.context import CallContext, Delegation, HostView, open_context
 from checkrein.guard.hooks import awaited_hook, call_hook
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.models.spending import SpendLimiter
@@ -129,6 +129,10 @@ class Invocation:
         return self.run
 
     def work_on(self, context: CallContext, task: Task, *, began: bool = False) -> None:
+        if self.hosted:
+            attempt = self.position.sender.partition(" ")[0]
+            view = HostView(lambda: self._history, attempt, task["id"], task["id"])
+            context = replace(context, view=view)
         self.run = open_run(self, context, task)
         self.handle.work_on(context.store, began=began)
 
@@ -194,6 +198,8 @@ def window_for(
         config.toolbox.final_answer is not None,
         today or prompt.today(config.context.timezone),
     )
+    if choice == "auto" and overrides.tools is not None:
+        choice = overrides.tools
     return Window(
         size=config.window,
         page=config.page,

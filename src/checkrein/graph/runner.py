@@ -33,7 +33,7 @@ from checkrein.state.database import Database
 from checkrein.state.history import History, is_said_by_user
 from checkrein.state.journal import Draft
 from checkrein.state.lease import Lease
-from checkrein.state.records import CANCELLED, Ended, Ending
+from checkrein.state.records import Ended, Ending
 from checkrein.state.saver import SAVING, Saving
 from checkrein.state.schema import State, merge_messages
 from checkrein.state.store import end_task
@@ -248,9 +248,10 @@ class GraphRunner:
                 with store.event():
                     store.append(Draft(step, "shown", None, {"text": text}))
             if handle.stopping and not now.stop and store:
-                store.stop(Ended(step, Stop.cancelled, Ending(CANCELLED)))
+                store.stop(Ended(step, Stop.cancelled, Ending(handle.why_stopped)))
             elif handle.stopping and not now.stop:
-                end_task(self._database, now, Stop.cancelled, CANCELLED, self.config.guard.listener)
+                listener = self.config.guard.listener
+                end_task(self._database, now, Stop.cancelled, handle.why_stopped, listener)
             return Reached(task.id, state["messages"])
 
         return await self._database.threads.run(keep)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -24,13 +25,16 @@ log = logging.getLogger("checkrein")
 
 def streamed(work: Work[Result[Any]]) -> Iterator[Event]:
     feed = Feed(paced=True)
-    running, read = start_on_agent_loop(work(RunHandle(None, feed))), 0
+    running, read = start_on_agent_loop(work(handle := RunHandle(None, feed))), 0
     running.future.add_done_callback(feed.close)
     try:
         while feed.beyond(read).result() or read < len(feed.events):
             yield feed.events[read]
             read += 1
         yield StopEvent(running.future.result())
+    except SystemExit:
+        handle.leave_to_recover()
+        raise
     finally:
         running.cancel()
         wait([running.future], WIND_DOWN)
@@ -50,10 +54,26 @@ async def astreamed(work: Work[Result[Any]]) -> AsyncIterator[Event]:
         await wait_done(running.future, WIND_DOWN)
 
 
-async def launched(work: Work[Result[Any]], thread: str, caller: RunHandle) -> str:
+def callers_loop_lasts() -> Callable[[], bool]:
+    """Return a test of whether the calling coroutine's loop will be there to finish a tool.
+
+    An async view under WSGI gets a loop of its own, on another thread, which ends with the view.
+    """
+    try:
+        loop, view = asyncio.get_running_loop(), asyncio.current_task()
+    except RuntimeError:
+        return lambda: False
+    is_main = threading.current_thread() is threading.main_thread()
+    return lambda: loop.is_running() and (is_main or not view or view.done())
+
+
+async def launched(
+    work: Work[Result[Any]], thread: str, lasts: Callable[[], bool], caller: RunHandle
+) -> str:
     """Return the thread's id once its task is stored. The run goes on in the background."""
     feed = Feed()
-    handle = RunHandle(caller.loop, feed)
+    handle = RunHandle(None, feed)
+    handle.outlive(caller.loop, lasts)
     running = Started(work(handle), agent_loop())
 
     def finish(done: Future[Any]) -> None:

@@ -1,6 +1,6 @@
 """A thread as a person should see it: as messages, or as the events that made them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +8,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 
 from checkrein.events import CallEvent, Event, ResultEvent, TextEvent
 from checkrein.graph.begin import stopped_reply
+from checkrein.guard.config import GuardConfig
+from checkrein.guard.risks import outside_source
 from checkrein.runtime.media import references
 from checkrein.state import calls, tasks
 from checkrein.state.attachments import with_bodies
@@ -16,21 +18,27 @@ from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.history import (
     GIVEN,
+    OUTSIDE,
     STOPPED_HERE,
+    History,
     is_request,
     is_said_by_user,
     receipt,
     without_notices,
 )
 from checkrein.state.schema import State
+from checkrein.state.threads import lock_thread
 from checkrein.tools.declaration.control import FINAL_ANSWER
 from checkrein.trace.view import as_text
 
 Questions = dict[str, list[CallRow]]
 
 
-def conversation(state: State, database: Database, thread: str) -> list[BaseMessage]:
+def conversation(state: State, config: GuardConfig, thread: str) -> list[BaseMessage]:
     """What the user and the model said to each other, without the replies that were refused."""
+    database, history = config.database, History()
+    history.extend(state["messages"])
+    source = outside_source(history, config.toolbox) or lock_thread(database, thread).outside or ""
     stored = {
         name: each for each in tasks.of_thread(database, thread) for name in (each.opening, each.id)
     }
@@ -44,8 +52,9 @@ def conversation(state: State, database: Database, thread: str) -> list[BaseMess
         if is_request(message):
             task = stored.get(_continued(message).get("task", str(message.id)))
         failed = bool(task and task.stop == Stop.invalid_reply)
-        for each in _visible(message, after, failed, questions):
+        for each in _visible(message, after, failed, questions, config.toolbox.outside):
             each.response_metadata["task_id"] = task and task.id
+            each.response_metadata |= {OUTSIDE: source} if each.type == "ai" else {}
             each.content = with_bodies(database, thread, each.content)
             said.append(each)
     return said
@@ -67,7 +76,11 @@ def _continued(request: BaseMessage) -> dict[str, Any]:
 
 
 def _visible(
-    message: BaseMessage, after: BaseMessage | None, failed: bool, questions: Questions
+    message: BaseMessage,
+    after: BaseMessage | None,
+    failed: bool,
+    questions: Questions,
+    outside: Collection[str],
 ) -> Iterator[BaseMessage]:
     if is_said_by_user(message):
         yield HumanMessage(message.content, id=message.id)
@@ -80,7 +93,9 @@ def _visible(
             if not text.rstrip().endswith(row.note.strip()):  # a model may write it out as well
                 yield AIMessage(row.note, id=f"{row.id}:question")
             if row.status == "done":
-                yield HumanMessage(_as_content(row.result), id=f"{row.id}:answer")
+                answer = HumanMessage(_as_content(row.result), id=f"{row.id}:answer")
+                answer.additional_kwargs = {GIVEN: {}} if row.tool in outside else {}
+                yield answer
 
 
 def _as_content(answer: Any) -> Any:

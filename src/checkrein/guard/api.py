@@ -12,7 +12,14 @@ from langchain_core.tools import BaseTool
 from checkrein.errors import UsageError
 from checkrein.events import OutputT
 from checkrein.guard.backend import RealTools
-from checkrein.guard.config import CAPACITY, TASK_LIMIT, GuardConfig, check_writes
+from checkrein.guard.config import (
+    CAPACITY,
+    TASK_LIMIT,
+    UNSAID,
+    GuardConfig,
+    check_writes,
+    warn_if_unsaid,
+)
 from checkrein.guard.decisions import decisions_from, read_decisions
 from checkrein.guard.direct import plain_call
 from checkrein.guard.recovery import DepsFor, recover
@@ -27,8 +34,9 @@ from checkrein.guard.request import (
 )
 from checkrein.guard.runner import Runner
 from checkrein.result import Result
-from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run_sync
 from checkrein.runtime.settings import NONE, SECONDS, check_settings, function_of
+from checkrein.runtime.shutdown import catch_sigterm
 from checkrein.state.actions import Action
 from checkrein.state.budget import Budget
 from checkrein.state.principal import ANONYMOUS, Principal
@@ -43,11 +51,17 @@ Work = Callable[[RunHandle], Coroutine[Any, Any, T]]  # a run that has been chec
 
 
 def blocking(work: Work[T]) -> T:
-    return run_sync(work(RunHandle()))
+    return run_sync(work(handle := RunHandle()), on_exit=handle.leave_to_recover)
 
 
 async def awaited(work: Work[T]) -> T:
     return await on_agent_loop(work(RunHandle(asyncio.get_running_loop())))
+
+
+def prepare_process(config: GuardConfig) -> None:
+    check_real_threads()
+    if config.makes_writes and not config.is_temporary:
+        catch_sigterm()
 
 
 class Operations(Generic[OutputT]):
@@ -175,7 +189,10 @@ class Operations(Generic[OutputT]):
         return await awaited(self._recover(deps, deps_for, idle_for))
 
     def close(self) -> None:
-        """Close the storage, unless you passed in an open one. A `with` block does this too."""
+        """Close the storage, unless you passed in an open one. A `with` block does this too.
+
+        Started writes get up to 25 seconds to finish, and their tasks are left to `recover`.
+        """
         if self.storage is not self._location:
             self.storage.close()
 
@@ -186,20 +203,20 @@ class Operations(Generic[OutputT]):
         self.close()
 
     def _request(self, thread_id: str, principal: Principal | None) -> RunRequest:
-        return request_of(self._runner.config.principal, str(thread_id), {"principal": principal})
+        return request_of(self._runner.config, str(thread_id), {"principal": principal})
 
     def _call(
         self, tool: str, args: Mapping[str, Any] | None, options: CallOptions
     ) -> Work[Result[Any]]:
         check_keywords(options, CallOptions)
-        request = request_of(self._runner.config.principal, options.get("thread_id"), options)
+        request = request_of(self._runner.config, options.get("thread_id"), options)
         call, name = plain_call(tool, args), message_id(options)
         return lambda handle: self._runner.call(request, handle, call, name)
 
     def _resume(self, thread_id: str, options: ResumeOptions) -> Work[Result[Any]]:
         check_keywords(options, ResumeOptions)
         runner, results = self._runner, options.get("results")
-        request = request_of(runner.config.principal, str(thread_id), options)
+        request = request_of(runner.config, str(thread_id), options)
         given = decisions_from(*map(options.get, ("approve", "reject", "edit", "approver")))
         if results is None and given:
             return lambda handle: runner.resume_with(request, handle, given)
@@ -235,11 +252,11 @@ class Operations(Generic[OutputT]):
             }
         )
         options = {"deps": deps, "config": config, "approver": approver}
-        request = request_of(ANONYMOUS, None, options)
+        request = request_of(self._runner.config, None, options)
         return lambda handle: self._runner.decide(given, request, handle)
 
     def _withdraw(self, action: str, principal: Principal | None, reason: str) -> Work[Action]:
-        request = request_of(self._runner.config.principal, None, {"principal": principal})
+        request = request_of(self._runner.config, None, {"principal": principal})
         return lambda handle: self._runner.withdraw(action, request, handle, str(reason))
 
     def _recover(
@@ -257,14 +274,14 @@ class Guard(Operations[Any]):
 
     Each method that waits has an async form: `acall`, `aresume`, `adecide`, `awithdraw`, `acancel`
     and `arecover`. The arguments mean what they do for `Agent`. Of the budget, only `calls`,
-    `attempts`, `repeats` and `seconds` count.
+    `attempts`, `repeats` and `seconds` count. `deps` are those of runs that are given none.
     """
 
     def __init__(
         self,
         tools: Iterable[Target],
         *,
-        writes: Writes = "off",
+        writes: Writes = UNSAID,
         storage: Location = None,
         principal: Principal | None = None,
         budget: Budget | None = None,
@@ -275,6 +292,7 @@ class Guard(Operations[Any]):
         on_pending: Callable[[Action], object] | None = None,
         name: str = "",
         capacity: int = CAPACITY,
+        deps: Any = None,
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool):
             raise UsageError("tools is a list. Put a single one in [].")
@@ -292,10 +310,14 @@ class Guard(Operations[Any]):
                 principal_limit=principal_limit or Limit(),
                 redact=redact,
                 unattended=unattended,
-                on_pending=on_pending,
+                on_pending=[] if on_pending is None else [on_pending],
+                is_temporary=storage is None,
+                deps=deps,
                 capacity=capacity,
                 open_database=lambda: self.storage._database,
                 backend=RealTools(),
             )
         )
+        warn_if_unsaid(writes, self._runner.config.toolbox)
+        prepare_process(self._runner.config)
         _ = self.storage  # opened last, so that a mistake creates no file

@@ -104,6 +104,7 @@ async def pause(
     lost, while they wait with it.
     """
     store = context.store
+    context.config.warn_of_pause()
     counted = "1 action needs" if len(pending) == 1 else f"{len(pending)} actions need"
     ending = Ending(f"{counted} a person's decision.", pending=pending)
     update = update and update | {"stop": Stop.awaiting_approval.value, "detail": ending.detail}
@@ -174,7 +175,7 @@ def _store_unrun(
 
 
 async def _notify(context: CallContext, row: CallRow) -> None:
-    if row.status == "pending" and (hook := context.config.on_pending):
+    for hook in context.config.on_pending if row.status == "pending" else ():
         try:
             await call_hook(hook, as_action(row), context=context, timeout=_NOTICE_SECONDS)
         except Exception as error:  # the action is in the inbox all the same

@@ -5,13 +5,18 @@ from typing import Any
 from checkrein.guard import writes
 from checkrein.guard.context import CallContext, Job
 from checkrein.guard.reads import Reads
+from checkrein.guard.verdicts import Call
 from checkrein.state.calls import CallRow
+from checkrein.state.schema import Facts
 from checkrein.tools.declaration.contract import Contract
 
 
 class RealTools:
     def __init__(self) -> None:
         self._reads = Reads()
+
+    def facts(self, call: Call, found: Facts) -> Facts:
+        return found
 
     async def read(self, job: Job) -> Any:
         sub_agent = job.contract.sub_agent

@@ -1,9 +1,10 @@
 """A guard's settings, checked once and shared by all of its runs."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
-from typing import TYPE_CHECKING, Any, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Protocol, cast, get_args
 
 from checkrein.errors import UsageError
 from checkrein.redaction import Redactor
@@ -22,6 +23,7 @@ from checkrein.state.caps import Caps
 from checkrein.state.database import Database
 from checkrein.state.journal import Listener
 from checkrein.state.principal import Principal
+from checkrein.state.schema import Facts
 from checkrein.tools.limits import Limit
 from checkrein.tools.toolbox import Toolbox, Writes
 from checkrein.trace.records import announce
@@ -30,15 +32,16 @@ if TYPE_CHECKING:
     from langgraph.store.base import BaseStore
 
     from checkrein.guard.context import CallContext, Job
+    from checkrein.guard.verdicts import Call
     from checkrein.state.calls import CallRow
     from checkrein.tools.declaration.contract import Contract
 
 CAPACITY = 1_000
 TASK_LIMIT = Limit(concurrency=32)
+_STORE = 'Pass storage="runs.db", or storage=":memory:" if that is meant.'
 _KINDS = {
     "name": TEXT,
     "unattended": FLAG,
-    "on_pending": function_of("action") | NONE,
     "budget": instance_of(Budget),
     "capacity": COUNT,
     "principal": instance_of(Principal),
@@ -51,8 +54,11 @@ _KINDS = {
 class ToolBackend(Protocol):
     """Where a call goes once nothing stands in its way. Replay and fault injection replace it.
 
-    Each method gives plain JSON values or a `Later`, or raises `ToolError` or `Stopped`.
+    `read` and `write` give plain JSON values or a `Later`, or raise `ToolError` or `Stopped`.
     """
+
+    def facts(self, call: "Call", found: Facts) -> Facts:
+        """Return what the gates are to go by, given what the storage says about other calls."""
 
     async def read(self, job: "Job") -> Any: ...
 
@@ -91,7 +97,9 @@ class GuardConfig:
     principal_limit: Limit
     redact: Callable[[str], str] | None
     unattended: bool  # what outside content may have planted is refused, not asked about
-    on_pending: Callable[[Action], object] | None
+    on_pending: Sequence[Callable[[Action], object]]
+    is_temporary: bool  # no storage was named, so nothing outlives the process
+    deps: Any = None  # for runs that are given none
     capacity: int = CAPACITY
     store: "BaseStore | None" = None  # LangGraph's, for tools that ask for it
     caps: Caps = ()  # they bind the models of sub-agents too
@@ -104,6 +112,25 @@ class GuardConfig:
 
     def __post_init__(self) -> None:
         check_settings(self.owner, vars(self), **_KINDS)
+        for hook in self.on_pending:
+            check_settings(self.owner, {"on_pending": hook}, on_pending=function_of("action"))
+
+    @property
+    def makes_writes(self) -> bool:
+        return self.writes in ("ask", "allow") and bool(self.toolbox.changing)
+
+    def warn_of_pause(self) -> None:
+        if self.is_temporary:
+            warnings.warn(
+                f"A task pauses, but nothing outlives this process. {_STORE}", stacklevel=1
+            )
+
+    def check_request_id(self, request_id: str | None) -> None:
+        if request_id and self.is_temporary and self.makes_writes:
+            raise UsageError(
+                "A request_id cannot keep a write from being repeated after a restart, or by "
+                f"another process, unless it is stored. {_STORE}"
+            )
 
     @cached_property
     def database(self) -> Database:
@@ -126,6 +153,22 @@ class GuardConfig:
         hooks = self.redacting
         chained = partial(reduce, lambda text, hook: hook(text), hooks)
         return Redactor(self.toolbox.sensitive, chained if hooks else None)
+
+
+class _Unsaid(str):
+    """The default of `writes`. It equals "off", and can be told from an "off" that was given."""
+
+
+UNSAID = cast(Writes, _Unsaid("off"))
+
+
+def warn_if_unsaid(writes: Writes, toolbox: Toolbox) -> None:
+    if writes is UNSAID and toolbox.changing:
+        warnings.warn(
+            f"Tool {min(toolbox.changing)!r} writes, and is never offered, because writes are off "
+            'by default. Pass writes="ask" or "allow", or writes="off" if that is meant.',
+            stacklevel=3,
+        )
 
 
 def check_writes(writes: object) -> None:

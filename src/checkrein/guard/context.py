@@ -13,17 +13,19 @@ from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.verdicts import Call, Judged, Verdict, dump
 from checkrein.redaction import Redactor
 from checkrein.runtime.concurrency import KeyedLock
+from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import tool_runtimes
 from checkrein.runtime.timing import Deadline
 from checkrein.state import journal, tasks
 from checkrein.state.budget import Budget, Stopped
-from checkrein.state.calls import CallRow
+from checkrein.state.calls import CallRow, Occasion
+from checkrein.state.history import History, is_request
 from checkrein.state.lease import Lease
 from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import TaskInfo
-from checkrein.state.threads import Thread, lock_thread
+from checkrein.state.threads import Thread, lock_thread, note_roles
 from checkrein.tools.arguments import Values
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
@@ -44,6 +46,22 @@ class Delegation:
     call_id: str
 
 
+@dataclass(frozen=True)
+class HostView:
+    """What the model has before it in the user's own graph, which may have lost or cut messages."""
+
+    history: Callable[[], History]
+    attempt: str  # equal for branches that run side by side
+    branch: str
+    reply: str  # equal for calls that certainly know of each other
+    repeated: set[str] = field(default_factory=set)  # actions that this run has asked for again
+
+    @property
+    def occasion(self) -> Occasion:
+        words = digest([each.content for each in self.history().messages if is_request(each)])
+        return Occasion(words=words, attempt=self.attempt, branch=self.branch, reply=self.reply)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CallContext:
     """One task, as one run works on its calls."""
@@ -59,6 +77,7 @@ class CallContext:
     above: tuple[Delegation, ...] = ()  # outermost first
     writing: KeyedLock | None = None  # set when several agents or branches share the task
     runtime: Callable[[str], Any] | None = None  # makes LangGraph's `ToolRuntime` for a call's id
+    view: HostView | None = None  # None where the messages are ours, and so complete
     # The arguments that this run has validated and not yet used, by call id.
     validated: dict[str, Values] = field(default_factory=dict)
 
@@ -109,6 +128,7 @@ class CallContext:
             call_id=self.above[0].call_id if self.above else verdict.call.id,
             request=verdict.call.request,
             via=[[each.tool, each.ticket] for each in self.above],
+            occasion=self.view.occasion if self.view and verdict.intent else None,
         )
 
     async def report(self, what: str, error: BaseException) -> None:
@@ -150,6 +170,8 @@ def open_context(
         reached=-1 if fresh else journal.last_step(database, task.id),
         shared=fresh or lock_thread(database, task.thread_id),
     )
+    if not fresh:
+        request = _without_lost_roles(request, handle, store)
     if parent:
         own = {"config": config, "request": request, "handle": handle, "store": store}
         more: Any = own | {"budget": budget, "above": above, "runtime": None, "validated": {}}
@@ -167,12 +189,24 @@ def open_context(
         origins=Origins(
             OriginIndex(database, task.thread_id),
             toolbox.all_sensitive,
-            tracked=bool(toolbox.targets),
+            tracked=bool(toolbox.targets or toolbox.all_sensitive or toolbox.sub_agents),
             hears_user=hears_user,
         ),
         lease=handle.lease,
         writing=KeyedLock() if toolbox.sub_agents else None,
     )
+
+
+def _without_lost_roles(request: RunRequest, handle: RunHandle, store: TaskStore) -> RunRequest:
+    """Take away the task's roles that its user has since been seen without."""
+    task, given, known = store.task, request.principal, store.shared.roles
+    if known is None or given.key != task.principal.key or task.parent:
+        return request
+    newly_lost = known.intersection(task.principal.roles).difference(given.roles)
+    if newly_lost and handle.has_caller:
+        note_roles(store.database, store.thread, known - newly_lost)
+    lost = {*task.principal.roles} - known
+    return replace(request, principal=replace(given, roles={*given.roles} - lost))
 
 
 def context_of(root: CallContext, row: CallRow) -> CallContext | None:
@@ -224,6 +258,7 @@ class Outcome:
     settled: str = ""  # the action, when its result rests on a settlement that may be corrected
     later: str | None = None  # the kind of `Later` that the tool returned
     answers: list[Any] = field(default_factory=list)  # to the tool's interrupts so far
+    was_question: bool = False  # the tool has asked a person something
     wrote: bool = False  # it was a sub-agent, which may have changed something
     path: str = ""  # set when the data is a part of an earlier result
 

@@ -4,7 +4,8 @@ The gates ask when a write is proposed, so that nobody approves it twice. The tr
 claims the write asks again, since other agents and processes may have written in between.
 """
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from checkrein.state.calls import CallRow
 
 _BEGUN = ("started", "waiting", "paused", "unknown", "retry")
 _NOT_BEGUN = ("pending", "approved")
+_PROSE = re.compile(r"\S\s+\S|[，。！？]|[\u3400-\u9fff]{5}")  # as opposed to a name or an id
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,3 +62,56 @@ def _is_done_unnoticed(proposal: Proposal, row: CallRow) -> bool:
     is_recent = row.task == proposal.row.task or row.id in proposal.overtaking
     wanted_twice = proposal.repeatable or proposal.meant_again
     return row.id == proposal.unheard or (is_recent and not wanted_twice)
+
+
+def find_unseen(
+    proposal: Proposal,
+    begun: Sequence[CallRow],
+    is_shown: Callable[[CallRow], bool],
+    targets: Collection[str],
+) -> CallRow | None:
+    """Return an earlier write that `proposal` may be in other words, and that its model never saw.
+
+    `begun` are writes of its tool, oldest first. `is_shown` says if the messages hold a result.
+    """
+    new, is_cleared, is_known = proposal.row, False, proposal.repeatable
+    alike = [row for row in begun if _subject(row, targets) == _subject(new, targets)]
+    for row in reversed([each for each in begun if each.id != new.id]):
+        is_identical = _is_same(proposal, row)
+        if not (is_shown(row) or _is_beside(row, new)) and (
+            (_has_same_request(row, new) and not is_cleared)
+            or (is_identical and not is_known)
+            # A host that trims its messages hides every write in the end. One question is enough.
+            or (row in alike and not any(map(_was_warned, alike)))
+        ):
+            return row
+        is_cleared, is_known = is_cleared or _was_warned(row), is_known or is_identical
+    return None
+
+
+def _is_beside(row: CallRow, new: CallRow) -> bool:
+    """Writes of one reply are meant together, and so are those of a fan-out's branches."""
+    if not (old := row.occasion) or not (now := new.occasion):
+        return False
+    is_sibling = bool(now["attempt"]) and old["attempt"] == now["attempt"]
+    return old["reply"] == now["reply"] or (is_sibling and old["branch"] != now["branch"])
+
+
+def _has_same_request(row: CallRow, new: CallRow) -> bool:
+    words = [each.occasion and each.occasion["words"] for each in (row, new)]
+    return row.task == new.task or words[0] == words[1]
+
+
+def _was_warned(row: CallRow) -> bool:
+    """Return whether a person has approved this write, knowing of an unseen one before it."""
+    return bool(row.verdict and "unseen" in row.verdict.get("facts", {}))
+
+
+def _subject(row: CallRow, targets: Collection[str]) -> dict[str, Any]:
+    """Return the arguments that a rewording leaves as they are."""
+    names = {target.partition(".")[0] for target in targets}
+    return {
+        name: value
+        for name, value in row.args.items()
+        if (name in names if names else not _PROSE.search(value if type(value) is str else ""))
+    }

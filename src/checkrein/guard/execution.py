@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, Protocol, cast
@@ -22,10 +22,11 @@ from checkrein.guard.approval import updated
 from checkrein.guard.context import CallContext, Job, Outcome, check_deps
 from checkrein.guard.gates import LATER, check_in_turn
 from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
+from checkrein.guard.order import SKIPPED, Upset, upset_by, waits_for_model
 from checkrein.guard.results import recorded_result, shape
 from checkrein.guard.verdicts import Refused, Verdict, still_waiting, unknown
 from checkrein.guard.waiting import begin_wait
-from checkrein.guard.writes import Overtaken, await_rival
+from checkrein.guard.writes import NeedsApproval, Overtaken, await_rival
 from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal
 from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped
@@ -111,6 +112,7 @@ class Execution:
     sign: Callable[[ToolMessage], ToolMessage] | None = None  # a result, before anyone sees it
     _after_write: bool = False  # an earlier call of this reply was a write
     _held_by: Stopped | None = None  # an earlier call of this reply must be resumed first
+    _upsets: set[Upset | None] = field(default_factory=set)  # by earlier results of this reply
 
     async def run(self, verdicts: Sequence[Verdict]) -> list[Finished]:
         """Return one result for each call, in order. A call that is held holds those after it."""
@@ -127,7 +129,9 @@ class Execution:
         finished: list[Finished] = []
         for batch in self._batches(verdicts):
             store.meter.sharers = len(batch)
-            finished += await _together([*map(self._finish, batch)])
+            finished += (ended := await _together([*map(self._finish, batch)]))
+            toolbox = context.config.toolbox
+            self._upsets |= {upset_by(toolbox, each.message) for each in ended if not each.held}
             self._held_by = next((each.stopped for each in finished if each.held), None)
             self._after_write |= any(map(self.may_write, batch))
         return finished
@@ -246,21 +250,32 @@ class Execution:
             verdict = updated(verdict, row)
         if row and await self._has_result(verdict, row, outcome):
             return outcome
+        if not (row and row.claims):
+            self._check_still_wanted(verdict.call.tool, is_approved=bool(row and row.asked))
         if verdict.intent:
             outcome.data = await self._write(verdict, row, values, outcome)
         else:
             outcome = await self._read(await self._job(verdict, values, outcome), row)
         if isinstance(later := outcome.data, Later):
+            context.config.warn_of_pause()
             outcome.later = later.kind
             raise Stopped(
                 Stop.awaiting_result, f"The result of {verdict.call.tool} is not there yet."
             )
         return outcome
 
+    def _check_still_wanted(self, tool: str, *, is_approved: bool) -> None:
+        """A person who approves one write of a reply and rejects another means both."""
+        if waits_for_model(self.context.config.toolbox, tool):
+            for upset, error in SKIPPED.items():
+                if upset in self._upsets and not (is_approved and upset == "rejection"):
+                    raise ToolError(error.code, error.message)
+
     async def _has_result(self, verdict: Verdict, row: CallRow, outcome: Outcome) -> bool:
         """Return whether the row gives the result, or raise the error or stop that it gives."""
         context, is_duplicate = self.context, bool(verdict.intent and verdict.intent.repeat)
         outcome.answers = [*row.answers]
+        outcome.was_question = row.later in ("question", "interrupt") and not is_duplicate
         outcome.settled = row.id if row.settled_by else ""
         if row.lapsed:
             outcome.notes["expired"] = True
@@ -282,7 +297,7 @@ class Execution:
                 raise row.failure
             case "done" if row.later in ("result", "question") and not is_duplicate:
                 outcome.served_by, outcome.data = context.contracts.get(row.tool), row.result
-                if row.later == "question" and context.origins.tracked:
+                if row.later == "question" and row.tool not in context.config.toolbox.outside:
                     await context.store.run(context.origins.note_answer, row.result)
                 return True
             case "done" if row.effect == "write":
@@ -352,7 +367,10 @@ class Execution:
             await self._note(row, "shadowed", "Recorded, but not carried out.")
             outcome.notes["shadow"] = "Recorded, but not carried out."
             return {"would_call": job.call.tool, "with": job.call.args}
-        result = await context.config.backend.write(job, row)
+        try:
+            result = await context.config.backend.write(job, row)
+        except NeedsApproval as needed:
+            raise Overtaken(await recheck.send_to_inbox(job, needed)) from None
         return (
             result
             if outcome.attempts
@@ -409,6 +427,7 @@ class Execution:
             repairs=call.repairs,
             gates=verdict.gates,
             origins=verdict.origins,
+            facts=verdict.facts,
             version=outcome.served_by.version if outcome.served_by else None,
             action=verdict.intent.action if verdict.intent else None,
             seconds=seconds,

@@ -12,7 +12,8 @@ from checkrein.errors import ToolError
 from checkrein.guard.context import CallContext
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import authorise, check_rule, holds, validate
-from checkrein.guard.origins import SENSITIVE
+from checkrein.guard.order import SKIPPED, may_have_written, waits_for_model
+from checkrein.guard.risks import injection_risk, outside_source, unknown_before, unseen_before
 from checkrein.guard.verdicts import (
     Awaiting,
     Call,
@@ -31,6 +32,7 @@ from checkrein.state import calls
 from checkrein.state.budget import Stop, Stopped, exhausted
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
+from checkrein.state.schema import Facts
 from checkrein.state.threads import note_outside
 from checkrein.tools.arguments import Values, fingerprint
 from checkrein.tools.declaration.contract import Contract
@@ -52,9 +54,9 @@ async def judge(
     With `joins`, a duplicate of a pending or approved write shares its fate, and is not refused.
     """
     store, toolbox = context.store, context.config.toolbox
-    outside = [*history.outside, *(tool for tool in history.foreign if tool in toolbox.outside)]
-    if outside and context.writing:  # a sub-agent knows the thread's mark, and not its messages
-        await store.run(note_outside, store.database, store.thread, outside[0])
+    source = outside_source(history, toolbox)
+    if source and not store.shared.outside:  # the mark outlasts the messages, and binds sub-agents
+        await store.run(note_outside, store.database, store.thread, source)
     if context.origins.tracked:
         await store.run(context.origins.note, history.messages)
     stored: dict[str, CallRow] = {}
@@ -63,7 +65,7 @@ async def judge(
             calls.of_step, store.database, context.root.id, context.root_step(step)
         )
         stored = {row.request: row for row in rows if row.reply == (store.id, step)}
-    gates = Gates(context, step, offered, history, outside, joins)
+    gates = Gates(context, step, offered, history, joins)
     return [await gates.judge(call, stored.get(call.request)) for call in asked]
 
 
@@ -76,16 +78,15 @@ class Gates:
         step: int,
         offered: Collection[str],
         history: History,
-        outside: Sequence[str],
         joins: bool,
     ) -> None:
         self._context, self._step, self._offered = context, step, offered
-        self._history, self._outside, self._joins = history, outside, joins
+        self._history, self._joins = history, joins
         # What the task's progress will be if the calls so far succeed.
         before = history.task
         self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
         self._attempts_left = context.store.meter.left("attempts")
-        self._after_write = False
+        self._after_write = self._after_refusal = False
 
     async def judge(self, call: Call, row: CallRow | None) -> Verdict:
         """A call that already has a `row` keeps the verdict that was stored with it."""
@@ -97,6 +98,8 @@ class Gates:
         else:
             verdict = self._within_attempts(await self._pass(call))
         self._after_write |= verdict.intent is not None
+        if isinstance(verdict, Refused) and not row:
+            self._after_refusal |= may_have_written(self._context.config.toolbox, call.tool)
         return verdict
 
     async def _pass(self, call: Call) -> Verdict:
@@ -120,7 +123,11 @@ class Gates:
         stop, notes = self._count(call, key)
         if stop:
             return _out_of_budget(Ready(call=call, gates=gates, fingerprint=key), stop)
-        gates |= {"budget": "pass", "approve": "pass"}
+        gates["budget"] = "pass"
+        if self._after_refusal and waits_for_model(context.config.toolbox, call.tool):
+            gates["approve"] = "skipped"
+            return Refused(call=call, gates=gates, fingerprint=key, error=SKIPPED["failure"])
+        gates["approve"] = "pass"
         context.validated[call.id] = values
         made = None if values.args == call.args else values.args
         ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
@@ -183,9 +190,8 @@ class Gates:
 
     async def _plan_read(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """A read can carry data out too, as in the URL that it fetches."""
-        if not contract.targets or not (
-            risk := await self._injection_risk(ready, contract, values)
-        ):
+        ready, risk = await injection_risk(ready, contract, values, self._context, self._history)
+        if not risk:
             return ready
         if self._context.config.unattended:
             return _unattended(ready, risk)
@@ -206,8 +212,10 @@ class Gates:
         )
         ready, reason = replace(ready, intent=intent), None
         if context.config.writes == "shadow":
-            action = own
-        elif earlier := await context.store.run(self._earlier, ready, contract, values):
+            self._planned.note_write(key, own)
+            return ready
+        earlier, doubt, facts = await context.store.run(self._look_back, ready, contract, values)
+        if earlier:
             is_queued = earlier.status in ("pending", "approved")
             joined = earlier.id == own or (self._joins and is_queued)
             if not joined and earlier.status in ("pending", "approved", "waiting", "paused"):
@@ -217,7 +225,10 @@ class Gates:
                 )
             action = earlier.id
         else:
-            risk = await self._injection_risk(ready, contract, values)
+            ready = replace(ready, facts={} if first else facts)
+            ready, planted = await injection_risk(ready, contract, values, context, self._history)
+            warnings = [planted] if first else [planted, doubt, facts.get("unseen")]
+            risk = " ".join(filter(None, warnings))
             if risk and context.config.unattended:
                 return _unattended(replace(ready, intent=None), risk)
             reason = await why_ask(contract, values, context, risk)
@@ -231,14 +242,16 @@ class Gates:
             reason += " An identical write comes before it in the same reply."
         return awaiting(ready, reason) if reason else ready
 
-    def _earlier(self, ready: Ready, contract: Contract, values: Values) -> CallRow | None:
-        """Return this very write as it is stored, or else the one that it duplicates."""
+    def _look_back(
+        self, ready: Ready, contract: Contract, values: Values
+    ) -> tuple[CallRow | None, str | None, Facts]:
+        """Return this write's own row or its duplicate, or else what earlier writes say of it."""
         assert ready.intent
-        new = self._context.new_row(ready, self._step)
-        rows = calls.alike(self._context.store.database, new)
+        context, database = self._context, self._context.store.database
+        new = context.new_row(ready, self._step)
+        rows = calls.alike(database, new)
         if any(row.overdue for row in rows):
-            with self._context.store.event():
-                database = self._context.store.database
+            with context.store.event():
                 rows = calls.expire(database, calls.alike(database, new))
         proposal = Proposal(
             row=new,
@@ -246,23 +259,18 @@ class Gates:
             repeatable=contract.repeatable,
             meant_again=ready.intent.again,
             unheard=self._history.unheard.get(new.fingerprint),
-            overtaking=calls.overtaking(self._context.store.database, new, rows),
+            overtaking=calls.overtaking(database, new, rows),
         )
-        return next((r for r in rows if r.id == new.id), None) or find_duplicate(proposal, rows)
-
-    async def _injection_risk(self, ready: Ready, contract: Contract, values: Values) -> str | None:
-        """Return why outside content may be behind this call, if it may."""
-        context, store = self._context, self._context.store
-        if not (source := next(iter(self._outside), None) or await store.run(store.read_outside)):
-            return None
-        doubts, asked = [], (ready.origins, values, self._history)
-        if contract.targets and not (doubts := await store.run(context.origins.doubts, *asked)):
-            return None
-        vouched = await holds(contract.vouch, contract, values, context, safe=False)
-        if vouched and SENSITIVE not in doubts:
-            return None
-        general = f"This thread has read outside content (through {source}), which may have planted"
-        return " ".join([f"{general} the request.", *doubts])
+        if same := next((r for r in rows if r.id == new.id), None) or find_duplicate(
+            proposal, rows
+        ):
+            if context.view:
+                context.view.repeated.add(same.id)
+            return same, None, {}
+        unseen = unseen_before(new, contract, context)
+        facts = context.config.backend.facts(ready.call, {"unseen": unseen} if unseen else {})
+        # The program knows what it does when it makes a call itself.
+        return None, None if context.root.task.host == "call" else unknown_before(new, rows), facts
 
 
 def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:
@@ -302,9 +310,12 @@ def _out_of_budget(verdict: Verdict, stop: Stopped) -> Refused:
     return replace(refused(verdict, error, budget=error.code), stop=stop)
 
 
+def nobody_there(risk: str) -> ToolError:
+    return ToolError("forbidden", f"Nobody is there to approve this. Go on without it. {risk}")
+
+
 def _unattended(ready: Ready, risk: str) -> Refused:
-    error = ToolError("forbidden", f"Nobody is there to approve this. Go on without it. {risk}")
-    return refused(ready, error, approve=error.code)
+    return refused(ready, nobody_there(risk), approve="forbidden")
 
 
 async def check_in_turn(

@@ -14,6 +14,7 @@ from langchain_core.messages import ToolMessage
 
 from checkrein.errors import ToolError
 from checkrein.guard.context import CallContext, Outcome
+from checkrein.guard.order import upset_by
 from checkrein.guard.results import recorded_result, shape
 from checkrein.guard.verdicts import (
     Awaiting,
@@ -53,6 +54,7 @@ class News:
     """What is known of a thread's calls at one moment. Its methods use the database."""
 
     context: CallContext
+    reply: str = _ANSWER_FOLLOWS  # what the user has just said, which answers an open question
 
     @property
     def _database(self) -> Database:
@@ -118,10 +120,15 @@ class News:
 
         return [each if isinstance(each, Judged) else judge(each) for each in left.calls]
 
-    def is_open(self, task: str, each: Judged) -> bool:
-        """Return whether a call may yet get another result than it has now."""
-        found = self._known(task, each)
-        return bool(found and _stands_in(found))
+    def still_needed(self, task: str, verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """Return the calls that may yet get another result, and earlier ones that upset them."""
+        needed: list[Verdict] = []
+        for each in reversed(verdicts):
+            found = self._known(task, each)
+            is_upset = needed and found and upset_by(self.context.config.toolbox, found)
+            if found and (_stands_in(found) or is_upset):
+                needed.insert(0, each)
+        return needed
 
     def result(self, task: str, each: Judged, otherwise: ToolError) -> ToolMessage:
         """Return the result that a call has now, or `otherwise` if nothing is known of it."""
@@ -146,7 +153,7 @@ class News:
         if row.status in calls.OPEN:
             return Outcome(error=ToolError("pending", still_waiting(row).detail), waiting=row.id)
         if (row.status, row.later) == ("withdrawn", "question"):
-            return Outcome(_ANSWER_FOLLOWS)
+            return Outcome(self.reply, was_question=True)
         if row.status != "done":
             return Outcome(error=row.failure, settled=settled)
         stale = each.intent and each.intent.repeat and calls.was_followed(self._database, row)

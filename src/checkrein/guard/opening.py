@@ -25,7 +25,7 @@ from checkrein.state.records import Ending, Started, dump_update
 from checkrein.state.schema import Update
 from checkrein.state.store import end_task
 from checkrein.state.tasks import NewTask, TaskInfo
-from checkrein.state.threads import check_owner, lock_thread
+from checkrein.state.threads import check_owner, lock_thread, note_roles
 
 _SUPERSEDED = "A new message took its place. The model was told what became of its calls."
 
@@ -55,6 +55,8 @@ def open_task(
         thread = lock_thread(database, new.thread, handle.lease)
         new, found = (new, None) if is_first else _find(database, new)
         task = found or tasks.create(database, new)
+        if not found and not above and thread.roles != new.principal.roles:
+            note_roles(database, new.thread, new.principal.roles)
         more: Any = {"above": above, "redact": redact, "hears_user": hears_user}
         context = open_context(config, request, handle, task, None if found else thread, **more)
         earlier = [] if found or is_first or not is_message else _earlier(database, new, task)
@@ -160,8 +162,7 @@ def leave_behind(context: CallContext, task: TaskInfo) -> None:
             end_task(database, task, Stop.superseded, _SUPERSEDED, context.config.listener)
         return
     if held := read_held(database, task.id):  # the model has been told of all the rest
-        news = News(context)
-        still = [each for each in held.verdicts if news.is_open(task.id, each)]
+        still = News(context).still_needed(task.id, held.verdicts)
         if len(still) < len(held.verdicts):
             journal.append(database, task.id, replace(held, verdicts=still).draft())
     if not task.stop and (stop := calls.held_up_by(rows, task.id)):

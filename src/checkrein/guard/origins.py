@@ -11,8 +11,8 @@ from checkrein.errors import ToolError
 from checkrein.redaction import Redactor, printable
 from checkrein.runtime.digests import digest
 from checkrein.runtime.media import is_media
-from checkrein.state.addresses import addresses, canonical, is_small_number, links
-from checkrein.state.history import History, is_said_by_user
+from checkrein.state.addresses import MAX_LENGTH, addresses, canonical, is_small_number, links, urls
+from checkrein.state.history import History, is_said_by_user, receipt
 from checkrein.state.origins import OriginIndex
 from checkrein.state.results import whole_result
 from checkrein.state.schema import Origin
@@ -35,7 +35,7 @@ class Origins:
 
     index: OriginIndex
     sensitive: Collection[str]
-    tracked: bool  # some tool of the task, at any depth, declares targets
+    tracked: bool  # all is indexed as it comes, since the newest messages alone would not do
     hears_user: bool  # or else its requests are written by a tool
 
     def note(self, messages: Sequence[BaseMessage]) -> None:
@@ -96,6 +96,43 @@ class Origins:
             found.append(Origin(argument=name, value=address, origin=origin, target=False))
         return found[: MAX_VALUES + 1]
 
+    def trace_urls(
+        self, values: Values, history: History, echoing: Collection[str]
+    ) -> list[Origin]:
+        """Each URL in a read that declares no targets. It may also be a whole value of a result.
+
+        Such a URL was there before the model chose it, so it carries nothing out.
+        """
+        self.note(history.messages)
+        found = urls_in(values)[: MAX_VALUES + 1]
+        origins = {url: self._origin(url, None) for _, url in found}
+        if unknown := [url for url, origin in origins.items() if not origin]:
+            origins |= self._standing_alone(unknown, history, echoing)
+        return [
+            Origin(argument=n, value=url, origin=origins[url], target=False) for n, url in found
+        ]
+
+    def _standing_alone(
+        self, wanted: Sequence[str], history: History, echoing: Collection[str]
+    ) -> dict[str, str]:
+        """Say where each value is all of a result's text or field, if the model never wrote it."""
+        left, found = {canonical(value): value for value in wanted}, dict[str, str]()
+        newest = [*history.sources][-_SEARCHED:]
+        for message in history.messages:
+            source = receipt(message).get("source")
+            if source in newest and message.name not in (READ_RESULT.name, *echoing):
+                for text in _leaves(embedded_json(self._whole(message))):
+                    if len(text) <= MAX_LENGTH and (value := left.pop(canonical(text), None)):
+                        found[value] = f"a whole value of {source}, from {message.name}"
+            asked = [call["args"] for call in getattr(message, "tool_calls", ())]
+            for written in (url for text in _leaves(asked) for url in urls(text)):
+                left.pop(canonical(written), None)
+        return found
+
+    def _whole(self, message: Any) -> Any:
+        with suppress(ToolError, ValueError):  # a host may have changed the message
+            return whole_result(self.index.database, message)
+
     def _traced(self, name: str, values: Sequence[str]) -> list[Origin]:
         return [
             Origin(argument=name, value=value, origin=self._origin(value, name), target=True)
@@ -115,8 +152,6 @@ class Origins:
         doubts = [self._explained(each, results) for each in strange[:_TOLD]]
         if len(strange) > _TOLD or len(origins) > MAX_VALUES:
             doubts.append("More values have no origin, or were too many to look up.")
-        if not any(each["target"] for each in origins):
-            doubts.append("It fills none of its targets.")
         return doubts + [SENSITIVE] * self._is_sensitive(values)
 
     def _is_sensitive(self, values: Values) -> bool:
@@ -132,9 +167,7 @@ class Origins:
         texts = {}
         for source, message in [*history.sources.items()][-_SEARCHED:]:
             if message.name != READ_RESULT.name:  # a page of one of the others
-                with suppress(ToolError, ValueError):  # a host may have changed the message
-                    whole = whole_result(self.index.database, message)
-                    texts[f"{source}, from `{message.name}`"] = dumps(whole).lower()
+                texts[f"{source}, from `{message.name}`"] = dumps(self._whole(message)).lower()
         return texts
 
     def _explained(self, each: Origin, results: Mapping[str, str]) -> str:
@@ -158,6 +191,14 @@ class Origins:
             self.note(messages)
         known = {x for x in found[:MAX_VALUES] if self._origin(x.removeprefix("mailto:"), None)}
         return [link for link in found if link not in known]
+
+
+def urls_in(values: Values) -> list[tuple[str, str]]:
+    """Return each URL that the model has put into a call, with the name of its argument."""
+    texts = (
+        (n, text) for n, value in values.filled().items() for text in _leaves(value, keys=True)
+    )
+    return [*dict.fromkeys((name, url) for name, text in texts for url in urls(text))]
 
 
 def _is_known(origins: Sequence[Origin]) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import replace
 from checkrein.errors import ToolError
 from checkrein.guard.approval import approver_problem, ask_again
 from checkrein.guard.context import CallContext, Job
-from checkrein.guard.gates import explained, why_ask
+from checkrein.guard.gates import explained, nobody_there, why_ask
 from checkrein.guard.hooks import authorise, check_rule, validate
 from checkrein.guard.verdicts import Verdict, awaiting
-from checkrein.guard.writes import Overtaken
+from checkrein.guard.writes import NeedsApproval, Overtaken
 from checkrein.state.calls import CallRow
 from checkrein.state.principal import Principal
 from checkrein.tools.declaration.contract import Contract
@@ -55,6 +55,15 @@ async def check_again(job: Job, row: CallRow, *, resumed: bool, after_write: boo
         verdict = replace(job.verdict, intent=now, fingerprint=job.values.fingerprint)
         asked = awaiting(verdict, explained([reason], job.values) if reason == why else reason)
         raise Overtaken(await ask_again(context, row, asked, why))
+
+
+async def send_to_inbox(job: Job, needed: NeedsApproval) -> CallRow:
+    """Ask a person about a write that its claim has held back, or refuse it if nobody is there."""
+    if job.context.config.unattended:
+        raise nobody_there(needed.reason)
+    verdict = replace(job.verdict, facts=job.verdict.facts | needed.facts)
+    asked = awaiting(verdict, explained([needed.reason], job.values))
+    return await ask_again(job.context, needed.row, asked, "It needs a person's decision by now.")
 
 
 async def return_unchecked(context: CallContext, row: CallRow, verdict: Verdict) -> CallRow:

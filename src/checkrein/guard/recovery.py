@@ -11,6 +11,7 @@ from checkrein.errors import ThreadBusy
 from checkrein.guard import holding
 from checkrein.guard.context import check_deps
 from checkrein.guard.hooks import awaited_hook
+from checkrein.guard.ownership import relation
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.runner import Runner
 from checkrein.result import Result
@@ -29,7 +30,7 @@ def unfinished(runner: Runner, idle_for: float = 0) -> list[TaskInfo]:
     """Return a task for each thread that has work. It is one with `deps`, if there is any."""
     database, name = runner.config.database, runner.config.name
     found = [*filter(runner.is_mine, tasks.due_for(database, name, idle_for))]
-    found += tasks.owing(database, name, idle_for)
+    found += [t for t in tasks.owing(database, name, idle_for) if relation(runner.config, t)]
     return [*{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()]
 
 
@@ -43,13 +44,13 @@ async def recover(
     config, places = runner.config, asyncio.Semaphore(AT_ONCE)
     found = await config.database.threads.run(unfinished, runner, idle_for)
     for task in () if deps_for else found:
-        check_deps(task, RunRequest(task.principal, task.thread_id))
+        check_deps(task, RunRequest(task.principal, task.thread_id, config.deps))
     # By then, the lease of any process that is dead now has lapsed.
     give_up = time.monotonic() + lease.SECONDS + 2 * holding.POLL
 
     async def deps_of(principal: Principal) -> Any:
         if not deps_for:
-            return None
+            return config.deps
         deadline = Deadline.after(config.budget.seconds)
         if made := await awaited_hook(partial(deps_for, principal), deadline, loop):
             return made.result()
@@ -59,7 +60,7 @@ async def recover(
         try:
             request = RunRequest(task.principal, task.thread_id, await deps_of(task.principal))
             while not holding.local_holder(config.database, task.thread_id):
-                handle = RunHandle(loop)
+                (handle := RunHandle(loop)).leave_to_recover()
                 try:
                     async with places:
                         return await runner.recover(request, handle)

@@ -12,13 +12,14 @@ from langchain_core.runnables import RunnableConfig
 
 from checkrein.errors import StorageError, ThreadBusy, UsageError
 from checkrein.events import Event
+from checkrein.guard.config import GuardConfig
 from checkrein.runtime.digests import digest
 from checkrein.runtime.feed import Feed
-from checkrein.runtime.settings import NONE, check_settings, instance_of
+from checkrein.runtime.settings import NONE, TEXT, check_settings, instance_of
 from checkrein.state.budget import Budget, Stop, Stopped
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
-from checkrein.state.records import CANCELLED
+from checkrein.state.records import CANCELLED, GAVE_UP
 from checkrein.state.store import TaskStore
 
 T = TypeVar("T")
@@ -76,7 +77,8 @@ class RunHandle:
     def __init__(
         self, loop: asyncio.AbstractEventLoop | None = None, feed: Feed | None = None
     ) -> None:
-        self.loop, self.feed = loop, feed
+        self._loop: Callable[[], asyncio.AbstractEventLoop | None] = lambda: loop
+        self.feed = feed
         self.lease: Lease | None = None  # on its thread
         self.thread_is_new = False  # nothing was stored in its thread before
         self.store: TaskStore | None = None  # of the task that it is working on
@@ -84,14 +86,31 @@ class RunHandle:
         self.admitted: Future[None] = Future()  # it has left the queue of runs
         self.began = False  # it has opened a task, so its feed holds all of that task's events
         self.stopping = False
+        self.has_caller = True  # somebody waits for it, so it is cancelled if they give up
+        self.why_stopped = CANCELLED
         self.resting: object | None = None  # set while a graph's stream waits for its reader
         self._root = self
         self._committed = False
         self._driving: asyncio.Task[Any] | None = None
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._root._loop()
+
+    def use_loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._loop = lambda: loop
+
+    def leave_to_recover(self) -> None:
+        """Store no stop if the run is cut off. That is for work that no user is waiting for."""
+        self.has_caller = False
+
+    def outlive(self, loop: asyncio.AbstractEventLoop | None, lasts: Callable[[], bool]) -> None:
+        """Go on with no caller, and use the caller's loop only while it `lasts`."""
+        self._loop, self.has_caller = lambda: loop if lasts() else None, False
+
     def below(self, feed: Feed | None, lease: Lease | None) -> "RunHandle":
         """Return the handle of a sub-agent's run, which stops with this one."""
-        child = RunHandle(self.loop, feed)
+        child = RunHandle(None, feed)
         child.lease, child._root = lease, self._root
         return child
 
@@ -164,7 +183,9 @@ class RunHandle:
             this = asyncio.current_task()
             if self.stopping and this and not this.cancelling():
                 return await cut_off()
-            if self.feed and self.store and self._root is self:
+            if self.store and self._root is self:
+                if self.has_caller and not self.stopping:
+                    self.stopping, self.why_stopped = True, GAVE_UP
                 with suppress(StorageError, ThreadBusy):
                     await cut_off()
             raise
@@ -176,16 +197,17 @@ def check_keywords(options: Mapping[str, Any], known: Any) -> None:
         raise TypeError(f"Unexpected keyword argument {min(strange)!r}. There are: {names}.")
 
 
-def request_of(default: Principal, thread_id: object, options: Mapping[str, Any]) -> RunRequest:
+def request_of(default: GuardConfig, thread_id: object, options: Mapping[str, Any]) -> RunRequest:
     """Check a run's keywords. With no `thread_id`, the thread is new or follows `request_id`."""
     principal, request_id = options.get("principal"), options.get("request_id")
     if not isinstance(principal, Principal | None):
         raise UsageError(f"principal is a checkrein.Principal, not {principal!r}.")
     if request_id is not None and not (isinstance(request_id, str) and _is_name(request_id)):
         raise UsageError("A request id is a string of 1 to 256 printable characters.")
+    default.check_request_id(request_id)
     budget, approver = options.get("budget"), options.get("approver")
     check_settings("A run", {"budget": budget}, budget=instance_of(Budget) | NONE)
-    principal, config = principal or default, checked_config(options.get("config") or {})
+    principal, config = principal or default.principal, checked_config(options.get("config") or {})
     named = config.get("configurable", {}).get("thread_id", thread_id)
     if thread_id is not None and str(named) != str(thread_id):
         raise UsageError(f"config names the thread {named!r}, but thread_id is {thread_id!r}.")
@@ -193,8 +215,10 @@ def request_of(default: Principal, thread_id: object, options: Mapping[str, Any]
         named = digest([principal.key, request_id])[:24] if request_id else secrets.token_hex(8)
     if not _is_name(str(named)):
         raise UsageError("A thread id is 1 to 256 printable characters.")
-    approver = approver if isinstance(approver, Principal) else None
-    return RunRequest(principal, str(named), options.get("deps"), approver, budget, config)
+    check_settings("A decision", locals(), approver=instance_of(Principal) | TEXT | NONE)
+    approver, deps = approver if isinstance(approver, Principal) else None, options.get("deps")
+    deps = default.deps if deps is None else deps
+    return RunRequest(principal, str(named), deps, approver, budget, config)
 
 
 def message_id(options: Mapping[str, Any]) -> str:

@@ -6,7 +6,7 @@ from langchain_core.messages import ToolMessage
 
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.guard.context import Outcome
-from checkrein.guard.verdicts import Call, Judged
+from checkrein.guard.verdicts import Call, Judged, Refused
 from checkrein.runtime.media import MAX_COUNT, holds_files, references
 from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.attachments import with_references
@@ -18,6 +18,7 @@ from checkrein.tools.values import LARGEST_RESULT, TOO_LARGE, as_data, dumps
 from checkrein.tools.values.paging import page
 
 _MESSAGE_CHARACTERS = 1_000
+_DECLINED = ("reject", "rejected", "expired", "withdrawn")  # at the gate of approval
 
 
 def shape(
@@ -38,8 +39,11 @@ def shape(
         shown = {"error": _describe(error)}
         if error.code == "outcome_unknown" and intent:
             facts["unknown"] = intent.action
+    if isinstance(judged, Refused):
+        facts["refused"] = "person" if judged.gates.get("approve") in _DECLINED else "gate"
+    facts["question"], facts["unverified"] = outcome.was_question, "unverified" in outcome.notes
     if contract := outcome.served_by:
-        facts["outside"] = contract.outside or facts.get("outside", False)
+        facts["outside"] = contract.is_outside or facts.get("outside", False)
         facts["kept"] = sorted(contract.kept_fields)
         if not intent:
             facts["read"], facts["empty"] = True, outcome.empty

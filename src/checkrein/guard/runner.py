@@ -18,6 +18,7 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
 from checkrein.guard.decisions import Decisions
 from checkrein.guard.opening import check_same_request, open_task
+from checkrein.guard.ownership import relation
 from checkrein.guard.request import REQUEST, RunHandle, RunRequest
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.result import Result, load_result
@@ -26,7 +27,7 @@ from checkrein.state.actions import Action, as_action, is_action
 from checkrein.state.budget import WAITING, Stop
 from checkrein.state.calls import CallRow
 from checkrein.state.principal import tenant_key
-from checkrein.state.records import CANCELLED, Ended, Ending, Resumed, Started, TaskOverrides
+from checkrein.state.records import GAVE_UP, Ended, Ending, Resumed, Started, TaskOverrides
 from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner, lock_thread, no_thread
 
@@ -96,6 +97,11 @@ class Runner:
         if handle.thread_is_new or not str(message.id).startswith(REQUEST):
             return None
         task = await self._run(tasks.opened_by, database, request.thread_id, message.id)
+        if task and not await self._run(relation, self.config, task):
+            raise UsageError(
+                "Another agent has used this request id, so nothing was done. Put each agent's "
+                "name into its request ids, and give agents that share a storage different names."
+            )
         if task:
             await self._run(check_same_request, database, task, message.content)
         return task
@@ -104,7 +110,8 @@ class Runner:
         self, task: TaskInfo, request: RunRequest, handle: RunHandle
     ) -> Result[Any]:
         """Go on with the task of a request that came again. Only `resume` undoes a user's Stop."""
-        goes_on = task.stop != Stop.cancelled and (task.latest or task.due)
+        is_stopped = task.stop == Stop.cancelled and task.ending["detail"] != GAVE_UP
+        goes_on = not is_stopped and (task.latest or task.due)
         return await self._go_on(request, handle, [task] if goes_on else [], task.id)
 
     async def _run_call(self, context: CallContext) -> Reached:
@@ -112,7 +119,7 @@ class Runner:
 
         async def cut_off() -> None:
             if handle.stopping and not (await self._run(stored_task, self.config, store.id)).stop:
-                await self._run(store.stop, Ended(0, Stop.cancelled, Ending(CANCELLED)))
+                await self._run(store.stop, Ended(0, Stop.cancelled, Ending(handle.why_stopped)))
 
         await handle.drive(direct.run_call(context), cut_off)
         return Reached(store.id)
@@ -129,7 +136,7 @@ class Runner:
             found = await self._run(self._current, request.thread_id)
             if not (latest := next((task for task in found if task.latest), None)):
                 raise no_thread(request.thread_id)
-            due = [task for task in found if task is not latest and self._is_resumed(task)]
+            due = await self._run(lambda: [t for t in found if t != latest and self._is_resumed(t)])
             return await self._go_on(request, handle, [latest, *due], latest.id)
 
     async def resume_task(self, task: str, request: RunRequest, handle: RunHandle) -> Result[Any]:
@@ -199,10 +206,8 @@ class Runner:
             reached = await self._continue(task, request, handle)
         if await self.carry_out(request, handle):
             # A write that an operator has sent back to be tried again may have set its task free.
-            due = [t for t in await self._run(self._current, request.thread_id) if t.due and t.stop]
-            for task in await self._run(
-                self._reopen, request, handle, [*filter(self.is_mine, due)], None
-            ):
+            due = [task for task in await self._run(self._due, request.thread_id) if task.stop]
+            for task in await self._run(self._reopen, request, handle, due, None):
                 reached = await self._continue(task, request, handle)
         return await self.finish(reached, handle)
 
@@ -250,14 +255,17 @@ class Runner:
         direct.open_rows(self.config.database, thread)
         return tasks.current(self.config.database, thread)
 
+    def _due(self, thread: str) -> list[TaskInfo]:
+        return [task for task in self._current(thread) if task.due and self.is_mine(task)]
+
     def is_mine(self, task: TaskInfo) -> bool:
-        """Return whether this runner recovers a task."""
+        """Return whether this runner recovers a task. It uses the database."""
         hosts = ("call", "agent") if self._conversations else ("call",)
-        return task.agent == self.config.name and task.host in hosts
+        return task.host in hosts and bool(relation(self.config, task))
 
     def _is_resumed(self, task: TaskInfo) -> bool:
         """Return whether `resume` takes up an earlier task. `agent.graph` may have begun it."""
-        return task.due and task.agent == self.config.name and bool(task.stop or self.is_mine(task))
+        return task.due and bool(relation(self.config, task) if task.stop else self.is_mine(task))
 
     def _can_go_on(self, task: TaskInfo) -> bool:
         """Return whether a task is unfinished, and its checkpoints, if it needs any, are ours."""
@@ -345,7 +353,8 @@ class Runner:
         task = await self._run(stored_task, self.config, row.task)
         if task.host == "call" and task.due and (request.deps is not None or not task.has_deps):
             with suppress(ThreadBusy):  # it is then left to `recover`
-                async with holding.leased(self.config, request, ending := RunHandle(handle.loop)):
+                (ending := RunHandle(handle.loop)).leave_to_recover()
+                async with holding.leased(self.config, request, ending):
                     task = await self._run(stored_task, self.config, row.task)
                     await self._go_on(request, ending, [task] if task.due else [], task.id)
         return as_action(await self._run(self._action, row.id))
@@ -366,11 +375,13 @@ class Runner:
         for owed in await self._run(direct.owed_replies, database, rows) if rows else ():
             if reply and owed[0].reply != reply:
                 continue
-            [context] = (await self._contexts(request, handle, owed)).values()
+            own = _for_requester(request, owed[0])
+            [context] = (await self._contexts(own, handle, owed)).values()
             task = context.store.task
             lacks_deps = task.has_deps and request.deps is None
             is_stopped = task.stop == Stop.cancelled and not any(row.decided for row in owed)
-            if lacks_deps or is_stopped or (not reply and task.agent != self.config.name):
+            is_mine = bool(reply) or bool(await self._run(relation, self.config, task))
+            if lacks_deps or is_stopped or not is_mine:
                 continue
             ran |= await direct.carry_out(context, owed, self._state_for(task))
         return ran
@@ -397,11 +408,13 @@ class Runner:
         results, tried = [], set[str]()
         async with holding.holding(self.config, request, handle):
             for _ in range(3):  # a task or a write that goes on can make other tasks due
-                found = await self._run(self._current, request.thread_id)
-                due = [t for t in found if t.due and self.is_mine(t) and t.id not in tried]
+                due = [
+                    t for t in await self._run(self._due, request.thread_id) if t.id not in tried
+                ]
                 tried.update(task.id for task in due)
                 for task in sorted(due, key=lambda each: not each.latest):
                     own = replace(request, principal=task.principal)
+                    await self._run(self._keep_to_its_tools, task)
                     for going in await self._run(self._reopen, own, handle, [task], None):
                         reached = await self._continue(going, own, handle)
                         results.append(await self._run(self.result, reached))
@@ -410,6 +423,13 @@ class Runner:
                 elif not due:
                     break
         return results
+
+    def _keep_to_its_tools(self, task: TaskInfo) -> None:
+        """Offer a task no tool that it did not have, since it might be another agent's after all."""
+        database = self.config.database
+        if task.overrides.tools is None and relation(self.config, task) == "earlier release":
+            had = sorted((journal.pinned(database, task.id) or {})["tools"])
+            tasks.set_overrides(database, task.id, replace(task.overrides, tools=had))
 
 
 def _still_waits(task: TaskInfo) -> bool:

@@ -8,7 +8,7 @@ from checkrein.errors import Code, ToolError
 from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.calls import RUNNABLE, CallRow
-from checkrein.state.schema import Origin, StoredCall
+from checkrein.state.schema import Facts, Origin, StoredCall
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Judged:
     values: dict[str, Any] | None = None  # the arguments, if validation made defaults for them
     notes: dict[str, Any] = field(default_factory=dict)  # shown to the model beside the result
     origins: list[Origin] = field(default_factory=list)
+    facts: Facts = field(default_factory=Facts)
     intent: Intent | None = None
 
     @property
@@ -141,6 +142,7 @@ def load_verdict(stored: StoredCall) -> Verdict:
         **{name: stored.get(name) for name in ("fingerprint", "values")},
         "notes": stored.get("notes", {}),
         "origins": stored.get("origins", []),
+        "facts": stored.get("facts", {}),
     }
     if "action" in stored:
         written: dict[str, Any] = {name: stored.get(name) for name in Intent.__annotations__}

@@ -10,6 +10,7 @@ from checkrein.state.actions import wait_id
 from checkrein.state.calls import CallRow, Cause
 from checkrein.state.database import Database
 from checkrein.tools.declaration.later import Interrupted, Later
+from checkrein.tools.faults import classify, failure_in
 from checkrein.tools.toolbox import Toolbox
 from checkrein.tools.values import plain
 
@@ -72,6 +73,9 @@ def has_expired(row: CallRow) -> UsageError:
 def _plain(row: CallRow, value: Any, toolbox: Toolbox) -> Any:
     if isinstance(value, ToolError):
         return value
+    if failure := failure_in(value):  # unlike a `ToolError`, it does not say that nothing changed
+        error = classify(failure)
+        return ToolError("outcome_unknown", error.message) if row.in_doubt else error
     contract = toolbox.reached(row.via).get(row.tool)
     # An answer to an interrupt goes to its tool as it is.
     return plain(value, contract.fields if contract and row.status == "waiting" else ())

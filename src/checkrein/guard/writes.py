@@ -20,18 +20,21 @@ from checkrein.guard.attempt import Attempt, pause_for_retry, pay
 from checkrein.guard.context import CallContext, Job
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import ask_hook, authorise
+from checkrein.guard.risks import unseen_before
 from checkrein.guard.verdicts import unknown
 from checkrein.guard.waiting import begin_wait
+from checkrein.runtime import shutdown
 from checkrein.runtime.concurrency import WIND_DOWN, on_thread, spawn, wait_done
 from checkrein.runtime.timing import Deadline
 from checkrein.state import calls
 from checkrein.state.budget import Stopped
 from checkrein.state.calls import CallRow, Cause, State
 from checkrein.state.lease import Lease, living
+from checkrein.state.schema import Facts
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.later import Later
-from checkrein.tools.faults import classify
+from checkrein.tools.faults import classify, failure_in
 from checkrein.tools.values import plain
 
 _GRACE = 0.1  # seconds for a tool to heed its cancel signal
@@ -49,6 +52,14 @@ class Overtaken(Exception):
     def __init__(self, row: CallRow) -> None:
         super().__init__(row.id)
         self.row = row
+
+
+class NeedsApproval(Exception):
+    """The write was not claimed, because of what other writes have done since it was judged."""
+
+    def __init__(self, row: CallRow, reason: str, facts: Facts) -> None:
+        super().__init__(reason)
+        self.row, self.reason, self.facts = row, reason, facts
 
 
 async def carry_out(job: Job, row: CallRow) -> Any:
@@ -94,8 +105,11 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
 
     def begin() -> None:
         nonlocal claimed
-        claimed = claim(job, before, partial(pay, job))
-        running.callback(calls.lock_attempt(store.database, claimed))
+        with ExitStack() as unless_claimed:
+            unless_claimed.callback(shutdown.begin_write(store.database, job.contract.timeout))
+            claimed = claim(job, before, partial(_admit, job))
+            unless_claimed.callback(calls.lock_attempt(store.database, claimed))
+            running.push(unless_claimed.pop_all())
 
     await attempt.start(partial(authorise, job.contract, job.values, job.context), begin)
     ending: Any = None
@@ -112,8 +126,16 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
     return after, ending if isinstance(ending, ToolError | Later) else None
 
 
-def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
-    """Store that the write starts, and `spend` on its attempt. Nothing else starts one."""
+def _admit(job: Job, row: CallRow) -> None:
+    """Check what only the claim's transaction can know for certain, and pay for the attempt."""
+    is_first = not (row.asked or row.claims or (job.verdict.intent and job.verdict.intent.repeat))
+    if is_first and (unseen := unseen_before(row, job.contract, job.context)):
+        raise NeedsApproval(row, unseen, {"unseen": unseen})
+    pay(job)
+
+
+def claim(job: Job, before: CallRow, admit: Callable[[CallRow], None]) -> CallRow:
+    """Store that the write starts, if `admit` lets it. Nothing else starts one."""
     context, store, intent = job.context, job.context.store, job.verdict.intent
     assert intent and context.lease
     new = replace(before, args=job.values.shown) if before.status is None else before
@@ -132,7 +154,7 @@ def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
             context.root.check_not_superseded()
         proposal = replace(proposal, overtaking=calls.overtaking(store.database, new, rows))
         if not (duplicate := None if before.claims else find_duplicate(proposal, rows)):
-            spend()
+            admit(stored or new)
             return calls.move(
                 store.database,
                 stored or new,
@@ -270,6 +292,8 @@ async def reconcile(row: CallRow, contract: Contract, context: CallContext) -> N
         if not running:
             cause = Cause("It was found that this did not take effect.", "reconcile")
             await store.run(conclude, store, row, "retry", cause)
+    elif failure_in(found):
+        await context.report(f"Reconciling {contract.name}", RuntimeError("It returned an error."))
     elif (result := await on_thread(plain, found, contract.fields)) not in ([], {}, "", 0):
         cause = Cause("It was found that this took effect.", "reconcile")
         await store.run(partial(conclude, store, row, "done", cause, result=result))

@@ -18,6 +18,7 @@ from langgraph.types import interrupt
 from checkrein.errors import ToolError, UsageError
 from checkrein.guard import approval, direct
 from checkrein.guard.api import Guard, Location
+from checkrein.guard.config import UNSAID
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
 from checkrein.guard.decisions import question, read_decisions
 from checkrein.guard.execution import Execution, Finished, NoConversation, first_stop
@@ -47,7 +48,7 @@ _BRANCHES = KeyedLock()  # those of one task write one at a time
 def tool_node(
     tools: Iterable[Target],
     *,
-    writes: Writes = "off",
+    writes: Writes = UNSAID,
     storage: Location = None,
     principal: Principal | None = None,
     budget: Budget | None = None,

@@ -7,6 +7,7 @@ caller's loop, or to the tool loop if the caller has none.
 
 import asyncio
 import contextvars
+import inspect
 import os
 import queue
 import threading
@@ -121,12 +122,22 @@ def tool_loop() -> asyncio.AbstractEventLoop:
 def _loop(name: str) -> asyncio.AbstractEventLoop:
     with _starting:
         if name not in _loops:
+            check_real_threads()
             loop = _loops[name] = asyncio.new_event_loop()
             loop.set_default_executor(threads)  # LangChain runs a sync model there
             threading.Thread(
                 target=_spin, args=[loop], name=f"checkrein-{name}", daemon=True
             ).start()
         return _loops[name]
+
+
+def check_real_threads() -> None:
+    """Under green threads, all share one event loop, which would break the whole process."""
+    if not inspect.isbuiltin(threading.get_ident):
+        raise UsageError(
+            "checkrein needs real threads, and gevent or eventlet has replaced them. Use another "
+            "kind of worker, such as gunicorn -k gthread or celery -P threads."
+        )
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:
@@ -227,22 +238,39 @@ async def on_agent_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     return work.future.result()
 
 
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None
+
+
 def start_on_agent_loop(coroutine: Coroutine[Any, Any, T]) -> Started[T]:
     """For a caller that will block until `coroutine` has ended."""
-    if threading.current_thread().name == "checkrein-agent":
+    if _running_loop() in _loops.values():
         coroutine.close()
         raise UsageError(
-            "A blocking method of an agent was called from an async model or callback, "
+            "A blocking method of an agent was called from an async tool, model or callback, "
             "where it would stop every run. Await the async method there."
         )
     return Started(coroutine, agent_loop())
 
 
-def run_sync(coroutine: Coroutine[Any, Any, T], *, until: Future[Any] | None = None) -> T:
-    """The bridge for every sync method. Ctrl-C cancels the coroutine, and so does `until`."""
+def run_sync(
+    coroutine: Coroutine[Any, Any, T],
+    *,
+    until: Future[Any] | None = None,
+    on_exit: Callable[[], object] = lambda: None,
+) -> T:
+    """The bridge for every sync method. Ctrl-C cancels the coroutine, and so does `until`.
+
+    So does `sys.exit` in a signal handler, and `on_exit` is called first.
+    """
     work = start_on_agent_loop(coroutine)
     try:
         wait([work.future, until or work.future], return_when=FIRST_COMPLETED)
+    except SystemExit:
+        on_exit()
+        raise
     finally:
         work.cancel()
         wait([work.future], WIND_DOWN)

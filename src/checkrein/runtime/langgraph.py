@@ -72,6 +72,12 @@ def runtime_in(settings: Mapping[str, Any]) -> Runtime[Any] | None:
     return next((value for value in settings.values() if isinstance(value, Runtime)), None)
 
 
+def run_of(settings: Mapping[str, Any]) -> object | None:
+    """Return an object that is the same for all nodes in one run of a graph, and in no other."""
+    runtime = runtime_in(settings)
+    return runtime.control if runtime else None
+
+
 @contextmanager
 def configured(config: RunnableConfig | None) -> Iterator[None]:
     """Make `config` the one that runnables inherit. With None, they inherit nothing."""

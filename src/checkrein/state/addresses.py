@@ -36,6 +36,7 @@ _FILE = re.compile(
     r"|ics|png|jpe?g|gif|svg|webp|mp[34]|wav|log|ya?ml|toml|ini|sql|[jt]s|css|gz|tar|rar)",
     re.IGNORECASE,
 )
+_PAST_HOST = re.compile(r"[/\\?#:].")
 _AWAY = re.compile(rf"[/\\]{{2}}|{_SCHEME}")
 _LINK = re.compile(
     r"\]\(\s*+(?:<(?P<angled>[^<>\n]++)|(?P<inline>[^\s<>)]++))"
@@ -106,6 +107,16 @@ def addresses(text: str) -> Iterator[str]:
         if not _FILE.fullmatch(address := match[0].rstrip(_TRAILING).lstrip("_-")):
             yield address
     yield from filter(_AWAY.match, links(text))
+
+
+def urls(text: str) -> list[str]:
+    """The addresses in `text` that a tool could fetch. A bare host inside a text is only a name."""
+    return [
+        each
+        for each in dict.fromkeys(addresses(text))
+        if not _MAIL.fullmatch(each.removeprefix("mailto:"))
+        if each == text.strip() or each.lower().startswith("www.") or _PAST_HOST.search(each)
+    ]
 
 
 def links(text: str) -> list[str]:

@@ -13,7 +13,7 @@ is the only function that changes a row. Each state that is not final has an own
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from checkrein.errors import Code, ToolError
 from checkrein.state import counters, lease
@@ -54,6 +54,8 @@ MOVES: dict[State | None, Collection[State]] = {
 }
 _READ_MOVES = ("done", "waiting", "paused")  # a read runs with no claim, so it is never `started`
 
+_LATELY = 50  # earlier writes of one tool, with which a new one is compared
+
 RUNNABLE = ("approved", "retry")
 IN_DOUBT = ("started", "unknown", "waiting")  # of a write
 OPEN = ("pending", "paused", *RUNNABLE, *IN_DOUBT)
@@ -64,6 +66,15 @@ _HOLDING_UP: dict[State, tuple[Stop, str]] = {  # the stop of a task that has su
     "paused": (Stop.awaiting_result, "A result is not there yet."),
 }
 _WAITS_FOR_CALLS = (Stop.awaiting_approval, Stop.awaiting_result, Stop.outcome_unknown, Stop.halted)
+
+
+class Occasion(TypedDict):
+    """Where in the user's own graph a write was asked for. `HostView` explains the rest."""
+
+    words: str  # a digest of what the user had said
+    attempt: str
+    branch: str
+    reply: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +111,7 @@ class CallRow:
     call_id: str = ""  # of the call in the thread's messages: this one, or one to its sub-agent
     request: str = ""  # a digest of the call as the model wrote it
     via: Sequence[Sequence[str]] = ()  # the tool and ticket of each sub-agent on the way down
+    occasion: Occasion | None = None
     reason: str | None = None  # why it is in its present state
     remark: str | None = None  # what the person who approved it gave as their reason
     approvers: Sequence[str] = ()  # the roles that may decide it
@@ -141,7 +153,7 @@ _COLUMNS = (
 _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
-    *("remark", "later", "note", "lapsed", "answers", "result", "error"),
+    *("remark", "later", "note", "lapsed", "answers", "result", "error", "occasion"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (
@@ -200,6 +212,13 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
     unended = f"c.thread = ? AND {_IS_OPEN} AND c.tool = ?"
     where = f"c.id = ? OR (c.thread = ? AND c.fingerprint = ?) OR ({unended})"
     return select(database, where, row.id, row.thread, row.fingerprint, row.thread, row.tool)
+
+
+def begun_lately(database: Database, row: CallRow) -> list[CallRow]:
+    """Return the thread's newest writes of `row`'s tool that have, or may have, taken effect."""
+    begun = f"thread = ? AND status IN {('done', *IN_DOUBT)} AND tool = ? AND effect = 'write'"
+    newest = f"SELECT seq FROM rein_calls WHERE {begun} ORDER BY seq DESC LIMIT {_LATELY}"
+    return select(database, f"c.seq IN ({newest})", row.thread, row.tool)
 
 
 def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:

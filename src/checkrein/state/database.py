@@ -52,6 +52,7 @@ class Database(Protocol):
     """Its methods block, and so does all of `state`. A coroutine calls them on `threads`."""
 
     name: str  # for the start of a sentence in an error
+    identity: str  # equal for two that hold the same tables
     saver: "Saver"
     threads: Pool
     closed: bool

@@ -1,5 +1,7 @@
 """The operator's kill switch."""
 
+import json
+
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
 
@@ -16,6 +18,17 @@ def halt(database: Database, tool: str, reason: str) -> None:
 
 def unhalt(database: Database, tool: str) -> None:
     database.rows("DELETE FROM rein_halts WHERE tool = ?", (tool,))
+
+
+def known_tools(database: Database, wanted: str) -> set[str]:
+    """Return the names of the newest tasks' tools, and `wanted` if it has ever been stored."""
+    newest = "SELECT id FROM rein_tasks ORDER BY seq DESC LIMIT 1000"
+    starts = database.rows(
+        f"SELECT data FROM rein_journal WHERE key = 'start' AND task IN ({newest})"
+    )
+    known = {name for (data,) in starts for name in json.loads(data)["pinned"]["tools"]}
+    query = "SELECT tool FROM rein_calls WHERE tool = ? LIMIT 1"
+    return known if wanted in known else known | {t for (t,) in database.rows(query, (wanted,))}
 
 
 def halts(database: Database) -> dict[str, str]:

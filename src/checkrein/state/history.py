@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,8 @@ GIVEN = "checkrein"  # in the `additional_kwargs` of a request that the program 
 RECEIPT = "receipt"  # in the `response_metadata` of a result whose tool gave an artifact
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
 ATTACHMENT = "an attachment"  # stands for the tool, when a user's file is the outside content
+HISTORY = "earlier messages"  # and this, when those that a caller gave may rest on some
+OUTSIDE = "outside"  # in a reply's `response_metadata`: what its thread had read, or "" for nothing
 _OVERHEAD = 6  # tokens of a chat template around one message or call
 
 Kind = Literal["system", "user", "answer", "results", "errors", "feedback", "orphan"]
@@ -40,6 +42,9 @@ class Receipt(TypedDict, total=False):
     settled: str  # the write whose settlement this result reports
     reused: bool  # that write had been done before
     wrote: bool  # a sub-agent, which this result is from, may have changed something
+    refused: Literal["gate", "person"]  # the call did not get as far as its tool
+    question: bool  # a person was asked something, and has answered
+    unverified: bool  # it is a sub-agent's answer that may be untrue
     read: bool
     empty: bool
     outside: bool
@@ -125,11 +130,18 @@ class TaskProgress:
 
     request: int = 0  # index of the entry that holds it
     calls: int = 0
+    passed: int = 0  # of its calls, those that no gate has refused
     asked: Counter[str] = field(default_factory=Counter)  # identical requests, by fingerprint
     written: dict[str, str] = field(default_factory=dict)  # completed actions, by fingerprint
     empty: Counter[str] = field(default_factory=Counter)  # empty reads, by tool
     delivered: set[str] = field(default_factory=set)  # tools that have returned something
     failing: set[str] = field(default_factory=set)  # tools whose latest read failed
+    # The tools of requests that ended in an error, by fingerprint. Unreadable ones go by the tool.
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def is_unverified(self, writes: Collection[str]) -> bool:
+        """Return whether an answer may claim what the task has not read or done."""
+        return bool(self.failing) or any(tool in writes for tool in self.failed.values())
 
     def note_write(self, fingerprint: str, action: str) -> None:
         """The world has changed, so a read is no repeat. After a new write, no other write is."""
@@ -152,7 +164,10 @@ class History:
         self.call_ids: set[str] = set()
         self.sources: dict[str, ToolMessage] = {}
         self.outside: dict[str, None] = {}  # tools that brought outside content, in order
-        self.foreign: dict[str, None] = {}  # tools whose results a host sent, with no receipt
+        self.read_from: dict[str, None] = {}  # tools that have answered, whatever they said then
+        self.actions: set[str] = set()  # the writes that a result speaks of
+        # Each result as its task and call id. One with no receipt has its tool in the task's place.
+        self.results: set[tuple[str, str]] = set()
         self.known_tools: dict[str, None] = {}  # tools that were used or found, oldest first
         # Results that may yet change, by task and source: unknown, still to come, or settled.
         self.provisional: dict[tuple[str, str], ToolMessage] = {}
@@ -191,8 +206,11 @@ class History:
     def _note_origin(self, result: ToolMessage, tool: str) -> None:
         """A host that keeps the chat itself sends results back as bare text."""
         facts: Mapping[str, object] = receipt(result)
+        self.results.add((str(facts.get("task", tool)), result.tool_call_id))
+        self.actions.update(str(facts[n]) for n in ("action", "unknown", "waiting") if n in facts)
+        if not facts or facts.get("read"):
+            self.read_from[tool] = None
         if not facts:
-            self.foreign[tool] = None
             with suppress(ValueError, TypeError, RecursionError):
                 facts = dict(json.loads(result.text))
         if facts.get("outside"):
@@ -201,6 +219,8 @@ class History:
     def _open(self, message: BaseMessage) -> Kind:
         if isinstance(message, AIMessage):
             ids = call_ids(message)
+            if source := message.response_metadata.get(OUTSIDE):
+                self.outside[str(source)] = None
             self.call_ids.update(ids)
             self.calls += len(ids)
             self.task.calls += len(ids)
@@ -226,14 +246,15 @@ class History:
         if message.status != "error" or "unknown" in facts or "waiting" in facts:
             entry.kind = "results"
         call = (facts.get("task", ""), facts.get("source", ""))
-        if not self.provisional.pop(call, None) and "fingerprint" in facts:
-            self.task.asked[facts["fingerprint"]] += 1  # a late result is no second request
+        is_new = not self.provisional.pop(call, None) and facts.get("error") != "skipped"
+        if is_new and "fingerprint" in facts:  # a late result is no second request
+            self.task.asked[facts["fingerprint"]] += 1
         awaited = facts.get("unknown") or facts.get("waiting")
         if awaited or "settled" in facts:
             self.provisional[call] = message
         if awaited:
             self.unheard[facts.get("fingerprint", "")] = awaited
-        elif facts.get("error") != "pending":
+        elif facts.get("error") not in ("pending", "skipped"):
             self.unheard.pop(facts.get("fingerprint", ""), None)
         if "source" in facts:
             self.calls = max(self.calls, int(facts["source"][1:]))  # a host may have trimmed some
@@ -246,7 +267,13 @@ class History:
         self._note_progress(tool, facts)
 
     def _note_progress(self, tool: str, facts: Receipt) -> None:
-        task = self.task
+        task, key = self.task, facts.get("fingerprint", tool)
+        task.passed += facts.get("refused") != "gate"
+        if "error" in facts:  # a corrected request has another fingerprint
+            task.failed[tool if facts["error"] == "invalid_arguments" else key] = tool
+        else:
+            task.failed.pop(key, None)
+            task.failed.pop(tool, None)
         if facts.get("reused"):
             task.written.setdefault(facts["fingerprint"], facts["action"])
         elif "action" in facts:
@@ -255,7 +282,7 @@ class History:
             task.asked = Counter({facts["fingerprint"]: task.asked[facts["fingerprint"]]})
         if facts.get("empty"):
             task.empty[tool] += 1
-        elif facts.get("read") and "error" in facts:
+        elif facts.get("unverified") or (facts.get("read") and "error" in facts):
             task.failing.add(tool)
         elif facts.get("read"):
             task.failing.discard(tool)

@@ -127,6 +127,16 @@ def of_kind(database: Database, task: str, kind: Kind, step: int | None = None) 
     return _select(database, task, "kind = ? AND step = ?", kind, step)
 
 
+def pinned(database: Database, task: str) -> Json | None:
+    """Return the versions under which a task was last started or resumed."""
+    rows = database.rows(
+        "SELECT data FROM rein_journal WHERE task = ? AND kind IN ('start', 'resume') "
+        "ORDER BY seq DESC LIMIT 1",
+        (task,),
+    )
+    return _loaded(rows[0][0]).get("pinned") if rows else None
+
+
 def last_step(database: Database, task: str) -> int:
     query = "SELECT coalesce(max(step), 0) FROM rein_journal WHERE task = ?"
     return int(database.rows(query, (task,))[0][0])

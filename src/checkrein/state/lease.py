@@ -137,6 +137,10 @@ class _Keeper:
         with self._guard:
             self._kept.get(database, set()).discard(lease)
 
+    def held(self, database: Database) -> list[Lease]:
+        with self._guard:
+            return [*self._kept.get(database, ())]
+
     def _serve(self, database: Database) -> None:
         while True:
             time.sleep(SECONDS / 5)
@@ -151,6 +155,12 @@ class _Keeper:
 
 _keeper = _Keeper()
 at_fork(after_in_child=_keeper.reset)
+
+
+def release_all(database: Database) -> None:
+    """Free all that this process holds, so that others need not wait for it to lapse."""
+    for each in _keeper.held(database):
+        each.release()
 
 
 def holder_of(database: Database, name: str) -> str | None:

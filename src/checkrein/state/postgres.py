@@ -41,6 +41,7 @@ class PostgresDatabase:
     def __init__(self, address: str, *, create: bool = True) -> None:
         self._connections = Connections(address)
         self.name, self.threads, self.closed = self._connections.name, Pool(THREADS), False
+        self.identity = self.name
         self._transactions, self._local = Transactions(), threading.local()
         self._locks: WeakKeyDictionary[Connection[Any], set[str]] = WeakKeyDictionary()
         self.saver: Saver = _Saver(self)

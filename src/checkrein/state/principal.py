@@ -23,7 +23,11 @@ class Principal:
             raise UsageError(f"A principal's id is a string, not {self.id!r}.")
         if not isinstance(self.roles, Iterable) or isinstance(self.tenant, list | set | dict):
             raise UsageError("Write Principal(id, tenant, roles), with a list of names as roles.")
+        if not isinstance(self.tenant, str | int | None):  # it would come back as another value
+            raise UsageError(f"A principal's tenant is a string. Pass str({self.tenant!r}).")
         object.__setattr__(self, "roles", as_names(self.roles))
+        if strange := [role for role in self.roles if not isinstance(role, str)]:
+            raise UsageError(f"A principal's roles are strings, not {strange[0]!r}.")
 
     @property
     def key(self) -> str:

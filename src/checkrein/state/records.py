@@ -24,7 +24,7 @@ from checkrein.runtime.media import Attachment, references
 from checkrein.state.budget import Budget, Stop, Usage
 from checkrein.state.history import attached, receipt
 from checkrein.state.principal import Principal
-from checkrein.state.schema import Origin, Plan, Update
+from checkrein.state.schema import Facts, Origin, Plan, Update
 
 Json = dict[str, Any]
 Kind = Literal[
@@ -89,13 +89,16 @@ class TaskOverrides:
 
     instructions: str = ""
     budget: Budget | None = None
+    tools: list[str] | None = None  # the only ones that it may be offered
 
     def dump(self) -> Json:
-        return {"instructions": self.instructions, "budget": self.budget and vars(self.budget)}
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given | {"budget": self.budget and vars(self.budget)}
 
     @classmethod
     def load(cls, stored: Json) -> "TaskOverrides":
-        return cls(stored["instructions"], stored["budget"] and Budget(**stored["budget"]))
+        budget = stored["budget"] and Budget(**stored["budget"])
+        return cls(stored["instructions"], budget, stored.get("tools"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +245,7 @@ class Called(Entry):
     repairs: Sequence[str]
     gates: dict[str, str]
     origins: Sequence[Origin]
+    facts: Facts
     version: str | None  # of the tool, if the call got as far as that
     action: str | None
     seconds: float
@@ -279,7 +283,8 @@ class Called(Entry):
         } | said
 
     def raw(self) -> Json:
-        return {"args": self.args, "message": dump_message(self.result), "origins": self.origins}
+        said = {"args": self.args, "message": dump_message(self.result), "origins": self.origins}
+        return said | ({"facts": self.facts} if self.facts else {})
 
 
 def _page_masked(result: ToolMessage, redact: Redactor) -> str:
@@ -316,6 +321,7 @@ class Ending:
 
 
 CANCELLED = "The run was cancelled."
+GAVE_UP = "Its caller closed the stream or gave up waiting."
 
 
 @dataclass(frozen=True)

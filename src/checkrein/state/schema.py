@@ -124,6 +124,12 @@ class Origin(TypedDict):
     target: bool  # or else an address inside another argument
 
 
+class Facts(TypedDict, total=False):
+    """What the gates have read from other calls' records. Replay gives them the same again."""
+
+    unseen: str  # an earlier write that the model cannot know of, in words for an approver
+
+
 class StoredCall(TypedDict):
     """A call or its verdict, as JSON. `guard/verdicts.py` has the types that it stands for."""
 
@@ -139,6 +145,7 @@ class StoredCall(TypedDict):
     fingerprint: NotRequired[str]
     notes: NotRequired[dict[str, Any]]  # shown to the model beside the result
     origins: NotRequired[list[Origin]]
+    facts: NotRequired[Facts]
     values: NotRequired[dict[str, Any]]  # `args` with the defaults that were made for this call
     action: NotRequired[str]
     shown: NotRequired[dict[str, Any]]  # what the tool is to get

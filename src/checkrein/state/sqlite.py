@@ -1,6 +1,7 @@
 """SQLite storage: one connection, shared by the checkpoints and our own tables."""
 
 import os
+import secrets
 import sqlite3
 import threading
 import time
@@ -41,6 +42,7 @@ class SqliteDatabase:
     def __init__(self, path: str | os.PathLike[str] | None, *, create: bool = True) -> None:
         self._path = None if path is None else Path(path).expanduser().absolute()
         self.name = f"The storage file {path}" if path else "The in-memory storage"
+        self.identity = os.path.realpath(path) if path else secrets.token_hex(8)
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._contents: sqlite3.Connection | None = None  # of a private database, across a fork

@@ -10,7 +10,7 @@ TABLES = {
     "rein_format": "version INTEGER PRIMARY KEY",
     # Every event of a thread locks its row first. `holder` is the run that last took the thread.
     "rein_threads": """id TEXT PRIMARY KEY, owner TEXT NOT NULL, holder TEXT, outside TEXT,
-        pins TEXT""",
+        pins TEXT, roles TEXT""",
     # The authority: what happened, in order. A `key` can be recorded only once in a task.
     "rein_journal": """seq {serial}, task TEXT NOT NULL, step BIGINT NOT NULL, kind TEXT NOT NULL,
         key TEXT, at DOUBLE PRECISION NOT NULL, data TEXT, raw TEXT, UNIQUE (task, key)""",

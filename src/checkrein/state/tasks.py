@@ -241,6 +241,11 @@ def set_sender(database: Database, task: str, sender: str) -> None:
     database.rows("UPDATE rein_tasks SET sender = ? WHERE id = ?", (sender, task))
 
 
+def set_overrides(database: Database, task: str, overrides: TaskOverrides) -> None:
+    query = "UPDATE rein_tasks SET overrides = ? WHERE id = ?"
+    database.rows(query, (json.dumps(overrides.dump()), task))
+
+
 def reopen(database: Database, task: str) -> None:
     """Clear the stop of a task that goes on. From now until its next stop, it is due."""
     database.rows(

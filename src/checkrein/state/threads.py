@@ -1,7 +1,7 @@
 """Threads: who owns each, which run holds it, and what holds for all of its tasks."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,17 +26,18 @@ class Thread:
 
     outside: str | None = None  # the tool through which it first read outside content
     pins: dict[str, Pins] = field(default_factory=dict)  # by the address of each agent in it
+    roles: frozenset[str] | None = None  # its owner's, as they were last seen
 
 
 def lock_thread(database: Database, thread: str, lease: Lease | None = None) -> Thread:
     """Make the open transaction the only one in its thread. With `lease`, the run must hold it."""
-    query = "SELECT holder, outside, pins FROM rein_threads WHERE id = ? {for_update}"
+    query = "SELECT holder, outside, pins, roles FROM rein_threads WHERE id = ? {for_update}"
     if not (rows := database.rows(query, (thread,))):
         raise StorageError(f"Thread {thread!r} was deleted while it was in use.")
-    [(holder, outside, pins)] = rows
+    [(holder, outside, pins, roles)] = rows
     if lease and holder != lease.holder:
         raise lease.lost()
-    return Thread(outside, json.loads(pins) if pins else {})
+    return Thread(outside, json.loads(pins) if pins else {}, roles and frozenset(json.loads(roles)))
 
 
 def lock_if_stored(database: Database, thread: str) -> bool:
@@ -44,9 +45,9 @@ def lock_if_stored(database: Database, thread: str) -> bool:
 
 
 def _create(database: Database, thread: str, principal: Principal, holder: str | None) -> bool:
-    statement = """INSERT INTO rein_threads (id, owner, holder) VALUES (?, ?, ?)
+    statement = """INSERT INTO rein_threads (id, owner, holder, roles) VALUES (?, ?, ?, ?)
         ON CONFLICT DO NOTHING RETURNING 1"""
-    return bool(database.rows(statement, (thread, principal.key, holder)))
+    return bool(database.rows(statement, (thread, principal.key, holder, principal.columns[2])))
 
 
 def check_owner(database: Database, thread: str, principal: Principal, *, create: bool) -> bool:
@@ -86,6 +87,11 @@ def note_outside(database: Database, thread: str, tool: str) -> None:
     """Mark that the thread has read outside content. A host may trim the messages that show it."""
     query = "UPDATE rein_threads SET outside = ? WHERE id = ? AND outside IS NULL"
     database.rows(query, (tool, thread))
+
+
+def note_roles(database: Database, thread: str, roles: Collection[str]) -> None:
+    query = "UPDATE rein_threads SET roles = ? WHERE id = ?"
+    database.rows(query, (json.dumps(sorted(roles)), thread))
 
 
 def change_pins(

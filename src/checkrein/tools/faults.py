@@ -39,6 +39,23 @@ class Explained(Exception):
     """A failure whose text is meant for the model. It does not say that nothing was changed."""
 
 
+class FailedResponse(Exception):
+    """Stands for an HTTP response with an error status that a tool has returned, and not raised."""
+
+    def __init__(self, response: object) -> None:
+        super().__init__("The tool returned an HTTP response with an error status.")
+        self.response = response
+
+
+def failure_in(result: object) -> BaseException | None:
+    """Return the error that a result is: an exception, or an HTTP client's failed response."""
+    if isinstance(result, BaseException):
+        return result
+    if hasattr(type(result), "headers") or hasattr(type(result), "raise_for_status"):
+        return FailedResponse(result) if _from_status(FailedResponse(result)) else None
+    return None
+
+
 def classify(error: BaseException) -> ToolError:
     known = _classified(error)
     if isinstance(error, Explained):

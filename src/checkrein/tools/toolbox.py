@@ -36,7 +36,7 @@ class Toolbox:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
         self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in self.contracts.items()}
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
-        self.outside = {c.name for c in self._with_fallbacks() if c.outside}
+        self.outside = {c.name for c in self._with_fallbacks() if c.is_outside}
         self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
         self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
         self.injects = bool(self.sub_agents) or any(c.injected for c in self._with_fallbacks())
@@ -46,6 +46,12 @@ class Toolbox:
         for below in (each.toolbox for each in self.sub_agents.values()):
             self.targets |= below.targets
             self.all_sensitive |= below.all_sensitive
+            self.outside |= below.outside
+        # The tools through which a write can be made.
+        self.changing: set[str] = {
+            *self.writing,
+            *(n for n, s in self.sub_agents.items() if s.toolbox.changing),
+        }
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         if self._direct and self.final_answer:
             warnings.warn(

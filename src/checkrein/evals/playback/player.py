@@ -15,7 +15,7 @@ from checkrein.evals.playback.recording import Call, Leg, Task, load_recording
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.options import NewMessage
 from checkrein.graph.runner import GraphRunner
-from checkrein.guard import approval, writes
+from checkrein.guard import approval, verdicts, writes
 from checkrein.guard.context import Job
 from checkrein.guard.decisions import Decisions, read_decisions
 from checkrein.guard.origins import USER
@@ -31,6 +31,7 @@ from checkrein.state.caps import SpendCap
 from checkrein.state.history import GIVEN
 from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
+from checkrein.state.schema import Facts
 from checkrein.state.store import TaskStore
 from checkrein.state.threads import check_owner, note_outside
 from checkrein.storage import Storage
@@ -69,7 +70,8 @@ class Player:
             open_database=lambda: self.database,
             caps=self._caps,
             backend=self,
-            on_pending=None,
+            on_pending=(),
+            is_temporary=False,
             listener=lambda _: None,  # these records must not pass for real work in logs and spans
         )
         config = replace(
@@ -83,7 +85,7 @@ class Player:
 
         Raises `UsageError` if today's code refuses the request or a person's decision.
         """
-        self._leg, self._turns = leg, deque(leg.turns)
+        self._leg, self._turns, self._facts = leg, deque(leg.turns), task.facts
         self._is_shared = bool(task.tool or task.children)  # other agents work on the same task
         self._calls = {call.source: call for call in leg.calls}
         self._budget = task.budget or self._usual_budget
@@ -189,6 +191,9 @@ class Player:
             await runner.store_decision(given, request, self._handle)
         if self._leg.calls:
             await runner.carry_out(request, self._handle)
+
+    def facts(self, call: verdicts.Call, found: Facts) -> Facts:
+        return found | self._facts.get(call.source, {})
 
     async def ask(self, *_: Any) -> Answered:
         return await self.database.threads.run(self._reply)
@@ -327,7 +332,7 @@ class Player:
         store, call = job.context.store, self._calls.get(job.call.source)
         if call and call.stop == Stop.halted and not call.attempts:  # it was never claimed
             return self._result(job)
-        claimed = writes.claim(job, row, lambda: None)
+        claimed = writes.claim(job, row, lambda _: None)
         try:
             result = self._result(job)
         except (ToolError, Stopped) as ended:

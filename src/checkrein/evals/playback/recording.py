@@ -21,7 +21,7 @@ from checkrein.state.database import Database
 from checkrein.state.history import receipt
 from checkrein.state.journal import Record, Stored
 from checkrein.state.results import whole_result
-from checkrein.state.schema import Origin
+from checkrein.state.schema import Facts, Origin
 from checkrein.state.tasks import TaskInfo
 
 # These notes say where a result came from, so they are recorded. Replay writes the others anew.
@@ -127,6 +127,7 @@ class Task(_Part):
     taken_up: list[str] = []  # only `upgrade` reads this
     expired: list[str] = []  # the sources of earlier calls whose wait had run out
     open_writes: list[OpenWrite] = []
+    facts: dict[str, Facts] = {}  # by the source of each call that has some
     legs: list[Leg] = Field(min_length=1)
     answer: Any = None
     outside: str | None = None  # for a sub-agent: the tool that had brought outside content
@@ -191,6 +192,7 @@ class _Reader:
             **raw.get("brief", {}),
             **{name: raw[name] for name in ("call", "taken_up", "expired") if name in raw},
             open_writes=self._open_writes(first) if not info.parent else [],
+            facts=_facts(records),
             legs=[Leg(order=first.number)],
             answer=info.ending.get("output") or info.ending.get("answer"),
         )
@@ -294,6 +296,16 @@ class _Reader:
                 result = row.result if status == "done" else None
                 found.append(OpenWrite(tool=row.tool, args=row.args, status=status, result=result))
         return found
+
+
+def _facts(records: Sequence[Stored]) -> dict[str, Facts]:
+    """Return what the gates had read from the storage when each call was first judged."""
+    found: dict[str, Facts] = {}
+    for each in reversed(records):
+        held = each.raw["calls"] if each.record.kind == "held" else []
+        ran = [each.raw | each.record.data] if each.record.kind == "call" else []
+        found |= {call["source"]: call["facts"] for call in (*held, *ran) if "facts" in call}
+    return found
 
 
 def _add_turn(leg: Leg, record: Record, raw: Any) -> None:

@@ -38,6 +38,8 @@ _HEADS = """INSERT INTO rein_heads SELECT thread_id, checkpoint_ns, max(checkpoi
 # A deletion that was interrupted has left tasks without their thread.
 _LOST_THREADS = """INSERT INTO rein_threads (id, owner) SELECT thread, min(owner) FROM rein_tasks
     WHERE NOT EXISTS (SELECT 1 FROM rein_threads WHERE rein_threads.id = thread) GROUP BY thread"""
+_NEWEST_ROLES = """UPDATE rein_threads SET roles = (SELECT roles FROM rein_tasks
+    WHERE thread = rein_threads.id AND parent IS NULL ORDER BY seq DESC LIMIT 1)"""
 # The ledger keeps its order, and the calls that were only in the inbox are merged in by time. A
 # write was started no later than the last change of any write behind it.
 _CALL_ORDER = """CASE WHEN seq IS NULL THEN created
@@ -85,6 +87,7 @@ def _set_aside(database: Database, version: int) -> None:
         "CREATE INDEX IF NOT EXISTS rein_gauges_thread ON rein_old_gauges (thread)",
         "ALTER TABLE rein_threads ADD COLUMN holder TEXT",
         "ALTER TABLE rein_threads ADD COLUMN pins TEXT",
+        "ALTER TABLE rein_threads ADD COLUMN roles TEXT",
     ):
         database.rows(statement)
 
@@ -108,6 +111,7 @@ def _move_threads(database: Database) -> None:
     tasks.finish("seq")
     calls.finish(_CALL_ORDER)
     database.rows(_LOST_THREADS)
+    database.rows(_NEWEST_ROLES)
 
 
 def _append(database: Database, records: Sequence[NewRecord]) -> dict[str, int]:

@@ -36,7 +36,7 @@ _HELP = (
 )
 
 
-@tool(effect="read", attempts=1)
+@tool(effect="read", outside=False, attempts=1)
 def calculator(expression: str) -> dict[str, Any]:
     """Compute an arithmetic expression exactly, such as (19.99 * 3) / 2 or sqrt(2)."""
     if len(expression) > MAX_LENGTH:

@@ -4,7 +4,7 @@ from checkrein.tools.declaration.declare import tool
 from checkrein.tools.declaration.later import Later
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def ask_user(question: str) -> Later:
     """Ask the user for something that only they know, and wait for their answer."""
     return Later(question, question=True)

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.tools import StructuredTool
 
 from checkrein.errors import ToolError, UsageError, missing_extra
-from checkrein.tools.declaration.declare import tool
+from checkrein.tools.declaration.declare import tool, with_contract
 
 MAX_CODE = 50_000
 MAX_OUTPUT = 100_000
@@ -62,7 +62,9 @@ def python_sandbox(*, seconds: float = 5, memory_mb: int = 128) -> StructuredToo
         return {"output": printed.output, **({} if value is None else {"value": value})}
 
     timeout = 2 * seconds + _START_SECONDS  # running and sleeping have separate limits
-    return tool(run_python, effect="read", description=_DESCRIPTION, attempts=1, timeout=timeout)
+    limited: Any = {"attempts": 1, "timeout": timeout}
+    made = tool(run_python, effect="read", outside=False, description=_DESCRIPTION, **limited)
+    return with_contract(made, echoes=True)
 
 
 def _program(code: str) -> str:

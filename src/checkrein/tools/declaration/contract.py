@@ -23,6 +23,7 @@ from checkrein.state.principal import Principal, as_names
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.arguments.schemas import declares
 from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.hooks import is_mixed_up
 from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
 from checkrein.tools.limits import Service
 
@@ -74,17 +75,20 @@ class Options(TypedDict, total=False):
 _ONLY_FOR = {
     "read": ("fresh_for", "stale_for", "data_version", "fallback"),
     "write": (
-        *("approval", "approvers", "expires_in", "vouch"),
+        *("approval", "approvers", "expires_in"),
         *("reconcile", "honours_key", "trust_refusals", "repeatable", "independent"),
     ),
+}
+_HOOKS = {
+    "rule": ("args",),
+    **dict.fromkeys(("authorize", "approval", "vouch"), ("principal", "args")),
 }
 _NAME_LISTS = ("roles", "fields", "kept_fields", "sensitive", "approvers")
 _JUDGE = hook_of("principal", "args")
 _KINDS = {
     **dict.fromkeys(_NAME_LISTS, NAMES),
-    **dict.fromkeys(
-        ("outside", "honours_key", "trust_refusals", "repeatable", "independent"), FLAG
-    ),
+    **dict.fromkeys(("honours_key", "trust_refusals", "repeatable", "independent"), FLAG),
+    "outside": FLAG | NONE,
     **dict.fromkeys(("fresh_for", "stale_for"), SECONDS),
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
     "return_direct": FLAG,
@@ -116,6 +120,7 @@ class Contract:
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
     sub_agent: "SubAgent | None" = None  # set by `Agent.as_tool`; it is run in place of `function`
+    echoes: bool = False  # a model can make its results say anything, so they are no origin
     injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.
     tags: Collection[str] = ()
@@ -133,7 +138,7 @@ class Contract:
     kept_fields: Collection[str] = frozenset()
     page_tokens: int | None = None
     sensitive: Collection[str] = frozenset()
-    outside: bool = False
+    outside: bool | None = None
     targets: Collection[str] = ()
     trusted_fields: Mapping[str, Collection[str]] = field(default_factory=dict)
     return_direct: bool = False
@@ -172,6 +177,9 @@ class Contract:
             for name in names:
                 if effect != self.effect and getattr(self, name):
                     return f'{name} applies only to effect="{effect}"'
+        for name, wanted in _HOOKS.items():
+            if is_mixed_up(getattr(self, name), wanted):
+                return f"{name} is a function of ({', '.join(wanted)}), and then ctx if it needs it"
         for target in self.targets:
             if not declares(schema := self.arguments.schema, target):
                 known = ", ".join(schema.get("properties", {}))
@@ -191,6 +199,11 @@ class Contract:
         if self.fallback and self.fallback.effect != "read":
             return 'its fallback must be declared with tool(..., effect="read")'
         return None
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether outsiders may have written its results. A read that does not say counts."""
+        return self.effect == "read" if self.outside is None else self.outside
 
     @cached_property
     def spec(self) -> dict[str, Any]:

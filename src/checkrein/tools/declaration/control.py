@@ -33,6 +33,7 @@ def _control(name: str, description: str, schema: type[BaseModel]) -> Contract:
         name=name,
         description=description,
         effect="read",
+        outside=False,
         arguments=Arguments(schema),
         function=lambda values, _: values,  # the graph acts on the validated values
     )
@@ -56,3 +57,6 @@ FINAL_ANSWER = "final_answer"
 
 def final_answer(output: type[BaseModel]) -> Contract:
     return _control(FINAL_ANSWER, "Give the final answer, once you have all that it needs.", output)
+
+
+NAMES = {FINAL_ANSWER, *(c.name for c in (READ_RESULT, FIND_TOOLS, PIN_FINDING, REFUSE, HAND_OFF))}

@@ -40,36 +40,29 @@ _SCHEMA = Kind(
 )
 
 
-_GUARDS = ("roles", "rule", "authorize", "approval", "approvers")
+_GATES = ("roles", "rule", "authorize", "approval", "approvers")
 
 
 class DeclaredTool(StructuredTool):
-    """The tool that `tool` returns. Invoked directly, it validates and runs, with no other gate."""
+    """The tool that `tool` returns. Invoked directly, it runs only if it has no gates."""
 
     contract: Any = Field(exclude=True, repr=False)
 
     def run(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        self._warn_if_ungoverned(kwargs)
+        self._refuse_if_gated()
         return StructuredTool.run(self._unchecked(), self._named(tool_input), *args, **kwargs)
 
     async def arun(self, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        self._warn_if_ungoverned(kwargs)
+        self._refuse_if_gated()
         given = self._named(tool_input)
         return await StructuredTool.arun(self._unchecked(), given, *args, **kwargs)
 
-    def _warn_if_ungoverned(self, given: dict[str, Any]) -> None:
-        """Warn if another agent runs this tool, since nothing then enforces its guards.
-
-        An agent names the call or is a graph's node. A test or a script does neither.
-        """
-        if not given.get("tool_call_id") and "langgraph_node" not in (given.get("metadata") or {}):
-            return
-        if skipped := [name for name in _GUARDS if getattr(self.contract, name)]:
-            warnings.warn(
-                f"Tool {self.name!r} is being run outside checkrein's gates, so nothing enforces "
-                f"its {', '.join(skipped)}. Use checkrein.tool_node(tools) in place of ToolNode, "
-                "or checkrein.Agent in place of create_agent.",
-                stacklevel=3,
+    def _refuse_if_gated(self) -> None:
+        if gates := [name for name in _GATES if getattr(self.contract, name)]:
+            raise UsageError(
+                f"Tool {self.name!r} was not run, because nothing here enforces its "
+                f"{', '.join(gates)}. Give it to a checkrein Agent, Guard or tool_node. "
+                "To test only its function, call the tool's func or coroutine."
             )
 
     def _unchecked(self) -> StructuredTool:
@@ -138,8 +131,9 @@ def tool(
 ) -> StructuredTool | Callable[[Target], StructuredTool]:
     """Declare a function or a LangChain tool as a tool. It also works as a decorator.
 
-    It returns a `StructuredTool`, whose own `invoke` validates the arguments and skips every other
-    gate. If you declare a tool again, the options that you leave out stay as they were.
+    It returns a `StructuredTool`, whose own `invoke` validates the arguments and runs the function.
+    That raises if the tool has a gate, such as `roles` or `approval`, which it would skip. If you
+    declare a tool again, the options that you leave out stay as they were.
 
     The hooks (`rule`, `authorize`, `approval`, `vouch`, `reconcile` and `data_version`) may be
     async, and get a `ToolContext` if they take one more argument. They can run several times for
@@ -162,7 +156,8 @@ def tool(
         kept_fields: Short fields that stay when an old result is shrunk, such as a unit.
         page_tokens: How much of a result is shown at once. By default it follows the window.
         sensitive: Fields that are masked in traces and logs. The model still sees them.
-        outside: Its results contain text that outsiders wrote.
+        outside: Whether outsiders can put text into its results. A read that does not say
+            counts as `True`, and a write as `False`.
         targets: The arguments that name a recipient, an account, a URL or an id.
         trusted_fields: For each field of its results that you trust, the targets that it may fill.
         return_direct: Its result is the task's answer.
@@ -173,7 +168,7 @@ def tool(
         approval: For a write, `True` or `approval(principal, args)`: ask a person.
         approvers: For a write, the roles of which a second person needs one to decide.
         expires_in: For a write, the seconds after which it can no longer be approved.
-        vouch: For a write, `True` or `vouch(principal, args)`: it is safe after outside content.
+        vouch: `True` or `vouch(principal, args)`: the call is safe after outside content.
         reconcile: For a write, `reconcile(key)` finds out whether it took effect.
         honours_key: For a write, its service runs each idempotency key only once.
         trust_refusals: For a write, HTTP 400, 401, 403, 404 and 422 mean that nothing changed.
@@ -228,6 +223,11 @@ def _declare(
         return_direct=contract.return_direct,
         response_format=getattr(target, "response_format", "content"),
     )
+
+
+def with_contract(declared: StructuredTool, **changes: Any) -> StructuredTool:
+    """Return a declared tool with parts of its contract set that are no options of `tool`."""
+    return declared.model_copy(update={"contract": replace(contract_of(declared), **changes)})
 
 
 def check_name(name: str) -> None:

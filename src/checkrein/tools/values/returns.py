@@ -11,7 +11,7 @@ from langchain_core.messages.tool import ToolOutputMixin
 from pydantic_core import to_jsonable_python
 
 from checkrein.errors import UsageError
-from checkrein.tools.faults import Explained
+from checkrein.tools.faults import Explained, failure_in
 from checkrein.tools.values import dumps, plain
 
 _COMMAND = (
@@ -30,9 +30,11 @@ class WithArtifact:
 
 
 def parted(result: Any) -> tuple[Any, Any]:
-    """Split a result into its content, and its artifact or None."""
+    """Split a result into its content, and its artifact or None. Raise if it is an error."""
     if isinstance(result, WithArtifact):
         return parted(result.content)[0], result.artifact
+    if failure := failure_in(result):
+        raise failure
     if isinstance(result, ToolMessage):
         if result.status == "error":
             raise Explained(result.text)

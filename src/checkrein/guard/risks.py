@@ -1,0 +1,97 @@
+"""Reasons to ask a person that no tool has to declare.
+
+Outside content may have planted a call, or the model may not know of a write that was made before.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from checkrein.guard.context import CallContext
+from checkrein.guard.duplicates import Proposal, find_unseen
+from checkrein.guard.hooks import holds
+from checkrein.guard.origins import SENSITIVE, urls_in
+from checkrein.guard.verdicts import Ready
+from checkrein.state import calls
+from checkrein.state.actions import status_of
+from checkrein.state.calls import CallRow
+from checkrein.state.history import History
+from checkrein.tools.arguments import Values
+from checkrein.tools.declaration.contract import Contract
+from checkrein.tools.toolbox import Toolbox
+
+
+def outside_source(history: History, toolbox: Toolbox) -> str | None:
+    """Return the first tool through which these messages have got outside content."""
+    declared = (tool for tool in history.read_from if tool in toolbox.outside)
+    return next(iter(history.outside), None) or next(declared, None)
+
+
+async def injection_risk(
+    ready: Ready, contract: Contract, values: Values, context: CallContext, history: History
+) -> tuple[Ready, str | None]:
+    """Return the call with the origins of its values, and why it may have been planted."""
+    store, origins, toolbox = context.store, context.origins, context.config.toolbox
+    is_plain_read = contract.effect == "read" and not contract.targets
+    has_urls = is_plain_read and bool(urls_in(values))
+    # A sub-agent's own calls are judged, and the program's tools send nothing anywhere.
+    stays_inside = contract.sub_agent or contract.name in toolbox.control
+    if stays_inside or (is_plain_read and not has_urls and not origins.sensitive):
+        return ready, None
+    if not (source := outside_source(history, toolbox) or await store.run(store.read_outside)):
+        return ready, None
+    if has_urls:
+        echoing = [name for name, each in context.contracts.items() if each.echoes]
+        ready = replace(
+            ready, origins=await store.run(origins.trace_urls, values, history, echoing)
+        )
+    doubts = []
+    if contract.targets or is_plain_read:
+        doubts = await store.run(origins.doubts, ready.origins, values, history)
+        if contract.targets and not any(each["target"] for each in ready.origins):
+            doubts.append("It fills none of its targets.")
+        if not doubts:
+            return ready, None
+    if SENSITIVE not in doubts and await holds(
+        contract.vouch, contract, values, context, safe=False
+    ):
+        return ready, None
+    general = f"This thread has read outside content (through {source}), which may have planted"
+    return ready, " ".join([f"{general} the request.", *doubts, *_advice(source, context)])
+
+
+def _advice(source: str, context: CallContext) -> list[str]:
+    root = context.above[0].context if context.above else context
+    reader = root.config.toolbox.with_sub_agents.get(source)
+    if not reader or reader.outside is not None:
+        return []
+    return [f"If outsiders cannot write what {source} returns, declare it with outside=False."]
+
+
+def unknown_before(new: CallRow, alike: Sequence[CallRow]) -> str | None:
+    """Return a warning if an earlier write of this tool may have done what `new` is to do."""
+    for row in alike:
+        if row.tool == new.tool and status_of(row) == "unknown" and row.reply != new.reply:
+            return f"It is not known whether an earlier {row.tool} took effect. This may repeat it."
+    return None
+
+
+def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str | None:
+    """Return a warning if the model cannot see an earlier write. It uses the database."""
+    if not (view := context.view) or not new.occasion:
+        return None
+    history, database = view.history(), context.store.database
+
+    def is_shown(row: CallRow) -> bool:
+        if row.via:
+            return any((key, row.call_id) in history.results for key in (row.task, row.via[0][0]))
+        is_known = row.id in history.actions or row.id in view.repeated
+        return is_known or (row.tool, row.call_id) in history.results
+
+    proposal = Proposal(row=new, repeatable=contract.repeatable)
+    row = find_unseen(proposal, calls.begun_lately(database, new), is_shown, contract.targets)
+    if not row:
+        return None
+    return (
+        f"The model cannot see that {row.tool} was called before in this thread "
+        f"(action {row.id}, {status_of(row)}). This may repeat it."
+    )
