@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from checkrein.tools.declaration.context import ToolContext
     from checkrein.tools.declaration.declare import tool
     from checkrein.tools.declaration.later import Later
+    from checkrein.tools.declaration.quotas import Quota
     from checkrein.tools.limits import Limit, Service
     from checkrein.tools.values import Page
 
@@ -43,6 +44,7 @@ __all__ = [
     "Page",
     "Price",
     "Principal",
+    "Quota",
     "Result",
     "Service",
     "SpendCap",
@@ -75,6 +77,7 @@ _HOMES = {
     "tools.declaration.context": "ToolContext",
     "tools.declaration.declare": "tool",
     "tools.declaration.later": "Later",
+    "tools.declaration.quotas": "Quota",
     "tools.limits": "Limit Service",
     "tools.values": "Page",
 }

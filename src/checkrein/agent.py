@@ -25,6 +25,7 @@ from checkrein.graph.run import spend_limiter
 from checkrein.graph.runner import GraphRunner
 from checkrein.graph.streaming import astreamed, callers_loop_lasts, launched, streamed
 from checkrein.graph.transcript import conversation
+from checkrein.guard.answers import AnswerCheck
 from checkrein.guard.api import Location, Operations, Work, awaited, blocking, prepare_process
 from checkrein.guard.backend import RealTools
 from checkrein.guard.config import CAPACITY, TASK_LIMIT, UNSAID, GuardConfig, warn_if_unsaid
@@ -76,9 +77,8 @@ def _unknown_keyword(name: str) -> TypeError:
 class Agent(Operations[OutputT]):
     """A model with its tools and their limits. One agent can serve many threads at once.
 
-    Each method that waits has an async form: `arun`, `astream`, `aresume`, `astream_resume`,
-    `acall`, `adecide`, `awithdraw`, `astart`, `aaccept`, `aattach`, `acancel`, `arecover`,
-    `ahistory` and `aspending`.
+    Each method that waits has an async form, whose name starts with `a`: `arun`, `astream`,
+    `aresume`, `adecide` and so on.
 
     Args:
         model: `"provider:name"`, `"local"`, or any LangChain chat model.
@@ -109,6 +109,9 @@ class Agent(Operations[OutputT]):
         chat_ui: Make the graphs suit chat clients such as Agent Chat UI.
         store: A LangGraph store, for tools that ask for one.
         capacity: The most runs at once in this process. Ten times as many may wait.
+        check_answer: `check_answer(answer, actions)` sends an answer back to the model by returning
+            `False` or advice. `actions` are the task's, in any state. Text is held until it passes.
+        release: A name for this version of the agent. Each task records it.
 
     Attributes:
         graph: The compiled graph. With a `storage` it has a checkpointer and needs a `thread_id`.
@@ -144,6 +147,8 @@ class Agent(Operations[OutputT]):
         chat_ui: bool = False,
         store: BaseStore | None = None,
         capacity: int = CAPACITY,
+        check_answer: AnswerCheck | None = None,
+        release: str = "",
         **mistaken: Never,
     ) -> None:
         if mistaken:
@@ -181,6 +186,7 @@ class Agent(Operations[OutputT]):
             on_pending=[] if on_pending is None else [on_pending],
             is_temporary=storage is None,
             capacity=capacity,
+            timezone=context.timezone,
             store=store,
             caps=caps or (),
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file
@@ -197,6 +203,8 @@ class Agent(Operations[OutputT]):
             context=context,
             contract=contract,
             chat_ui=chat_ui,
+            check_answer=check_answer,
+            release=release,
         )
         warn_if_unsaid(writes, guard.toolbox)
         prepare_process(guard)

@@ -8,8 +8,7 @@ from machine.moves import Call, Decide, Idle, Prune, Recover, Resume, Say, TryAg
 from machine.world import Ask
 from support.postgres import empty_database
 
-from checkrein.guard import writes
-from checkrein.guard.runner import Runner
+from checkrein.guard import deciding, writes
 from checkrein.state import calls, tasks
 
 
@@ -31,10 +30,10 @@ def duplicates_are_never_found(patch):
 def the_claim_is_stored_after_the_effect(patch):
     claim, conclude, unstored = writes.claim, writes.conclude, {}
 
-    def skip(job, before, spend):
+    def skip(job, before, needs, admit):
         with job.context.store.event():
-            spend()
-        unstored[before.id] = (job, before, lambda: None)
+            admit(before)
+        unstored[before.id] = (job, before, needs, lambda _: None)
         return replace(before, status="started", claims=before.claims + 1)
 
     def catch_up(store, claimed, *outcome, **changes):
@@ -82,13 +81,13 @@ def a_decision_frees_its_task_in_a_second_transaction(patch):
 
 
 def a_rejection_is_stored_as_an_approval(patch):
-    decide = Runner.decide
+    decide = deciding.decide
 
-    def approving(self, given, *rest):
+    def approving(runner, given, *rest):
         decisions = [each.model_copy(update={"type": "approve"}) for each in given.decisions]
-        return decide(self, given.model_copy(update={"decisions": decisions}), *rest)
+        return decide(runner, given.model_copy(update={"decisions": decisions}), *rest)
 
-    patch(Runner, "decide", approving)
+    patch(deciding, "decide", approving)
 
 
 def pruning_takes_every_thread(patch):

@@ -1,4 +1,4 @@
-"""Whether a final answer may stand: its type, and its citations."""
+"""Whether a final answer may stand: its type, its citations, and the user's own check."""
 
 import re
 from collections.abc import Sequence
@@ -8,11 +8,13 @@ from typing import Any
 
 from checkrein.context.evidence import check_citations
 from checkrein.errors import ToolError
+from checkrein.guard.answers import AnswerCheck, check_answer
 from checkrein.guard.context import CallContext
 from checkrein.guard.hooks import validate
 from checkrein.guard.verdicts import Ready, Refused, Verdict, findings
 from checkrein.models.reading.arguments import BadArguments, read_arguments
 from checkrein.runtime.concurrency import on_thread
+from checkrein.state.budget import Stopped
 from checkrein.state.history import History
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.control import FINAL_ANSWER
@@ -24,6 +26,7 @@ _FENCE = re.compile(r"\A```\w*\s*|\s*```\Z")
 class Answers:
     typed: Contract | None  # of `final_answer`, if the agent has an output type
     cite: bool
+    check: AnswerCheck | None
     context: CallContext
 
     async def check_text(self, text: str, choice: str, history: History) -> dict[str, Any] | None:
@@ -32,7 +35,7 @@ class Answers:
             wanted = "one of the tools" if choice == "required" else choice
             raise ToolError("invalid_arguments", f"Call {wanted} before you answer.")
         output = await self._read(text, self.typed) if self.typed else None
-        await self._check_citations(text if output is None else output, history)
+        await self._check_content(text if output is None else output, history)
         return output
 
     async def check_calls(self, verdicts: Sequence[Verdict], history: History) -> list[Verdict]:
@@ -44,7 +47,7 @@ class Answers:
                     if len(verdicts) > 1:
                         alone = "Call final_answer alone, after the other results."
                         raise ToolError("invalid_arguments", alone)
-                    await self._check_citations(each.call.args, history)
+                    await self._check_content(each.call.args, history)
                 except ToolError as error:
                     checked[index] = Refused(**findings(each), error=error)
         return checked
@@ -70,9 +73,21 @@ class Answers:
         await validate(contract, objects[0], self.context)
         return objects[0]
 
-    async def _check_citations(self, answer: Any, history: History) -> None:
+    async def _check_content(self, answer: Any, history: History) -> None:
         store = self.context.store
         if self.cite and (
             problem := await store.run(check_citations, answer, history, store.database)
         ):
             raise ToolError("invalid_arguments", problem)
+        if self.check:
+            if self.typed:
+                answer = await on_thread(self.typed.arguments.instance, answer)
+            await check_answer(self.check, answer, self.context)
+
+    async def may_show(self, summary: str) -> bool:
+        """Return whether a stopped task's summary passes the user's check, as an answer must."""
+        with suppress(ToolError, Stopped):
+            if self.check:
+                await check_answer(self.check, summary, self.context)
+            return True
+        return False

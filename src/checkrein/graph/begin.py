@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
 
@@ -181,14 +182,15 @@ def _calls_made(
     untold = [task for task in before if task.host == "call" and task.unsaved is not None]
     known = {message.id for message in history.messages} if untold else set()
     tasks.mark_saved(database, [task.id for task in untold if task.opening in known])
+    number = count(history.calls + 1)
     for task in untold:
         if task.stop and task.opening not in known:
-            call, held = direct.the_call(database, task.id), read_held(database, task.id)
-            judged = held.verdicts[0] if held else Judged(call=call, gates={})
-            call = replace(call, source=f"S{history.calls + len(told) // 3 + 1}")
-            request = direct.call_request({"tool": call.tool, "args": call.args}, task.opening)
-            result = News(context).retold(task.id, judged, call)
-            told += [request, direct.asking([call], task.id[:12]), result]
+            made, held = direct.the_calls(database, task.id), read_held(database, task.id)
+            judged = held.verdicts if held else [Judged(call=each, gates={}) for each in made]
+            made = [replace(each, source=f"S{next(number)}") for each in made]
+            told += [direct.the_request(database, task.id, task.opening)]
+            told += [direct.asking(made, task.id[:12])]
+            told += map(partial(News(context).retold, task.id), judged, made)
     return told
 
 

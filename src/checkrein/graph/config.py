@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from checkrein.context.policy import ContextPolicy, TaskContract
 from checkrein.errors import UsageError
+from checkrein.guard.answers import ANSWER_CHECK, AnswerCheck
 from checkrein.guard.config import GuardConfig, check_writes
 from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.request import ModelBackend
@@ -38,10 +39,13 @@ class AgentConfig:
     context: ContextPolicy
     contract: TaskContract
     chat_ui: bool
+    check_answer: AnswerCheck | None
+    release: str
     loaded: threading.Event = field(default_factory=threading.Event)  # the model is ready
 
     def __post_init__(self) -> None:
         check_settings("Agent", vars(self), instructions=INSTRUCTIONS, chat_ui=FLAG, window=COUNT)
+        check_settings("Agent", vars(self), check_answer=ANSWER_CHECK, release=TEXT)
         self._check_names("prefer", self.contract.prefer)
         if self.guard.budget.cost is not None:
             self.models.require_prices()
@@ -55,6 +59,7 @@ class AgentConfig:
             "window": self.window,
             "page": self.page,
             "tool_choice": self.checked_choice(None),
+            **({"release": self.release} if self.release else {}),
         }
         object.__setattr__(self, "guard", replace(self.guard, versions=versions))
 

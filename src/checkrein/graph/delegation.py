@@ -60,7 +60,7 @@ class AgentAsTool:
         if parent not in self._runners:
             own = self.config.guard
             writes = min(parent.writes, own.writes, key=get_args(Writes).index)
-            inherited = ("caps", "is_temporary", "open_database", "backend", "listener")
+            inherited = ("caps", "timezone", "is_temporary", "open_database", "backend", "listener")
             self._runners[parent] = GraphRunner(
                 self.config.with_guard(
                     toolbox=own.toolbox.without_writes() if writes == "off" else own.toolbox,

@@ -25,6 +25,7 @@ from checkrein.guard.execution import Execution, first_stop
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held
 from checkrein.guard.news import News, Unfinished
+from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import (
     Awaiting,
     Refused,
@@ -39,8 +40,9 @@ from checkrein.models.reading import Reading, stored_message
 from checkrein.models.step import Keeping, Overflow, Reply
 from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped, exhausted
 from checkrein.state.history import FEEDBACK, History, without_notices
-from checkrein.state.records import Corrected, Ended, Ending
+from checkrein.state.records import Corrected, Ended, Ending, dump_message
 from checkrein.state.schema import Plan, State, Task, Update
+from checkrein.tools.declaration.control import FINAL_ANSWER
 from checkrein.trace.view import as_text
 
 _MARGIN = 1.1  # what comes next may be denser than what has been measured
@@ -65,14 +67,15 @@ async def model(state: State, run: Run) -> Update:
     assert plan
     store, step = run.store, task["step"] + 1
     await run.context.handle.before_step(store)
-    found: Reply | Keeping = Keeping(partial(_changes, task, plan, history, run.context.budget))
+    found: Reply | Keeping = Keeping(partial(_changes, task, plan, history, run))
     if step <= store.reached or not store.lease:
         found = await store.run(run.model.recorded, step, found)
     reply = found if isinstance(found, Reply) else await _ask(task, plan, history, run, found)
     if reply.reading.feedback and not reply.reading.refusal:
         run.context.handle.emit(TextEvent(step, "", retract=True))
     for call in reply.update.get("calls", ()):
-        run.context.handle.emit(CallEvent(step, call["id"], call["tool"], call["args"]))
+        if not (run.answers.check and call["tool"] == FINAL_ANSWER):
+            run.context.handle.emit(CallEvent(step, call["id"], call["tool"], call["args"]))
     return reply.update
 
 
@@ -86,7 +89,8 @@ async def _ask(task: Task, plan: Plan, history: History, run: Run, keeping: Keep
 
     async def ask(task: Task, plan: Plan) -> Reply:
         request = replace(await run.window.request(plan, history), reader=read)
-        changes = partial(_changes, task, plan, history, budget)
+        request = replace(request, held=True) if run.answers.check else request
+        changes = partial(_changes, task, plan, history, run)
         return await run.model.ask(request, task, "step", plan, replace(keeping, changes=changes))
 
     try:
@@ -97,7 +101,7 @@ async def _ask(task: Task, plan: Plan, history: History, run: Run, keeping: Keep
 
 
 def _changes(
-    task: Task, plan: Plan, history: History, budget: Budget, reply: Reply, allowed: int
+    task: Task, plan: Plan, history: History, run: Run, reply: Reply, allowed: int
 ) -> tuple[Update, str | None]:
     """Return what a reply does to the state, and the correction that it gets, if any."""
     task, reading = task | {"step": task["step"] + 1}, reply.reading
@@ -110,15 +114,21 @@ def _changes(
     if reading.refusal:
         return update | {"stop": Stop.refused.value, "detail": reading.refusal}, None
     if reading.feedback:
-        return update | _correction(task, reading.feedback, budget), reading.feedback
+        return update | _correction(task, reading.feedback, run.context.budget), reading.feedback
     if reading.paused and not reading.calls:
         task["unfinished"] = True
     calls = name_calls(reading, task["id"], history)
     calls[allowed:] = [replace(call, over_budget=True) for call in calls[allowed:]]
+    is_answer = not calls and not reading.paused
+    if run.answers.check and not is_answer:  # words beside calls pass no check, so nobody sees them
+        reading = replace(reading, text="")
     message = stored_message(reply.raw, reading, [call.id for call in calls])
     # LangChain's own id is unique, and lets a chat UI match the message to its streamed chunks.
     own = (reply.raw.id or "").startswith("lc_run-")
     message.id = reply.raw.id if own else f"{task['id'][:12]}:{task['step']}:reply"
+    if run.answers.check and is_answer:
+        task["draft"] = dump_message(message)
+        return update | {"calls": []}, None
     return update | {"messages": [message], "calls": [*map(dump, calls)]}, None
 
 
@@ -145,6 +155,8 @@ async def validate_tools(state: State, run: Run) -> Update:
         if any(isinstance(each, Awaiting) for each in verdicts):
             return await _pause_if_asked({**state, "task": task}, verdicts, run)
         update: Update = {"calls": [*map(dump, verdicts)]}
+    elif draft := task.pop("draft", None):
+        update = await _judge_draft(AIMessage(**draft["data"]), state, task, history, run)
     elif isinstance(reply := state["messages"][-1], AIMessage):
         update = await _judge_answer(reply.text, state, task, history, run)
     else:
@@ -181,6 +193,20 @@ async def _judge_answer(text: str, state: State, task: Task, history: History, r
     return {"stop": Stop.answered.value, "answer": text, "output": output}
 
 
+async def _judge_draft(
+    reply: AIMessage, state: State, task: Task, history: History, run: Run
+) -> Update:
+    """Judge an answer that was held back. Only one that passes is streamed, or joins the thread."""
+    update = await _judge_answer(reply.text, state, task, history, run)
+    if update.get("stop") != Stop.answered:
+        return update
+    update |= {"task": task, "messages": [reply]}
+    if kept := run.journalled("validate_tools", update):
+        await run.store.run(run.store.keep_update, task["step"], kept)
+    run.context.handle.emit(TextEvent(task["step"], reply.text))
+    return update
+
+
 async def _pause_if_asked(
     state: State, verdicts: list[Verdict], run: Run, *, for_any: bool = False
 ) -> Update:
@@ -211,7 +237,7 @@ async def approve(state: State, run: Run) -> Update:
     try:
         if run.invocation.chat_ui:
             answer = await chat.named(answer, now.pending, state["task"], run)
-        await approval.take_answer(run.context, now.rows, read_decisions(answer))
+        await take_answer(run.context, now.rows, read_decisions(answer))
     except UsageError as error:
         # Raising would keep the bad value for every later resume. Returning asks afresh.
         return {"detail": str(error)}
@@ -255,6 +281,7 @@ async def finish(state: State, run: Run) -> Update:
         closed = await store.run(tell, history, left, f"The task stopped: {stop}.")
     elif run.context.budget.summary and stop in _SUMMARISED:
         summary = await summarise_task(task, state["context"], history, run.window, run.model)
+        summary = summary if summary and await run.answers.may_show(summary) else None
     answer = state["answer"] if state["output"] is None else state["output"]
     waits = stop in RESUMABLE and state["calls"] and is_judged(state["calls"][0])
     held = [_held(state, [*map(load_verdict, state["calls"])], run).draft()] if waits else []

@@ -183,7 +183,9 @@ def open_run(invocation: Invocation, context: CallContext, task: Task) -> Run:
         store=store,
         emit=handle.feed.put if handle.feed else None,
     )
-    answers = Answers(config.toolbox.final_answer, config.contract.cite, context)
+    answers = Answers(
+        config.toolbox.final_answer, config.contract.cite, config.check_answer, context
+    )
     return Run(invocation=invocation, context=context, window=window, model=model, answers=answers)
 
 

@@ -3,14 +3,14 @@
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from functools import cached_property
-from typing import Any, Generic, Self, TypeVar, Unpack
+from functools import cached_property, partial
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
-from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 
 from checkrein.errors import UsageError
 from checkrein.events import OutputT
+from checkrein.guard import deciding
 from checkrein.guard.backend import RealTools
 from checkrein.guard.config import (
     CAPACITY,
@@ -20,11 +20,14 @@ from checkrein.guard.config import (
     check_writes,
     warn_if_unsaid,
 )
-from checkrein.guard.decisions import decisions_from, read_decisions
+from checkrein.guard.decisions import decisions_for, decisions_from
 from checkrein.guard.direct import plain_call
-from checkrein.guard.recovery import DepsFor, recover
+from checkrein.guard.recovery import DepsFor, made_deps, recover
 from checkrein.guard.request import (
     CallOptions,
+    CommonOptions,
+    DecideOptions,
+    QuotaScope,
     ResumeOptions,
     RunHandle,
     RunRequest,
@@ -33,6 +36,7 @@ from checkrein.guard.request import (
     request_of,
 )
 from checkrein.guard.runner import Runner
+from checkrein.guard.usage import QuotaUse, read_quotas
 from checkrein.result import Result
 from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run_sync
 from checkrein.runtime.settings import NONE, SECONDS, check_settings, function_of
@@ -107,46 +111,73 @@ class Operations(Generic[OutputT]):
     async def aresume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> Result[OutputT]:
         return await awaited(self._resume(thread_id, options))
 
+    @overload
+    def decide(self, action_id: str, *, approve: bool, **how: Unpack[DecideOptions]) -> Action: ...
+    @overload
     def decide(
-        self,
-        action_id: str,
-        *,
-        approve: bool,
-        approver: str | Principal | None = None,
-        reason: str = "",
-        edit: Mapping[str, Any] | None = None,
-        deps: Any = None,
-        config: RunnableConfig | None = None,
-    ) -> Action:
+        self, action_id: list[str], *, approve: bool, **how: Unpack[DecideOptions]
+    ) -> list[Action]: ...
+    def decide(self, action_id: Any, *, approve: bool, **how: Unpack[DecideOptions]) -> Any:
         """Approve or reject an action, carry it out if it is approved, and return it.
 
         It works while the thread is busy, and asks no model. The model hears of the outcome with
         `resume`, `recover` or the user's next message. An action stays `approved` until the other
-        actions of its reply are decided, and while its tool is halted.
+        actions of its reply are decided, and while its tool is halted. It stays `pending` while it
+        lacks a vote.
 
         Args:
-            action_id: The id of a pending action.
+            action_id: The id of a pending action, or a list of up to 1,000. If one of them cannot
+                be decided, none is.
             approve: `True` runs it, and `False` rejects it.
+
+        Keyword Args:
             approver: Who decided. A tool with `approvers` needs a `Principal`, and not a name.
             reason: It is stored with the action. The model is told the reason for a rejection.
-            edit: All the new arguments, if it is to run with others than it shows.
+            edit: All the new arguments. If the tool has `approvers`, another must approve them.
+            revision: The `revision` that the approver was shown, or one for each id. If the action
+                has changed since, it raises.
             deps: What the tool and its hooks get as `ctx.deps`.
+            deps_for: A function, sync or async, that makes `deps` from an action's principal.
             config: As for `run`.
         """
-        return blocking(self._decide(action_id, approve, approver, reason, edit, deps, config))
+        return blocking(self._decide(action_id, approve, how))
 
+    @overload
     async def adecide(
-        self,
-        action_id: str,
-        *,
-        approve: bool,
-        approver: str | Principal | None = None,
-        reason: str = "",
-        edit: Mapping[str, Any] | None = None,
-        deps: Any = None,
-        config: RunnableConfig | None = None,
-    ) -> Action:
-        return await awaited(self._decide(action_id, approve, approver, reason, edit, deps, config))
+        self, action_id: str, *, approve: bool, **how: Unpack[DecideOptions]
+    ) -> Action: ...
+    @overload
+    async def adecide(
+        self, action_id: list[str], *, approve: bool, **how: Unpack[DecideOptions]
+    ) -> list[Action]: ...
+    async def adecide(self, action_id: Any, *, approve: bool, **how: Unpack[DecideOptions]) -> Any:
+        return await awaited(self._decide(action_id, approve, how))
+
+    def undo(self, task_id: str, **options: Unpack[CommonOptions]) -> list[Action]:
+        """Reverse a task's done writes, newest first, and return its writes in that order.
+
+        Each is then `undone`, or its `reason` says why not. It stops at a write that is in doubt,
+        and at an undo that fails or is in doubt. If a write needed a second person, the undos wait
+        in the inbox. Call it again to go on. It takes the task's `principal`, `deps` and `config`.
+        """
+        return blocking(self._undo(task_id, options))
+
+    async def aundo(self, task_id: str, **options: Unpack[CommonOptions]) -> list[Action]:
+        return await awaited(self._undo(task_id, options))
+
+    def quotas(
+        self, principal: Principal | None = None, **scope: Unpack[QuotaScope]
+    ) -> dict[str, QuotaUse]:
+        """Return `most`, `used`, `left` and `resets` of each quota, by its name.
+
+        A quota by thread, task or arguments needs `thread_id`, `task_id` or `args`.
+        """
+        return blocking(self._quotas(principal, scope))
+
+    async def aquotas(
+        self, principal: Principal | None = None, **scope: Unpack[QuotaScope]
+    ) -> dict[str, QuotaUse]:
+        return await awaited(self._quotas(principal, scope))
 
     def withdraw(
         self, action_id: str, *, principal: Principal | None = None, reason: str = ""
@@ -227,37 +258,36 @@ class Operations(Generic[OutputT]):
         named = {str(name): results[name] for name in results}
         return lambda handle: runner.deliver(request, handle, named)
 
-    def _decide(
-        self,
-        action: str,
-        approve: bool,
-        approver: str | Principal | None,
-        reason: str,
-        edit: Mapping[str, Any] | None,
-        deps: Any,
-        config: RunnableConfig | None,
-    ) -> Work[Action]:
-        if not isinstance(approve, bool) or (edit is not None and not approve):
-            raise UsageError("approve is True or False, and an edit goes with True.")
-        if not isinstance(action, str) or not isinstance(reason, str):
-            raise UsageError("Write decide(action.id, approve=True), with any reason as a string.")
-        kind = "edit" if edit is not None else "approve" if approve else "reject"
-        decision = {"type": kind, "action_id": action, "message": reason or None}
-        given = read_decisions(
-            {
-                "decisions": [
-                    decision | {"edited_action": None if edit is None else {"args": edit}}
-                ],
-                "approver": approver.id if isinstance(approver, Principal) else approver,
-            }
+    def _decide(self, actions: Any, approve: bool, options: DecideOptions) -> Work[Any]:
+        check_keywords(options, DecideOptions)
+        runner, deps_for = self._runner, options.get("deps_for")
+        check_settings("decide", locals(), deps_for=function_of("principal") | NONE)
+        given, request = (
+            decisions_for(actions, approve, options),
+            request_of(runner.config, None, options),
         )
-        options = {"deps": deps, "config": config, "approver": approver}
+
+        async def work(handle: RunHandle) -> Action | list[Action]:
+            deps_of = partial(made_deps, runner.config, deps_for, handle.loop) if deps_for else None
+            decided = await deciding.decide(runner, given, request, handle, deps_of)
+            return decided[0] if isinstance(actions, str) else decided
+
+        return work
+
+    def _undo(self, task: str, options: CommonOptions) -> Work[list[Action]]:
+        check_keywords(options, CommonOptions)
         request = request_of(self._runner.config, None, options)
-        return lambda handle: self._runner.decide(given, request, handle)
+        return partial(deciding.undo, self._runner, task, request)
+
+    def _quotas(self, principal: Principal | None, scope: QuotaScope) -> Work[dict[str, QuotaUse]]:
+        check_keywords(scope, QuotaScope)
+        whose = self._request("any", principal).principal
+        named = (scope.get("thread_id"), scope.get("task_id"), scope.get("args", {}))
+        return partial(read_quotas, self._runner.config, whose, *named)
 
     def _withdraw(self, action: str, principal: Principal | None, reason: str) -> Work[Action]:
         request = request_of(self._runner.config, None, {"principal": principal})
-        return lambda handle: self._runner.withdraw(action, request, handle, str(reason))
+        return partial(deciding.withdraw, self._runner, action, str(reason), request)
 
     def _recover(
         self, deps: Any, deps_for: DepsFor | None, idle_for: float
@@ -272,9 +302,9 @@ class Operations(Generic[OutputT]):
 class Guard(Operations[Any]):
     """Tools behind the gates, with no model and no graph. One guard can serve many threads at once.
 
-    Each method that waits has an async form: `acall`, `aresume`, `adecide`, `awithdraw`, `acancel`
-    and `arecover`. The arguments mean what they do for `Agent`. Of the budget, only `calls`,
-    `attempts`, `repeats` and `seconds` count. `deps` are those of runs that are given none.
+    Each method that waits has an async form, such as `acall` and `adecide`. The arguments mean what
+    they do for `Agent`. `deps` are those of runs that are given none, and `timezone` is that of the
+    periods of quotas.
     """
 
     def __init__(
@@ -293,6 +323,7 @@ class Guard(Operations[Any]):
         name: str = "",
         capacity: int = CAPACITY,
         deps: Any = None,
+        timezone: str | None = None,
     ) -> None:
         if callable(tools) or isinstance(tools, BaseTool):
             raise UsageError("tools is a list. Put a single one in [].")
@@ -313,6 +344,7 @@ class Guard(Operations[Any]):
                 on_pending=[] if on_pending is None else [on_pending],
                 is_temporary=storage is None,
                 deps=deps,
+                timezone=timezone,
                 capacity=capacity,
                 open_database=lambda: self.storage._database,
                 backend=RealTools(),

@@ -21,6 +21,7 @@ from checkrein.guard.context import Job
 from checkrein.guard.limits import (
     POOL,
     RatePermit,
+    SharedPlace,
     Slot,
     enclosing,
     pass_breaker,
@@ -52,6 +53,7 @@ class Attempt:
         limits = {**job.context.limits, **({f"service:{service.name}": service} if service else {})}
         limits |= {} if job.contract.is_async else thread_limits(job.contract.name)
         self._slot, self._permit = Slot(limits), RatePermit(self._store, limits)
+        self._place = SharedPlace(self._store, service)
         self._coroutine: Started[Any] | None = None
         self._settings: dict[str, Any] = {}  # LangChain's, where they differ from the run's
         self._artifact: Any = None
@@ -65,13 +67,14 @@ class Attempt:
         """Wait for every limit, spend from the budget and start the tool.
 
         `check` and then `claim` run last; if either raises, the tool does not run. `claim` is a
-        write's own transaction, and must call `pay`.
+        write's own transaction, and must heed a halt and pay for the attempt.
         """
         store, contract = self._store, self._job.contract
 
         def pay_alone() -> None:
             with store.event():
-                pay(self._job)
+                check_halt(store.database, contract.name)
+                store.meter.reserve(Usage(attempts=1))
 
         try:
             if answers := self._job.outcome.answers:
@@ -79,6 +82,7 @@ class Attempt:
             await self._slot.take(store.deadline, contract.timeout)
             if contract.service:
                 await store.run(pass_breaker, store.database, contract.service, contract.timeout)
+            await self._place.take(contract.timeout)
             await self._permit.take()
             if check:
                 await check()
@@ -87,6 +91,7 @@ class Attempt:
             self._launch()
         except BaseException:
             self._slot.release()
+            await store.run(self._place.leave)
             await self._permit.end(used=False)
             raise
 
@@ -104,8 +109,8 @@ class Attempt:
         if task and task.cancelling():  # since the claim began
             self._context.cancelled.set()
         self.future = self._await(self._run_async()) if job.contract.is_async else spawn(self._run)
-        home = agent_loop()
-        self.future.add_done_callback(lambda _: home.call_soon_threadsafe(self._slot.release))
+        release = partial(agent_loop().call_soon_threadsafe, self._slot.release)
+        self.future.add_done_callback(lambda _: self._place.leave_soon(release))
 
     def _await(self, coroutine: Any) -> Future[Any]:
         self._coroutine = Started(coroutine, self._job.context.handle.loop or tool_loop())
@@ -243,12 +248,6 @@ class Attempt:
                 over = await wait_done(self.future, self._deadline.within(travel).left())
         finally:
             await self._permit.end(used=True)
-
-
-def pay(job: Job) -> None:
-    """Spend one attempt in the open transaction, unless a halt or the budget forbids it."""
-    check_halt(job.context.store.database, job.contract.name)
-    job.context.store.meter.reserve(Usage(attempts=1))
 
 
 def _is_stream(result: Any) -> bool:

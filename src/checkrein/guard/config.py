@@ -13,6 +13,7 @@ from checkrein.runtime.settings import (
     FLAG,
     NONE,
     TEXT,
+    ZONE,
     check_settings,
     function_of,
     instance_of,
@@ -44,6 +45,7 @@ _KINDS = {
     "unattended": FLAG,
     "budget": instance_of(Budget),
     "capacity": COUNT,
+    "timezone": ZONE | NONE,
     "principal": instance_of(Principal),
     "task_limit": instance_of(Limit),
     "principal_limit": instance_of(Limit),
@@ -99,6 +101,7 @@ class GuardConfig:
     unattended: bool  # what outside content may have planted is refused, not asked about
     on_pending: Sequence[Callable[[Action], object]]
     is_temporary: bool  # no storage was named, so nothing outlives the process
+    timezone: str | None = None  # of the periods of quotas
     deps: Any = None  # for runs that are given none
     capacity: int = CAPACITY
     store: "BaseStore | None" = None  # LangGraph's, for tools that ask for it

@@ -128,6 +128,7 @@ class CallContext:
             call_id=self.above[0].call_id if self.above else verdict.call.id,
             request=verdict.call.request,
             via=[[each.tool, each.ticket] for each in self.above],
+            once=verdict.intent.once if verdict.intent else None,
             occasion=self.view.occasion if self.view and verdict.intent else None,
         )
 

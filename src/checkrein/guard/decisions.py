@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from checkrein.errors import UsageError
+from checkrein.runtime.settings import NAMES
 from checkrein.state.principal import Principal
 from checkrein.tools.arguments.forms import as_json
 
@@ -22,6 +23,7 @@ class Decision(BaseModel):
     action_id: str
     message: str | None = None
     edited_action: Edit | None = None
+    revision: int | None = None  # of the action as it was shown
 
 
 class Decisions(BaseModel):
@@ -29,6 +31,7 @@ class Decisions(BaseModel):
     approver: str | None = None
 
 
+_MOST = 1_000  # actions that one call decides
 _SHAPE = 'Send {"decisions": [{"type": "approve", "action_id": "..."}]}.'
 _ADVICE = {
     "the value": _SHAPE,
@@ -86,3 +89,27 @@ def decisions_from(approve: Any, reject: Any, edit: Any, approver: Any) -> Decis
     ]
     name = approver.id if isinstance(approver, Principal) else approver
     return read_decisions({"decisions": decisions, "approver": name}) if decisions else None
+
+
+def decisions_for(actions: Any, approve: Any, options: Mapping[str, Any]) -> Decisions:
+    """Return the decisions that the arguments of `decide` stand for."""
+    edit, reason, seen = options.get("edit"), options.get("reason", ""), options.get("revision")
+    actions, approver = [actions] if isinstance(actions, str) else actions, options.get("approver")
+    if not isinstance(approve, bool) or (edit is not None and not approve):
+        raise UsageError("approve is True or False, and an edit goes with True.")
+    if not NAMES.fits(actions) or not isinstance(reason, str):
+        raise UsageError("Write decide(action.id, approve=True), with any reason as a string.")
+    if not 0 < len(actions) <= (_MOST if edit is None else 1):
+        raise UsageError(f"Decide 1 to {_MOST:,} actions at a time, and edit only one.")
+    decisions = [
+        {
+            "type": "edit" if edit is not None else "approve" if approve else "reject",
+            "action_id": action,
+            "message": reason or None,
+            "edited_action": None if edit is None else {"args": edit},
+            "revision": seen.get(action) if isinstance(seen, Mapping) else seen,
+        }
+        for action in actions
+    ]
+    name = approver.id if isinstance(approver, Principal) else approver
+    return read_decisions({"decisions": decisions, "approver": name})

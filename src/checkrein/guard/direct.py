@@ -22,7 +22,7 @@ from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import configured, outside_graph
 from checkrein.state import calls, journal
 from checkrein.state.budget import RESUMABLE, Stop, Stopped
-from checkrein.state.calls import RUNNABLE, CallRow
+from checkrein.state.calls import RUNNABLE, UNDO, CallRow
 from checkrein.state.database import Database
 from checkrein.state.halts import check_halt
 from checkrein.state.history import GIVEN, History
@@ -58,20 +58,29 @@ def asking(given: Sequence[Call], name: str) -> AIMessage:
     return AIMessage("", tool_calls=asked, id=f"{name}:given")
 
 
-def the_call(database: Database, task: str) -> Call:
+def the_calls(database: Database, task: str) -> list[Call]:
+    """Return the task's one call, or the several of an undo."""
     start = journal.find(database, task, "start")
     assert start
-    return Call(digest([task, 1])[:9], start.raw["call"]["tool"], start.raw["call"]["args"], "S1")
+    return [
+        Call(digest([task, number])[:9], each["tool"], each["args"], f"S{number}")
+        for number, each in enumerate(start.raw["call"].get("calls", [start.raw["call"]]), 1)
+    ]
+
+
+def the_request(database: Database, task: str, opening: str) -> HumanMessage:
+    start = journal.find(database, task, "start")
+    assert start
+    return call_request(start.raw["call"], opening)
 
 
 def call_messages(database: Database, task: str, opening: str) -> list[BaseMessage]:
-    """Return a task that is one call as messages: the request, the call and its newest result."""
-    call = the_call(database, task)
-    results = [
-        ToolMessage(**r.raw["message"]["data"]) for r in journal.of_kind(database, task, "call")
-    ]
-    request = call_request({"tool": call.tool, "args": call.args}, opening)
-    return [request, asking([call], task[:12]), *results[-1:]]
+    """Return a task with no model as messages: the request, its calls and their newest results."""
+    recorded = journal.of_kind(database, task, "call")
+    results = [ToolMessage(**each.raw["message"]["data"]) for each in recorded]
+    newest = {each.tool_call_id: each for each in results}.values()
+    given = the_calls(database, task)
+    return [the_request(database, task, opening), asking(given, task[:12]), *newest]
 
 
 async def run_call(context: CallContext) -> None:
@@ -84,7 +93,9 @@ async def run_call(context: CallContext) -> None:
             async with _outside_graph(context, lambda: {"messages": []}) as seeing:
                 finished = await Execution(seeing, _STEP, NoConversation()).run(now.verdicts)
             if not (stopped := first_stop(finished)):
-                stop, ending = await store.run(direct_ending, store.database, finished[0].message)
+                failed = (each.message for each in finished if each.message.status == "error")
+                last = next(failed, finished[-1].message)
+                stop, ending = await store.run(direct_ending, store.database, last)
                 await store.run(store.stop, Ended(_STEP, stop, ending))
                 return
         if stopped is None or stopped.stop == Stop.awaiting_approval:
@@ -101,17 +112,20 @@ async def _judged(context: CallContext) -> Sequence[Verdict]:
     store = context.store
     if held := await store.run(read_held, store.database, store.id):
         return held.verdicts
-    call = await store.run(the_call, store.database, store.id)
-    context.handle.emit(CallEvent(_STEP, call.id, call.tool, call.args))
-    call, history = replace(call, over_budget=context.budget.calls < 1), History()
-    history.extend([asking([call], store.id[:12])])
-    store.redact.learn(call.args)
+    given, history = await store.run(the_calls, store.database, store.id), History()
+    for call in given:
+        context.handle.emit(CallEvent(_STEP, call.id, call.tool, call.args))
+        store.redact.learn(call.args)
+    given = [replace(each, over_budget=context.budget.calls < len(given)) for each in given]
+    history.extend([asking(given, store.id[:12])])
     offered = context.config.toolbox.permitted(context.principal)
-    verdicts = await judge(context, [call], _STEP, offered, history)
+    if store.task.opening.startswith(UNDO):
+        offered = [name for name, each in context.contracts.items() if each.is_undo]
+    verdicts = await judge(context, given, _STEP, offered, history)
 
     def keep() -> None:
         with store.event():
-            store.meter.take_calls(1)
+            store.meter.take_calls(len(given))
             store.append(Held(_STEP, verdicts).draft())
 
     await store.run(keep)

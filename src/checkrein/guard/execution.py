@@ -24,6 +24,7 @@ from checkrein.guard.gates import LATER, check_in_turn
 from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
 from checkrein.guard.order import SKIPPED, Upset, upset_by, waits_for_model
 from checkrein.guard.results import recorded_result, shape
+from checkrein.guard.undoing import for_action
 from checkrein.guard.verdicts import Refused, Verdict, still_waiting, unknown
 from checkrein.guard.waiting import begin_wait
 from checkrein.guard.writes import NeedsApproval, Overtaken, await_rival
@@ -292,7 +293,7 @@ class Execution:
                 raise unknown(row)
             case "shadowed" if context.config.writes != "shadow":
                 raise ToolError("rejected", "This was recorded in shadow mode, and is never run.")
-            case "not_done" | "rejected" | "expired" | "withdrawn":
+            case "not_done" | "rejected" | "expired" | "withdrawn" | "undone":
                 outcome.served_by = context.contracts.get(row.tool) if row.later else None
                 raise row.failure
             case "done" if row.later in ("result", "question") and not is_duplicate:
@@ -322,6 +323,8 @@ class Execution:
             await check_in_turn(contract, values, context, verdict.gates)
         elif self._after_write:
             await check_rule(contract, values, context)
+        if contract.is_undo:
+            contract = for_action(contract, context.store.database)
         return Job(verdict, self.step, contract, values, context, outcome)
 
     async def _read(self, job: Job, row: CallRow | None) -> Outcome:

@@ -1,11 +1,11 @@
 """The gates that a call passes before it may run. Their order is the guarantee.
 
-parse → offered → schema → rules → authorise → budget → approve
+parse → offered → schema → rules → authorise → budget → limits → approve
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from checkrein.errors import ToolError
@@ -13,6 +13,7 @@ from checkrein.guard.context import CallContext
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import authorise, check_rule, holds, validate
 from checkrein.guard.order import SKIPPED, may_have_written, waits_for_model
+from checkrein.guard.policies import Needs, Planned, check_limits, needs_of, read_facts
 from checkrein.guard.risks import injection_risk, outside_source, unknown_before, unseen_before
 from checkrein.guard.verdicts import (
     Awaiting,
@@ -69,6 +70,16 @@ async def judge(
     return [await gates.judge(call, stored.get(call.request)) for call in asked]
 
 
+@dataclass(frozen=True)
+class _Past:
+    """What the stored calls say about a write."""
+
+    needs: Needs
+    same: CallRow | None = None  # its own row, or that of the write that it repeats
+    doubt: str | None = None
+    facts: Facts = field(default_factory=Facts)
+
+
 class Gates:
     """Judges the calls of one reply, in order."""
 
@@ -85,6 +96,7 @@ class Gates:
         # What the task's progress will be if the calls so far succeed.
         before = history.task
         self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
+        self._taken = Planned()
         self._attempts_left = context.store.meter.left("attempts")
         self._after_write = self._after_refusal = False
 
@@ -195,61 +207,75 @@ class Gates:
             return ready
         if self._context.config.unattended:
             return _unattended(ready, risk)
-        return awaiting(ready, explained([risk], values))
+        return awaiting(ready, explained([risk], values.shown))
 
     async def _plan_write(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """Name the action that a write stands for, and say whether a person must approve it."""
         context, key = self._context, values.fingerprint
         # Never from the call id, which providers reuse and a replayed reply may change.
         own = digest([context.store.id, self._step, ready.call.source, key])
-        first = None if contract.repeatable else self._planned.written.get(key)
         intent = Intent(
             action=own,
             mode=context.config.writes,
             shown=values.shown,
             contract=contract.hash,
-            again=bool(first),
+            again=not contract.repeatable and key in self._planned.written,
         )
-        ready, reason = replace(ready, intent=intent), None
-        if context.config.writes == "shadow":
-            self._planned.note_write(key, own)
+        try:
+            needs = await needs_of(contract, values, context)
+            ready = replace(ready, intent=(intent := replace(intent, once=needs.once)))
+            past = await context.store.run(self._look_back, ready, contract, values, needs)
+            if past.same:
+                return self._as_duplicate(ready, intent, past.same)
+            return await self._plan_new(replace(ready, facts=past.facts), contract, values, past)
+        except ToolError as error:
+            return refused(replace(ready, intent=None), error, approve=error.code)
+
+    def _as_duplicate(self, ready: Ready, intent: Intent, same: CallRow) -> Verdict:
+        if same.id == intent.action:
+            self._planned.note_write(same.fingerprint, same.id)
             return ready
-        earlier, doubt, facts = await context.store.run(self._look_back, ready, contract, values)
-        if earlier:
-            is_queued = earlier.status in ("pending", "approved")
-            joined = earlier.id == own or (self._joins and is_queued)
-            if not joined and earlier.status in ("pending", "approved", "waiting", "paused"):
-                told = f"The same was asked before. {still_waiting(earlier).detail}"
-                return refused(
-                    replace(ready, intent=None), ToolError("pending", told), approve="pending"
-                )
-            action = earlier.id
-        else:
-            ready = replace(ready, facts={} if first else facts)
+        is_joined = self._joins and same.status in ("pending", "approved")
+        if not is_joined and same.status in ("pending", "approved", "waiting", "paused"):
+            raise ToolError("pending", f"The same was asked before. {still_waiting(same).detail}")
+        return replace(ready, intent=replace(intent, action=same.id, repeat=True))
+
+    async def _plan_new(
+        self, ready: Ready, contract: Contract, values: Values, past: _Past
+    ) -> Verdict:
+        context, key, intent = self._context, values.fingerprint, ready.intent
+        assert intent
+        reason, is_real = None, context.config.writes != "shadow"
+        if is_real:
             ready, planted = await injection_risk(ready, contract, values, context, self._history)
-            warnings = [planted] if first else [planted, doubt, facts.get("unseen")]
-            risk = " ".join(filter(None, warnings))
-            if risk and context.config.unattended:
+            blind = [] if intent.again else [past.doubt, past.facts.get("unseen")]
+            if (risk := " ".join(filter(None, [planted, *blind]))) and context.config.unattended:
                 return _unattended(replace(ready, intent=None), risk)
             reason = await why_ask(contract, values, context, risk)
-            action = own if reason else first or own
-        if action != own:
-            return replace(ready, intent=replace(intent, action=action, repeat=True))
-        self._planned.note_write(key, own)
-        if reason and first and key in self._history.task.written:
+        if intent.again and is_real and (past.needs.once or not reason):
+            first = self._planned.written[key]
+            return replace(ready, intent=replace(intent, action=first, repeat=True), facts={})
+        try:
+            over = check_limits(contract, past.needs, past.facts, self._taken)
+        except ToolError as error:
+            gates = {name: said for name, said in ready.gates.items() if name != "approve"}
+            return refused(replace(ready, intent=None, gates=gates), error, limits=error.code)
+        self._planned.note_write(key, intent.action)
+        self._taken.add(past.needs)
+        if over and is_real:
+            reason = " ".join(filter(None, [*over.values(), reason or explained([], values.shown)]))
+            ready = replace(ready, facts=ready.facts | {"over": [*over]})
+        if reason and intent.again and key in self._history.task.written:
             reason += " An identical write was already done in this task."
-        elif reason and first:
+        elif reason and intent.again:
             reason += " An identical write comes before it in the same reply."
         return awaiting(ready, reason) if reason else ready
 
-    def _look_back(
-        self, ready: Ready, contract: Contract, values: Values
-    ) -> tuple[CallRow | None, str | None, Facts]:
-        """Return this write's own row or its duplicate, or else what earlier writes say of it."""
+    def _look_back(self, ready: Ready, contract: Contract, values: Values, needs: Needs) -> _Past:
         assert ready.intent
         context, database = self._context, self._context.store.database
-        new = context.new_row(ready, self._step)
-        rows = calls.alike(database, new)
+        new, facts = context.new_row(ready, self._step), Facts()
+        rows = [] if context.config.writes == "shadow" else calls.alike(database, new)
         if any(row.overdue for row in rows):
             with context.store.event():
                 rows = calls.expire(database, calls.alike(database, new))
@@ -261,16 +287,19 @@ class Gates:
             unheard=self._history.unheard.get(new.fingerprint),
             overtaking=calls.overtaking(database, new, rows),
         )
-        if same := next((r for r in rows if r.id == new.id), None) or find_duplicate(
-            proposal, rows
-        ):
+        stored = next((row for row in rows if row.id == new.id), None)
+        if same := stored or find_duplicate(proposal, rows):
             if context.view:
                 context.view.repeated.add(same.id)
-            return same, None, {}
-        unseen = unseen_before(new, contract, context)
-        facts = context.config.backend.facts(ready.call, {"unseen": unseen} if unseen else {})
+            return _Past(needs, same)
+        if unseen := unseen_before(new, contract, context):
+            facts["unseen"] = unseen
+        facts = context.config.backend.facts(
+            ready.call, facts | read_facts(database, needs, new.id)
+        )
         # The program knows what it does when it makes a call itself.
-        return None, None if context.root.task.host == "call" else unknown_before(new, rows), facts
+        doubt = None if context.root.task.host == "call" else unknown_before(new, rows)
+        return _Past(needs, None, doubt, facts)
 
 
 def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:
@@ -290,17 +319,17 @@ async def why_ask(
 ) -> str | None:
     """Return why a person must approve a write, or None if nobody must."""
     reasons = []
-    if context.config.writes == "ask":
+    if context.config.writes == "ask" and not contract.is_undo:
         reasons.append("Every write needs approval.")
     elif await holds(contract.approval, contract, values, context, safe=True):
         reasons.append(f"{contract.name} demands approval for these arguments.")
     reasons += [risk] if risk else []
-    return explained(reasons, values) if reasons else None
+    return explained(reasons, values.shown) if reasons else None
 
 
-def explained(reasons: list[str], values: Values) -> str:
+def explained(reasons: list[str], shown: dict[str, Any]) -> str:
     """Join the reasons for an approver, with a warning of what they cannot see."""
-    if hidden := hidden_in(values.shown):
+    if hidden := hidden_in(shown):
         reasons = [*reasons, f"The arguments hold invisible characters: {' '.join(hidden[:10])}."]
     return " ".join(reasons)
 

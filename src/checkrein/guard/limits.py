@@ -1,28 +1,30 @@
 """Protects what is downstream: concurrency, rates and circuit breakers.
 
-Rates and breakers live in the storage, so they hold across processes. Concurrency is counted
-in this process, because only here can a slot be held until its thread has really ended.
+Rates, breakers and a service's concurrency live in the storage, so they hold across processes.
+The concurrency of a task, a principal or the threads is counted in this process.
 """
 
 import asyncio
 import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import ClassVar
 
 from checkrein.errors import StorageError, ToolError
-from checkrein.runtime.concurrency import at_fork, wait_done
+from checkrein.runtime.concurrency import at_fork, spawn, wait_done
 from checkrein.runtime.timing import Deadline
 from checkrein.state import counters
 from checkrein.state.database import Database
+from checkrein.state.lease import Lease, living
 from checkrein.state.store import TaskStore
 from checkrein.tools.limits import Limit, Service
 
 _HELD = 10.0  # seconds for which a permit that is not yet stamped keeps its place
 _TICK = 0.002  # SQLite's clock counts whole milliseconds, so a stamp could be early by one
+_POLL = 0.02  # seconds between two looks at a service's queue
 POOL = "threads"
 
 
@@ -97,6 +99,57 @@ class Slot:
 enclosing: ContextVar[Slot | None] = ContextVar("checkrein_slot", default=None)  # a tool's own
 at_fork(after_in_child=Slot.taken.clear)
 at_fork(after_in_child=Slot.waiting.clear)
+
+
+class SharedPlace:
+    """One place under a service's concurrency, among all processes. They are served in order.
+
+    It is held by a lease of its own, and so is free soon after its process has died.
+    """
+
+    def __init__(self, store: TaskStore, service: Service | None) -> None:
+        self._store, self._most = store, service.concurrency if service else None
+        self._name, self._lease = f"service:{service and service.name}", Lease(store.database)
+        self._is_queued = False
+        outer = enclosing.get()
+        while outer and self._name not in outer._caps:
+            outer = outer._outer
+        if outer:  # a tool that waits for this one lends it its place
+            self._most = None
+
+    async def take(self, patience: float) -> None:
+        """Whatever comes of it, `leave` must follow."""
+        fewest, give_up = math.inf, self._store.deadline
+        while self._most and (ahead := await self._store.run(self._ahead)) >= self._most:
+            if ahead < fewest:
+                fewest, give_up = ahead, self._store.deadline.within(2 * patience)
+            if give_up.left() <= 0:
+                raise ToolError("unavailable", "Earlier calls are still using the service.")
+            await asyncio.sleep(_POLL)
+
+    def _ahead(self) -> int:
+        database, own = self._store.database, self._lease.holder
+        with counters.locked(database, self._name) as queue:
+            for dead in queue.items.keys() - living(database, [*queue.items]):
+                queue.remove(dead)
+            if not self._is_queued:
+                self._lease.take()
+                self._is_queued = True
+            if own not in queue.items:
+                queue.put(own, 1 + max((each.amount for each in queue.items.values()), default=0))
+        return sum(each.amount < queue.amount(own) for each in queue.items.values())
+
+    def leave(self) -> None:
+        """The next one who looks removes it from the queue."""
+        if self._is_queued:
+            self._lease.release()
+
+    def leave_soon(self, then: Callable[[], object]) -> None:
+        """Leave without blocking the caller, which may be an event loop."""
+        if self._is_queued:
+            spawn(self.leave).add_done_callback(lambda _: then())
+        else:
+            then()
 
 
 class RatePermit:

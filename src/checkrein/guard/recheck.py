@@ -7,10 +7,11 @@ that is no longer allowed is refused. One that only needs a new look goes to the
 from dataclasses import replace
 
 from checkrein.errors import ToolError
-from checkrein.guard.approval import approver_problem, ask_again
+from checkrein.guard.approval import ask_again
 from checkrein.guard.context import CallContext, Job
 from checkrein.guard.gates import explained, nobody_there, why_ask
 from checkrein.guard.hooks import authorise, check_rule, validate
+from checkrein.guard.rulings import approver_problem
 from checkrein.guard.verdicts import Verdict, awaiting
 from checkrein.guard.writes import NeedsApproval, Overtaken
 from checkrein.state.calls import CallRow
@@ -53,16 +54,18 @@ async def check_again(job: Job, row: CallRow, *, resumed: bool, after_write: boo
         await authorise(contract, job.values, context)  # nobody is asked about what is refused
         now = replace(intent, shown=job.values.shown, contract=contract.hash, repeat=False)
         verdict = replace(job.verdict, intent=now, fingerprint=job.values.fingerprint)
-        asked = awaiting(verdict, explained([reason], job.values) if reason == why else reason)
+        asked = awaiting(
+            verdict, explained([reason], job.values.shown) if reason == why else reason
+        )
         raise Overtaken(await ask_again(context, row, asked, why))
 
 
 async def send_to_inbox(job: Job, needed: NeedsApproval) -> CallRow:
     """Ask a person about a write that its claim has held back, or refuse it if nobody is there."""
-    if job.context.config.unattended:
+    if job.context.config.unattended and "unseen" in needed.facts:
         raise nobody_there(needed.reason)
     verdict = replace(job.verdict, facts=job.verdict.facts | needed.facts)
-    asked = awaiting(verdict, explained([needed.reason], job.values))
+    asked = awaiting(verdict, explained([needed.reason], job.values.shown))
     return await ask_again(job.context, needed.row, asked, "It needs a person's decision by now.")
 
 
@@ -86,6 +89,8 @@ def _what_changed(job: Job, row: CallRow) -> str | None:
         return (
             f"{contract.name} has changed since this was {'approved' if row.asked else 'checked'}."
         )
+    if row.asked and contract.quorum > max(len(row.votes), 1):
+        return f"{contract.name} now needs {contract.quorum} approvers."
     if row.asked and _needs_other_approver(contract, row):
         return f"{contract.name} now needs a second person with another role."
     return None

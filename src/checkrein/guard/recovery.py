@@ -9,6 +9,7 @@ from typing import Any
 
 from checkrein.errors import ThreadBusy
 from checkrein.guard import holding
+from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import check_deps
 from checkrein.guard.hooks import awaited_hook
 from checkrein.guard.ownership import relation
@@ -48,13 +49,7 @@ async def recover(
     # By then, the lease of any process that is dead now has lapsed.
     give_up = time.monotonic() + lease.SECONDS + 2 * holding.POLL
 
-    async def deps_of(principal: Principal) -> Any:
-        if not deps_for:
-            return config.deps
-        deadline = Deadline.after(config.budget.seconds)
-        if made := await awaited_hook(partial(deps_for, principal), deadline, loop):
-            return made.result()
-        raise TimeoutError("deps_for gave nothing within the agent's budget of seconds.")
+    deps_of = partial(made_deps, config, deps_for, loop)
 
     async def one(task: TaskInfo) -> list[Result[Any]]:
         try:
@@ -74,3 +69,17 @@ async def recover(
         return []
 
     return [result for some in await asyncio.gather(*map(one, found)) for result in some]
+
+
+async def made_deps(
+    config: GuardConfig,
+    deps_for: DepsFor | None,
+    loop: asyncio.AbstractEventLoop | None,
+    principal: Principal,
+) -> Any:
+    if not deps_for:
+        return config.deps
+    deadline = Deadline.after(config.budget.seconds)
+    if made := await awaited_hook(partial(deps_for, principal), deadline, loop):
+        return made.result()
+    raise TimeoutError("deps_for gave nothing within the agent's budget of seconds.")

@@ -49,6 +49,22 @@ class ResumeOptions(CommonOptions, total=False):
     results: Mapping[str, Any]
 
 
+class DecideOptions(TypedDict, total=False):
+    approver: str | Principal | None
+    reason: str
+    edit: Mapping[str, Any] | None
+    revision: int | Mapping[str, int] | None
+    deps: Any
+    deps_for: Callable[[Principal], Any] | None
+    config: RunnableConfig | None
+
+
+class QuotaScope(TypedDict, total=False):
+    thread_id: str
+    task_id: str
+    args: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class RunRequest:
     """Who is asking, in which thread, and with what. None of it is stored."""

@@ -35,7 +35,11 @@ async def injection_risk(
     has_urls = is_plain_read and bool(urls_in(values))
     # A sub-agent's own calls are judged, and the program's tools send nothing anywhere.
     stays_inside = contract.sub_agent or contract.name in toolbox.control
-    if stays_inside or (is_plain_read and not has_urls and not origins.sensitive):
+    if (
+        stays_inside
+        or contract.is_undo
+        or (is_plain_read and not has_urls and not origins.sensitive)
+    ):
         return ready, None
     if not (source := outside_source(history, toolbox) or await store.run(store.read_outside)):
         return ready, None

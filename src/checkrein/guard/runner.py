@@ -1,19 +1,18 @@
-"""Starts, decides, resumes and recovers tasks. `Guard` and `Agent` are thin faces on it.
+"""Starts, resumes and recovers tasks. `Guard` and `Agent` are thin faces on it.
 
 It runs a task that is one call itself. A conversation is handed to `Conversations`, which only an
 agent has.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from langchain_core.messages import BaseMessage
 
-from checkrein.errors import NotApprover, NotOwner, ThreadBusy, UsageError
-from checkrein.guard import approval, direct, holding
+from checkrein.errors import UsageError
+from checkrein.guard import direct, holding, rulings
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
 from checkrein.guard.decisions import Decisions
@@ -23,10 +22,8 @@ from checkrein.guard.request import REQUEST, RunHandle, RunRequest
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.result import Result, load_result
 from checkrein.state import calls, journal, tasks
-from checkrein.state.actions import Action, as_action, is_action
 from checkrein.state.budget import WAITING, Stop
 from checkrein.state.calls import CallRow
-from checkrein.state.principal import tenant_key
 from checkrein.state.records import GAVE_UP, Ended, Ending, Resumed, Started, TaskOverrides
 from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner, lock_thread, no_thread
@@ -72,22 +69,28 @@ class Runner:
         self, request: RunRequest, handle: RunHandle, call: Mapping[str, Any], name: str
     ) -> Result[Any]:
         """Run a task that is one call. `name` is what it is known by in its thread."""
+        async with holding.holding(self.config, request, handle, create=True):
+            if task := await self.seen_before(request, handle, direct.call_request(call, name)):
+                return await self.redeliver(task, request, handle)
+            return await self.open_call(request, handle, call, name)
+
+    async def open_call(
+        self, request: RunRequest, handle: RunHandle, call: Mapping[str, Any], name: str
+    ) -> Result[Any]:
+        """Do as `call` does, in a thread that the run holds."""
         config, message = self.config, direct.call_request(call, name)
         overrides, redact = TaskOverrides(budget=request.budget), config.redactor()
-        redact.learn(call["args"])
+        redact.learn([call["args"], call.get("calls")])
         whose: Any = {"principal": request.principal, "agent": config.name, "overrides": overrides}
         thread, has_deps = request.thread_id, request.deps is not None
         new = NewTask(thread=thread, opening=name, host="call", has_deps=has_deps, **whose)
         started = Started(
             0, thread=thread, request=message, pinned=config.snapshot, call={**call}, **whose
         )
-        async with holding.holding(config, request, handle, create=True):
-            if task := await self.seen_before(request, handle, message):
-                return await self.redeliver(task, request, handle)
-            opening = partial(open_task, redact=redact, is_message=False)
-            context, _ = await self._run(opening, config, request, handle, new, started)
-            handle.work_on(context.store, began=True)
-            return await self.finish(await self._run_call(context), handle)
+        opening = partial(open_task, redact=redact, is_message=False)
+        context, _ = await self._run(opening, config, request, handle, new, started)
+        handle.work_on(context.store, began=True)
+        return await self.finish(await self._run_call(context), handle)
 
     async def seen_before(
         self, request: RunRequest, handle: RunHandle, message: BaseMessage
@@ -112,7 +115,7 @@ class Runner:
         """Go on with the task of a request that came again. Only `resume` undoes a user's Stop."""
         is_stopped = task.stop == Stop.cancelled and task.ending["detail"] != GAVE_UP
         goes_on = not is_stopped and (task.latest or task.due)
-        return await self._go_on(request, handle, [task] if goes_on else [], task.id)
+        return await self.go_on(request, handle, [task] if goes_on else [], task.id)
 
     async def _run_call(self, context: CallContext) -> Reached:
         store, handle = context.store, context.handle
@@ -137,13 +140,13 @@ class Runner:
             if not (latest := next((task for task in found if task.latest), None)):
                 raise no_thread(request.thread_id)
             due = await self._run(lambda: [t for t in found if t != latest and self._is_resumed(t)])
-            return await self._go_on(request, handle, [latest, *due], latest.id)
+            return await self.go_on(request, handle, [latest, *due], latest.id)
 
     async def resume_task(self, task: str, request: RunRequest, handle: RunHandle) -> Result[Any]:
         """Go on with one task, whether or not it still waits."""
         async with holding.holding(self.config, request, handle):
             found = await self._run(stored_task, self.config, task)
-            return await self._go_on(request, handle, [replace(found, due=True)], task)
+            return await self.go_on(request, handle, [replace(found, due=True)], task)
 
     async def resume_with(
         self, request: RunRequest, handle: RunHandle, given: Decisions
@@ -152,9 +155,9 @@ class Runner:
         handle.commit()
         async with holding.holding(self.config, request, handle):
             rows = await self._run(calls.of_thread, self.config.database, request.thread_id)
-            pairs = approval.match_decisions(rows, given)
-            contexts = await self._contexts(request, handle, [row for row, _ in pairs])
-            decided = {row.id for row, _ in pairs}
+            pairs = rulings.match_decisions(rows, given)
+            contexts = await self.contexts(request, handle, [row for row, _ in pairs])
+            decided = {row.id for row, each in pairs if rulings.is_decisive(row, each)}
             undecided = {r.task for r in rows if r.status == "pending" and r.id not in decided}
             going = [
                 task
@@ -164,14 +167,16 @@ class Runner:
             ]
             going = await self._run(lambda: [*filter(self._can_go_on, going)])
             stays = contexts.keys() - {task.id for task in going}
-            rulings = [
-                await approval.check_decision(
+            ruled = [
+                await rulings.check_decision(
                     contexts[row.task], row, each, given.approver, detached=row.task in stays
                 )
                 for row, each in pairs
             ]
-            change = partial(approval.store_rulings, rulings)
-            return await self._go_on(request, handle, going, pairs[0][0].task, change)
+            change = partial(rulings.store_rulings, ruled)
+            result = await self.go_on(request, handle, going, pairs[0][0].task, change)
+            await rulings.notify_of_edits(ruled)
+            return result
 
     async def deliver(
         self, request: RunRequest, handle: RunHandle, results: Mapping[str, Any]
@@ -186,9 +191,9 @@ class Runner:
             found = [await self._run(stored_task, config, name) for name in names]
             going = [task for task in found if task.stop != Stop.cancelled and (fresh or task.due)]
             change = partial(deliver, database, fresh) if fresh else None
-            return await self._go_on(request, handle, going, found[0].id, change)
+            return await self.go_on(request, handle, going, found[0].id, change)
 
-    async def _go_on(
+    async def go_on(
         self,
         request: RunRequest,
         handle: RunHandle,
@@ -276,7 +281,7 @@ class Runner:
         thread: Any = {"configurable": {"thread_id": task.thread_id}}
         return task.host == "agent" or bool(self.config.database.saver.get_tuple(thread))
 
-    async def _contexts(
+    async def contexts(
         self, request: RunRequest, handle: RunHandle, rows: Sequence[CallRow]
     ) -> dict[str, CallContext]:
         def open_all() -> dict[str, CallContext]:
@@ -311,79 +316,32 @@ class Runner:
             messages = [*messages, *direct.call_messages(database, task.id, task.opening)]
         return load_result(database, task, messages, conversations and conversations.output_type)
 
-    # Actions, apart from their conversations
-
-    async def decide(self, given: Decisions, request: RunRequest, handle: RunHandle) -> Action:
-        """Store one decision, and carry out what it sets free. The thread may be busy."""
-        row = await self.store_decision(given, request, handle)
-        return await self._after_decision(row, _for_requester(request, row), handle)
-
-    async def store_decision(
-        self, given: Decisions, request: RunRequest, handle: RunHandle
-    ) -> CallRow:
-        row = await self._run(self._action, given.decisions[0].action_id)
-        request, approver = _for_requester(request, row), request.approver
-        if approver and tenant_key(approver.tenant) != tenant_key(row.principal.tenant):
-            raise NotApprover(f"Action {row.id} is of another tenant, so nothing was changed.")
-        [(row, decision)] = approval.match_decisions([row], given)
-        [context] = (await self._contexts(request, handle, [row])).values()
-        ruling = await approval.check_decision(
-            context, row, decision, given.approver, detached=True
-        )
-
-        def store() -> None:
-            with context.store.event(durable=True):
-                approval.store_rulings([ruling])
-
-        await self._run(store)
-        return row
-
-    async def withdraw(
-        self, action: str, request: RunRequest, handle: RunHandle, reason: str
-    ) -> Action:
-        """End an action that has not started, for the user who asked for it."""
-        row = await self._run(self._action, action)
-        if row.principal.key != request.principal.key:
-            raise NotOwner(f"Action {action} was asked for by another principal.")
-        await self._run(approval.withdraw, self.config, row, reason)
-        return await self._after_decision(row, _for_requester(request, row), handle)
-
-    async def _after_decision(self, row: CallRow, request: RunRequest, handle: RunHandle) -> Action:
-        await self.carry_out(request, handle, row.reply)
-        task = await self._run(stored_task, self.config, row.task)
-        if task.host == "call" and task.due and (request.deps is not None or not task.has_deps):
-            with suppress(ThreadBusy):  # it is then left to `recover`
-                (ending := RunHandle(handle.loop)).leave_to_recover()
-                async with holding.leased(self.config, request, ending):
-                    task = await self._run(stored_task, self.config, row.task)
-                    await self._go_on(request, ending, [task] if task.due else [], task.id)
-        return as_action(await self._run(self._action, row.id))
-
-    def _action(self, action: str) -> CallRow:
-        row = calls.get(self.config.database, action) if isinstance(action, str) else None
-        if not row or not is_action(row):
-            raise UsageError(f"There is no action {str(action)[:64]!r} in this storage.")
-        return row
+    # Calls that need no model
 
     async def carry_out(
-        self, request: RunRequest, handle: RunHandle, reply: tuple[str, int] | None = None
+        self,
+        request: RunRequest,
+        handle: RunHandle,
+        reply: tuple[str, int] | None = None,
+        *,
+        task: str | None = None,
     ) -> bool:
-        """Run the thread's owed calls, or those of one reply. Return whether any got through."""
+        """Run the thread's owed calls, or those of one reply or task. Say if any got through."""
         database = self.config.database
         rows = await self._run(direct.open_rows, database, request.thread_id)
         ran = False
         for owed in await self._run(direct.owed_replies, database, rows) if rows else ():
-            if reply and owed[0].reply != reply:
+            if reply not in (None, owed[0].reply) or task not in (None, owed[0].task):
                 continue
-            own = _for_requester(request, owed[0])
-            [context] = (await self._contexts(own, handle, owed)).values()
-            task = context.store.task
-            lacks_deps = task.has_deps and request.deps is None
-            is_stopped = task.stop == Stop.cancelled and not any(row.decided for row in owed)
-            is_mine = bool(reply) or bool(await self._run(relation, self.config, task))
+            own = for_requester(request, owed[0])
+            [context] = (await self.contexts(own, handle, owed)).values()
+            asker = context.store.task
+            lacks_deps = asker.has_deps and request.deps is None
+            is_stopped = asker.stop == Stop.cancelled and not any(row.decided for row in owed)
+            is_mine = bool(reply) or bool(await self._run(relation, self.config, asker))
             if lacks_deps or is_stopped or not is_mine:
                 continue
-            ran |= await direct.carry_out(context, owed, self._state_for(task))
+            ran |= await direct.carry_out(context, owed, self._state_for(asker))
         return ran
 
     def _state_for(self, task: TaskInfo) -> Callable[[], Any] | None:
@@ -436,6 +394,6 @@ def _still_waits(task: TaskInfo) -> bool:
     return task.stop in WAITING and not task.due and bool(task.pending or task.waiting)
 
 
-def _for_requester(given: RunRequest, row: CallRow) -> RunRequest:
+def for_requester(given: RunRequest, row: CallRow) -> RunRequest:
     """Return the request under which an action runs: as the user who asked, in their thread."""
     return replace(given, principal=row.principal, thread_id=row.thread)

@@ -41,6 +41,7 @@ class Intent:
     repeat: bool = False  # the action is that of an earlier call, which this one duplicates
     again: bool = False  # the model asks for a write a second time, knowing of the first
     approver: str | None = None
+    once: str | None = None  # the business action that it is
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,19 +16,22 @@ from functools import partial
 from typing import Any
 
 from checkrein.errors import IN_DOUBT, RETRYABLE, StorageError, ToolError
-from checkrein.guard.attempt import Attempt, pause_for_retry, pay
+from checkrein.guard.attempt import Attempt, pause_for_retry
 from checkrein.guard.context import CallContext, Job
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import ask_hook, authorise
+from checkrein.guard.policies import Needs, check_limits, needs_of, read_facts
 from checkrein.guard.risks import unseen_before
 from checkrein.guard.verdicts import unknown
 from checkrein.guard.waiting import begin_wait
 from checkrein.runtime import shutdown
 from checkrein.runtime.concurrency import WIND_DOWN, on_thread, spawn, wait_done
 from checkrein.runtime.timing import Deadline
-from checkrein.state import calls
-from checkrein.state.budget import Stopped
+from checkrein.state import calls, quotas
+from checkrein.state.actions import status_of
+from checkrein.state.budget import Stopped, Usage
 from checkrein.state.calls import CallRow, Cause, State
+from checkrein.state.halts import check_halt
 from checkrein.state.lease import Lease, living
 from checkrein.state.schema import Facts
 from checkrein.state.store import TaskStore
@@ -103,11 +106,13 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
         before,
     )
 
+    needs = await needs_of(job.contract, job.values, job.context)
+
     def begin() -> None:
         nonlocal claimed
         with ExitStack() as unless_claimed:
             unless_claimed.callback(shutdown.begin_write(store.database, job.contract.timeout))
-            claimed = claim(job, before, partial(_admit, job))
+            claimed = claim(job, before, needs, partial(_admit, job, needs))
             unless_claimed.callback(calls.lock_attempt(store.database, claimed))
             running.push(unless_claimed.pop_all())
 
@@ -126,16 +131,28 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
     return after, ending if isinstance(ending, ToolError | Later) else None
 
 
-def _admit(job: Job, row: CallRow) -> None:
+def _admit(job: Job, needs: Needs, row: CallRow) -> None:
     """Check what only the claim's transaction can know for certain, and pay for the attempt."""
-    is_first = not (row.asked or row.claims or (job.verdict.intent and job.verdict.intent.repeat))
-    if is_first and (unseen := unseen_before(row, job.contract, job.context)):
+    database, intent = job.context.store.database, job.verdict.intent
+    check_halt(database, job.contract.name)
+    if row.status != "unknown":  # or else it has been counted, and may have happened
+        if needs.once:
+            database.serialise(needs.once)
+        quotas.lock(database, needs.shares)
+        facts = read_facts(database, needs, row.id, begun=True)
+        waived = job.verdict.facts.get("over", []) if row.asked else []
+        if over := check_limits(job.contract, needs, facts, waived=waived):
+            raise NeedsApproval(row, " ".join(over.values()), facts | {"over": [*waived, *over]})
+        if row.undoes and (old := calls.get(database, row.undoes)) and old.status != "done":
+            raise ToolError("rejected", f"Action {old.id} is {status_of(old)} by now.")
+    is_unreviewed = intent and not (row.asked or row.claims or intent.repeat)
+    if is_unreviewed and (unseen := unseen_before(row, job.contract, job.context)):
         raise NeedsApproval(row, unseen, {"unseen": unseen})
-    pay(job)
+    job.context.store.meter.reserve(Usage(attempts=1))
 
 
-def claim(job: Job, before: CallRow, admit: Callable[[CallRow], None]) -> CallRow:
-    """Store that the write starts, if `admit` lets it. Nothing else starts one."""
+def claim(job: Job, before: CallRow, needs: Needs, admit: Callable[[CallRow], None]) -> CallRow:
+    """Store that the write starts and takes its `needs`, if `admit` lets it. Nothing else does."""
     context, store, intent = job.context, job.context.store, job.verdict.intent
     assert intent and context.lease
     new = replace(before, args=job.values.shown) if before.status is None else before
@@ -145,6 +162,9 @@ def claim(job: Job, before: CallRow, admit: Callable[[CallRow], None]) -> CallRo
         meant_again=intent.again and before.asked,
     )
     cause = Cause("It was started.", args=store.redact(new.args) if new.status is None else None)
+    changes: dict[str, Any] = {"holder": context.lease.holder, "settled_by": None}
+    if before.status != "unknown":
+        changes |= {"once": needs.once, "shares": needs.shares or ()}
     with store.event(durable=True):
         rows = calls.alike(store.database, new)
         stored = next((row for row in rows if row.id == new.id), None)
@@ -155,14 +175,7 @@ def claim(job: Job, before: CallRow, admit: Callable[[CallRow], None]) -> CallRo
         proposal = replace(proposal, overtaking=calls.overtaking(store.database, new, rows))
         if not (duplicate := None if before.claims else find_duplicate(proposal, rows)):
             admit(stored or new)
-            return calls.move(
-                store.database,
-                stored or new,
-                "started",
-                cause,
-                holder=context.lease.holder,
-                settled_by=None,
-            )
+            return calls.move(store.database, stored or new, "started", cause, **changes)
         if stored:
             why = f"It is the same write as action {duplicate.id}."
             calls.refuse(store.database, stored, "not_done", Cause(why), why)

@@ -24,6 +24,7 @@ from checkrein.guard.decisions import question, read_decisions
 from checkrein.guard.execution import Execution, Finished, NoConversation, first_stop
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held, read_held
+from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import Awaiting, Verdict, refused
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.integrations.replies import HostReply, messages_of
@@ -208,7 +209,7 @@ class _Step:
             elif not now.pending:
                 raise UsageError('Nothing was changed. Send {"results": {"<id>": <the result>}}.')
             else:
-                await approval.take_answer(self._context, now.rows, read_decisions(answer))
+                await take_answer(self._context, now.rows, read_decisions(answer))
         except UsageError as error:
             return str(error)
         return None

@@ -143,7 +143,11 @@ class Client:
         if turn := activity.current.get():
             turn.facts |= {"name": self.name, "provider": provider.name, "url": provider.endpoint}
         async with progress.closing:
-            relay = Relay(manager, request.internal) if (manager := listeners()) else None
+            relay = (
+                Relay(manager, request.internal or request.held)
+                if (manager := listeners())
+                else None
+            )
             if relay:
                 progress.closing.push_async_exit(relay.close)
             reply = await self._send(bound, messages, keywords, request, origin, relay)

@@ -22,6 +22,7 @@ class Request:
     tool_choice: str = "auto"  # or "required", "none", or a tool's name
     max_tokens: int | None = None  # what the budget allows, which may exceed the model's limit
     estimated_tokens: int = 0
+    held: bool = False  # its text must pass a check first, so it is not streamed
     internal: bool = False  # the reply is only for the program, so no chat client shows it
     attachments: Mapping[str, str] = field(default_factory=dict, repr=False)  # base64, by id
     reader: Callable[[AIMessage], Reading] | None = field(default=None, compare=False, repr=False)

@@ -115,7 +115,7 @@ class Model:
     ) -> Reply:
         store, retries = self.store, list[str]()
         request, reserved = await store.run(self._reserve, hold.request, hold.prompt)
-        emit, hold.sent = None if request.internal else self.emit, True
+        emit, hold.sent = None if request.internal or request.held else self.emit, True
 
         def on_text(text: str) -> None:
             hold.shown.append(text)

@@ -3,8 +3,10 @@
 import inspect
 import reprlib
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from checkrein.errors import UsageError
 
@@ -62,6 +64,13 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def _is_zone(name: Any) -> bool:
+    with suppress(ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+        return bool(ZoneInfo(name))
+    return False
+
+
+ZONE = Kind("a time zone such as 'Asia/Shanghai'", _is_zone)
 NONE = Kind("None", lambda value: value is None)
 TEXT = Kind("a string", lambda value: isinstance(value, str))
 FLAG = Kind("True or False", lambda value: isinstance(value, bool))

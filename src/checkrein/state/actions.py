@@ -1,6 +1,6 @@
 """Stored calls as users see them, and the lists that people work from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from checkrein.state import calls
 from checkrein.state.calls import OVERDUE, CallRow
 from checkrein.state.database import Database
 from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
+from checkrein.state.schema import Origin, Total
 
 Status = Literal[
     "pending",
@@ -23,8 +24,9 @@ Status = Literal[
     "expired",
     "withdrawn",
     "shadowed",
+    "undone",
 ]
-LEDGER: tuple[Status, ...] = ("started", "done", "not_done", "unknown", "shadowed")
+LEDGER: tuple[Status, ...] = ("started", "done", "not_done", "unknown", "shadowed", "undone")
 _SHOWN_AS: dict[Any, Status] = {"waiting": "started", "paused": "not_done", "retry": "not_done"}
 _IS_ABANDONED = """NOT EXISTS
     (SELECT 1 FROM rein_leases AS l WHERE l.holder = c.holder AND l.expires >= {now})"""
@@ -41,7 +43,7 @@ class Action:
         tool: The tool's name.
         args: The values that the tool gets, including defaults.
         status: `pending`, `approved`, `started`, `done`, `not_done`, `unknown`, `rejected`,
-            `expired`, `withdrawn` or `shadowed`.
+            `expired`, `withdrawn`, `shadowed` or `undone`.
         result: What the tool returned.
         thread_id: The thread's id.
         task_id: The id of the task that asked for it.
@@ -54,6 +56,12 @@ class Action:
         approvers: The roles that may decide it, if it needs a second person.
         decided: When a person last decided or settled it.
         updated: When its status last changed.
+        quorum: How many people must approve it.
+        votes: Who has approved it so far, if it needs a second person.
+        revision: It goes up when the action comes back to the inbox, as after an edit.
+        origins: For each of its targets, the `argument`, the `value`, and its `origin` or `None`.
+        quotas: For each of its quotas by name, what was `used` before it and the `most` allowed.
+        undoes: For an undo, the id of the action that it reverses.
         will_retry: Whether a write that is `not_done` is going to be tried again.
     """
 
@@ -77,6 +85,12 @@ class Action:
     decided: float | None = field(default=None, repr=False, compare=False)
     updated: float | None = field(default=None, repr=False, compare=False)
     will_retry: bool = field(default=False, repr=False, compare=False)
+    quorum: int = field(default=1, repr=False, compare=False)
+    votes: Sequence[str] = field(default=(), repr=False, compare=False)
+    revision: int = field(default=0, repr=False, compare=False)
+    origins: Sequence[Origin] = field(default=(), repr=False, compare=False)
+    quotas: Mapping[str, Total] = field(default_factory=dict, repr=False, compare=False)
+    undoes: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def unsettled(self) -> bool:
@@ -127,6 +141,12 @@ def as_action(row: CallRow) -> Action:
         row.task,
         reason="Its time ran out." if row.overdue else row.reason or row.remark,
         will_retry=row.status in ("retry", "paused") and not row.overdue,
+        quorum=row.quorum or 1,
+        votes=[name for _, name in row.votes],
+        revision=row.revision or 0,
+        origins=row.verdict.get("origins", ()) if row.verdict else (),
+        quotas=row.verdict.get("facts", {}).get("totals", {}) if row.verdict else {},
+        undoes=row.undoes,
         **{
             name: getattr(row, name) for name in (*same, "created", "decided", "updated", "expires")
         },

@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from checkrein.errors import Code, ToolError
-from checkrein.state import counters, lease
+from checkrein.state import counters, lease, quotas
 from checkrein.state.attachments import with_references
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database, marks
 from checkrein.state.journal import Draft, append
 from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
+from checkrein.state.quotas import Share
 from checkrein.state.schema import StoredCall
 
 State = Literal[
@@ -38,18 +39,20 @@ State = Literal[
     "expired",
     "withdrawn",
     "shadowed",
+    "undone",  # it was done, and another write has reversed it
 ]
 MOVES: dict[State | None, Collection[State]] = {
     None: ("pending", "approved", "started", "waiting", "paused", "not_done", "shadowed"),
-    "pending": ("approved", "rejected", "expired", "withdrawn"),
+    "pending": ("pending", "approved", "rejected", "expired", "withdrawn"),
     "approved": ("started", "pending", "not_done", "withdrawn", "shadowed"),
     "started": ("done", "not_done", "retry", "unknown", "waiting", "paused"),
     "waiting": ("done", "not_done", "retry", "unknown", "expired", "withdrawn"),
     "paused": ("retry", "not_done", "expired", "withdrawn"),
     "unknown": ("done", "not_done", "retry", "started"),
     "retry": ("started", "pending", "not_done", "done", "shadowed"),
-    # Only an operator who corrects a settlement, or an outcome that arrives late, leaves these.
-    "done": ("not_done", "retry"),
+    # Only an undo, a corrected settlement, or an outcome that arrives late leaves these.
+    "done": ("undone", "not_done", "retry"),
+    "undone": ["done"],
     "not_done": ("done", "retry"),
 }
 _READ_MOVES = ("done", "waiting", "paused")  # a read runs with no claim, so it is never `started`
@@ -58,6 +61,8 @@ _LATELY = 50  # earlier writes of one tool, with which a new one is compared
 
 RUNNABLE = ("approved", "retry")
 IN_DOUBT = ("started", "unknown", "waiting")  # of a write
+COUNTED = ("done", "undone", *IN_DOUBT)  # against its quotas
+UNDO = "undo:"  # starts the name of a tool that reverses the action in its argument `action`
 OPEN = ("pending", "paused", *RUNNABLE, *IN_DOUBT)
 _HOLDING_UP: dict[State, tuple[Stop, str]] = {  # the stop of a task that has such a call
     "pending": (Stop.awaiting_approval, "An action needs a person's decision."),
@@ -116,6 +121,12 @@ class CallRow:
     remark: str | None = None  # what the person who approved it gave as their reason
     approvers: Sequence[str] = ()  # the roles that may decide it
     approved_as: Sequence[Any] | None = None  # the key and roles of an authenticated approver
+    quorum: int | None = None  # how many of them must approve it, if more than one
+    votes: Sequence[Sequence[str]] = ()  # the key and name of each who has, as it now stands
+    editors: Sequence[str] = ()  # the keys of those who have chosen its values
+    revision: int | None = None  # how often it has come back to the inbox
+    once: str | None = None  # the business action that it is, under `once_per`
+    shares: Sequence[Share] = ()
     later: Literal["result", "question", "interrupt"] | None = None  # how it has waited
     note: Any = None  # what it has waited for
     lapsed: bool | None = None  # its wait ended because its time ran out
@@ -131,6 +142,10 @@ class CallRow:
     def is_owed(self) -> bool:
         """Whether it must be carried out, even if its task never goes on."""
         return self.status == "approved" or (self.status == "retry" and self.decided is not None)
+
+    @property
+    def undoes(self) -> str | None:
+        return self.args["action"] if self.tool.startswith(UNDO) else None
 
     @property
     def reply(self) -> tuple[str, int]:
@@ -154,6 +169,7 @@ _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
     *("remark", "later", "note", "lapsed", "answers", "result", "error", "occasion"),
+    *("quorum", "votes", "editors", "revision", "once", "shares"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (
@@ -291,23 +307,54 @@ def move(
         new = replace(new, claims=row.claims + 1, started=row.started or number)
     if "result" in changes:
         new = replace(new, result=with_references(database, row.thread, new.result))
-    new = _store(database, new, row.status is None, decision, expires_in)
+    new = _store(database, _count(database, row, new), row.status, decision, expires_in)
     if status != "started" and row.status is not None:
         _update_tasks(database, new)
-    if row.effect == "write" and (status in ("done", "unknown") or row.status == "done"):
-        counters.count_write(database)
+    if row.undoes and "done" in (row.status, status) and (reversed_ := get(database, row.undoes)):
+        _follow_undo(database, reversed_, new)
     return new
 
 
+def _count(database: Database, old: CallRow, new: CallRow) -> CallRow:
+    """Bring the counters up to date with a move. Return the row with the shares that it holds."""
+    if new.effect == "write" and (new.status in ("done", "unknown") or old.status == "done"):
+        counters.count_write(database)
+    if old.once and old.once != new.once:  # by an edit
+        counters.remove_item(database, old.once, old.id)
+    if new.once and new.status in ("pending", "approved", "started"):
+        counters.add_item(database, new.once, new.id)
+    if new.status in COUNTED and old.status not in COUNTED:
+        return replace(new, shares=quotas.take(database, new.shares)) if new.shares else new
+    if old.status in COUNTED and new.status not in COUNTED:
+        quotas.give_back(database, old.shares)
+    return new
+
+
+def _follow_undo(database: Database, row: CallRow, undo: CallRow) -> None:
+    status: State = "undone" if undo.status == "done" else "done"
+    why = f"It was reversed by action {undo.id}." if status == "undone" else None
+    if row.status in ("done", "undone") and row.status != status:
+        move(database, row, status, Cause(why or "Its undo did not take effect."), reason=why)
+
+
+def same_business(database: Database, once: str, action: str) -> list[CallRow | None]:
+    """Return the other actions that have been this business action. An erased one is None."""
+    others = [name for name in counters.read(database, once).items if name != action]
+    found = {row.id: row for row in named(database, others)}
+    return [*map(found.get, others)]
+
+
 def _store(
-    database: Database, row: CallRow, is_new: bool, decision: bool, expires_in: float | None
+    database: Database, row: CallRow, old: State | None, decision: bool, expires_in: float | None
 ) -> CallRow:
     body = {name: value for name in _BODY if (value := getattr(row, name)) not in (None, ())}
     values = {name: getattr(row, name) for name in _COLUMNS}
     values |= {"asked": int(row.asked), "body": json.dumps(body)}
     times = {"updated": "{now}", "expires": "{now} + CAST(? AS DOUBLE PRECISION)"}
     times |= {"decided": "{now}"} if decision else {}
-    if is_new:
+    if old == row.status:  # a vote or an edit buys no time
+        times["expires"] = f"coalesce(expires, {times['expires']})"
+    if old is None:
         values["tenant"], times["created"] = tenant_key(row.principal.tenant), "{now}"
         names, given = (
             ", ".join([*values, *times]),

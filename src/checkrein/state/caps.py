@@ -8,11 +8,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 from zoneinfo import ZoneInfo
 
 from checkrein.errors import UsageError
 from checkrein.runtime.digests import digest
+from checkrein.runtime.settings import Kind
 from checkrein.state import counters
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
@@ -22,8 +23,12 @@ from checkrein.state.principal import Principal, tenant_key
 T = TypeVar("T")
 
 _SETTLED = "settled"  # the item for requests that have ended; each other is named for a lease
-_CALENDAR = ("hour", "day", "month")
 _LONGEST = 10**9  # seconds of a period
+Period = Literal["hour", "day", "month"] | float
+PERIODS = Kind(
+    f'"hour", "day", "month" or a number of seconds from 1 to {_LONGEST:,}',
+    lambda v: v in ("hour", "day", "month") or (_is_number(v) and 1 <= v <= _LONGEST),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +52,7 @@ class SpendCap:
     cost: float | None = None
     tokens: int | None = None
     per: Literal["principal", "tenant"] = "principal"
-    period: Literal["hour", "day", "month"] | float = "day"
+    period: Period = "day"
 
     def __post_init__(self) -> None:
         if (self.cost is None) == (self.tokens is None):
@@ -56,12 +61,8 @@ class SpendCap:
             raise UsageError(f"SpendCap.{self.unit} is a number of 0 or more, not {limit!r}.")
         if self.per not in ("principal", "tenant"):
             raise UsageError(f'SpendCap.per is "principal" or "tenant", not {self.per!r}.')
-        period: Any = self.period
-        if period not in _CALENDAR and not (_is_number(period) and 1 <= period <= _LONGEST):
-            raise UsageError(
-                f'SpendCap.period is "hour", "day", "month" or a number of seconds from 1 to '
-                f"{_LONGEST:,}, not {period!r}."
-            )
+        if not PERIODS.fits(self.period):
+            raise UsageError(f"SpendCap.period is {PERIODS.wanted}, not {self.period!r}.")
 
     @property
     def unit(self) -> Literal["cost", "tokens"]:

@@ -1,4 +1,4 @@
-"""Amounts that all processes share: spend caps, rates and circuit breakers.
+"""Amounts that all processes share: quotas, spend caps, rates and circuit breakers.
 
 A counter is a set of named items. Each has an exact amount, and may expire by the database's clock.
 """
@@ -42,8 +42,7 @@ class Counter:
 
     def remove(self, item: str) -> None:
         self.items.pop(item, None)
-        query = "DELETE FROM rein_counters WHERE name = ? AND item = ?"
-        self.database.rows(query, (self.name, item))
+        remove_item(self.database, self.name, item)
 
 
 def read(database: Database, name: str, thread: str | None = None) -> Counter:
@@ -76,3 +75,13 @@ def count_write(database: Database) -> None:
         "DO UPDATE SET amount = CAST(CAST(rein_counters.amount AS BIGINT) + 1 AS TEXT)",
         (_WRITES,),
     )
+
+
+def add_item(database: Database, name: str, item: str) -> None:
+    """Use a counter as a set, and add to it for good."""
+    query = "INSERT INTO rein_counters VALUES (?, ?, NULL, '1', NULL) ON CONFLICT DO NOTHING"
+    database.rows(query, (name, item))
+
+
+def remove_item(database: Database, name: str, item: str) -> None:
+    database.rows("DELETE FROM rein_counters WHERE name = ? AND item = ?", (name, item))

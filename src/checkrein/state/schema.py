@@ -90,6 +90,7 @@ class Task(TypedDict):
     today: NotRequired[str]  # fixed when the task opens, since a provider's cache is bound to it
     unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
     asked: NotRequired[list[str]]  # the sub-agents' actions that a chat was shown at this pause
+    draft: NotRequired[dict[str, Any]]  # an answer that joins the messages once it has passed
     room: NotRequired[int]  # what is left of the window after a provider's overflow
 
 
@@ -124,10 +125,21 @@ class Origin(TypedDict):
     target: bool  # or else an address inside another argument
 
 
+class Total(TypedDict):
+    """A quota as it stood before one call. The amounts are decimals."""
+
+    used: str
+    most: str
+    resets: float | None
+
+
 class Facts(TypedDict, total=False):
     """What the gates have read from other calls' records. Replay gives them the same again."""
 
     unseen: str  # an earlier write that the model cannot know of, in words for an approver
+    totals: dict[str, Total]  # by the quota's name
+    over: list[str]  # the quotas that a person is asked to let it pass
+    first: Literal["pending", "in doubt", "done"]  # how the same business action stands
 
 
 class StoredCall(TypedDict):
@@ -155,6 +167,7 @@ class StoredCall(TypedDict):
     mode: NotRequired[str]  # the write mode under which it was judged
     ask: NotRequired[str]  # why a person must approve it, until one has decided
     approver: NotRequired[str]
+    once: NotRequired[str]
     stop: NotRequired[list[str]]  # the stop and its detail, when this call ends the task
 
 

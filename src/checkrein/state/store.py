@@ -14,7 +14,8 @@ from checkrein.state.database import Database
 from checkrein.state.journal import Draft, Listener
 from checkrein.state.lease import Lease
 from checkrein.state.meter import Meter
-from checkrein.state.records import Ended, Ending, Entry
+from checkrein.state.records import Ended, Ending, Entry, dump_update
+from checkrein.state.schema import Update
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import Thread, lock_thread
 
@@ -83,6 +84,11 @@ class TaskStore:
         draft = self.draft(entry, key)
         with self.event():
             self.append(draft)
+
+    def keep_update(self, step: int, update: Update) -> None:
+        """Store a change to the graph's state that no other record holds."""
+        with self.event():
+            self.append(Draft(step, "update", None, {"update": dump_update(update)}))
 
     def check_not_superseded(self) -> None:
         """Raise in the open transaction, if a newer task has replaced this one during this run.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.errors import NotOwner, StorageError, UsageError
+from checkrein.state import calls, counters
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
@@ -105,6 +106,9 @@ def change_pins(
 
 def erase_thread(database: Database, thread: str) -> None:
     """Delete a thread with all that belongs to it, in the open transaction."""
+    for row in calls.of_thread(database, thread):
+        if row.once and row.status != "done":  # only what has happened stays taken
+            counters.remove_item(database, row.once, row.id)
     delegated = "SELECT opening FROM rein_tasks WHERE thread = ? AND parent IS NOT NULL"
     for (address,) in [(thread,), *database.rows(delegated, (thread,))]:
         database.saver.delete_thread(address)

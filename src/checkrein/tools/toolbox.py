@@ -17,6 +17,7 @@ from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
 from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name, contract_of
 from checkrein.tools.declaration.lint import duplicate_warnings
+from checkrein.tools.declaration.undo import lifted, undoing
 from checkrein.tools.limits import Service
 from checkrein.tools.search.catalog import ToolIndex
 from checkrein.tools.values import dumps
@@ -34,6 +35,7 @@ class Toolbox:
         self._usable: list[Contract] = []
         for target in tools:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
+        self._add_undoing()
         self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in self.contracts.items()}
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
         self.outside = {c.name for c in self._with_fallbacks() if c.is_outside}
@@ -62,6 +64,7 @@ class Toolbox:
             )
             self._direct = set()
         self._check_services()
+        self._check_quotas()
         self._check_trusted_fields()
         for warning in duplicate_warnings([contract.spec for contract in self._usable]):
             warnings.warn(warning, stacklevel=4)
@@ -83,6 +86,23 @@ class Toolbox:
         self.contracts[name] = contract
         if contract.effect == "read" or writes != "off":
             self._usable.append(contract)
+
+    def _add_undoing(self) -> None:
+        """These tools are not usable, so only `undo` can call them."""
+        for contract in [*self.contracts.values()]:
+            below = contract.sub_agent.toolbox.contracts.values() if contract.sub_agent else ()
+            made = [lifted(each, contract.name) for each in below if each.is_undo]
+            made += [undoing(contract)] if contract.undo else []
+            self.contracts |= {each.name: each for each in made}
+
+    def _check_quotas(self) -> None:
+        totals: dict[str, object] = {}
+        for quota in (each for c in self.with_sub_agents.values() for each in c.quotas):
+            if totals.setdefault(quota.name, quota.total) != quota.total:
+                raise UsageError(
+                    f"The quota {quota.name!r} is declared in two ways that cannot share a total. "
+                    "Give its tools one and the same Quota, or give each its own name."
+                )
 
     def _with_fallbacks(self) -> list[Contract]:
         contracts = list(self.contracts.values())

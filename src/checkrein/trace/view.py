@@ -18,7 +18,7 @@ _DECIDED = {"approve": "approved", "edit": "edited", "reject": "rejected"}
 _ACTION_TONES: dict[str, Tone] = {
     **dict.fromkeys(("pending", "approved", "started", "unknown"), "wait"),
     "done": "ok",
-    "shadowed": "plain",
+    **dict.fromkeys(("shadowed", "undone"), "plain"),
 }
 _FLAGS = {
     "cached_seconds": "cached",

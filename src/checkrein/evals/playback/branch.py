@@ -90,7 +90,8 @@ class _Branch:
         """Whether the stop took effect, and nothing had removed its cause by then."""
         match stop := record.data["stop"]:
             case Stop.awaiting_approval:
-                decided = {old.data["action"] for old in self._beside(record, "approval")}
+                given = self._beside(record, "approval")
+                decided = {old.data["action"] for old in given if "stays" not in old.data}
                 decided -= {
                     c.data["action"] for c in self._beside(record, "call") if c.data["stop"] == stop
                 }

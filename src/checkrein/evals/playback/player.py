@@ -15,10 +15,11 @@ from checkrein.evals.playback.recording import Call, Leg, Task, load_recording
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.options import NewMessage
 from checkrein.graph.runner import GraphRunner
-from checkrein.guard import approval, verdicts, writes
+from checkrein.guard import deciding, rulings, verdicts, writes
 from checkrein.guard.context import Job
 from checkrein.guard.decisions import Decisions, read_decisions
 from checkrein.guard.origins import USER
+from checkrein.guard.policies import Needs, needs_of
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.verdicts import unknown
 from checkrein.models.request import Answered, ModelFailure
@@ -26,7 +27,7 @@ from checkrein.runtime.concurrency import run_sync
 from checkrein.state import calls, journal, tasks
 from checkrein.state.actions import as_wait
 from checkrein.state.budget import RESUMABLE, Stop, Stopped, Usage, exhausted
-from checkrein.state.calls import CallRow, Cause
+from checkrein.state.calls import UNDO, CallRow, Cause
 from checkrein.state.caps import SpendCap
 from checkrein.state.history import GIVEN
 from checkrein.state.origins import OriginIndex
@@ -111,6 +112,7 @@ class Player:
         self._recall_origins(task)
         name = secrets.token_hex(12)
         if task.call:
+            name = UNDO + name if "calls" in task.call else name
             return self._graph.runner.call(request, self._handle, task.call, name)
         if task.history:  # the host keeps the conversation, and sends all of it with each task
             self._graph.catch_up(THREAD, None)
@@ -186,14 +188,17 @@ class Player:
         runner = self._graph.runner
         if given and self._leg.decisions[0].withdrawn:
             [row] = calls.named(self.database, [given.decisions[0].action_id])
-            approval.withdraw(runner.config, row, given.decisions[0].message or "")
+            rulings.withdraw(runner.config, row, given.decisions[0].message or "")
         elif given:
-            await runner.store_decision(given, request, self._handle)
+            await deciding.store_decisions(runner, given, request, self._handle)
         if self._leg.calls:
-            await runner.carry_out(request, self._handle)
+            await runner.carry_out(request, self._handle, task=self._task)
 
     def facts(self, call: verdicts.Call, found: Facts) -> Facts:
-        return found | self._facts.get(call.source, {})
+        if (then := self._facts.get(call.source)) is None:
+            return found
+        totals = found.get("totals", {}) | then.get("totals", {})
+        return then | {"totals": totals} if totals else then
 
     async def ask(self, *_: Any) -> Answered:
         return await self.database.threads.run(self._reply)
@@ -204,7 +209,8 @@ class Player:
 
     async def write(self, job: Job, row: CallRow) -> Any:
         self._check_turn(job.context.root.id)
-        return await self.database.threads.run(self._write, job, row)
+        needs = await needs_of(job.contract, job.values, job.context)
+        return await self.database.threads.run(self._write, job, row, needs)
 
     async def reconcile(self, *_: Any) -> None:
         """Do nothing. What reconciling found is recorded in `open_writes`."""
@@ -230,7 +236,9 @@ class Player:
             for decision in made
             if decision.position < len(pending)
         ]
-        other = Principal(f"not {who.id}", who.tenant, [r for each in made for r in each.roles])
+        other = Principal(
+            f"not {who.id}, {self._leg.order}", who.tenant, [r for each in made for r in each.roles]
+        )
         request = replace(request, approver=who if any(d.withdrawn for d in made) else other)
         return read_decisions({"decisions": decisions}) if decisions else None, request
 
@@ -327,12 +335,14 @@ class Player:
                 calls.move(self.database, row, "pending", _AS_RECORDED, approvers=["anyone"])
                 raise Stopped(call.stop, call.message)
 
-    def _write(self, job: Job, row: CallRow) -> Any:
+    def _write(self, job: Job, row: CallRow, needs: Needs) -> Any:
         """Give a write's recorded result, and move its row as the real run did."""
         store, call = job.context.store, self._calls.get(job.call.source)
         if call and call.stop == Stop.halted and not call.attempts:  # it was never claimed
             return self._result(job)
-        claimed = writes.claim(job, row, lambda _: None)
+        if call and call.stop == Stop.awaiting_approval and not call.attempts:
+            raise writes.NeedsApproval(row, _AS_RECORDED.what, {})  # for what other threads did
+        claimed = writes.claim(job, row, needs, lambda _: None)
         try:
             result = self._result(job)
         except (ToolError, Stopped) as ended:

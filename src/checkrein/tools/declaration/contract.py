@@ -19,12 +19,15 @@ from checkrein.runtime.settings import (
     hook_of,
     instance_of,
 )
+from checkrein.state.actions import Action
+from checkrein.state.calls import UNDO
 from checkrein.state.principal import Principal, as_names
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.arguments.schemas import declares
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.hooks import is_mixed_up
 from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
+from checkrein.tools.declaration.quotas import Quota, argument_problem
 from checkrein.tools.limits import Service
 
 if TYPE_CHECKING:
@@ -35,6 +38,7 @@ Args = dict[str, Any]
 Judge = Callable[[Principal, Args], Any] | Callable[[Principal, Args, ToolContext], Any]
 Rule = Callable[[Args], Any] | Callable[[Args, ToolContext], Any]
 Reconcile = Callable[[str], Any] | Callable[[str, ToolContext], Any]
+Undo = Callable[[Action], Any] | Callable[[Action, ToolContext], Any]
 Version = Callable[[], object] | Callable[[ToolContext], object]
 
 
@@ -70,6 +74,10 @@ class Options(TypedDict, total=False):
     trust_refusals: bool
     repeatable: bool
     independent: bool
+    quotas: Collection[Quota]
+    once_per: Collection[str]
+    quorum: int
+    undo: Undo | None
 
 
 _ONLY_FOR = {
@@ -77,13 +85,14 @@ _ONLY_FOR = {
     "write": (
         *("approval", "approvers", "expires_in"),
         *("reconcile", "honours_key", "trust_refusals", "repeatable", "independent"),
+        *("quotas", "once_per", "undo"),
     ),
 }
 _HOOKS = {
     "rule": ("args",),
     **dict.fromkeys(("authorize", "approval", "vouch"), ("principal", "args")),
 }
-_NAME_LISTS = ("roles", "fields", "kept_fields", "sensitive", "approvers")
+_NAME_LISTS = ("roles", "fields", "kept_fields", "sensitive", "approvers", "once_per")
 _JUDGE = hook_of("principal", "args")
 _KINDS = {
     **dict.fromkeys(_NAME_LISTS, NAMES),
@@ -107,6 +116,12 @@ _KINDS = {
     "service": instance_of(Service) | NONE,
     "data_version": hook_of() | NONE,
     "reconcile": hook_of("key") | NONE,
+    "quotas": Kind(
+        "a list of Quota",
+        lambda v: isinstance(v, list | tuple) and all(isinstance(each, Quota) for each in v),
+    ),
+    "quorum": COUNT,
+    "undo": hook_of("action") | NONE,
 }
 
 
@@ -157,6 +172,10 @@ class Contract:
     trust_refusals: bool = False
     repeatable: bool = False
     independent: bool = False
+    quotas: Collection[Quota] = ()
+    once_per: Collection[str] = frozenset()
+    quorum: int = 1
+    undo: Undo | None = None
 
     def __post_init__(self) -> None:
         check_settings(f"Tool {self.name!r}", vars(self), **_KINDS)
@@ -167,7 +186,7 @@ class Contract:
         object.__setattr__(self, "trusted_fields", trusted)
         if self.approvers and self.approval is False:
             object.__setattr__(self, "approval", True)
-        if problem := self._problem():
+        if problem := self._problem() or self._problem_of_limits():
             raise UsageError(f"Tool {self.name!r}: {problem}.")
 
     def _problem(self) -> str | None:
@@ -199,6 +218,24 @@ class Contract:
         if self.fallback and self.fallback.effect != "read":
             return 'its fallback must be declared with tool(..., effect="read")'
         return None
+
+    def _problem_of_limits(self) -> str | None:
+        if self.quorum > 1 and not self.approvers:
+            return "quorum needs approvers, the roles of those who may vote"
+        if len({quota.name for quota in self.quotas}) < len(self.quotas):
+            return "two of its quotas have the same name"
+        named = [("once_per", path, False) for path in self.once_per]
+        for quota in self.quotas:
+            named += [(f"the quota {quota.name!r}", path, False) for path in quota.by]
+            named += [(f"the quota {quota.name!r}", quota.of, True)] if quota.of else []
+        for whose, path, numeric in named:
+            if problem := argument_problem(self.arguments.schema, path, numeric=numeric):
+                return f"in {whose}, {problem}"
+        return None
+
+    @property
+    def is_undo(self) -> bool:
+        return self.name.startswith(UNDO)
 
     @property
     def is_outside(self) -> bool:

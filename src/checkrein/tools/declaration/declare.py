@@ -40,7 +40,7 @@ _SCHEMA = Kind(
 )
 
 
-_GATES = ("roles", "rule", "authorize", "approval", "approvers")
+_GATES = ("roles", "rule", "authorize", "approval", "approvers", "quotas", "once_per")
 
 
 class DeclaredTool(StructuredTool):
@@ -167,6 +167,11 @@ def tool(
         fallback: For a read, another read tool that is tried after a failure.
         approval: For a write, `True` or `approval(principal, args)`: ask a person.
         approvers: For a write, the roles of which a second person needs one to decide.
+        quorum: For a write, how many different people with those roles must approve it.
+        quotas: For a write, a list of `Quota`: limits on what its calls add up to.
+        once_per: For a write, the arguments that name a business action, such as `["order"]`. It
+            happens once in a tenant. Case, width and outer spaces of a text do not count.
+        undo: For a write, `undo(action)` reverses it. It may be async, and take a `ToolContext`.
         expires_in: For a write, the seconds after which it can no longer be approved.
         vouch: `True` or `vouch(principal, args)`: the call is safe after outside content.
         reconcile: For a write, `reconcile(key)` finds out whether it took effect.

@@ -1,0 +1,34 @@
+"""The user's own check of an answer, against what the task has really done."""
+
+from collections.abc import Callable
+from typing import Any
+
+from checkrein.errors import ToolError
+from checkrein.guard.context import CallContext
+from checkrein.guard.hooks import ask_hook
+from checkrein.runtime.settings import NONE, hook_of
+from checkrein.state import calls
+from checkrein.state.actions import Action, as_action, is_action
+from checkrein.state.budget import Stopped
+from checkrein.tools.declaration.context import ToolContext
+
+AnswerCheck = Callable[[Any, list[Action]], Any] | Callable[[Any, list[Action], ToolContext], Any]
+ANSWER_CHECK = hook_of("answer", "actions") | NONE
+_SECONDS = 60.0  # for one check, which may itself ask a model
+_NOT_SHOWN = "Your answer was not shown to the user."
+
+
+async def check_answer(check: AnswerCheck, answer: Any, context: CallContext) -> None:
+    """Raise `ToolError` with what the model is to be told, unless the answer passes."""
+    store = context.store
+    rows = await store.run(calls.of_task, store.database, context.root.id, store.thread)
+    actions = [as_action(row) for row in rows if is_action(row) and row.task == context.root.id]
+    try:
+        problem = await ask_hook(check, answer, actions, context=context, timeout=_SECONDS)
+    except Stopped:
+        raise
+    except Exception as error:
+        await context.report("check_answer", error)
+        problem = "It could not be checked."
+    if problem is False or (problem and problem is not True):
+        raise ToolError("invalid_arguments", f"{_NOT_SHOWN} {problem or 'Give another.'}")
