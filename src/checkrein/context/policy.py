@@ -21,7 +21,7 @@ class ContextPolicy:
             `errors`, `feedback` or `orphan`. Required items always stay, and a dropped one never
             returns. If your choice is over `room` tokens, the default policy removes more.
         summarise: The model summarises what leaves the window, in at most 600 tokens. Each
-            summary uses a step of the budget.
+            summary uses a step of the budget. One that fails is tried again later.
         pins: Offer the model the tool `pin_finding`, which works like `Agent.pin`.
         max_tools: If there are more tools than this, only some are offered.
         timezone: The zone of today's date, such as `"Asia/Shanghai"`. By default, the machine's.

@@ -1,10 +1,11 @@
 """Which parts of a thread a request keeps, shrinks or drops. Pure, and free of any model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from langchain_core.messages import BaseMessage
 
+from checkrein.context.relevance import asked_about
 from checkrein.state.history import Kind
 from checkrein.state.schema import Fate, Span
 
@@ -37,6 +38,10 @@ def oldest_first(items: Sequence[Item], room: int) -> list[Fate]:
     used = sum(item.size(item.fate) for item in items)
     if used <= room:
         return fates
+    spared = _spared(items, room)
+    items = [
+        replace(item, required=True) if at in spared else item for at, item in enumerate(items)
+    ]
     required = sum(item.size(item.fate) for item in items if item.required)
     target = required + (room - required) // 2
     for index, fate in _evictions(items, (room - required) // 4):
@@ -47,6 +52,25 @@ def oldest_first(items: Sequence[Item], room: int) -> list[Fate]:
         used += items[index].size(fate) - items[index].size(fates[index])
         fates[index] = fate
     return fates
+
+
+def _spared(items: Sequence[Item], room: int) -> set[int]:
+    """Return the results that the task asks about, as far as they leave room for new ones."""
+    requests = [at for at, item in enumerate(items) if item.required and item.kind == "user"]
+    before = reversed(items[: requests[0] + 1] if requests else ())
+    said = [item.messages[0].text for item in before if item.kind in ("user", "answer")][:3]
+    results = [
+        at for at, item in enumerate(items) if item.kind == "results" and item.fate != "drop"
+    ]
+    free = room - sum(item.size(item.fate) for item in items if item.required)
+    spared, used = set[int](), 0
+    for place in asked_about(said, [items[at].messages for at in results]):
+        item = items[results[place]]
+        size = item.size(item.fate)
+        if not item.required and used + size <= (free // 2 if spared else free * 3 // 4):
+            spared.add(results[place])
+            used += size
+    return spared
 
 
 def _evictions(items: Sequence[Item], stub_room: int) -> Iterator[tuple[int, Fate]]:

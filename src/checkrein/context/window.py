@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from checkrein.context import eviction, prompt
+from checkrein.context.backlog import backlog_of, excerpt, size_of
 from checkrein.context.offer import Offer
 from checkrein.context.policy import ContextPolicy
 from checkrein.context.selection import oldest_first
@@ -21,6 +22,7 @@ from checkrein.state.schema import Plan, Task
 from checkrein.tools.declaration.control import FINAL_ANSWER, READ_RESULT
 
 _FRAME = 20  # tokens of a chat template around the instructions and the notes
+_EXCERPT = 2_000  # tokens, at most, of what waits for a summary
 
 
 @dataclass
@@ -44,6 +46,11 @@ class Window:
     def summary_tokens(self) -> int:
         return min(600, self.size // 8) if self.policy.summarise else 0
 
+    def room(self, task: Task) -> int:
+        """Return the estimated tokens that a request of this task should stay within."""
+        most = int(self.size / task["scale"])
+        return min(most, task.get("room", most))
+
     async def plan(
         self, task: Task, earlier: Plan | None, history: History, extra: int = 0
     ) -> Plan:
@@ -56,7 +63,7 @@ class Window:
             choice = FINAL_ANSWER  # forced late, since some providers refuse any forced choice
         fixed = self._fixed(tools) + estimate_tokens(prompt.notes(self._pins)) + extra
         most = int(self.size / task["scale"])
-        aim = min(most, task.get("room", most))  # the provider may yet take more
+        aim = self.room(task)  # the provider may yet take more
         # The first eviction brings a note, a tool and perhaps a summary, which need room too.
         reserve = 60 + self.offer.tokens([READ_RESULT.name]) + self.summary_tokens
         spans, always = earlier["spans"] if earlier else [], self.stable or history.paged
@@ -81,6 +88,11 @@ class Window:
         )
         if earlier and "summary" in earlier:
             plan["summary"] = earlier["summary"]
+        if self.policy.summarise and (backlog := backlog_of(plan, earlier)):
+            quoted = excerpt(backlog, history, min(aim - tokens, self.size // 4, _EXCERPT))
+            backlog["excerpt"] = sum(map(size_of, quoted))
+            plan["backlog"] = backlog
+            plan["tokens"] += backlog["excerpt"]
         return plan
 
     async def request(self, plan: Plan, history: History) -> Request:
