@@ -52,10 +52,8 @@ async def assemble_context(state: State, run: Run) -> Update:
     """Choose the least that the model needs for its next step, and store the choice."""
     task, earlier, history = state["task"], state["context"], run.history(state["messages"])
     plan = await run.window.plan(task, earlier, history)
-    if earlier and run.window.policy.summarise:
-        summary = await summarise_evicted(task, earlier, plan, history, run.window, run.model)
-        if summary:
-            plan["summary"] = summary
+    if "backlog" in plan:
+        plan = await summarise_evicted(task, earlier, plan, history, run.window, run.model)
     return {"context": plan}
 
 

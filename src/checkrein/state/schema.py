@@ -102,6 +102,15 @@ class Span(TypedDict):
     why: str
 
 
+class Backlog(TypedDict):
+    """Entries that have left the window, and that no summary covers yet."""
+
+    ranges: list[list[int]]  # the first and the last entry of each
+    failures: int  # summaries that have failed in a row
+    due: int  # the next try waits until the thread has this many entries
+    excerpt: int  # tokens that the request has for quoting them
+
+
 class Plan(TypedDict):
     """What the next request holds. Entries in no span are kept."""
 
@@ -113,6 +122,7 @@ class Plan(TypedDict):
     tokens: int
     spare: int  # tokens that the next reply and its results may take
     summary: NotRequired[str]
+    backlog: NotRequired[Backlog]
 
 
 class Origin(TypedDict):
