@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from checkrein.context.relevance import discussed_tools
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History
 from checkrein.state.principal import Principal
@@ -48,6 +49,7 @@ class Offer:
         recent = [name for name in history.known_tools if name in self.toolbox.contracts]
         wanted = {
             *self.toolbox.search(history.request.text, tools),
+            *discussed_tools(history, lambda text: self.toolbox.search(text, tools)),
             *recent[-2 * RELEVANT :],
             forced,
         }
