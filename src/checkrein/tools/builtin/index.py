@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 ProgressCallback = Callable[[int, int], None]
 
-FORMAT = 3  # raise it whenever the tables, the passages or the terms change
+FORMAT = 4  # raise it whenever the tables, the passages or the terms change
 
 _SCHEMA = """
 BEGIN IMMEDIATE;

@@ -22,9 +22,8 @@ _UNCALCULATED = "formulas with no result (open it in Excel and save it)"
 _TRUE = ("1", "true")
 
 
-def unread_parts(data: bytes) -> list[Unread]:
+def unread_parts(parts: dict[str, bytes]) -> list[Unread]:
     """Raises `ValueError` past a limit. Any part may be the body, whatever its name says."""
-    parts = _unpacked(data)
     if sum(part.count(b"<") for part in parts.values()) > MAX_TAGS:
         raise ValueError(f"it has over {MAX_TAGS:,} tags; split it")
     survey = _Survey()
@@ -43,7 +42,8 @@ def unread_parts(data: bytes) -> list[Unread]:
     return sorted(map(Unread, survey.lost))
 
 
-def _unpacked(data: bytes) -> dict[str, bytes]:
+def unpacked(data: bytes) -> dict[str, bytes]:
+    """Return the parts by their names. Raises `ValueError` past a limit."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         entries = archive.infolist()
         if len(entries) > MAX_PARTS or sum(entry.file_size for entry in entries) > MAX_UNPACKED:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from checkrein.errors import missing_extra
-from checkrein.tools.builtin.formats.archive import unread_parts
+from checkrein.tools.builtin.formats.archive import unpacked, unread_parts
 from checkrein.tools.builtin.formats.grid import Cell, unmerged
 from checkrein.tools.builtin.formats.html import html_text
 from checkrein.tools.builtin.formats.records import record_passages
@@ -21,19 +21,29 @@ if TYPE_CHECKING:
 
 _LARGE_PICTURE = 120 * 360_000**2  # 120 cm², a fifth of a page, in Office's units
 _CUT_SHORT = re.compile(r"<p>\[(unreadable slide|[^]<]* truncated)")
+_NO_NUMBERS = Unread("the numbers of clauses and headings, if it has any (save it as .docx)")
 
 
 def read_office(data: bytes) -> Iterator[Passage | Unread]:
     try:
         import anydoc
         import office_oxide
+
+        from checkrein.tools.builtin.formats.word import with_numbers
     except ImportError:
         raise missing_extra("documents", "Reading Office files") from None
     is_zip = data.startswith(b"PK")
-    unread = unread_parts(data) if is_zip else []
+    parts = unpacked(data) if is_zip else {}
+    unread = unread_parts(parts)
     try:
         match kind := anydoc.format_from_bytes(data):  # a suffix is often wrong
-            case "docx" | "doc" | "pptx" | "ppt":
+            case "docx" if numbered := with_numbers(parts):
+                yield from _text(numbered[0], kind)
+                unread += numbered[1]
+            case "docx" | "doc":
+                yield from _text(data, kind)
+                unread.append(_NO_NUMBERS)
+            case "pptx" | "ppt":
                 yield from _text(data, kind)
             case "xlsx":
                 yield from _workbook(anydoc.to_document(data))
@@ -62,6 +72,8 @@ def _text(data: bytes, kind: Literal["docx", "doc", "pptx", "ppt"]) -> Iterator[
     with office_oxide.Document.from_bytes(data, kind) as document:
         html = re.sub("</?span[^>]*>", "", document.to_html())  # fonts, and most of the tags
         json.loads(document.to_ir_json(), object_hook=nodes.append)
+    if kind in ("docx", "doc"):  # the converter's own numbers are not Word's
+        html = re.sub(r"<(/?)ol\b[^>]*>", r"<\1ul>", html)
     # A slide with no title does not belong under the title of the one before it.
     parts = html.split("<hr />") if kind in ("pptx", "ppt") else [html]
     for part in parts:
