@@ -43,6 +43,19 @@ LEAKS = [
     ("<dl><dt>密码：</dt><dd>{}</dd></dl>", "hunter2", "password"),
     ("**Password:** {}\n", "hunter2", "password"),
     ("\nuser,password,city\nann,{},Oslo\n", "hunter2", "password"),
+    ("DB_PASSWORD_PROD={} next", "hunter2", "password"),
+    ("export API_KEY_STRIPE={}", "abcdef", "key"),
+    ("Password confirmation: {}", "hunter2", "password"),
+    ("token_url='/in?accessTokenV2={}'", "abc123", "token"),
+    ("found api_keys={} there", "['a1', 'b2']", "key"),
+    ('cut "tokens": {}, "na', '["a1", "b2"]', "token"),
+    ("passwords:\n  - {}\nport: 1", "hunter2", "password"),
+    ("- name: DB_PASSWORD\n  value: {}\n", "hunter2", "password"),
+    ("env [{{'name': 'API_KEYS', 'value': '{}'}}]", "abcdef", "key"),
+    ("sent [('X-Api-Key', {})]", "'abcdef'", "key"),
+    ("<apiKeys>{}</apiKeys>", "<item>a1</item>", "key"),
+    ("<p><name>db.password.old</name><value>{}</value></p>", "hunter2", "password"),
+    ("密码确认：{}，请保密", "Abc@123", "password"),
     ("密码：{}，请保密", "Abc@123", "password"),
     ("我的密码是{}请记住", "abc123", "password"),
     ("邮箱{}谢谢", "zhang.san+a@example.com.cn", "email"),
@@ -83,6 +96,8 @@ def test_a_leak_is_masked_and_its_surroundings_are_kept(frame, secret, kind):
         "订单号：13812345678 ORD-13812345678 202612250001234567 order 4111111111111111",
         "a13812345678f 550e8400-e29b-41d4-a716-446655440000 0.13812345678",
         "input_tokens=1200 max_tokens: 50 next_page_token=abc123 Unexpected token: }",
+        "Tokens: 1,200 <tokens>35</tokens> tokens=[1, 2] used_tokens=1.2k tokens: {'in': 3}",
+        "token_type=mac password_length=12 secretary=Ann1 Rules for passwords: never share them",
         "The password is wrong. password: Field required. 忘记密码：请联系客服",
         "task-1234567890 sk-learn logo@2x.png react@18.2.0 @someone 192.168.100.200",
         "Send Bearer <token> with <your password> to log in.",
@@ -110,6 +125,38 @@ def test_sensitive_names_are_masked_at_any_depth_and_counters_are_not():
         **kept,
     }
     assert value == before
+
+
+SECRET_NAMES = "api_keys passwords tokens refreshTokens clientSecrets cookies password_confirmation"
+SECRET_NAMES += " password2 SECRET_KEY_BASE access_token_github privateKeyPem APIKeys 密钥列表"
+PLAIN_NAMES = "input_tokens maxTokens stop_tokens token_type tokenizer token_symbol api_key_id keys"
+PLAIN_NAMES += " password_changed_at passwordPolicy secret_name secretary cookie_consent 密码长度"
+SHAPES = [
+    {"NAME": ["VALUE"]},
+    [{"name": "NAME", "value": "VALUE"}],
+    [["NAME", "VALUE"]],
+    "Set NAME=VALUE first.",
+    "<NAME>VALUE</NAME>",
+    '<entry key="NAME" value="VALUE"/>',
+    "user,NAME\nann,VALUE\n",
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_plural_and_longer_names_of_secrets_are_masked_and_facts_about_them_are_not(shape):
+    def is_masked(name):
+        value = json.loads(json.dumps(shape).replace("NAME", name).replace("VALUE", "s3cr3t"))
+        return "s3cr3t" not in str(Redactor()(value))
+
+    names = f"{SECRET_NAMES} {PLAIN_NAMES}".split()
+    assert [*filter(is_masked, names)] == SECRET_NAMES.split()
+
+
+def test_counts_of_tokens_are_kept_and_a_listed_secret_is_masked_when_echoed():
+    counts = {"tokens": {"in": 3, "out": [4]}, "used_tokens": "1,200", "cookies": 12}
+    assert Redactor()(counts) == counts
+    (redactor := Redactor()).learn({"api_keys": ["s3cr3t"]})
+    assert "s3cr3t" not in redactor("It is s3cr3t.")
 
 
 def test_numbers_held_as_numbers_are_masked_unless_they_are_amounts():

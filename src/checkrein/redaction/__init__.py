@@ -12,7 +12,8 @@ import regex
 
 from checkrein.redaction import fields as labels
 from checkrein.redaction.fields import TAG, Span
-from checkrein.redaction.patterns import ASSIGNED, find_leaks, labelled_secrets, lower, secret_kind
+from checkrein.redaction.names import kind_with, secret_kind
+from checkrein.redaction.patterns import ASSIGNED, find_leaks, labelled_secrets, lower
 from checkrein.runtime.jsondata import unique_members
 
 MAX_DEPTH = 100
@@ -99,7 +100,7 @@ class Redactor:
         Learn the whole result first: the name of a value may stand on another page.
         """
         for step in path.split("/"):
-            if kind := self._kind(step.replace("~1", "/").replace("~0", "~")):
+            if kind := kind_with(self._kind(step.replace("~1", "/").replace("~0", "~")), value):
                 return _masked(kind, set())
         part = lower(value).strip() if isinstance(value, str) else ""
         if part and any(part in whole for whole in list(self._long)):
@@ -122,7 +123,7 @@ class Redactor:
         while pending:
             item, kind, columns = pending.pop()
             if isinstance(item, dict | list | tuple):
-                above = kind if kind == "field" else None
+                above = kind if kind == "field" or not isinstance(item, dict) else None
                 children = self._children(item, columns)
                 pending.extend((child, above or own, header) for _, child, own, header in children)
             elif isinstance(item, str) and (inner := _embedded(item)) is not None:
@@ -185,7 +186,8 @@ class Redactor:
             headers = labels.headers_in(value) if tables else []
             for key, item in value.items():
                 fitting = (h for h in headers if key in tables and len(h) >= len(tables[key]))
-                yield key, item, self._kind(str(key)) or beside.get(key), next(fitting, ())
+                kind = self._kind(str(key)) or beside.get(key)
+                yield key, item, kind_with(kind, item), next(fitting, ())
         elif labels.holds_rows(value):
             place, header = labels.header_among(value)
             for index, row in enumerate(value):
@@ -193,7 +195,7 @@ class Redactor:
         else:
             for index, item in enumerate(value):
                 kind = self._kind(columns[index]) if index < len(columns) else None
-                yield index, item, kind or beside.get(index), ()
+                yield index, item, kind_with(kind or beside.get(index), item), ()
 
     def _walk(
         self, value: Any, label: str, kinds: set[str], depth: int, columns: Sequence[str] = ()

@@ -6,21 +6,11 @@ digit. Each starts only at the start of a run and has bounded backtracking, so t
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 
-from checkrein.redaction.fields import Span, in_markup, in_tables
+from checkrein.redaction.fields import Span, bracket_end, in_markup, in_pairs, in_tables
+from checkrein.redaction.names import NOUN, SAME, kind_with, secret_kind
 
-_NAMES = {
-    "password": r"pass(?:word|wd|phrase|code)(?:[_-]?hash)?|pwd|db[_-]?pass|cvv|密码|密碼|口令",
-    "key": r"(?:api|access|private|secret|app|account|signing|encryption)[_ -]?key|secret"
-    r"|credentials?|密钥|秘钥|私钥",
-    "token": r"token|authorization|cookie|令牌",
-}
-_ANY_NAME = "|".join(f"(?P<{kind}>{names})" for kind, names in _NAMES.items())
-_NAME = re.compile(_ANY_NAME)
-_SECRET_KEY = re.compile(rf"(?:{_ANY_NAME})$")
-_HARMLESS_TOKEN = re.compile(
-    r"(?:page|next|continuation|first|per|max|eos|bos|stop|unexpected)[_ -]?token$"
-)
 _QUOTE = r"""\\{0,3}["']"""
 # What follows a name: `="a b"`, `: 'a'`, `\": \"a\"`, `=a`, `：a`, ` is a1`, `是a1`.
 ASSIGNED = (
@@ -30,9 +20,16 @@ ASSIGNED = (
     r"""(?:\\{1,3}"(?P<escaped>[^"\\\n]*+)|"(?P<double>(?:[^"\\\n]|\\.)*+)"""
     r"""|'(?P<single>[^'\n]*+)|[“「](?P<curly>[^”」\n]*+)|(?:bearer |basic )?(?!</)(?P<bare>%s))"""
 )
+_NAME = re.compile(rf"(?:{NOUN.pattern})[a-z0-9_-]{{0,40}}+(?: ?(?:{SAME}))?")
+_WORD_BEFORE = re.compile(r"[A-Za-z]++[_ -]?\Z")
+# The name may itself be a value, as in `name: DB_PASSWORD, value: a`.
 _ASSIGNMENT = re.compile(
-    rf"(?:{_ANY_NAME})" + ASSIGNED % r"""(?:(?![&;,] |[&;,][\w-]{1,40}=|[,;]$)[!#-&(-~])++"""
+    rf"(?:(?:{_QUOTE})?[,;\s]{{1,40}}+(?:{_QUOTE})?[a-z_]{{0,12}}value)?"
+    + ASSIGNED % r"""(?:(?![&;,] |[&;,][\w-]{1,40}=|[,;]$)[!#-&(-~])++"""
 )
+_YAML_ITEM = re.compile(r"(?m):?[ \t\r]*+\n(?:[ \t]*+- |[ \t]++[\w.-]++: )(\S++)(?=[ \t\r]*+$)")
+_GOES_ON = re.compile(r" [a-z]++(?![=:_])")
+_COUNTS = re.compile(r"""\{(?:[\s,{}]|[\w"'\\]++: ?(?:\d{1,9}+(?!\w)|(?=\{)))*+""")
 _NOT_A_VALUE = re.compile(
     r"(?:none|null|true|false|required|missing|field|input|invalid|expired|str|string|the|\*+"
     r"|bearer|basic)[.,)}]?|[{\[]"
@@ -105,13 +102,6 @@ def lower(text: str) -> str:
     return text.replace("İ", "i").lower()
 
 
-def secret_kind(name: str) -> str | None:
-    """The kind of secret that a field of this name holds, if any."""
-    name = name[-40:].lower()
-    match = _SECRET_KEY.search(name)
-    return match.lastgroup if match and not _HARMLESS_TOKEN.search(name) else None
-
-
 def find_leaks(text: str, label: str = "") -> Iterator[Span]:
     """Yield the leaks in no order; they may overlap. `label` is the name of the text's field."""
     if not text.isascii() and _WIDE.search(text):
@@ -119,7 +109,7 @@ def find_leaks(text: str, label: str = "") -> Iterator[Span]:
     yield from _shapes(text)
     lowered = lower(text)
     if any(hint in lowered for hint in _NAME_HINTS):
-        yield from _assignments(lowered)
+        yield from _assignments(text, lowered)
         yield from labelled_secrets(text)
     yield from _numbers(lowered, label.lower())
 
@@ -137,28 +127,52 @@ def _shapes(text: str) -> Iterator[Span]:
                 break
 
 
-def _assignments(text: str) -> Iterator[Span]:
-    for match in _ASSIGNMENT.finditer(text):
-        kind = next(kind for kind in _NAMES if match[kind])
-        group = match.lastgroup or 0
-        value = match[group]
-        if not value or _HARMLESS_TOKEN.search(text, max(0, match.start() - 16), match.end(kind)):
+def _assignments(text: str, lowered: str) -> Iterator[Span]:
+    done = 0
+    for name in _NAME.finditer(lowered):
+        if name.start() < done:
             continue
+        whole = text[(at := name.start()) : name.end()]
+        if name["token"] and (before := _WORD_BEFORE.search(text, max(0, at - 16), at)):
+            whole = before[0] + whole  # it says what kind of token this is
+        if not (kind := secret_kind(whole)):
+            continue
+        for begin, done in _values(lowered, name):
+            if found := begin < done and kind_with(kind, text[begin:done]):
+                yield begin, done, found
+
+
+def _values(text: str, name: re.Match[str]) -> Iterator[tuple[int, int]]:
+    """Yield the places of the values that are given to a name. What is no secret is left empty."""
+    is_plural = name[0].endswith("s") and not name[0].endswith(("pass", "credentials"))
+    if not (match := _ASSIGNMENT.match(text, name.end())):
+        end = name.end()
+        while is_plural and (item := _YAML_ITEM.match(text, end)):
+            end = item.end()
+            yield item.span(1)
+        return
+    start, end = match.span(group := match.lastgroup or 0)
+    value = match[group]
+    if group == "bare" and value.startswith(("[", "{") if is_plural else "["):
+        end = bracket_end(text, start)
+        start = end if name["token"] and _COUNTS.fullmatch(text, start, end) else start
+    elif group == "bare":
         # In prose ("the password is wrong") only what is not a plain word is taken for a secret.
-        prose = not match["sign"] and value.rstrip(".,!?)").replace("-", "").isalpha()
-        if group != "bare" or not (prose or _NOT_A_VALUE.fullmatch(value)):
-            yield (*match.span(group), kind)
+        is_prose = not match["sign"] or (is_plural and bool(_GOES_ON.match(text, end)))
+        is_word = value.rstrip(".,!?)").replace("-", "").isalpha()
+        start = end if (is_prose and is_word) or _NOT_A_VALUE.fullmatch(value) else start
+    yield start, end
 
 
 def labelled_secrets(text: str) -> Iterator[Span]:
-    """The secrets in markup and in tables."""
-    if not _NAME.search(lower(text)):
+    """The secrets in markup, in pairs and in tables."""
+    if not NOUN.search(lower(text)):
         return
-    yield from (span for span in in_markup(text, secret_kind) if text[span[0] : span[1]].strip())
-    for start, end, kind in in_tables(text, secret_kind):
-        # Two lines of prose or code may look like a table, and a glossary may be one.
-        if _NOT_WORDS.fullmatch(text, start, end):
-            yield start, end, kind
+    # Two lines of prose or code may look like a table, and a glossary may be one.
+    cells = (span for span in in_tables(text, secret_kind) if _NOT_WORDS.fullmatch(text, *span[:2]))
+    for start, end, kind in chain(in_markup(text, secret_kind), in_pairs(text, secret_kind), cells):
+        if found := text[start:end].strip() and kind_with(kind, text[start:end]):
+            yield start, end, found
 
 
 def _numbers(text: str, label: str) -> Iterator[Span]:
