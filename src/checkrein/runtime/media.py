@@ -258,11 +258,12 @@ def _mime(data: bytes, declared: str) -> str:
     # Words such as "BMW" and "GIFT" start like a format, whose header would hold a zero byte.
     if found and (found == "application/pdf" or b"\0" in data[:4096]):
         return _SAME.get(found, str(found))
-    if _kind(declared) not in ("text", "other"):
+    # Sound may have no header, and a PDF's may follow other bytes.
+    if _kind(declared) in ("audio", "video") or (_kind(declared) == "pdf" and b"%PDF-" in data):
         return declared
     if _is_text(data):
         return "text/plain"
-    return declared if declared and _kind(declared) == "other" else "application/octet-stream"
+    return declared if declared and _kind(declared) != "text" else "application/octet-stream"
 
 
 def _is_text(data: bytes) -> bool:
