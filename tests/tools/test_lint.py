@@ -16,7 +16,36 @@ def test_a_missing_or_vague_description_is_warned_about(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["Add two numbers.", "Get the rate.", "Ping.", "查天气", "查询汇率"]
+    "text",
+    [
+        "搜索工具",
+        "查找相关资料。",
+        "一个通用的查询接口",
+        "需要时调用此函数",
+        "搜尋資料",
+        "A search tool.",
+    ],
+)
+def test_a_description_that_names_no_subject_is_warned_about(text):
+    assert "vague" in description_warning("get_rate", text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("Add two numbers.", "Get the rate.", "Ping.", "Search the web.", "运行测试"),
+        *(
+            "查天气",
+            "查询汇率",
+            "搜索网页",
+            "查询用户信息",
+            "翻译",
+            "查时间",
+            "退款",
+            "查询数据库",
+            "查詢訂單",
+        ),
+    ],
 )
 def test_an_honest_short_description_is_accepted(text):
     assert description_warning("get_rate", text) is None
