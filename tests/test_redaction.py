@@ -45,6 +45,7 @@ LEAKS = [
     ("\nuser,password,city\nann,{},Oslo\n", "hunter2", "password"),
     ("DB_PASSWORD_PROD={} next", "hunter2", "password"),
     ("export API_KEY_STRIPE={}", "abcdef", "key"),
+    ("user[password_confirmation]={}&x=1", "hunter2", "password"),
     ("Password confirmation: {}", "hunter2", "password"),
     ("token_url='/in?accessTokenV2={}'", "abc123", "token"),
     ("found api_keys={} there", "['a1', 'b2']", "key"),

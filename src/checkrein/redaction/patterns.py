@@ -22,9 +22,9 @@ ASSIGNED = (
 )
 _NAME = re.compile(rf"(?:{NOUN.pattern})[a-z0-9_-]{{0,40}}+(?: ?(?:{SAME}))?")
 _WORD_BEFORE = re.compile(r"[A-Za-z]++[_ -]?\Z")
-# The name may itself be a value, as in `name: DB_PASSWORD, value: a`.
+# The name may itself be a value, as in `name: DB_PASSWORD, value: a`, or be `user[password]`.
 _ASSIGNMENT = re.compile(
-    rf"(?:(?:{_QUOTE})?[,;\s]{{1,40}}+(?:{_QUOTE})?[a-z_]{{0,12}}value)?"
+    rf"(?:(?:{_QUOTE})?[,;\s]{{1,40}}+(?:{_QUOTE})?[a-z_]{{0,12}}value|\]?(?:\[\d{{0,4}}\])?)"
     + ASSIGNED % r"""(?:(?![&;,] |[&;,][\w-]{1,40}=|[,;]$)[!#-&(-~])++"""
 )
 _YAML_ITEM = re.compile(r"(?m):?[ \t\r]*+\n(?:[ \t]*+- |[ \t]++[\w.-]++: )(\S++)(?=[ \t\r]*+$)")
@@ -170,7 +170,8 @@ def labelled_secrets(text: str) -> Iterator[Span]:
         return
     # Two lines of prose or code may look like a table, and a glossary may be one.
     cells = (span for span in in_tables(text, secret_kind) if _NOT_WORDS.fullmatch(text, *span[:2]))
-    for start, end, kind in chain(in_markup(text, secret_kind), in_pairs(text, secret_kind), cells):
+    pairs = (span for span in in_pairs(text, secret_kind) if text[span[0]] in "'\"0123456789")
+    for start, end, kind in chain(in_markup(text, secret_kind), pairs, cells):
         if found := text[start:end].strip() and kind_with(kind, text[start:end]):
             yield start, end, found
 

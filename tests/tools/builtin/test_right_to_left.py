@@ -72,7 +72,7 @@ def test_any_mix_of_words_and_numbers_is_read_at_any_angle(matrix):
 
 
 @pytest.mark.parametrize(
-    "glyphs", [[*"0132-555 ", *printed("هاتف")], ["د", "م", "مح"], printed("كَتَبَ")]
+    "glyphs", [[*"0132-555 ", *printed("هاتف")], ["د", "م", "مح"], printed("كَتَبَ"), ["بعد 30 يوما"]]
 )
 def test_an_order_that_the_page_leaves_open_is_reported(folder, glyphs):
     (folder / "a.pdf").write_bytes(pdf(glyphs))

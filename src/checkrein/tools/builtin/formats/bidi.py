@@ -24,6 +24,7 @@ _LATIN = r"D*L(?:[^R|]*[LD])?%?"
 _FORWARD = re.compile(rf"{_LATIN}|\$?D+(?:[,-]D+)*%?")
 # After an Arabic letter, the parts of 10-20 are printed from right to left.
 _FORWARD_IN_ARABIC = re.compile(rf"{_LATIN}|\$?D+(?:,D+)*%?")
+_LONGEST_LIGATURE = 4  # more letters in one place have no positions of their own
 _BACKWARD = re.compile(r"R(?:[^L]*R)?")
 
 
@@ -81,6 +82,7 @@ def _glyphs(letters: Sequence[Letter]) -> tuple[list[str], bool]:
         if (gap := first.origin - end) > size / 6:
             glyphs.append("\t" if gap > size else " ")
         end = max(end, *(each.right for each in cluster))
+        is_sure &= len(text) <= _LONGEST_LIGATURE
         if len(text) > 1 and is_right_to_left(text[0]):
             text, is_known = _ligature(text, cluster)
             is_sure &= is_known
