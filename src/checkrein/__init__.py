@@ -14,7 +14,7 @@ if TYPE_CHECKING:
         ThreadBusy,
         ToolError,
     )
-    from checkrein.guard.api import Guard
+    from checkrein.integrations.guard import Guard
     from checkrein.integrations.tool_node import tool_node
     from checkrein.models.prices import Price
     from checkrein.result import Result
@@ -66,7 +66,7 @@ _HOMES = {
     "errors": "CheckreinError NotOwner Overloaded StorageError ThreadBusy ToolError",
     "context.policy": "ContextPolicy TaskContract",
     "models.prices": "Price",
-    "guard.api": "Guard",
+    "integrations.guard": "Guard",
     "integrations.tool_node": "tool_node",
     "result": "Result",
     "state.budget": "Budget Stop Usage",

@@ -255,6 +255,7 @@ class Agent(Operations[OutputT]):
             budget: It replaces the agent's, and is stored with the task.
             history: Earlier messages, for a new thread.
             tool_choice: It replaces the agent's.
+            timezone: The user's, such as `"Asia/Shanghai"`, for today's date. It is stored too.
             config: LangChain's `callbacks`, `tags`, `metadata`, `run_name`, `run_id` and
                 `configurable`. It is never stored.
         """

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 from conformance.shop import ANN, THREAD, Shop
+from langchain.agents import create_agent
 from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -257,6 +258,41 @@ class ToolNode(InGraph):
             super().deliver(results)
 
 
+class CreateAgent(ToolNode):
+    def build(self, tools, **options):
+        guard = Guard(tools, **options)
+        self.graph = self.create(guard)
+        return guard
+
+    def create(self, guard):
+        middleware = [guard.middleware()]
+        return create_agent(
+            self.shop.model, guard.tools, middleware=middleware, checkpointer=self.saver
+        )
+
+
+class DeepAgent(CreateAgent):
+    """The shop's model is that of a named sub-agent, which has no middleware of ours."""
+
+    def create(self, guard):
+        from deepagents import create_deep_agent
+
+        def hand_on(messages):
+            last = messages[-1]
+            if last.type != "human":
+                return "Fine."
+            return call("task", description=last.text, subagent_type="clerk")
+
+        clerk = {"name": "clerk", "description": "Does a job.", "system_prompt": "Work."}
+        clerk |= {"model": self.shop.model, "tools": guard.tools}
+        return create_deep_agent(
+            ScriptedModel(hand_on),
+            subagents=[clerk],
+            middleware=[guard.middleware(trusted=["task"])],
+            checkpointer=self.saver,
+        )
+
+
 HOSTS = {
     "run": Run,
     "astream": AsyncStream,
@@ -264,10 +300,15 @@ HOSTS = {
     "subgraph": Subgraph,
     "sub_agent": SubAgent,
     "tool_node": ToolNode,
+    "create_agent": CreateAgent,
+    "deep_agent": DeepAgent,
     "agent_call": AgentCall,
     "guard_call": GuardCall,
 }
-_CALLS, _IN_USERS_GRAPH = ("agent_call", "guard_call"), ("subgraph", "tool_node")
+_CALLS, _IN_USERS_GRAPH = (
+    ("agent_call", "guard_call"),
+    ("subgraph", "tool_node", "create_agent", "deep_agent"),
+)
 
 #: What a scene may need, and why some hosts do not have it. Every other scene runs on all of them.
 LACKS = {
@@ -280,6 +321,7 @@ LACKS = {
     ),
     "one conversation": {
         "sub_agent": "Each request gets a new sub-agent, which has not seen the earlier ones.",
+        "deep_agent": "Each request gets a new sub-agent, which has not seen the earlier ones.",
         "tool_node": "The messages are the user's, and the node cannot rewrite an old result.",
     },
     "a lasting pause": {"subgraph": "LangGraph drops a paused subgraph's messages at new input."},
@@ -287,7 +329,7 @@ LACKS = {
 
 
 # Each differs from another host only in how it is entered, so the quick suite leaves it to `real`.
-_VARIANTS = ("astream", "agent_call")
+_VARIANTS = ("astream", "agent_call", "deep_agent")
 
 
 def able_hosts(*features):

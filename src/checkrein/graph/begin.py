@@ -7,7 +7,6 @@ from itertools import count
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
 
-from checkrein.context.prompt import today
 from checkrein.context.window import still_holds
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent
@@ -123,7 +122,6 @@ def _store_opening(
             choice=choice,
             corrections=0,
             scale=earlier["scale"] if earlier else 1.0,
-            today=today(config.context.timezone),
         )
         plan = (
             state["context"] if still_holds(state.get("context"), history) and not between else None

@@ -103,6 +103,7 @@ class AgentAsTool:
         if budget.cost is not None or parent.budget.cost is not None:
             config.models.require_prices()
         request = replace(parent.request, budget=budget, config=_observers(call.tool))
+        request = replace(request, timezone=store.task.overrides.timezone)
         feed = parent.handle.feed and SubFeed(parent.handle.feed, job.step, call.id)
         handle, address = parent.handle.below(feed, store.lease), f"sub-agent:{job.ticket}"
         above = (*parent.above, Delegation(parent, call.tool, job.ticket, job.step, call.id))

@@ -23,7 +23,7 @@ from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import runtime_in
-from checkrein.runtime.settings import NONE, check_settings, instance_of
+from checkrein.runtime.settings import NONE, ZONE, check_settings, instance_of
 from checkrein.state.lease import Lease
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.saver import SAVING, Saving
@@ -224,16 +224,17 @@ def request_in(
     if is_served and type(deps) in (dict, list, str, int, float, bool):
         raise UsageError("A server's client cannot send deps, since tools trust them.")
     deps = default.deps if deps is None else deps
+    zone = zone if ZONE.fits(zone := _from_context(context, "timezone")) else None
     if user is not None and hasattr(user, "identity"):
         signed_in = Principal(user.identity, getattr(user, "tenant", None), user.permissions or ())
-        return RunRequest(signed_in, thread, deps, signed_in)
+        return RunRequest(signed_in, thread, deps, signed_in, timezone=zone)
     principal = context if isinstance(context, Principal) else _from_context(context, "principal")
     approver = _from_context(context, "approver")
     named, kind = {"principal": principal, "approver": approver}, instance_of(Principal) | NONE
     check_settings("The run's context", named, principal=kind, approver=kind)
     if principal is None and "principal" in settings:
         raise UsageError('Pass the user as context={"principal": ...}, and not in config.')
-    return RunRequest(principal or default.principal, thread, deps, approver)
+    return RunRequest(principal or default.principal, thread, deps, approver, timezone=zone)
 
 
 def _from_context(context: Any, name: str) -> Any:

@@ -24,6 +24,7 @@ from checkrein.guard.direct import direct_ending
 from checkrein.guard.execution import Execution, first_stop
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held
+from checkrein.guard.loops import stuck
 from checkrein.guard.news import News, Unfinished
 from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import (
@@ -39,7 +40,7 @@ from checkrein.guard.verdicts import (
 from checkrein.models.reading import Reading, stored_message
 from checkrein.models.step import Keeping, Overflow, Reply
 from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped, exhausted
-from checkrein.state.history import FEEDBACK, History, without_notices
+from checkrein.state.history import FEEDBACK, OUT_OF_TIME, History, without_notices
 from checkrein.state.records import Corrected, Ended, Ending, dump_message
 from checkrein.state.schema import Plan, State, Task, Update
 from checkrein.tools.declaration.control import FINAL_ANSWER
@@ -68,13 +69,26 @@ async def model(state: State, run: Run) -> Update:
     found: Reply | Keeping = Keeping(partial(_changes, task, plan, history, run))
     if step <= store.reached or not store.lease:
         found = await store.run(run.model.recorded, step, found)
-    reply = found if isinstance(found, Reply) else await _ask(task, plan, history, run, found)
+    try:
+        reply = found if isinstance(found, Reply) else await _ask(task, plan, history, run, found)
+    except Stopped as stopped:
+        return await _keep_what_was_read(stopped, task, run)
     if reply.reading.feedback and not reply.reading.refusal:
         run.context.handle.emit(TextEvent(step, "", retract=True))
     for call in reply.update.get("calls", ()):
         if not (run.answers.check and call["tool"] == FINAL_ANSWER):
             run.context.handle.emit(CallEvent(step, call["id"], call["tool"], call["args"]))
     return reply.update
+
+
+async def _keep_what_was_read(stopped: Stopped, task: Task, run: Run) -> Update:
+    """Stop the task. The text that its user had read when the time ran out stays in the thread."""
+    update: Update = {"stop": stopped.stop.value, "detail": stopped.detail}
+    if (feed := run.context.handle.feed) and (text := feed.shown(task["step"] + 1)):
+        update["messages"] = [AIMessage(text + OUT_OF_TIME, id=f"{task['id'][:12]}:stopped")]
+        if kept := run.journalled("model", update):
+            await run.store.run(run.store.keep_update, task["step"], kept)
+    return update
 
 
 async def _ask(task: Task, plan: Plan, history: History, run: Run, keeping: Keeping) -> Reply:
@@ -251,11 +265,14 @@ async def execute_tools(state: State, run: Run) -> Update:
     )
     verdicts = [*map(load_verdict, calls)]
     context = run.context.seeing(lambda: {"messages": without_notices(state["messages"])})
-    finished = await Execution(context, state["task"]["step"], controls).run(verdicts)
+    finished = await Execution(context, state["task"]["step"], controls, progress=history.task).run(
+        verdicts
+    )
     results = [each.message for each in finished]
     held = [verdict for verdict, each in zip(verdicts, finished, strict=True) if each.held]
     update: Update = {"messages": results, "calls": [*map(dump, held)]}
     stopped = first_stop(finished) or controls.found_nothing(results)
+    stopped = stopped or stuck(results, history.task, context)
     if stopped and stopped.stop == Stop.awaiting_approval:
         return update | await _pause_if_asked(state, held, run, for_any=True)
     if stopped and stopped.stop == Stop.answered:

@@ -21,6 +21,7 @@ class RunOptions(CallOptions, total=False):
     tool_choice: ToolChoice | None
     instructions: Instructions | None
     history: Iterable[Any] | None
+    timezone: str | None
 
 
 @dataclass(frozen=True)

@@ -167,9 +167,7 @@ class Invocation:
 def open_run(invocation: Invocation, context: CallContext, task: Task) -> Run:
     """Build the parts of one task."""
     config, store, handle = invocation.config, context.store, invocation.handle
-    window = window_for(
-        config, context.principal, task["choice"], store.task.overrides, task.get("today")
-    )
+    window = window_for(config, context.principal, task["choice"], store.task.overrides)
     window.read_pins = lambda: store.shared.pins.get(invocation.address, [])
     window.fetch_attachments = partial(store.run, attachments.fetch, store.database, store.thread)
     window.work = partial(call_hook, context=context, timeout=math.inf)
@@ -194,12 +192,10 @@ def window_for(
     principal: Principal,
     choice: str | list[str],
     overrides: TaskOverrides,
-    today: str | None = None,
 ) -> Window:
-    typed, day = (
-        config.toolbox.final_answer is not None,
-        today or prompt.today(config.context.timezone),
-    )
+    """The date is fixed for one run, since a provider's cache is bound to it."""
+    typed = config.toolbox.final_answer is not None
+    day = prompt.today(overrides.timezone or config.context.timezone)
     if choice == "auto" and overrides.tools is not None:
         choice = overrides.tools
     return Window(
@@ -232,7 +228,7 @@ async def task_overrides(
         raise UsageError("The instructions function must return a string, within the deadline.")
 
     texts = ("" if config.standing else await said(config.instructions), await said(added))
-    return TaskOverrides("\n\n".join(filter(None, texts)), request.budget)
+    return TaskOverrides("\n\n".join(filter(None, texts)), request.budget, request.timezone)
 
 
 def spend_limiter(config: AgentConfig, principal: Principal, handle: RunHandle) -> SpendLimiter:

@@ -18,6 +18,7 @@ from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.history import (
     GIVEN,
+    OUT_OF_TIME,
     OUTSIDE,
     STOPPED_HERE,
     History,
@@ -112,7 +113,7 @@ def _was_sent_back(after: BaseMessage | None) -> bool:
 def _said(reply: AIMessage, after: BaseMessage | None) -> str:
     if isinstance(after, ToolMessage) and (after.name, after.status) == (FINAL_ANSWER, "success"):
         return as_text(reply.tool_calls[0]["args"])
-    return reply.text.removesuffix(STOPPED_HERE)
+    return reply.text.removesuffix(STOPPED_HERE).removesuffix(OUT_OF_TIME)
 
 
 def task_events(messages: Sequence[BaseMessage]) -> Iterator[Event]:

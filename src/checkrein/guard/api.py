@@ -1,24 +1,16 @@
-"""`Guard`: the gates, approval and the record of actions, for tools that have no agent."""
+"""The public methods that `Guard` and `Agent` share: each checks its arguments, and runs."""
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
-
-from langchain_core.tools import BaseTool
 
 from checkrein.errors import UsageError
 from checkrein.events import OutputT
 from checkrein.guard import deciding
-from checkrein.guard.backend import RealTools
 from checkrein.guard.config import (
-    CAPACITY,
-    TASK_LIMIT,
-    UNSAID,
     GuardConfig,
-    check_writes,
-    warn_if_unsaid,
 )
 from checkrein.guard.decisions import decisions_for, decisions_from
 from checkrein.guard.direct import plain_call
@@ -42,12 +34,8 @@ from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run
 from checkrein.runtime.settings import NONE, SECONDS, check_settings, function_of
 from checkrein.runtime.shutdown import catch_sigterm
 from checkrein.state.actions import Action
-from checkrein.state.budget import Budget
-from checkrein.state.principal import ANONYMOUS, Principal
+from checkrein.state.principal import Principal
 from checkrein.storage import Storage
-from checkrein.tools.declaration.declare import Target
-from checkrein.tools.limits import Limit
-from checkrein.tools.toolbox import Toolbox, Writes
 
 T = TypeVar("T")
 Location = str | os.PathLike[str] | Storage | None
@@ -297,59 +285,3 @@ class Operations(Generic[OutputT]):
         )
         making = deps_for or (None if deps is None else lambda _: deps)
         return lambda handle: recover(self._runner, making, idle_for, handle.loop)
-
-
-class Guard(Operations[Any]):
-    """Tools behind the gates, with no model and no graph. One guard can serve many threads at once.
-
-    Each method that waits has an async form, such as `acall` and `adecide`. The arguments mean what
-    they do for `Agent`. `deps` are those of runs that are given none, and `timezone` is that of the
-    periods of quotas.
-    """
-
-    def __init__(
-        self,
-        tools: Iterable[Target],
-        *,
-        writes: Writes = UNSAID,
-        storage: Location = None,
-        principal: Principal | None = None,
-        budget: Budget | None = None,
-        task_limit: Limit | None = None,
-        principal_limit: Limit | None = None,
-        redact: Callable[[str], str] | None = None,
-        unattended: bool = False,
-        on_pending: Callable[[Action], object] | None = None,
-        name: str = "",
-        capacity: int = CAPACITY,
-        deps: Any = None,
-        timezone: str | None = None,
-    ) -> None:
-        if callable(tools) or isinstance(tools, BaseTool):
-            raise UsageError("tools is a list. Put a single one in [].")
-        check_writes(writes)
-        self._location = storage
-        self._runner = Runner(
-            GuardConfig(
-                owner="Guard",
-                toolbox=Toolbox(tools or (), writes, ()),
-                name=name,
-                writes=writes,
-                budget=budget or Budget(),
-                principal=principal or ANONYMOUS,
-                task_limit=task_limit or TASK_LIMIT,
-                principal_limit=principal_limit or Limit(),
-                redact=redact,
-                unattended=unattended,
-                on_pending=[] if on_pending is None else [on_pending],
-                is_temporary=storage is None,
-                deps=deps,
-                timezone=timezone,
-                capacity=capacity,
-                open_database=lambda: self.storage._database,
-                backend=RealTools(),
-            )
-        )
-        warn_if_unsaid(writes, self._runner.config.toolbox)
-        prepare_process(self._runner.config)
-        _ = self.storage  # opened last, so that a mistake creates no file

@@ -58,7 +58,8 @@ class HostView:
 
     @property
     def occasion(self) -> Occasion:
-        words = digest([each.content for each in self.history().messages if is_request(each)])
+        said = [each.content for each in self.history().messages if is_request(each)]
+        words = digest(said) if said else self.reply
         return Occasion(words=words, attempt=self.attempt, branch=self.branch, reply=self.reply)
 
 
@@ -259,6 +260,7 @@ class Outcome:
     settled: str = ""  # the action, when its result rests on a settlement that may be corrected
     later: str | None = None  # the kind of `Later` that the tool returned
     answers: list[Any] = field(default_factory=list)  # to the tool's interrupts so far
+    gist: str = ""  # equal for two results from which the same is learnt
     was_question: bool = False  # the tool has asked a person something
     wrote: bool = False  # it was a sub-agent, which may have changed something
     path: str = ""  # set when the data is a part of an earlier result

@@ -22,6 +22,7 @@ from checkrein.guard.approval import updated
 from checkrein.guard.context import CallContext, Job, Outcome, check_deps
 from checkrein.guard.gates import LATER, check_in_turn
 from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
+from checkrein.guard.loops import note_gist
 from checkrein.guard.order import SKIPPED, Upset, upset_by, waits_for_model
 from checkrein.guard.results import recorded_result, shape
 from checkrein.guard.undoing import for_action
@@ -32,7 +33,7 @@ from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal
 from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped
 from checkrein.state.calls import RUNNABLE, CallRow, Cause, State
-from checkrein.state.history import receipt
+from checkrein.state.history import TaskProgress, receipt
 from checkrein.state.journal import Draft
 from checkrein.state.lease import Lease
 from checkrein.state.records import Called, dump_message
@@ -111,6 +112,7 @@ class Execution:
     # With it, a duplicate waits for a pending write's decision. It carries out an approved one.
     join: Callable[[CallRow], Awaitable[CallRow]] | None = None
     sign: Callable[[ToolMessage], ToolMessage] | None = None  # a result, before anyone sees it
+    progress: TaskProgress = field(default_factory=TaskProgress)  # before this reply
     _after_write: bool = False  # an earlier call of this reply was a write
     _held_by: Stopped | None = None  # an earlier call of this reply must be resumed first
     _upsets: set[Upset | None] = field(default_factory=set)  # by earlier results of this reply
@@ -131,11 +133,20 @@ class Execution:
         for batch in self._batches(verdicts):
             store.meter.sharers = len(batch)
             finished += (ended := await _together([*map(self._finish, batch)]))
-            toolbox = context.config.toolbox
-            self._upsets |= {upset_by(toolbox, each.message) for each in ended if not each.held}
-            self._held_by = next((each.stopped for each in finished if each.held), None)
-            self._after_write |= any(map(self.may_write, batch))
+            self.follow(ended)
         return finished
+
+    def follow(self, earlier: Sequence[Finished]) -> None:
+        """Take in the results of calls that come before the ones that are still to run."""
+        toolbox = self.context.config.toolbox
+        for each in earlier:
+            self._held_by = self._held_by or (each.stopped if each.held else None)
+            self._after_write |= each.message.name in toolbox.changing
+            self._upsets.add(None if each.held else upset_by(toolbox, each.message))
+
+    def follow_absent_write(self) -> None:
+        """Take in that an earlier write of the reply has been kept from its tool by the host."""
+        self._upsets.add("failure")
 
     def may_write(self, verdict: Verdict) -> bool:
         return bool(verdict.intent) or verdict.call.tool in self.context.config.toolbox.sub_agents
@@ -419,6 +430,7 @@ class Execution:
             self.conversation.page,
         )
         most = page and ((contract and contract.page_tokens) or page)
+        note_gist(verdict, outcome, self.progress, context)
         message = shape(verdict, outcome, store, limit, most or limit)
         message = self.sign(message) if self.sign else message
         if context.config.toolbox.sensitive:

@@ -15,7 +15,7 @@ from checkrein.events import Event
 from checkrein.guard.config import GuardConfig
 from checkrein.runtime.digests import digest
 from checkrein.runtime.feed import Feed
-from checkrein.runtime.settings import NONE, TEXT, check_settings, instance_of
+from checkrein.runtime.settings import NONE, TEXT, ZONE, check_settings, instance_of
 from checkrein.state.budget import Budget, Stop, Stopped
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
@@ -75,6 +75,7 @@ class RunRequest:
     approver: Principal | None = None  # who decides, if the host has authenticated them
     budget: Budget | None = None  # for a task that it opens
     config: RunnableConfig = field(default_factory=RunnableConfig)
+    timezone: str | None = None  # the user's, for a task that it opens
 
     @property
     def is_own_decision(self) -> bool:
@@ -222,7 +223,8 @@ def request_of(default: GuardConfig, thread_id: object, options: Mapping[str, An
         raise UsageError("A request id is a string of 1 to 256 printable characters.")
     default.check_request_id(request_id)
     budget, approver = options.get("budget"), options.get("approver")
-    check_settings("A run", {"budget": budget}, budget=instance_of(Budget) | NONE)
+    zone, given = options.get("timezone"), {"budget": budget, "timezone": options.get("timezone")}
+    check_settings("A run", given, budget=instance_of(Budget) | NONE, timezone=ZONE | NONE)
     principal, config = principal or default.principal, checked_config(options.get("config") or {})
     named = config.get("configurable", {}).get("thread_id", thread_id)
     if thread_id is not None and str(named) != str(thread_id):
@@ -234,7 +236,7 @@ def request_of(default: GuardConfig, thread_id: object, options: Mapping[str, An
     check_settings("A decision", locals(), approver=instance_of(Principal) | TEXT | NONE)
     approver, deps = approver if isinstance(approver, Principal) else None, options.get("deps")
     deps = default.deps if deps is None else deps
-    return RunRequest(principal, str(named), deps, approver, budget, config)
+    return RunRequest(principal, str(named), deps, approver, budget, config, zone)
 
 
 def message_id(options: Mapping[str, Any]) -> str:

@@ -51,6 +51,7 @@ def shape(
             facts["action"], facts["reused"] = intent.action, "already_done" in outcome.notes
     notes, facts["waiting"] = judged.notes | outcome.notes, outcome.waiting or outcome.owed
     facts["settled"] = "" if outcome.attempts else outcome.settled
+    facts["gist"] = outcome.gist
     facts["found"], facts["path"], facts["wrote"] = outcome.found, outcome.path, outcome.wrote
     if facts.get("outside") and not error:
         notes["outside"] = True

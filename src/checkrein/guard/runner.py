@@ -383,7 +383,7 @@ class Runner:
         return results
 
     def _keep_to_its_tools(self, task: TaskInfo) -> None:
-        """Offer a task no tool that it did not have, since it might be another agent's after all."""
+        """Offer a task no tool that it did not have, since it may be another agent's."""
         database = self.config.database
         if task.overrides.tools is None and relation(self.config, task) == "earlier release":
             had = sorted((journal.pinned(database, task.id) or {})["tools"])

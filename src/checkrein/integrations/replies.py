@@ -1,10 +1,9 @@
-"""The reply that a `tool_node` answers: which task and step it is, and which calls it holds.
+"""The reply that a guard answers in somebody else's graph: its task, its step and its calls.
 
 The messages are the host's. It may have trimmed them, given them no ids, or sent them down several
 branches, so whatever must last is kept in the storage or in the receipts of our results.
 """
 
-import asyncio
 import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,29 +19,23 @@ from langchain_core.messages import (
     ToolMessage,
     convert_to_messages,
 )
-from langchain_core.runnables import RunnableConfig
 
 from checkrein.errors import UsageError
-from checkrein.graph.entry import request_in
-from checkrein.graph.position import GraphPosition, branch_of, levels_of, outermost_checkpoint
-from checkrein.guard.config import GuardConfig
+from checkrein.graph.position import branch_of, levels_of, outermost_checkpoint
 from checkrein.guard.context import CallContext, HostView
-from checkrein.guard.opening import open_task
-from checkrein.guard.request import RunHandle
+from checkrein.guard.held import Held, read_held
 from checkrein.guard.verdicts import Call, dump
+from checkrein.integrations.sites import Site
+from checkrein.redaction import Redactor
 from checkrein.runtime.concurrency import KeyedLock
 from checkrein.runtime.digests import digest
-from checkrein.runtime.langgraph import run_of, runtime_in
-from checkrein.runtime.media import Bodies, detached
+from checkrein.runtime.langgraph import run_of
 from checkrein.state import journal
-from checkrein.state.attachments import keep_bodies
-from checkrein.state.history import ATTACHMENT, FEEDBACK, History, is_request, receipt
+from checkrein.state.history import FEEDBACK, History, is_request, receipt
 from checkrein.state.journal import Draft
-from checkrein.state.records import Started, TaskOverrides
 from checkrein.state.schema import call_ids
 from checkrein.state.store import TaskStore
-from checkrein.state.tasks import NewTask, TaskInfo
-from checkrein.state.threads import note_outside
+from checkrein.state.tasks import TaskInfo
 
 _requests: LRUCache[object, str] = LRUCache(20_000)  # by each recent run of a graph, and its place
 _listing = threading.Lock()
@@ -60,9 +53,16 @@ def messages_of(state: Any, key: str) -> list[BaseMessage]:
     )
 
 
-def is_summary(message: BaseMessage) -> bool:
-    """Return whether LangChain's middleware has written this in place of earlier messages."""
-    return message.additional_kwargs.get("lc_source") == "summarization"
+def is_added(message: BaseMessage) -> bool:
+    """Return whether LangChain's middleware says that it has written this, as for a summary."""
+    return message.type == "human" and "lc_source" in message.additional_kwargs
+
+
+def as_feedback(message: BaseMessage, place: int) -> BaseMessage:
+    """Return a user-role message under an id that says that a program has written it."""
+    return (
+        message.model_copy(update={"id": f"{FEEDBACK}{place}"}) if is_request(message) else message
+    )
 
 
 def _as_the_graphs_own(messages: Sequence[BaseMessage], request: str) -> list[BaseMessage]:
@@ -74,10 +74,10 @@ def _as_the_graphs_own(messages: Sequence[BaseMessage], request: str) -> list[Ba
     for place, message in reversed([*enumerate(messages)]):
         if heard := receipt(message).get("request"):
             for each in added if heard == request else ():
-                known[each] = messages[each].model_copy(update={"id": f"{FEEDBACK}{each}"})
+                known[each] = as_feedback(messages[each], each)
             request, added = heard, []
-        elif is_summary(message):
-            known[place] = message.model_copy(update={"id": f"{FEEDBACK}{place}"})
+        elif is_added(message):
+            known[place] = as_feedback(message, place)
         elif is_request(message):
             added.append(place)
     return known
@@ -89,38 +89,31 @@ class HostReply:
     step: int  # these two are set by `open`
     mark: str  # equal only for this very reply, when the node is run again
 
-    def __init__(
-        self,
-        guard: GuardConfig,
-        messages: list[BaseMessage],
-        config: RunnableConfig,
-        loop: asyncio.AbstractEventLoop | None,
-    ) -> None:
+    def __init__(self, site: Site, messages: list[BaseMessage]) -> None:
         at, reply = [(i, m) for i, m in enumerate(messages) if isinstance(m, AIMessage)][-1]
-        self._guard, self._loop, self.messages = guard, loop, messages[: at + 1]
+        self.site, self.reply, self.messages = site, reply, messages[: at + 1]
         self.asks = [*reply.tool_calls, *reply.invalid_tool_calls]
-        self._settings = config.get("configurable", {})
-        self._thread, self._branch = self._settings.get("thread_id"), branch_of(config)
-        self._position = GraphPosition(levels_of(self._settings))
+        self._branch = "" if site.in_agent else branch_of(site.config)
         first = max((i for i, m in enumerate(self.messages) if is_request(m)), default=0)
         self._opening = self.messages[first] if at else HumanMessage("(none)")
-        self._request = self._name_request(first, self._position.parents[0])
+        self._request = self._name_request(first)
         if (running := self._running_request(first)) != self._request:
-            own = self._opening.model_copy(update={"id": f"{FEEDBACK}{first}"})
-            self._request, self.messages[first] = running, own if at else reply
+            self._request = running
+            self.messages[first] = as_feedback(self.messages[first], first)
         self.history = History()
         self.history.extend(_as_the_graphs_own(self.messages, self._request))
         self.calls = self._calls()
 
-    def _name_request(self, first: int, node: str) -> str:
+    def _name_request(self, first: int) -> str:
         opening = self.messages[first]
         for message in reversed(self.messages[first:]):
             if heard := receipt(message).get("request"):
                 return heard
         if opening.id:
             return opening.id
-        if self._thread and is_request(opening):
+        if self.site.settings.get("thread_id") and is_request(opening):
             return digest([first, opening.content])
+        node = levels_of(self.site.settings)[0]
         return digest(node or secrets.token_hex(8))  # it lasts for this node's tries
 
     def _running_request(self, first: int) -> str:
@@ -128,10 +121,10 @@ class HostReply:
 
         A user message that turns up in the middle of that work, such as a summary, opens no task.
         """
-        run, before = run_of(self._settings), self.messages[:first][-1:]
+        run, before = run_of(self.site.settings), self.messages[:first][-1:]
         if run is None or self._branch:
             return self._request
-        key = (run, self._thread, self._position.parents[:-1], self._position.place)
+        key = (run, self.site.settings.get("thread_id"), self.site.outer, self.site.position.place)
         with _listing:
             if any(isinstance(each, AIMessage) and not call_ids(each) for each in before):
                 _requests[key] = self._request  # the last one has had its answer
@@ -152,61 +145,46 @@ class HostReply:
 
     def open(self) -> CallContext:
         """Open the task that all branches of a request share, and this reply's step in it."""
-        guard, runtime, redact = self._guard, runtime_in(self._settings), self._guard.redactor()
-        request = request_in(self._settings, runtime and runtime.context, guard, "")
-        thread = str(self._thread or digest([request.principal.key, self._request])[:16])
-        request, inline = replace(request, thread_id=thread), Bodies()
-        stored = detached(self._opening, inline)
+        guard, redact = self.site.guard, self.site.guard.redactor()
         for message in self.messages if guard.toolbox.sensitive else ():
             redact.learn([message.text, *(c["args"] for c in getattr(message, "tool_calls", ()))])
-        whose: Any = {"thread": thread, "principal": request.principal, "agent": guard.name}
-        new = NewTask(
-            opening=f"{self._position.place}[{self._request}]",
-            host="graph",
-            has_deps=request.deps is not None,
-            place=self._position.place,
-            sender=outermost_checkpoint(self._settings) or secrets.token_hex(8),
-            **whose,
-        )
-        earlier = len(self.messages) - 1
-        started = Started(
-            0,
-            request=stored,
-            earlier=earlier,
-            pinned=guard.snapshot,
-            overrides=TaskOverrides(),
-            **whose,
-        )
-
-        def count(context: CallContext, _: Sequence[TaskInfo]) -> dict[str, Any]:
-            keep_bodies(guard.database, thread, inline)
-            if ATTACHMENT in self.history.outside:
-                note_outside(guard.database, thread, ATTACHMENT)
-            self._count(context.store)
-            return {}
-
-        options: Any = {"redact": redact, "hears_user": self._position.hears_user, "tell": count}
-        context, _ = open_task(
-            guard, request, RunHandle(self._loop), new, started, is_message=True, **options
-        )
+        context = self._enter_task(redact)
         # The model is not ours, and may ask otherwise in another branch or after a rewind.
-        attempt, branch = outermost_checkpoint(self._settings), self._position.parents[:-1]
-        view = HostView(lambda: self.history, attempt, digest([branch, self._branch]), self.mark)
+        attempt, branch = outermost_checkpoint(self.site.settings), [self.site.outer, self._branch]
+        view = HostView(lambda: self.history, attempt, digest(branch), self.mark)
         return replace(context, writing=KeyedLock(), view=view)
+
+    def _enter_task(self, redact: Redactor) -> CallContext:
+        def count(context: CallContext, _: Sequence[TaskInfo]) -> None:
+            self._count(context.store)
+
+        earlier = len(self.messages) - 1
+        return self.site.open(self._request, self._opening, earlier, count, redact=redact)
+
+    def _find_step(self, store: TaskStore, position: str) -> int:
+        known = journal.find(store.database, store.id, key := f"position:{position}")
+        step = known.record.step if known else journal.last_step(store.database, store.id) + 1
+        store.append(Draft(step, "host", None, key=key))
+        return step
+
+    def _step_in(self, store: TaskStore) -> int:
+        return self._find_step(store, self._branch + self.calls[0].source)
 
     def _count(self, store: TaskStore) -> None:
         """Give the reply its step, and spend its calls once, in the open transaction."""
-        database, position = store.database, f"position:{self._branch}{self.calls[0].source}"
-        known = journal.find(database, store.id, position)
-        self.step = known.record.step if known else journal.last_step(database, store.id) + 1
-        store.append(Draft(self.step, "host", None, key=position))
+        self.step = self._step_in(store)
         self.mark = digest([store.id, self.step, [*map(dump, self.calls)]])
-        if counted := journal.find(database, store.id, key := f"calls:{self.mark}"):
+        if counted := journal.find(store.database, store.id, key := f"calls:{self.mark}"):
             allowed = counted.raw["allowed"]
         else:
             allowed = store.meter.take_calls(len(self.calls))
             store.append(Draft(self.step, "host", None, {"allowed": allowed}, key))
         self.calls[allowed:] = [replace(call, over_budget=True) for call in self.calls[allowed:]]
+
+    def held(self, store: TaskStore) -> Held | None:
+        """Return this reply's calls as they were kept at its pause, if it has had one."""
+        held = read_held(store.database, store.id, self.step)
+        return held if held and held.host.get("mark") == self.mark else None
 
     def sign(self, result: ToolMessage) -> ToolMessage:
         """Give a result its own id. Providers reuse call ids, and a known id replaces a message."""

@@ -135,8 +135,9 @@ class Model:
         try:
             answered = await self.backend.ask(request, store.deadline, emit and on_text, on_retry)
         except ModelFailure as failure:
-            retract()
             hold.sent = failure.kind == "deadline"
+            if not hold.sent:  # what was read before a deadline stands
+                retract()
             asked["seconds"] = time.monotonic() - started
             raise await store.run(self._failed, failure, reserved, asked) from None
         asked["seconds"] = time.monotonic() - started

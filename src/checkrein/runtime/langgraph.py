@@ -9,12 +9,13 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any, TypedDict
+from typing import Any, NoReturn, TypedDict
 
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphInterrupt
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolRuntime
 from langgraph.runtime import Runtime
@@ -76,6 +77,18 @@ def run_of(settings: Mapping[str, Any]) -> object | None:
     """Return an object that is the same for all nodes in one run of a graph, and in no other."""
     runtime = runtime_in(settings)
     return runtime.control if runtime else None
+
+
+def has_checkpointer(settings: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, BaseCheckpointSaver) for value in settings.values())
+
+
+def pause_silently() -> NoReturn:
+    """Leave this task unfinished with no question of its own, since a task beside it has asked.
+
+    `interrupt()` always adds a question. The exception behind it may carry none.
+    """
+    raise GraphInterrupt(())
 
 
 @contextmanager

@@ -20,6 +20,7 @@ HIDDEN = "do-not-render-"  # chat clients leave out a message whose id starts wi
 GIVEN = "checkrein"  # in the `additional_kwargs` of a request that the program wrote
 RECEIPT = "receipt"  # in the `response_metadata` of a result whose tool gave an artifact
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
+OUT_OF_TIME = "\n\n(The time ran out here.)"
 ATTACHMENT = "an attachment"  # stands for the tool, when a user's file is the outside content
 HISTORY = "earlier messages"  # and this, when those that a caller gave may rest on some
 OUTSIDE = "outside"  # in a reply's `response_metadata`: what its thread had read, or "" for nothing
@@ -43,6 +44,7 @@ class Receipt(TypedDict, total=False):
     reused: bool  # that write had been done before
     wrote: bool  # a sub-agent, which this result is from, may have changed something
     refused: Literal["gate", "person"]  # the call did not get as far as its tool
+    gist: str  # of a read or a refusal; see `guard/loops.py`
     question: bool  # a person was asked something, and has answered
     unverified: bool  # it is a sub-agent's answer that may be untrue
     read: bool
@@ -138,6 +140,17 @@ class TaskProgress:
     failing: set[str] = field(default_factory=set)  # tools whose latest read failed
     # The tools of requests that ended in an error, by fingerprint. Unreadable ones go by the tool.
     failed: dict[str, str] = field(default_factory=dict)
+    gists: set[str] = field(default_factory=set)  # of its results
+    stale: int = 0  # replies in a row that have brought no new one
+    _counted: object = None  # the last reply that `stale` has taken in
+
+    def note_gist(self, gist: str | None, reply: object) -> None:
+        if gist not in self.gists:
+            self.gists.update([gist] if gist else [])
+            self.stale = 0
+        elif reply is not self._counted:
+            self.stale += 1
+        self._counted = reply
 
     def is_unverified(self, writes: Collection[str]) -> bool:
         """Return whether an answer may claim what the task has not read or done."""
@@ -264,6 +277,7 @@ class History:
         for name in (tool, *facts.get("found", ())):
             self.known_tools.pop(name, None)
             self.known_tools[name] = None
+        self.task.note_gist(facts.get("gist"), entry)
         self._note_progress(tool, facts)
 
     def _note_progress(self, tool: str, facts: Receipt) -> None:

@@ -147,6 +147,10 @@ def leave_branch(database: Database, task: str, step: int) -> None:
     database.rows("UPDATE rein_journal SET key = NULL WHERE task = ? AND step >= ?", (task, step))
 
 
+def free_key(database: Database, task: str, key: str) -> None:
+    database.rows("UPDATE rein_journal SET key = NULL WHERE task = ? AND key = ?", (task, key))
+
+
 def free_result(database: Database, task: str, step: int, source: str) -> None:
     """Free the key of a call's result that has turned out to be wrong. Its record stays."""
     query = "UPDATE rein_journal SET key = NULL WHERE task = ? AND step = ? AND key LIKE ?"

@@ -89,6 +89,7 @@ class TaskOverrides:
 
     instructions: str = ""
     budget: Budget | None = None
+    timezone: str | None = None
     tools: list[str] | None = None  # the only ones that it may be offered
 
     def dump(self) -> Json:
@@ -98,7 +99,7 @@ class TaskOverrides:
     @classmethod
     def load(cls, stored: Json) -> "TaskOverrides":
         budget = stored["budget"] and Budget(**stored["budget"])
-        return cls(stored["instructions"], budget, stored.get("tools"))
+        return cls(stored["instructions"], budget, stored.get("timezone"), stored.get("tools"))
 
 
 @dataclass(frozen=True, kw_only=True)

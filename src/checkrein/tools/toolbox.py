@@ -159,6 +159,9 @@ class Toolbox:
         below = [each.toolbox.with_sub_agents for each in self.sub_agents.values()]
         return dict(ChainMap(self.contracts, *below))
 
+    def usable(self) -> list[Contract]:
+        return [*self._usable]
+
     def permitted(self, principal: Principal) -> list[str]:
         """In the order of declaration, so that the prompt's prefix stays the same."""
         return [contract.name for contract in self._usable if contract.open_to(principal)]

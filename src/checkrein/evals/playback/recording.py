@@ -189,7 +189,7 @@ class _Reader:
             choice=None if choice == pinned.get("tool_choice") else choice,
             pinned=pinned,
             history=raw.get("history", []),
-            **raw.get("brief", {}),
+            **{k: v for k, v in raw.get("brief", {}).items() if k in ("instructions", "budget")},
             **{name: raw[name] for name in ("call", "taken_up", "expired") if name in raw},
             open_writes=self._open_writes(first) if not info.parent else [],
             facts=_facts(records),

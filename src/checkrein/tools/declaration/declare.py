@@ -61,7 +61,7 @@ class DeclaredTool(StructuredTool):
         if gates := [name for name in _GATES if getattr(self.contract, name)]:
             raise UsageError(
                 f"Tool {self.name!r} was not run, because nothing here enforces its "
-                f"{', '.join(gates)}. Give it to a checkrein Agent, Guard or tool_node. "
+                f"{', '.join(gates)}. Give it to an Agent, or pass Guard([...]).tools on. "
                 "To test only its function, call the tool's func or coroutine."
             )
 

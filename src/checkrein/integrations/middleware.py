@@ -1,0 +1,176 @@
+"""`guard.middleware()`: what the guard's tools cannot do from inside a `create_agent` graph.
+
+It notes the user's own words, records each reply, offers only permitted tools, and ends the loop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Annotated, Any, NotRequired
+
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    ExtendedModelResponse,
+    ModelRequest,
+    ModelResponse,
+)
+from langchain.agents.middleware.types import PrivateStateAttr
+from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.runnables import ensure_config
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from checkrein.guard.answers import AnswerCheck
+from checkrein.guard.context import CallContext
+from checkrein.guard.held import read_held
+from checkrein.guard.news import News, Unfinished
+from checkrein.guard.opening import reconcile_interrupted
+from checkrein.guard.request import RunHandle
+from checkrein.guard.runner import Runner
+from checkrein.guard.verdicts import Call, as_stored, load_call
+from checkrein.integrations.guarded_tools import STATE
+from checkrein.integrations.replies import is_added
+from checkrein.integrations.sites import BY_MIDDLEWARE, Site
+from checkrein.integrations.turns import ModelTurn, Notes
+from checkrein.runtime.concurrency import on_thread, run_sync
+from checkrein.runtime.digests import digest
+from checkrein.state import calls, tasks
+from checkrein.state.budget import RESUMABLE, WAITING, Stop
+from checkrein.state.history import History, receipt
+from checkrein.state.schema import merge_messages
+from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import note_outside
+
+_NEW_MESSAGE = "A new message came before this call was run."
+
+
+class GuardState(AgentState[Any]):
+    checkrein: NotRequired[Annotated[Notes, PrivateStateAttr]]
+
+
+class GuardMiddleware(AgentMiddleware[GuardState, Any]):
+    """Each hook may run again after a crash, and then finds what it did in the storage."""
+
+    state_schema = GuardState
+
+    def __init__(self, runner: Runner, trusted: Collection[str], check: AnswerCheck | None) -> None:
+        self._runner, self._trusted, self._check = runner, trusted, check
+
+    def before_agent(self, state: GuardState, runtime: Any) -> dict[str, Any]:
+        return _Arrival(self._runner, self._site(None), state).update()
+
+    async def abefore_agent(self, state: GuardState, runtime: Any) -> dict[str, Any]:
+        site = self._site(asyncio.get_running_loop())
+        return await on_thread(_Arrival(self._runner, site, state).update)
+
+    def wrap_model_call(
+        self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
+    ) -> ExtendedModelResponse[Any]:
+        turn = ModelTurn(self._site(None), request, self._trusted, self._check)
+        while not (response := turn.begin()):
+            with turn.asking() as asked:
+                given = handler(asked)
+            if response := turn.end(given):
+                break
+        return response
+
+    async def awrap_model_call(
+        self,
+        request: ModelRequest[Any],
+        handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
+    ) -> ExtendedModelResponse[Any]:
+        turn = ModelTurn(
+            self._site(asyncio.get_running_loop()), request, self._trusted, self._check
+        )
+        while not (response := await on_thread(turn.begin)):
+            with turn.asking() as asked:
+                given = await handler(asked)
+            if response := await on_thread(turn.end, given):
+                break
+        return response
+
+    def _site(self, loop: asyncio.AbstractEventLoop | None) -> Site:
+        return Site(self._runner.config, ensure_config(), loop, in_agent=True)
+
+
+class _Arrival:
+    """The input of one run: it opens a task, and the model hears what has become of older calls."""
+
+    def __init__(self, runner: Runner, site: Site, state: GuardState) -> None:
+        self._runner, self._site, self._before = runner, site, state.get("checkrein")
+        self._messages: list[BaseMessage] = [*state["messages"]]
+        self._said = [m for m in self._messages if m.type == "human" and not is_added(m)]
+        self._request = self._said[-1] if self._said else HumanMessage("(none)")
+        self._told: list[ToolMessage] = []
+        (history := History()).extend(self._messages)
+        self._history = history
+
+    def update(self) -> dict[str, Any]:
+        """Return the change to the agent's state. It uses the database."""
+        site, name = self._site, f"{BY_MIDDLEWARE}{self._request.id}"
+        if self._before and self._messages[-1:] != [self._request]:
+            name = self._before["request"]  # the run brings no new words
+        notes = self._before if self._before and self._before["request"] == name else None
+        notes = notes or Notes(request=name, turn=0)
+        if site.is_sub_agent and site.callers_task():
+            return {STATE: notes}
+        if self._history.unheard or any(entry.open_calls for entry in self._history.entries):
+            run_sync(self._catch_up(name))
+        earlier = len(self._messages) - 1
+        site.open(name, self._request, earlier, self._tell, redact=site.guard.redactor())
+        if not self._told:
+            return {STATE: notes}
+        messages = merge_messages(self._messages, [self._told])
+        return {STATE: notes, "messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *messages]}
+
+    async def _catch_up(self, name: str) -> None:
+        """Find out about writes in doubt, and carry out approved ones, before the model is told."""
+        request, handle = self._site.request(name), RunHandle(self._site.loop)
+        database = self._site.guard.database
+        found = await database.threads.run(tasks.current, database, request.thread_id)
+        if found and found[0].principal.key == request.principal.key:
+            await reconcile_interrupted(self._site.guard, request, handle)
+            await self._runner.carry_out(request, handle)
+
+    def _tell(self, context: CallContext, before: Sequence[TaskInfo]) -> None:
+        store, is_known = context.store, bool(self._before)
+        if store.task.stop in RESUMABLE - WAITING - {Stop.cancelled}:
+            tasks.reopen(store.database, store.id)  # the same request is sent again
+        if source := self._outside(is_known):
+            note_outside(store.database, store.thread, source)
+        for each in [] if self._site.is_sub_agent else self._said[-1 if is_known else 0 :]:
+            context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
+        left = _unfinished(context, before)
+        # Other middleware closes an open call with words of its own, which may be untrue.
+        ours = {each.call.id for each in News(context).judged(left)} if left else set()
+        newest = max((n for n, m in enumerate(self._messages) if m.type == "ai"), default=0)
+        kept = [
+            each
+            for place, each in enumerate(self._messages)
+            if place < newest or receipt(each) or getattr(each, "tool_call_id", None) not in ours
+        ]
+        if len(kept) < len(self._messages):
+            self._messages, self._history = kept, History()
+            self._history.extend(kept)
+        self._told = News(context, self._request.text).results(self._history, left, _NEW_MESSAGE)
+
+    def _outside(self, is_known: bool) -> str | None:
+        if self._site.is_sub_agent:
+            return "another agent's words"
+        if not is_known and any(map(is_added, self._messages)):
+            return "a summary"
+        unread = self._before.get("reads") if self._before else None
+        return next(iter(self._history.outside), unread)
+
+
+def _unfinished(context: CallContext, before: Sequence[TaskInfo]) -> Unfinished | None:
+    """Return the calls at which the last task had paused, or was cut off."""
+    if not before:
+        return None
+    database, task = context.store.database, before[-1]
+    rows = calls.of_task(database, task.id, task.thread_id)
+    rows = [row for row in rows if row.task == task.id and row.verdict and not row.via]
+    step = max((row.step for row in rows), default=0)
+    if held := read_held(database, task.id, step):
+        return Unfinished(task.id, step, held.verdicts)
+    asked: list[tuple[Call, Any]] = [(load_call(r.verdict), r) for r in rows if r.verdict]
+    return Unfinished(task.id, step, [as_stored(c, r) for c, r in asked if r.step == step])

@@ -1,0 +1,264 @@
+"""One request to the model of a `create_agent` graph: paid for, recorded, checked or ended."""
+
+import secrets
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NotRequired
+
+from cachetools import LRUCache
+from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.runnables import ensure_config
+from langgraph.constants import TAG_NOSTREAM
+from langgraph.types import Command
+from typing_extensions import TypedDict
+
+from checkrein.errors import ToolError
+from checkrein.guard.answers import AnswerCheck, check_answer
+from checkrein.guard.context import CallContext
+from checkrein.integrations.guarded_tools import STATE
+from checkrein.integrations.sites import BY_MIDDLEWARE, Site
+from checkrein.runtime.concurrency import run_sync
+from checkrein.runtime.digests import digest
+from checkrein.runtime.langgraph import configured, run_of
+from checkrein.state import calls, journal, tasks
+from checkrein.state.budget import WAITING, Stop, Stopped, Usage, exhausted
+from checkrein.state.halts import check_halt
+from checkrein.state.records import Corrected, Ended, Ending, Replied
+from checkrein.state.threads import note_outside
+from checkrein.tools.declaration.declare import DeclaredTool
+
+Response = ExtendedModelResponse[Any]
+_runs: LRUCache[object, str] = LRUCache(20_000)  # a name for each recent run of a graph
+_naming = threading.Lock()
+
+
+class Notes(TypedDict):
+    """What the middleware keeps in the agent's state, where no summary can take it away."""
+
+    request: str  # the name of the task
+    turn: int  # this agent's replies in it so far
+    reply: NotRequired[str | None]  # the newest one's id, and its step in the task
+    step: NotRequired[int]
+    reads: NotRequired[str | None]  # a tool of the app's own that it calls, which is not trusted
+
+
+class ModelTurn:
+    """`begin` and `end` use the database. Each gives the node's response, or None to ask."""
+
+    def __init__(
+        self,
+        site: Site,
+        request: ModelRequest[Any],
+        trusted: Collection[str],
+        check: AnswerCheck | None,
+    ) -> None:
+        self._site, self._request = site, request
+        self._check = None if site.is_sub_agent else check
+        state: Any = request.state
+        # A thread that had paused before the middleware was added has no notes.
+        said = [each.id for each in state["messages"] if each.type == "human"]
+        first = Notes(request=f"{BY_MIDDLEWARE}{said[-1] if said else None}", turn=0)
+        self._notes: Notes = state.get(STATE) or first
+        self._key = f"turn:{digest(site.outer) if site.is_sub_agent else ''}:{self._notes['turn']}"
+        with _naming:
+            self._run = _runs.setdefault(run_of(site.settings), secrets.token_hex(8))
+        guarded = site.guard.toolbox.contracts
+        theirs = (each for each in request.tools if not isinstance(each, dict))
+        self._theirs = {each.name: each for each in theirs if each.name not in guarded}
+        self._trusted = {*trusted} | {
+            name
+            for name, each in self._theirs.items()
+            if isinstance(each, DeclaredTool) and not each.contract.is_outside
+        }
+        self._corrections: list[BaseMessage] = []
+
+    def begin(self) -> Response | None:
+        """Give the reply that was recorded or the stop that is due, or else pay for a request."""
+        with self._site.guard.database.transaction():
+            self._context = self._enter()
+            store, stop = self._context.store, self._context.store.task.stop
+            if not store.shared.outside and (source := self._outside()):
+                note_outside(store.database, store.thread, source)
+            if stop not in (None, Stop.answered, *WAITING):
+                return self._stop_message(stop, store.task.ending.get("detail"))
+            if recorded := self._recorded():
+                return recorded
+            try:
+                check_halt(store.database)
+                store.meter.reserve(Usage(steps=1))
+                if store.meter.left("tokens") <= 0:
+                    raise exhausted(self._context.budget, "tokens")
+            except Stopped as stopped:
+                return self._stop(stopped)
+            if stop and not self._site.is_sub_agent:
+                tasks.reopen(store.database, store.id)
+        self._started = time.monotonic()
+        return None
+
+    def _enter(self) -> CallContext:
+        site, name = self._site, self._notes["request"]
+        if task := (site.is_sub_agent and site.callers_task()) or site.find(name):
+            return site.join(task)
+        said = [each for each in self._request.messages if each.type == "human"]
+        opening = said[-1] if said else HumanMessage("(none)")
+        return site.open(name, opening, 0, lambda *_: None, redact=site.guard.redactor())
+
+    def _outside(self) -> str | None:
+        """Return a tool of the app's own whose result the model is about to read."""
+        names = (each.name for each in self._request.messages if isinstance(each, ToolMessage))
+        found = (name for name in names if name in self._theirs and name not in self._trusted)
+        return self._notes.get("reads") or next(found, None)
+
+    def _recorded(self) -> Response | None:
+        """A second reply could word a write differently, and so look like a new write.
+
+        Only middleware that asks again in the same run, or a rewind of a task that has finished
+        with no action, gets a new one.
+        """
+        store = self._context.store
+        if not (stored := journal.find(store.database, store.id, self._key)):
+            return None
+        step = stored.record.step
+        is_free = stored.raw["run"] == self._run or store.task.is_finished
+        if is_free and not calls.acted_since(store.database, store.id, step):
+            journal.free_key(store.database, store.id, self._key)
+            return None
+        reply = AIMessage(**stored.raw["message"]["data"])
+        return self._response(ModelResponse([reply]), reply, step)
+
+    @contextmanager
+    def asking(self) -> Iterator[ModelRequest[Any]]:
+        """Give the request, with only the tools that the user may call."""
+        toolbox, request, config = self._site.guard.toolbox, self._request, ensure_config()
+        barred = toolbox.contracts.keys() - {*toolbox.permitted(self._context.principal)}
+        barred -= toolbox.control
+        tools = [each for each in request.tools if getattr(each, "name", None) not in barred]
+        if self._check:
+            config["tags"] = [*config.get("tags", ()), TAG_NOSTREAM]
+        messages: Any = [*request.messages, *self._corrections]
+        with configured(config):
+            yield request.override(tools=tools, messages=messages)
+
+    def end(self, given: ModelResponse[Any]) -> Response | None:
+        """Record a reply. An answer that fails its check is sent back, and never shown."""
+        store = self._context.store
+        reply = next((each for each in given.result if isinstance(each, AIMessage)), AIMessage(""))
+        is_answer = not reply.tool_calls or given.structured_response is not None
+        reply.id = reply.id or secrets.token_hex(12)
+        try:
+            problem = self._problem(reply, given) if is_answer else None
+            stopped = None
+        except Stopped as raised:
+            problem, stopped = None, raised
+        if self._check and not is_answer:
+            _remove_text(reply)
+        draft = store.draft(entry := self._entry(reply))
+        with store.event():
+            if rival := not is_answer and self._recorded():
+                return rival
+            step = journal.last_step(store.database, store.id) + 1
+            theirs = [each for each in reply.tool_calls if each["name"] in self._theirs]
+            if store.meter.take_calls(len(theirs), entry.used) < len(theirs):
+                stopped = exhausted(self._context.budget, "calls")
+            stopped = stopped or self._repeat(reply) or (self._correct(reply, problem) if problem else None)
+            key = self._key if given.result == [reply] and not is_answer and not stopped else None
+            raw = {**(draft.raw or {}), "run": self._run}
+            store.append(replace(draft, step=step, key=key, raw=raw), usage=vars(store.meter.usage))
+            if problem:
+                store.append(store.draft(Corrected(step, problem)))
+            if stopped:
+                return self._stop(stopped)
+            if is_answer and not problem and not self._site.is_sub_agent:
+                store.stop(Ended(step, Stop.answered, Ending(answer=reply.text)))
+        return None if problem else self._response(given, reply, step)
+
+    def _entry(self, reply: AIMessage) -> Replied:
+        tokens: Any = reply.usage_metadata or {}
+        wanted = [{"tool": each["name"], "args": each["args"]} for each in reply.tool_calls]
+        self._context.store.redact.learn(wanted)
+        return Replied(
+            0,
+            purpose="step",
+            plan=None,
+            seconds=time.monotonic() - self._started,
+            retries=(),
+            message=reply,
+            model=str(reply.response_metadata.get("model_name", "")),
+            text=reply.text,
+            calls=wanted,
+            repairs=(),
+            used=Usage(**{name: tokens.get(name, 0) for name in ("input_tokens", "output_tokens")}),
+        )
+
+    def _problem(self, reply: AIMessage, given: ModelResponse[Any]) -> str | None:
+        answer = reply.text if given.structured_response is None else given.structured_response
+        try:
+            if self._check:
+                run_sync(check_answer(self._check, answer, self._context))
+        except ToolError as error:
+            return error.message
+        return None
+
+    def _correct(self, reply: AIMessage, problem: str) -> Stopped | None:
+        self._corrections += [AIMessage(reply.text or "(an answer)"), HumanMessage(problem)]
+        if (times := len(self._corrections) // 2) <= self._context.budget.corrections:
+            return None
+        return Stopped(Stop.invalid_reply, f"The model gave {times} unusable replies in a row.")
+
+    def _repeat(self, reply: AIMessage) -> Stopped | None:
+        """Stop calls of the app's own tools that keep coming while nothing new happens."""
+        if not reply.tool_calls or not all(c["name"] in self._theirs for c in reply.tool_calls):
+            return None
+        seen, stale = set[tuple[str, str]](), list[str]()
+        for asked, results in _rounds(self._request.messages)[-self._notes["turn"] :]:
+            stale = [*stale, asked] if (asked, results) in seen else [asked]
+            seen.add((asked, results))
+        times = 1 + stale.count(_asked(reply)) if self._notes["turn"] else 1
+        if times <= self._context.budget.repeats:
+            return None
+        name = reply.tool_calls[0]["name"]
+        return Stopped(Stop.repeated_call, f"{name} was requested {times} times to no new effect.")
+
+    def _stop(self, stopped: Stopped) -> Response:
+        store = self._context.store
+        step = journal.last_step(store.database, store.id)
+        store.stop(Ended(step, stopped.stop, Ending(stopped.detail)))
+        return self._stop_message(stopped.stop, stopped.detail)
+
+    def _stop_message(self, stop: Stop | None, detail: str | None) -> Response:
+        """A reply with no calls ends the loop, whatever other middleware there is."""
+        said = {"stop": str(stop), "detail": detail}
+        message = AIMessage(f"Stopped ({stop}). {detail or ''}".strip(), response_metadata=said)
+        return ExtendedModelResponse(ModelResponse([message]))
+
+    def _response(self, given: ModelResponse[Any], reply: AIMessage, step: int) -> Response:
+        names = (each["name"] for each in reply.tool_calls)
+        reads = next((n for n in names if n in self._theirs and n not in self._trusted), None)
+        notes = self._notes | {"turn": self._notes["turn"] + 1, "reads": reads}
+        notes |= {"reply": reply.id, "step": step}
+        return ExtendedModelResponse(given, Command(update={STATE: notes}))
+
+
+def _remove_text(reply: AIMessage) -> None:
+    """Words beside calls pass no check, so nobody sees them."""
+    blocks = [] if isinstance(reply.content, str) else reply.content
+    reply.content = [b for b in blocks if isinstance(b, dict) and b.get("type") != "text"] or ""
+
+
+def _asked(reply: AIMessage) -> str:
+    return digest([[each["name"], each["args"]] for each in reply.tool_calls])
+
+
+def _rounds(messages: Sequence[BaseMessage]) -> list[tuple[str, str]]:
+    """Return a digest of each of the newest replies' calls, and one of their results."""
+    rounds: list[tuple[str, list[Any]]] = []
+    for message in messages[-100:]:
+        if isinstance(message, AIMessage):
+            rounds.append((_asked(message), []))
+        elif message.type == "tool" and rounds:
+            rounds[-1][1].append(message.content)
+    return [(asked, digest(results)) for asked, results in rounds]
