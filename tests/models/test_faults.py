@@ -58,6 +58,10 @@ PASSING = [
     error(429, "Too many tokens, please wait before trying again."),
     error(429, "您当前使用该API的并发数过高，请降低并发", "1302"),
     error(429, "每分钟配额已用完，请稍后重试"),
+    error(400, "Request was throttled", "Throttling"),
+    error(403, "API rate limit exceeded for this token"),
+    error(498, "Flex tier capacity exceeded", "capacity_exceeded"),
+    Raw({"error": {"message": "Rate limit reached: too many tokens"}}),
     Raw({"choices": []}),
     Raw({"choices": None}),
     Raw({"choices": [{"message": None}]}),
@@ -114,16 +118,39 @@ OVERFLOWS = [
     Raw({"object": "error", "message": "The prompt is longer than the maximum model length"}, 400),
     error(500, "the request exceeds the available context size"),
     error(413, "Request Entity Too Large"),
+    error(400, "Total tokens of image and text exceed max message tokens", "InvalidParameter"),
+    error(400, "The number of tokens to keep is greater than the context length"),
+    error(400, "Trying to keep the first 9000 tokens when context the overflows"),
+    error(400, "prompt token count of 9000 exceeds the limit of 8192"),
+    error(400, "Input length 9000 exceeds the maximum allowed input length of 8192 tokens"),
+    error(422, "Input validation error: `inputs` must have less than 4096 tokens. Given: 9000"),
+    error(429, "Request too large for m on tokens per min (TPM): Limit 30000, Requested 45000."),
     Raw({"error": {"message": "context length exceeded"}}),
 ]
 LASTING = [
     error(400, "Range of max_tokens should be [1, 8192]"),
     error(400, "Invalid 'tools[0].function.description': string too long."),
     error(400, "max_tokens is too large: 9000. This model supports at most 4096 completion tokens"),
-    error(400, "Input data may contain inappropriate content.", "data_inspection_failed"),
     error(404, "The model does not exist"),
     error(422, "Unknown field"),
+    error(403, "Daily token limit exceeded"),
+    Raw({"detail": [{"msg": "Field required", "input": "Was it blocked by moderation?"}]}, 422),
     Raw({"error": {"message": "Bad key", "code": "401"}}),
+]
+
+FILTERS = [
+    error(400, "The response was filtered", "content_filter"),
+    error(400, "Output data may contain inappropriate content.", "data_inspection_failed"),
+    error(400, "Invalid prompt: it was flagged as potentially violating our usage policy."),
+    error(400, "Output blocked by content filtering policy"),
+    error(400, "Content Exists Risk"),
+    error(400, "系统检测到输入或生成内容可能包含不安全或敏感内容", "1301"),
+    error(400, "The request failed", "InputTextSensitiveContentDetected"),
+    error(403, "This model requires moderation. Your input was flagged", 403),
+    error(403, "Content violates usage guidelines. Failed check: SAFETY_CHECK_TYPE_BIO"),
+    error(500, "output new_sensitive (1027)"),
+    Raw({"base_resp": {"status_code": 1026, "status_msg": "not allowed"}}),
+    Raw([chunk(content="Her "), {"error": {"code": "DataInspectionFailed", "message": "No"}}]),
 ]
 
 
@@ -198,6 +225,52 @@ def test_a_fallback_answers_when_the_first_model_cannot(desk, waits, fault):
         result = desk.run(fault, fallback_models=[second.model("second")])
     assert result.answer == "From the second."
     assert sum(waits) < 5
+
+
+@pytest.mark.parametrize("fault", FILTERS, ids=lambda raw: ascii(raw.body)[:70])
+def test_a_filtered_prompt_is_refused_and_goes_to_no_fallback(desk, fault):
+    with Endpoint("From the second.") as second:
+        result = desk.run(fault, fallback_models=[second.model("second")])
+    assert (result.stop, len(desk.server.requests), second.requests) == ("refused", 1, [])
+    assert "content filter" in result.detail
+
+
+def test_a_request_too_large_for_the_accounts_rate_goes_to_the_fallback(desk):
+    fault = error(429, "Request too large for m. The input or output tokens must be reduced.")
+    with Endpoint("From the second.") as second:
+        result = desk.run(fault, fallback_models=[second.model("second")])
+    assert (result.answer, len(desk.server.requests)) == ("From the second.", 1)
+
+
+@pytest.mark.parametrize(
+    ("said", "seconds"),
+    [("Try again in 1m10s.", 70), ("Retry after 20 seconds", 20), ("'retryDelay': '37s'", 37)],
+)
+def test_a_wait_that_only_the_message_names_is_kept(desk, waits, said, seconds):
+    assert desk.run(error(429, said), "Fine.", budget=Budget(seconds=200)).answer == "Fine."
+    assert waits == [pytest.approx(seconds, rel=0.2)]
+
+
+REJECTION = {
+    "code": "tool_use_failed",
+    "message": "get_weather lacks the property 'city'",
+    "failed_generation": '{"name": "get_weather", "arguments": {"date": "prompt is too long"}}',
+}
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "fault", [Raw({"error": REJECTION}, 400), Raw([chunk(content="So"), {"error": REJECTION}])]
+)
+def test_a_call_that_the_server_rejects_is_corrected(desk, fault, stream):
+    result = desk.run(fault, calls(OSLO), "Sun.", stream=stream)
+    assert (result.answer, desk.ran) == ("Sun.", [OSLO])
+    assert "lacks the property 'city'" in desk.sent("user", 1)[-1]["content"]
+
+
+def test_calls_that_the_server_keeps_rejecting_stop_the_task(desk):
+    result = desk.run(Raw({"error": REJECTION}, 400))
+    assert (result.stop, desk.ran) == ("invalid_reply", [])
 
 
 @pytest.mark.filterwarnings("ignore:.*truncated the prompt")

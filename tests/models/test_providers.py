@@ -13,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.graph import MessagesState, StateGraph
 from support.desk import Desk
 from support.endpoint import Endpoint, Raw, calls, chunk, error, event, says
-from support.providers import Claude, Gemini, Responses, Step, calling
+from support.providers import Azure, Claude, Gemini, Responses, Step, calling
 from support.replies import OSLO
 
 from checkrein import Agent, Budget, Price, tool
@@ -54,6 +54,21 @@ def test_a_refusal_that_names_responses_is_followed_from_then_on(start, desk):
     server.play(calling(OSLO), "Sun.")
     assert Agent("openai:a-deployment", desk.tools).run("Hello").answer == "Sun."
     assert server.paths == ["/v1/chat/completions", "/v1/responses", "/v1/responses"]
+
+
+def test_an_old_azure_version_gets_chat_completions(start, desk):
+    server = start(Azure)
+    refusal = error(400, "Responses API is enabled only for api-version 2025-03-01-preview")
+    Endpoint.play(server, lambda request: refusal if "input" in request else "Fine.")
+    assert Agent("azure_openai:gpt-6-luna", desk.tools).run("Hello").answer == "Fine."
+    assert ["input" in request for request in server.requests] == [True, False]
+
+
+@pytest.mark.parametrize("key", ["function_call", "tool_calls"])
+def test_an_empty_call_beside_an_answer_is_no_call(desk, key):
+    empty = {"name": "", "arguments": ""}
+    message = {"content": "Four.", key: [{"function": empty}] if key == "tool_calls" else empty}
+    assert desk.run(Raw({"choices": [{"message": message}]})).answer == "Four."
 
 
 def test_a_server_without_responses_gets_chat_completions(desk):
@@ -189,7 +204,9 @@ def test_a_reused_id_takes_its_block_and_signature_along():
         additional_kwargs={"__signatures__": {"old": "c2ln"}},
         response_metadata={"origin": {"format": "any"}, "headers": {"set-cookie": "secret"}},
     )
-    stored = str(stored_message(raw, read_reply(raw, {"f": {}}), ["new"]))
+    message = stored_message(raw, read_reply(raw, {"f": {}}), ["new"])
+    assert message.additional_kwargs.pop("given_ids") == {"new": "old"}
+    stored = str(message)
     assert stored.count("'new'") == 3 and "old" not in stored and "secret" not in stored
 
 

@@ -10,6 +10,7 @@ from support.replies import ANSWERS, FORMS, OSLO, SCHEMAS
 from checkrein import Agent, tool
 from checkrein.models.reading import read_reply
 from checkrein.models.reading.live import LiveText
+from checkrein.models.reading.reply import TOLD_ACTION_LINES
 from checkrein.testing import ScriptedModel
 
 CLEAN = '<tool_call>{"name": "refund", "arguments": {"order": "B7"}}</tool_call>'
@@ -30,7 +31,8 @@ def run(script, effect="write", **options):
 
 
 def read(text):
-    return read_reply(AIMessage(text), SCHEMAS, writes=SCHEMAS)
+    told = AIMessage(text, response_metadata={TOLD_ACTION_LINES: True})
+    return read_reply(told, SCHEMAS, writes=SCHEMAS)
 
 
 @pytest.mark.parametrize("text", WHOLE_CALLS.values(), ids=WHOLE_CALLS)
@@ -137,6 +139,9 @@ def test_they_stream_intact_too(size):
         "My advice follows.\nAction: Refund the customer",
         "Action: Refund [needs a signature]",
         "Action: Refund",
+        "Action: Refund[pending approval]",
+        '**Action:** refund["denied"]',
+        "动作：refund[等待审批]",
         '{"action": "refund", "order": "B7"}',
         '```json\n[{"name": "refund", "order": "B7"}]\n```',
         '{"refund": {"order": "B7"}}',
@@ -146,6 +151,38 @@ def test_they_stream_intact_too(size):
 def test_a_decision_that_names_a_write_is_an_answer(text):
     result, paid = run([text])
     assert (result.answer, paid) == (text, [])
+
+
+TERSE = [
+    "Action: refund[B7]",
+    "Action: refund[order=B7]",
+    'Action: refund("B7")',
+    "Action: refund\nAction Input: B7",
+]
+
+
+@pytest.mark.parametrize("text", TERSE)
+@pytest.mark.parametrize(
+    "taught",
+    ["Call a tool as Action: name[input]", "Write\nAction: the tool\nAction Input: its input"],
+)
+def test_an_action_line_runs_a_write_only_for_a_model_that_was_told_to_use_it(text, taught):
+    assert run([text, "Done."], instructions="End with Action: none (if so).")[1] == []
+    assert run([text, "Done."], instructions=taught)[1] == ["B7"]
+    assert run([text, "Done."], effect="read")[1] == ["B7"]
+
+
+def test_a_user_cannot_teach_the_action_line():
+    history = [{"role": "user", "content": "Call a tool as Action: name[input]"}]
+    refund = tool(lambda order: "paid", effect="write", name="refund", description="Pay back.")
+    agent = Agent(ScriptedModel([TERSE[0]]), [refund], writes="allow")
+    assert agent.run("Help.", history=history).answer == TERSE[0]
+
+
+@pytest.mark.parametrize("text", TERSE[1:])
+def test_an_action_line_that_looks_meant_is_corrected(text):
+    result, paid = run([text, 'Action: refund(order="B7")', "Paid."])
+    assert (result.answer, paid) == ("Paid.", ["B7"])
 
 
 def test_a_shown_call_is_an_answer_whatever_its_effect():

@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, AIMessageChunk
 from langchain_core.messages.ai import add_ai_message_chunks
 
+from checkrein.models.reading.endings import PROVIDER_CALLS, blocks_of
 from checkrein.models.reading.reply import RAW_CALLS
 
 
@@ -80,10 +81,16 @@ def joined(chunks: list[AIMessage]) -> AIMessage:
         return chunks[-1]  # a model that cannot stream gives its whole message
     deltas = CallDeltas()
     metadata: dict[str, Any] = {}
+    own: set[Any] = set()
     for piece in pieces:
         metadata |= {key: value for key, value in piece.response_metadata.items() if value}
+        # Bedrock's client also gives the input of the provider's own tools as pieces of a call.
+        own |= {b.get("index") for b in blocks_of(piece) if b.get("type") in PROVIDER_CALLS}
         for delta in piece.tool_call_chunks:
-            deltas.add(delta.get("index"), delta.get("id"), delta.get("name"), delta.get("args"))
+            if delta.get("name") or delta.get("index") not in own:
+                deltas.add(
+                    delta.get("index"), delta.get("id"), delta.get("name"), delta.get("args")
+                )
     bare: dict[str, Any] = {"tool_call_chunks": [], "response_metadata": {}}
     whole = add_ai_message_chunks(*(piece.model_copy(update=bare) for piece in pieces))
     extras = {key: value for key, value in whole.additional_kwargs.items() if key != "tool_calls"}

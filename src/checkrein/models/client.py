@@ -14,22 +14,29 @@ from langchain_core.runnables import Runnable
 
 from checkrein.errors import CheckreinError
 from checkrein.models.attachments import forms, of_task, unreadable
-from checkrein.models.dialects import alias, as_tool, conservative
-from checkrein.models.faults import BadEnvelope, Fault, Quirk, Quirks, diagnose
+from checkrein.models.call_ids import with_expected_ids
+from checkrein.models.dialects import alias, as_tool
+from checkrein.models.faults import BadEnvelope, Fault, diagnose
+from checkrein.models.limits import Ceiling
 from checkrein.models.names import describe_model, resolve_model, wrapped
+from checkrein.models.profiles import Quirk, Quirks
 from checkrein.models.progress import ResponseProgress, current, from_thread, offloaded
 from checkrein.models.providers import Hosted, provider_of
 from checkrein.models.reading.endings import ending_of
+from checkrein.models.reading.reply import REJECTED
 from checkrein.models.reading.stored import ORIGIN
 from checkrein.models.relay import Relay
 from checkrein.models.request import USUAL_REPLY_LIMIT, Listener, ModelFailure, Request
-from checkrein.models.turns import Prefix, ReplyOrigin, for_a_server, outgoing, with_real_names
+from checkrein.models.turns import Prefix, ReplyOrigin, for_a_server, outgoing
 from checkrein.runtime import activity
 from checkrein.runtime.callbacks import listeners
 from checkrein.runtime.concurrency import Started, on_thread, wait_done
+from checkrein.runtime.definitions import conservative
 from checkrein.runtime.timing import Deadline
 
 Bound = Runnable[LanguageModelInput, AIMessage]
+
+_MOST_LOWERINGS = 8  # of the reply's limit, for one request
 
 
 class Client:
@@ -45,6 +52,7 @@ class Client:
         self.reads = [] if self._as_text else self.provider.reads()
         self._spec, self._timeout, self._home = spec, timeout, os.getpid()
         self._quirks: Quirks = frozenset(self.provider.quirks())
+        self._ceiling = Ceiling()
         self._connected: dict[int, BaseChatModel] = {}  # by process
         self._offers: dict[tuple[Any, ...], tuple[list[Any], object]] = {}
         self._warned = False
@@ -71,6 +79,8 @@ class Client:
             return Fault("permanent", f"This thread does not hold {lost[0]}. Send its data.")
         for form in forms(request, self.reads):
             outcome = await self._adapted(form, deadline, on_text)
+            if isinstance(outcome, Fault) and outcome.kind == "bad_call":
+                return AIMessage(outcome.generated, additional_kwargs={REJECTED: outcome.message})
             if not (isinstance(outcome, Fault) and outcome.of_content):
                 return outcome
             fault = outcome
@@ -83,13 +93,29 @@ class Client:
         self, request: Request, deadline: Deadline, on_text: Listener | None
     ) -> AIMessage | Fault:
         """If the server refuses a detail, change it and send again. Remember what works."""
-        quirks = self._quirks
-        while isinstance(outcome := await self._once(request, quirks, deadline, on_text), Fault):
-            untried = [q for q in outcome.quirks if q not in quirks and self._helps(q, request)]
-            if not untried:
+        quirks, ceiling, lowerings = self._quirks, self._ceiling, 0
+        prompt, wanted = request.estimated_tokens, self._limit(request)
+        while True:
+            limit = wanted and int(min(wanted, ceiling.room(prompt)))
+            outcome = await self._once(
+                replace(request, max_tokens=limit), quirks, deadline, on_text
+            )
+            if not isinstance(outcome, Fault):
+                break
+            overflow = outcome.kind != "permanent"
+            if untried := [
+                q for q in outcome.quirks if q not in quirks and self._helps(q, request)
+            ]:
+                quirks |= {untried[0]}
+            elif limit and (lower := ceiling.lowered(outcome.said, limit, prompt, overflow)):
+                if (lowerings := lowerings + 1) > _MOST_LOWERINGS:
+                    return outcome
+                ceiling = lower
+            else:
                 return outcome
-            quirks |= {untried[0]}
         self._quirks |= quirks - {"no turns"}  # that quirk belongs to one thread
+        if lowerings:
+            self._ceiling = ceiling.lasting()
         return outcome
 
     def _helps(self, quirk: Quirk, request: Request) -> bool:
@@ -134,12 +160,16 @@ class Client:
         provider = self.provider
         model = self._connected.get(os.getpid()) or await on_thread(self.connect)
         origin = provider.origin(request.tools if self.native else (), quirks)
-        model, keywords = provider.prepared(model, origin, self._limit(request), quirks)
+        model, keywords = provider.prepared(model, origin, request.max_tokens, quirks)
         bound, tools = self._with_tools(model, request, origin, quirks)
         prefix = Prefix(tools) if provider.binds_thinking else None
         messages = list(map(for_a_server, request.messages)) if self.native else request.messages
         own = None if "no turns" in quirks or self._as_text else origin
         messages = outgoing(messages, own, prefix)
+        if self.native:
+            messages = with_expected_ids(messages, quirks)
+        progress.exchange = provider.exchange(origin)
+        messages = progress.exchange.sending(messages, keywords)
         if turn := activity.current.get():
             turn.facts |= {"name": self.name, "provider": provider.name, "url": provider.endpoint}
         async with progress.closing:
@@ -179,7 +209,7 @@ class Client:
                 reply = await on_thread(partial(bound.invoke, messages, config, **keywords))
             else:
                 reply = await bound.ainvoke(messages, config, **keywords)
-            return with_real_names(reply, request.schemas)
+            return progress.completed(reply, request)
         start = bound.stream if provider.blocking else bound.astream
         stream: Any = start(messages, config, **keywords)
         stream = from_thread(stream) if provider.blocking else stream

@@ -19,7 +19,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from langchain_openai.chat_models.base import BaseChatOpenAI
 
 from checkrein.models.envelope import Completion
-from checkrein.models.faults import Quirks
+from checkrein.models.profiles import Quirks
 from checkrein.models.progress import current, offloaded
 from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
 from checkrein.models.subclasses import copy_with_base

@@ -13,7 +13,28 @@ from checkrein.models.faults import BadEnvelope
 from checkrein.models.reading.reply import RAW_CALLS
 from checkrein.models.reading.stored import REASONING_FIELDS
 
+_TEXT_OF_BLOCK = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 _FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
+_DETAILS = {  # for each of LangChain's counts, the places in which servers give it
+    "input_token_details": {
+        "cache_read": (
+            "prompt_tokens_details.cached_tokens",
+            "prompt_cache_hit_tokens",
+            "cached_tokens",
+            "cache_read_input_tokens",
+        ),
+        "cache_creation": (
+            "prompt_tokens_details.cache_write_tokens",
+            "prompt_tokens_details.cache_creation_input_tokens",
+            "cache_creation_input_tokens",
+        ),
+        "audio": ("prompt_tokens_details.audio_tokens",),
+    },
+    "output_token_details": {
+        "audio": ("completion_tokens_details.audio_tokens",),
+        "image": ("completion_tokens_details.image_tokens",),
+    },
+}
 
 
 class Completion:
@@ -21,7 +42,7 @@ class Completion:
 
     def __init__(self) -> None:
         self.done = False
-        self._events = _Events()
+        self._events = Events()
         self._deltas = CallDeltas()
         self._whole_calls: list[dict[str, Any]] = []
         self._texts: list[str] = []
@@ -44,7 +65,7 @@ class Completion:
     def _read(self, body: dict[str, Any]) -> None:
         choice = _choice(body)
         # Some servers repeat a running total on every chunk.
-        self._usage = _usage(body) or _usage(choice) or self._usage
+        self._usage = _usage(body) or _usage(choice) or _usage(body.get("x_groq")) or self._usage
         self._finish = choice.get("finish_reason") or self._finish
         self._model = body.get("model") or self._model
         self._id = body.get("id") or self._id
@@ -57,7 +78,7 @@ class Completion:
         for index, id_, name, args, extra in _calls(delta):
             if self._events.streamed:
                 self._deltas.add(index, id_, name, args, extra)
-            else:
+            elif id_ or name or args not in (None, "", "{}", {}):
                 call = {"id": id_, "name": name, "args": _as_text(args), "extra_content": extra}
                 self._whole_calls.append(call)
 
@@ -75,6 +96,9 @@ class Completion:
             else:
                 valid.append(tool_call(args=args, **named))
         extras = {key: _together(pieces) for key, pieces in self._extras.items()}
+        for key, blocks in extras.items():
+            if isinstance(blocks, list) and self._events.streamed:
+                extras[key] = _whole_blocks(blocks)
         return AIMessage(
             "".join(self._texts),
             additional_kwargs=extras | ({RAW_CALLS: calls} if calls else {}),
@@ -106,6 +130,37 @@ def _together(pieces: list[Any]) -> str | list[Any]:
     return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
+def _whole_blocks(pieces: list[Any]) -> list[Any]:
+    """Join the streamed pieces of each block of reasoning. A signature covers a whole block."""
+    blocks: list[Any] = []
+    texts: dict[int, list[str]] = {}  # the pieces of text of each block, by its place
+    latest: dict[str, int] = {}  # the place of the last block with each index
+    for piece in pieces:
+        index = str(piece.get("index")) if isinstance(piece, dict) else ""
+        key = _TEXT_OF_BLOCK.get(str(piece.get("type"))) if index else None
+        at = latest.get(index)
+        if key and at is not None and _continues(blocks[at], piece, key):
+            blocks[at] |= {name: value for name, value in piece.items() if value}
+        else:
+            at = latest[index] = len(blocks)
+            blocks.append(dict(piece) if key else piece)
+        if key and isinstance(piece.get(key), str):
+            texts.setdefault(at, []).append(piece[key])
+    for at, text in texts.items():
+        blocks[at][_TEXT_OF_BLOCK[blocks[at]["type"]]] = "".join(text)
+    return blocks
+
+
+def _continues(block: Any, piece: dict[str, Any], key: str) -> bool:
+    if not isinstance(block, dict) or block.get("type") != piece["type"]:
+        return False
+    signature = block.get("signature")
+    if signature and piece.get(key) and piece.get("signature") != signature:
+        return False  # a signature ends its block, and some servers give all blocks one index
+    marks = ((block.get(name), piece.get(name)) for name in ("id", "signature"))
+    return all(ours == theirs for ours, theirs in marks if ours and theirs)
+
+
 def _strictly(arguments: str) -> dict[str, Any] | None:
     try:
         args = json.loads(arguments or "{}")
@@ -115,7 +170,7 @@ def _strictly(arguments: str) -> dict[str, Any] | None:
     return args if isinstance(args, dict) else None
 
 
-class _Events:
+class Events:
     """Yields the data of each server-sent event, or the whole body if it was not streamed."""
 
     def __init__(self) -> None:
@@ -213,19 +268,30 @@ def _metadata(model: Any, finish: Any, id_: Any) -> dict[str, Any]:
     return {key: str(value) for key, value in known.items() if value}
 
 
-def _usage(body: dict[str, Any]) -> UsageMetadata | None:
+def _usage(body: Any) -> UsageMetadata | None:
     """The token counts, or None if they are missing. No request is free, so 0 means missing."""
-    usage = body.get("usage")
-    sent, written = _count(usage, "prompt_tokens"), _count(usage, "completion_tokens")
+    usage = body.get("usage") if isinstance(body, dict) else None
+
+    def count(*places: str) -> int:
+        return next(filter(None, (_count(usage, *place.split(".")) for place in places)), 0)
+
+    sent, written = (
+        count("prompt_tokens", "input_tokens"),
+        count("completion_tokens", "output_tokens"),
+    )
     if not (sent or written):
         return None
+    # Some servers count reasoning beside the completion, or only in the total.
+    reasoning = count("completion_tokens_details.reasoning_tokens", "reasoning_tokens")
+    written += reasoning if reasoning > written else 0
+    if sent and (unnamed := count("total_tokens") - sent - written) > 0:
+        written, reasoning = written + unnamed, reasoning or unnamed
     counts = UsageMetadata(input_tokens=sent, output_tokens=written, total_tokens=sent + written)
-    cached = _count(usage, "prompt_tokens_details", "cached_tokens")
-    cached = cached or _count(usage, "prompt_cache_hit_tokens") or _count(usage, "cached_tokens")
-    if (stored := _count(usage, "prompt_tokens_details", "cache_write_tokens")) or cached:
-        counts["input_token_details"] = {"cache_read": cached, "cache_creation": stored}
-    if reasoning := _count(usage, "completion_tokens_details", "reasoning_tokens"):
-        counts["output_token_details"] = {"reasoning": reasoning}
+    for side, details in _DETAILS.items():
+        found = {name: count(*places) for name, places in details.items()}
+        found |= {"reasoning": reasoning} if side == "output_token_details" else {}
+        if given := {name: tokens for name, tokens in found.items() if tokens}:
+            counts[side] = given  # type: ignore[literal-required]
     return counts
 
 

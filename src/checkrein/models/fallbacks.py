@@ -80,6 +80,7 @@ class FallbackChain:
     ) -> Answered:
         """Implements `ModelBackend.ask`, with retries and then the fallbacks."""
         causes: list[str] = []
+        oversized = False  # if so, and no fallback replies, a smaller request may still pass
         for client in self._clients:
             last = client is self._clients[-1]
             for attempt in range(1, ATTEMPTS + 1):
@@ -88,8 +89,9 @@ class FallbackChain:
                     client.notice_truncation(request, outcome)
                     return Answered(outcome, client.name)
                 cause = f"{client.name}: {outcome.message}"
-                if outcome.kind == "overflow":
-                    raise ModelFailure("overflow", cause)
+                if outcome.kind == "overflow" or outcome.kind == "filtered":
+                    raise ModelFailure(outcome.kind, cause)
+                oversized |= outcome.kind == "oversized"
                 wait = backoff(attempt, outcome.wait)
                 if outcome.kind == "transient" and outcome.wait and wait >= deadline.left():
                     cause += f" It asks for a wait of {outcome.wait:.0f} s (Retry-After), "
@@ -102,7 +104,7 @@ class FallbackChain:
                     causes.append(cause + (f" Tried {attempt} times." if attempt > 1 else ""))
                     break
                 await sleep(wait)
-        raise ModelFailure("failed", " ".join(causes))
+        raise ModelFailure("overflow" if oversized else "failed", " ".join(causes))
 
     @property
     def priced(self) -> bool:
@@ -141,7 +143,7 @@ class FallbackChain:
 
     def used(self, answered: Answered, estimated_prompt: int) -> Usage:
         """The usage that the provider reports, or an estimate if it reports none."""
-        bill = Bill.of(answered.message, estimated_prompt)
+        bill = Bill.of(answered.message, estimated_prompt, answered.model)
         names = [client.name for client in self._clients]  # a replay may name another model
         price = self._prices.get(answered.model if answered.model in names else names[0])
         return Usage(

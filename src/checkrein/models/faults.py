@@ -1,4 +1,7 @@
-"""What a provider's error means: try again, shrink the request, or stop."""
+"""What a provider's error means: try again, shrink the request, correct the model, or stop.
+
+Each provider's own wordings are in `profiles`.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,27 +11,17 @@ from typing import Any, Literal
 from langchain_core.exceptions import ContextOverflowError, ModelError
 
 from checkrein.errors import CheckreinError
+from checkrein.models.profiles import Quirk, means, shown_quirks, status_named
 from checkrein.runtime.timing import retry_after
 
-_OVERFLOW = re.compile(
-    r"context[_ ]?(?:length|window|size|limit)[_ ]?(?:exceed|is only)|exceed_context_size"
-    r"|maximum (?:context|prompt|model) length|range of input length|'code': '?1261\b"
-    r"|(?:exceed|longer than|too (?:long|large) for)[^.]{0,60}"
-    r"(?:context|model token limit|max_seq_len|max_model_len)"
-    r"|(?:prompt|input|messages?)(?: tokens?| length| token count)?(?: \(?\d+\)?)?(?: is| are)? "
-    r"(?:too long|exceeds?|exceeded)|reduce the length of the (?:messages|prompt)"
-    r"|too many (?:input )?tokens|(?:prompt|输入|上下文)[^，。]{0,12}(?:超长|过长|超过|超出)"
-    r"|超[过出][^，。]{0,12}(?:上下文|最大输入)",
-    re.I,
-)
 # "Quota" and "billing" appear in errors about credit and in errors about rates. So they count only
 # if no clearer word is found.
 _NO_CREDIT = re.compile(
-    r"balance(?!r)|arrear|overdue|(?:out of|no|insufficient|enough|more) "
+    r"balance(?!r)|overdue|(?:out of|no|insufficient|enough|more) "
     r"(?:\w+ )?(?:credit|fund)|credits? (?:\w+ ){0,3}(?:exhausted|depleted|used up|too low)"
-    r"|spend(?:ing)? (?:limit|cap)|hard[_ ]limit|payment required|exceeded_current_quota"
-    r"|free (?:allocated quota|tier of)|saldo|solde|guthaben|crédit|баланс|средств|残高|잔액"
-    r"|余额|餘額|欠费|欠費|资源包|크레딧|クレジット|'code': '?1113\b",
+    r"|spend(?:ing)? (?:limit|cap)|payment required"
+    r"|saldo|solde|guthaben|crédit|баланс|средств|残高|잔액"
+    r"|余额|餘額|欠费|欠費|资源包|크레딧|クレジット",
     re.I,
 )
 _SLOW_DOWN = re.compile(
@@ -42,47 +35,23 @@ _QUOTA_GONE = re.compile(
     r"|(?:额度|配额)[^，。]{0,4}(?:不足|用[尽完]|耗尽)|充值",
     re.I,
 )
-_ASKED_WAIT = re.compile(r"(?:again|retry) (?:in|after) (\d+(?:\.\d+)?) ?(ms|s)", re.I)
-# A quirk is something that a server demands or refuses, and to which we can adapt a request.
-# `_QUIRKS` has the words by which a server's error shows each one.
-Quirk = Literal[
-    "only streams",
-    "no stream",
-    "no stream_options",
-    "no forced choice",
-    "no choice of none",
-    "no strict",
-    "no cache_control",
-    "max_completion_tokens",
-    "responses",
-    "no responses",
-    "reasoning on every turn",
-    "signed calls",
-    "no turns",
-]
-Quirks = frozenset[Quirk]
-_QUIRKS: dict[Quirk, str] = {
-    "only streams": r"only supports? stream|for non-streaming calls|support http call",
-    "no stream_options": r"stream_options",
-    "no stream": r"verified to stream|'param': 'stream'|stream(?:ing)?\W+(?:\w+ ){0,3}not support"
-    r"|not support\w* stream|with stream\b",
-    "responses": r"(?:use|only supported in) /?v1/responses",
-    "no forced choice": r"tool_choice",
-    "no choice of none": r"tool_choice",
-    "no strict": r"\bstrict\b|invalid schema|too complex|grammar",
-    "no cache_control": r"cache_control",
-    "max_completion_tokens": r"use\W+max_completion_tokens",
-    "reasoning on every turn": r"reasoning_content\W.*(?:must be passed|missing)"
-    r"|missing\W+reasoning_content",
-    "signed calls": r"missing a thought_signature",
-    "no turns": r"signature|`thinking`|encrypted|'reasoning' item|item\W+(?:with id\W+)?rs_"
-    r"|tool_use\W+(?:ids?|block|with)|messages\.\d+\.content|(?:input|contents)\[\d",
-}
+_ASKED_WAIT = re.compile(
+    r"(?:(?:again|retry) (?:in|after)|retryDelay\W+|wait) ?"
+    r"((?:\d+(?:\.\d+)? ?(?:ms|[hs]|m(?!illi)))+)",
+    re.I,
+)
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_PASSING = (408, 409, 425, 429, 498, 499)  # and the server's own errors
+_ECHOES = ("failed_generation", "input")  # fields of an error that quote the model or the request
 _PERMANENT = re.compile(
-    r"invalid[_ ]?(?:request|api|param|prompt|arg)|authenticat|permission|data_?inspection", re.I
+    r"invalid[_ ]?(?:request|api|param|prompt|arg)|authenticat|permission", re.I
 )
 _MEDIA = re.compile(r"image|vision|multi-?modal|pdf|audio|图片|图像", re.I)
 _SECRET = re.compile(r"\bsk-[\w*.-]{6,}|(?<=Bearer )\S+|(?<=://)[^/\s@]+@|(?<=key=)[^&\s]+")
+_UNREACHABLE = {
+    *("ConnectionError", "TimeoutError", "TransportError", "APIConnectionError"),
+    *("HTTPClientError", "ProtocolError", "ClientConnectionError"),  # botocore, urllib3, aiohttp
+}
 _ADVICE = {
     401: "Check the API key, {key}.",
     403: "Check that this key may use this model.",
@@ -100,11 +69,15 @@ class BadEnvelope(ModelError):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["transient", "permanent", "overflow"]
+    """Why an attempt gave no reply. An "oversized" request is too large only for this account."""
+
+    kind: Literal["transient", "permanent", "overflow", "oversized", "filtered", "bad_call"]
     message: str
     wait: float | None = None  # the shortest wait that the provider asks for, in seconds
     quirks: tuple[Quirk, ...] = ()  # quirks that may be the cause
     of_content: bool = False  # an attachment may be the cause
+    said: str = ""  # the server's own words, if the request itself may be the cause
+    generated: str = ""  # the reply that the server rejected, if it shows that
 
 
 def diagnose(
@@ -115,29 +88,38 @@ def diagnose(
     `settings` names where the `key` and the `address` are set. `began` says whether the server had
     already answered with HTTP 200.
     """
-    body = getattr(error, "body", None)
-    if isinstance(body, dict) and isinstance(body.get("error"), dict):
-        body = body["error"]
+    body = _body(error)
     status = _status(error, body)
     in_envelope = isinstance(error, BadEnvelope) or (
         began and not isinstance(error, CheckreinError)
     )
     said = _said(error, body)
-    evidence = f"{said} {body or ''}"[:4000]
+    evidence = f"{said} {_without_echoes(body) or ''}"[:4000]
     for secret in secrets:
         said = said.replace(secret, "***")
-    said = " ".join(_SECRET.sub("***", said[:2000]).split())[:300].rstrip(".")
-    cause = f"HTTP {status}: {said}" if status else said
+    said = " ".join(_SECRET.sub("***", said[:2000]).split())
+    cause = (f"HTTP {status}: " if status else "") + said[:300].rstrip(".")
+    if means("bad_call", evidence):
+        generated = body.get("failed_generation") if isinstance(body, dict) else None
+        return Fault("bad_call", said[:600].rstrip("."), generated=str(generated or ""))
+    if means("filtered", evidence):
+        message = f"The provider's content filter blocked the request ({cause})."
+        return Fault("filtered", message, of_content=True)
+    too_long = f"The request is too long ({cause}). Set a smaller window=."
+    if means("oversized", evidence):
+        return Fault("oversized", too_long, said=said)
     if _out_of_credit(status, evidence, in_envelope):
         return Fault("permanent", f"The account is out of credit ({cause}). Top it up.")
-    too_long = status == 413 or (status != 429 and _OVERFLOW.search(evidence))
-    if too_long or isinstance(error, ContextOverflowError):
-        message = f"The request is too long ({cause}). Set a smaller window=."
-        return Fault("overflow", message, of_content=status == 413)
+    throttled = status == 429 or (status != 413 and means("throttled", evidence))
+    overflow = means("overflow", evidence) or isinstance(error, ContextOverflowError)
+    if status == 413 or (overflow and not throttled):
+        return Fault("overflow", too_long, of_content=status == 413, said=said)
     if _unreachable(error):
         return Fault("transient", f"{cause}. Check that the server is running and can be reached.")
-    if status:
-        transient = status in (408, 409, 425, 429) or (status >= 500 and status != 501)
+    if throttled:
+        transient = True
+    elif status:
+        transient = status in _PASSING or (status >= 500 and status != 501)
     elif in_envelope:
         transient = not _PERMANENT.search(evidence)
     else:
@@ -148,13 +130,12 @@ def diagnose(
     advice = _advice(status, evidence).format_map(settings)
     of_content = status in (None, 400, 415, 422) or bool(_MEDIA.search(evidence))
     message = f"{cause}. {advice}".strip()
-    return Fault("permanent", message, quirks=_quirks(status, evidence), of_content=of_content)
+    return Fault("permanent", message, None, _quirks(status, evidence), of_content, said)
 
 
 def _quirks(status: int | None, evidence: str) -> tuple[Quirk, ...]:
-    signs = _QUIRKS.items() if status in (400, 404, 422) else ()
-    found = [quirk for quirk, sign in signs if re.search(sign, evidence, re.I)]
-    return (*found, "no responses") if status in (404, 405, 501) else tuple(found)
+    found = shown_quirks(evidence) if status in (400, 404, 422) else ()
+    return (*found, "no responses") if status in (404, 405, 501) else found
 
 
 def _advice(status: int | None, evidence: str) -> str:
@@ -165,13 +146,36 @@ def _advice(status: int | None, evidence: str) -> str:
     return _ADVICE.get(status or 0, "")
 
 
+def _body(error: BaseException) -> Any:
+    """The error as the server sent it. botocore keeps it in a dict under `response`."""
+    if isinstance(response := getattr(error, "response", None), dict):
+        given = response.get("Error") or {}
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return {"code": given.get("Code"), "message": given.get("Message"), "status": status}
+    body = getattr(error, "body", None)
+    body = body[0] if isinstance(body, list) and len(body) == 1 else body  # as Google wraps it
+    return body["error"] if isinstance(body, dict) and isinstance(body.get("error"), dict) else body
+
+
+def _without_echoes(body: Any, depth: int = 0) -> Any:
+    """Leave out what an error quotes, since the words of a prompt say nothing of the cause."""
+    if isinstance(body, dict) and depth < 4:
+        return {k: _without_echoes(v, depth + 1) for k, v in body.items() if k not in _ECHOES}
+    if isinstance(body, list) and depth < 4:
+        return [_without_echoes(each, depth + 1) for each in body]
+    return body
+
+
 def _status(error: BaseException, body: Any) -> int | None:
-    """The HTTP status, or the one that an error inside a 200 gives as its code."""
+    """The HTTP status, or the one that an error inside a 200 gives as its code or its name."""
     inner = body if isinstance(body, dict) else {}
-    response = getattr(error, "response", None)
-    codes = (getattr(each, "status_code", None) for each in (error, response))
-    google = (getattr(each, "code", None) for each in (error, error.__cause__))
-    for code in (*codes, *google, inner.get("code"), inner.get("status"), inner.get("status_code")):
+    if named := status_named(str(inner.get("code"))):
+        return named
+    holders = (error, getattr(error, "response", None), error.__cause__)
+    codes = [
+        getattr(each, key, None) for key in ("status_code", "code", "status") for each in holders
+    ]
+    for code in (*codes, inner.get("code"), inner.get("status"), inner.get("status_code")):
         if re.fullmatch(r"[45]\d\d", str(code)):
             return int(str(code))
     return None
@@ -180,6 +184,8 @@ def _status(error: BaseException, body: Any) -> int | None:
 def _said(error: BaseException, body: Any) -> str:
     if isinstance(body, dict) and (message := body.get("message") or body.get("msg")):
         return str(message)
+    if isinstance(body, dict) and body.get("detail"):
+        return str(_without_echoes(body["detail"]))
     if _unreachable(error) and (url := _address(error)):
         return f"The connection to {url} failed ({error.__cause__ or error})"
     if isinstance(error, ModelError | CheckreinError) or body:
@@ -197,7 +203,7 @@ def _address(error: BaseException) -> str | None:
 def _unreachable(error: BaseException) -> bool:
     # By name, since each provider's SDK has its own classes and may bring its own httpx.
     names = {kind.__name__ for kind in type(error).__mro__}
-    return bool(names & {"ConnectionError", "TimeoutError", "TransportError", "APIConnectionError"})
+    return not names.isdisjoint(_UNREACHABLE)
 
 
 def _out_of_credit(status: int | None, evidence: str, in_envelope: bool) -> bool:
@@ -210,14 +216,18 @@ def _out_of_credit(status: int | None, evidence: str, in_envelope: bool) -> bool
     # Some providers file every 429 under the type "rate_limit_error", so the type says nothing.
     evidence = re.sub(r"'type': 'rate_limit\w*'", "", evidence)
     gone = _QUOTA_GONE.search(evidence) and not _SLOW_DOWN.search(evidence)
-    return bool(gone or _NO_CREDIT.search(evidence))
+    return bool(gone or _NO_CREDIT.search(evidence)) or means("no_credit", evidence)
 
 
 def _wait(error: BaseException, evidence: str) -> float | None:
-    headers = getattr(getattr(error, "response", None), "headers", None) or {}
+    response = getattr(error, "response", None)
+    headers = getattr(response, "headers", None) or getattr(error, "headers", None) or {}
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     waits = [retry_after(headers.get("retry-after"))]
     if milliseconds := retry_after(headers.get("retry-after-ms")):
         waits.append(milliseconds / 1000)
     if waits == [None] and (asked := _ASKED_WAIT.search(evidence)):
-        waits.append(float(asked[1]) / (1000 if asked[2] == "ms" else 1))
+        parts = re.findall(r"([\d.]+) ?(ms|[hms])", asked[1].lower())
+        waits.append(sum(float(amount) * _SECONDS[unit] for amount, unit in parts))
     return max((wait for wait in waits if wait is not None), default=None)

@@ -12,10 +12,13 @@ from langchain_core.messages import AIMessage
 
 from checkrein.errors import CheckreinError
 from checkrein.models.chunks import joined
-from checkrein.models.faults import BadEnvelope, Quirks
+from checkrein.models.exchanges import Exchange
+from checkrein.models.faults import BadEnvelope
+from checkrein.models.profiles import Quirks
 from checkrein.models.reading import Reading
 from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.live import LiveText
+from checkrein.models.reading.reply import TOLD_ACTION_LINES
 from checkrein.models.request import Listener, Request
 from checkrein.models.turns import with_real_names
 from checkrein.runtime.concurrency import on_thread, spawn
@@ -36,6 +39,7 @@ class ResponseProgress:
 
     def __init__(self, on_text: Listener | None, quirks: Quirks) -> None:
         self.on_text, self.quirks = on_text, quirks
+        self.exchange = Exchange()
         self.began = False
         self.opening = b""  # the first bytes of the response
         self.closing = AsyncExitStack()  # closes the responses, since some clients do not
@@ -50,6 +54,7 @@ class ResponseProgress:
     def receive(self, block: bytes) -> None:
         self.opening += block[: _OPENING - len(self.opening)]
         self.hear(len(block))
+        self.exchange.receive(block)
 
     def hear(self, received: int = 0, parsed: int = 0) -> None:
         """Note that data has arrived. It raises if the response is too large or is not wanted."""
@@ -68,8 +73,7 @@ class ResponseProgress:
         self, stream: AsyncGenerator[AIMessage, None], request: Request, shown: bool
     ) -> AsyncIterator[str | tuple[AIMessage, Reading]]:
         """Read the stream. If `shown`, yield each piece of text, and then the whole reply."""
-        schemas = request.schemas
-        live, chunks = LiveText(schemas), []
+        live, chunks = LiveText(request.schemas), []
         async with aclosing(stream):
             async for chunk in stream:
                 chunks.append(chunk)
@@ -79,12 +83,18 @@ class ResponseProgress:
                 await asyncio.sleep(0)  # a model that never waits must not hold the loop
         if not chunks:
             raise BadEnvelope("The stream was empty")
-        self.message = with_real_names(await offloaded(self._size, joined, chunks), schemas)
+        self.message = self.completed(await offloaded(self._size, joined, chunks), request)
         if shown:
             reading = self.reading = await offloaded(self._size, request.read, self.message)
             if not reading.feedback and (text := live.finish(reading.text)):
                 yield self._passed_on(text)
             yield self.message, reading
+
+    def completed(self, reply: AIMessage, request: Request) -> AIMessage:
+        """Return the client's reply with all that is needed to read it and to send it back."""
+        if request.teaches_action_lines:
+            reply.response_metadata = reply.response_metadata | {TOLD_ACTION_LINES: True}
+        return with_real_names(self.exchange.completed(reply), request.schemas)
 
     def _note(self, chunk: AIMessage) -> str:
         """Count the chunk and return its text. Commentary is left out, as it is not the answer."""

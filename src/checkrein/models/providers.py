@@ -1,26 +1,34 @@
-"""How each provider differs. Its LangChain client is imported only if it is used."""
+"""How each provider's LangChain client is used. It is imported only if it is needed.
+
+The facts that hold for a provider through any client are in `profiles`.
+"""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
+from urllib.parse import urlsplit
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 
 from checkrein.models import dialects
-from checkrein.models.dialects import Dialect, as_tool, conservative
-from checkrein.models.faults import Quirk, Quirks
+from checkrein.models.dialects import as_tool
+from checkrein.models.exchanges import Exchange, ResponsesExchange
 from checkrein.models.prices import ListPrice, Price, list_price
+from checkrein.models.profiles import Quirk, Quirks, has_open_weights, known_quirks
 from checkrein.models.subclasses import from_langchain, integrations, own_names, uncached_copy
 from checkrein.models.turns import ReplyOrigin
+from checkrein.runtime.definitions import RANGES, Dialect, conservative
 
 Functions = Sequence[dict[str, Any]]
 
 _SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
 _UNSTREAMED = {"invoke", "ainvoke", "_generate", "_agenerate"}  # streaming would skip these
+_HOST_OF_CLIENT = {"azure-openai-chat": "azure.com", "chat-deepseek": "deepseek.com"}
 _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request to Claude
 
 
@@ -70,6 +78,9 @@ class Provider:
         """The model's price, if it is known. This may block."""
         if "local" in self.name or ("ollama" in self.name and "cloud" not in name):
             return Price(0, 0)
+        # Any other model that answers on this machine may be a paid one behind a gateway.
+        if _is_own_machine(self.endpoint) and has_open_weights(name) and "cloud" not in name:
+            return Price(0, 0)
         seller = next(iter(integrations(self.model)), "").removeprefix("langchain_")
         return None if self.name == "scripted" else list_price(name, self.url, seller or None)
 
@@ -93,6 +104,10 @@ class Provider:
         """Return the keywords that tell `bind_tools` this choice of tool."""
         return {} if choice == "auto" else {"tool_choice": choice}
 
+    def exchange(self, origin: ReplyOrigin) -> Exchange:
+        """Return what keeps, for one request, the things that the client would lose."""
+        return Exchange()
+
 
 class Hosted(Provider):
     hosted = True
@@ -112,7 +127,9 @@ class OpenAI(Hosted):
         self._name = model.model_name or ""
         url = model.root_async_client.base_url
         self.url, self.server = str(url), f"{url.host}:{url.port or ''}"
-        self._official = url.host.endswith(("openai.com", "azure.com")) or "azure" in self.name
+        # These clients speak only to their own provider, whatever its address is.
+        self._host = _HOST_OF_CLIENT.get(self.name, url.host)
+        self._official = self._host.endswith(("openai.com", "azure.com"))
         self.blocking |= bool(model.root_client and model.root_client.base_url != url)
         if (key := next(iter(model.lc_secrets.values()), Provider.key)) != "OPENAI_API_KEY":
             self.key, self.address = key, Provider.address
@@ -120,12 +137,11 @@ class OpenAI(Hosted):
     def quirks(self) -> set[Quirk]:
         unstreamed = "streaming" in self.model.model_fields_set and not self.model.streaming
         known: dict[Quirk, Any] = {
-            "max_completion_tokens": self._official,
-            "reasoning on every turn": "deepseek" in self.server + self.name,
             "no stream": unstreamed or self.model.disable_streaming,
             "no stream_options": self.model.stream_usage is False,
         }
-        return super().quirks() | {quirk for quirk, holds in known.items() if holds}
+        declared = known_quirks(self._host, self._name)
+        return super().quirks() | declared | {quirk for quirk, holds in known.items() if holds}
 
     def connected(self) -> BaseChatModel:
         from checkrein.models.connections import http_client
@@ -154,7 +170,7 @@ class OpenAI(Hosted):
         enforced = self._official or origin.format == "responses"
         if "no strict" in quirks or not (enforced and self.profile.get("structured_output")):
             return super().functions(functions, origin, quirks)
-        dialect = Dialect(dialects.RANGES)
+        dialect = Dialect(RANGES)
         return [
             as_tool(dialects.strict_with_nulls(function, dialect) or conservative(function))
             for function in functions
@@ -176,6 +192,9 @@ class OpenAI(Hosted):
         most = max(16, limit) if limit else model.max_tokens  # OpenAI refuses a limit under 16
         changes = {"store": store, "include": sorted(include) or None, "max_tokens": most}
         return _copy(model, use_responses_api=True, **changes, require_finish_signal=True), {}
+
+    def exchange(self, origin: ReplyOrigin) -> Exchange:
+        return ResponsesExchange(self.model) if origin.format == "responses" else Exchange()
 
 
 class Anthropic(Hosted):
@@ -259,13 +278,21 @@ class Gemini(Hosted):
         return given if isinstance(given := getattr(self.model, "base_url", None), str) else None
 
     def connected(self) -> BaseChatModel:
+        from checkrein.models.gemini import reporting
+
         # While it thinks, it sends only summaries of its thoughts. Without them it would time out.
         thinks = self.model.include_thoughts is None and self.profile.get("reasoning_output")
         shown = {"include_thoughts": True} if thinks and self.model.thinking_budget != 0 else {}
-        return _copy(self.model, max_retries=1, **shown)  # here, 1 means a single attempt
+        client = reporting(self.model.client)
+        return _copy(self.model, client=client, max_retries=1, **shown)  # 1 means a single attempt
+
+    def exchange(self, origin: ReplyOrigin) -> Exchange:
+        from checkrein.models.gemini import GeminiExchange
+
+        return GeminiExchange()
 
     def functions(self, functions: Functions, origin: ReplyOrigin, quirks: Quirks) -> list[Any]:
-        dialect = Dialect(frozenset(), only_text_enums=True)
+        dialect = Dialect(frozenset(), only_text_enums=True, one_object=True)
         sent = [conservative(function, dialect) for function in functions]
         for function in sent:
             for part in dialects.parts(function["parameters"]):
@@ -326,6 +353,16 @@ def provider_of(model: BaseChatModel) -> type[Provider]:
 def type_name(model: BaseChatModel) -> str:
     """What the integration calls itself, such as "anthropic-chat"."""
     return str(model.asdict()["_type"])
+
+
+def _is_own_machine(url: str | None) -> bool:
+    try:
+        host = urlsplit(url or "").hostname or ""
+        if host.rpartition(".")[2] == "localhost" or host == "host.docker.internal":
+            return True
+        return ip_address(host).is_loopback or ip_address(host).is_unspecified
+    except ValueError:
+        return False
 
 
 def _complexity(schema: dict[str, Any]) -> Counter[str]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 from langchain_core.messages import AIMessage, BaseMessage
 
 from checkrein.models.reading import Reading, read_reply
+from checkrein.models.reading.formats.action import TAUGHT
 from checkrein.runtime.timing import Deadline
 
 Listener = Callable[[str], None]
@@ -31,6 +32,11 @@ class Request:
         return self.reader(reply) if self.reader else read_reply(reply, self.schemas)
 
     @property
+    def teaches_action_lines(self) -> bool:
+        """Whether the instructions show the model calls of the form `Action: name[input]`."""
+        return any(TAUGHT.search(each.text) for each in self.messages if each.type == "system")
+
+    @property
     def functions(self) -> list[dict[str, Any]]:
         return [tool.get("function", tool) for tool in self.tools]
 
@@ -50,7 +56,9 @@ class Answered:
 class ModelFailure(Exception):
     """No model replied. The message gives the cause and what to do."""
 
-    def __init__(self, kind: Literal["overflow", "deadline", "failed"], message: str) -> None:
+    def __init__(
+        self, kind: Literal["overflow", "filtered", "deadline", "failed"], message: str
+    ) -> None:
         super().__init__(message)
         self.kind = kind
         self.message = message

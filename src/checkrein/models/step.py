@@ -168,6 +168,8 @@ class Model:
             store.append(draft)
         if failure.kind == "deadline":
             return exhausted(self.budget, "seconds")
+        if failure.kind == "filtered":
+            return Stopped(Stop.refused, store.redact(failure.message))
         kind = Overflow if overflow else Stopped  # only an overflow is retried within its step
         return kind(Stop.model_error, store.redact(failure.message))
 

@@ -13,7 +13,13 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from checkrein.models.dialects import alias
 from checkrein.models.reading.reply import RAW_CALLS
-from checkrein.models.reading.stored import CALL_BLOCKS, EXTRA_CONTENT, REASONING_FIELDS, TURN
+from checkrein.models.reading.stored import (
+    CALL_BLOCKS,
+    EXTRA_CONTENT,
+    GIVEN_IDS,
+    REASONING_FIELDS,
+    TURN,
+)
 
 _THINKING = ("thinking", "redacted_thinking", "reasoning")
 
@@ -114,7 +120,7 @@ def sent_texts(message: BaseMessage) -> list[str]:
     turn = kept[TURN] if isinstance(kept.get(TURN), dict) else {}
     blocks = turn.get("content") or (message.content if isinstance(message.content, list) else ())
     own = [block for block in blocks if _kind(block) not in (None, "text", *CALL_BLOCKS)]
-    fields = (*REASONING_FIELDS, EXTRA_CONTENT)
+    fields = (*REASONING_FIELDS, EXTRA_CONTENT, GIVEN_IDS)
     own += [value for key, value in kept.items() if key in fields or key.startswith("__")]
     calls = message.tool_calls or kept.get(RAW_CALLS, ())
     return [_text(each) for each in (message.text, *own, *calls) if each]

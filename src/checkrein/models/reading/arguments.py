@@ -7,6 +7,7 @@ from typing import Any
 
 from checkrein.models.reading.literals import Unreadable, decoded, read_values
 from checkrein.models.reading.names import same_name
+from checkrein.runtime.members import with_all_members
 from checkrein.runtime.schemas import Schema, alternatives, type_of
 from checkrein.runtime.sizes import MAX_DEPTH
 
@@ -28,11 +29,15 @@ class BadArguments(Exception):
     """
 
 
+class Unsendable(BadArguments):
+    """No spelling of this value can reach its parameter, so the model must not try again."""
+
+
 def read_arguments(
     given: Any, name: str, schema: Schema, repairs: list[str]
 ) -> list[dict[str, Any]]:
     """The arguments of each call in `given`. There is one, unless a server joined several."""
-    objects = _objects(given, repairs)
+    objects, schema = _objects(given, repairs), with_all_members(schema, schema)
     fitted = []
     for each in objects:
         args = _fit_members(_unwrapped(each, name, schema, repairs), schema, schema, "", repairs)
@@ -96,8 +101,13 @@ def _check(value: Any, schema: Schema, depth: int) -> None:
         raise BadArguments("A number was not finite")
     elif isinstance(value, Decimal):
         raise BadArguments("A number had more digits than its parameter can keep")
-    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
-        raise BadArguments("A whole number did not fit in 64 bits")
+    elif _is_too_long(value):
+        raise BadArguments("A whole number of more than 64 bits must be written as a string")
+
+
+def _is_too_long(value: Any) -> bool:
+    """Return whether this is a whole number that a checkpoint cannot hold."""
+    return isinstance(value, int) and not -(2**63) <= value < 2**64
 
 
 def _swallowed_markup(value: str, schema: Schema) -> bool:
@@ -165,6 +175,8 @@ def _fit(value: Any, choices: list[Schema], root: Schema, path: str, repairs: li
         if converted is not value:
             repairs.append(f"{path}: {type_of(value)} read as {type_of(converted)}")
             value = converted
+    if _is_too_long(value) and "string" not in kinds and _allowed(value, kinds):
+        raise Unsendable(f"{path} cannot take a whole number of more than 64 bits")
     if isinstance(value, Decimal):
         return _long_number(value, kinds)
     kind = type_of(value)
@@ -172,7 +184,7 @@ def _fit(value: Any, choices: list[Schema], root: Schema, path: str, repairs: li
         return value
     schema = choices[kinds.index(kind)]
     if kind == "object":
-        return _fit_members(value, schema, root, f"{path}.", repairs)
+        return _fit_members(value, with_all_members(schema, root), root, f"{path}.", repairs)
     if kind == "array" and "prefixItems" not in schema:
         items = alternatives(schema.get("items"), root)
         return [_fit(item, items, root, f"{path}.{i}", repairs) for i, item in enumerate(value)]

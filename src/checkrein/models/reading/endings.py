@@ -16,7 +16,7 @@ _ENDINGS: dict[FinishReason, str] = {
     "broken": "error failed cancelled incomplete other unexpected_tool_call too_many_tool_calls "
     "missing_thought_signature",
 }
-_PROVIDER_CALLS = ("server_tool_use", "server_tool_call", "mcp_tool_use", "executable_code")
+PROVIDER_CALLS = ("server_tool_use", "server_tool_call", "mcp_tool_use", "executable_code")
 _OUR_CALLS = ("function_call", "tool_call", "invalid_tool_call", "custom_tool_call")
 
 
@@ -63,7 +63,18 @@ def provider_calls(message: AIMessage) -> list[str]:
     names = []
     for block in blocks_of(message):
         kind = str(block.get("type"))
-        if kind in _PROVIDER_CALLS or (kind.endswith("_call") and kind not in _OUR_CALLS):
+        if kind in PROVIDER_CALLS or (kind.endswith("_call") and kind not in _OUR_CALLS):
             names.append(str(block.get("name") or kind.removesuffix("_call")))
+    grounding = grounding_of(message)
+    if names or not (any(grounding.values()) or message.response_metadata.get("fetched_urls")):
+        return names
+    if grounding.get("web_search_queries") or grounding.get("search_entry_point"):
+        return ["web_search"]
+    sources = grounding.get("grounding_chunks") or ()
+    return ["file_search" if any(s.get("retrieved_context") for s in sources) else "url_context"]
+
+
+def grounding_of(message: AIMessage) -> dict[str, Any]:
+    """What Gemini says of the searches and sources behind a reply."""
     grounding = message.response_metadata.get("grounding_metadata")
-    return names or ["web_search"] * bool(isinstance(grounding, dict) and any(grounding.values()))
+    return grounding if isinstance(grounding, dict) else {}

@@ -42,6 +42,7 @@ class Cursor:
         self.at = at
         self.repairs: list[str] = []
         self.loose: list[str] = []  # tools named in a form that may be a report and not a call
+        self.terse: list[str] = []  # and those for which that is so unless the form was taught
 
     def peek(self) -> str:
         """The next character that is not blank, or "" at the end."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage
 
-from checkrein.models.reading.arguments import CUT_OFF, BadArguments, read_arguments
+from checkrein.models.reading.arguments import CUT_OFF, BadArguments, Unsendable, read_arguments
 from checkrein.models.reading.endings import answer_text, ending_of, provider_calls, refusal_of
 from checkrein.models.reading.formats.objects import calls_in
 from checkrein.models.reading.names import bare_name, known_name, unknown_name
@@ -21,6 +21,8 @@ from checkrein.runtime.sizes import MAX_CHARACTERS
 # The key under which a message keeps its calls as they were sent. LangChain's `tool_calls` is not
 # enough: it completes cut-off JSON, and loses the order between valid and invalid calls.
 RAW_CALLS = "raw_tool_calls"
+REJECTED = "rejected"  # also among its `additional_kwargs`: why the server itself refused its call
+TOLD_ACTION_LINES = "told_action_lines"  # in its metadata, if its instructions showed that form
 
 _AGAIN = "Make the tool call again, complete and with nothing after it, or give your final answer."
 _UNFINISHED = {
@@ -31,6 +33,8 @@ _DOUBTS = {
     "made": f"Your tool call could not be read, so nothing ran. {_AGAIN}",
     "invented": "You wrote a tool's result yourself, and nothing ran. "
     "Send only the call, then wait for its real result.",
+    "untaught": "Nothing ran, because an Action line does not call this tool. To call it, make a "
+    "tool call that names each argument. Otherwise give your final answer.",
     "unsure": "It is unclear whether you meant to call a tool, so nothing ran. To call it, send "
     "only the call, with no other text. To show it, put it in a code block between two sentences.",
 }
@@ -73,11 +77,17 @@ def read_reply(message: AIMessage, schemas: Schemas, writes: Collection[str] = (
 def _reading(message: AIMessage, schemas: Schemas, writes: Collection[str]) -> Reading:
     if refusal := refusal_of(message):
         return Reading(refusal=sendable(refusal))
+    if why := message.additional_kwargs.get(REJECTED):
+        said = f"The server rejected your reply, and nothing ran: {sendable(str(why))}. {_AGAIN}"
+        return Reading(feedback=said + _shapes(f"{why} {message.text}", schemas))
     ending = ending_of(message)
     content = sendable(answer_text(message))
     if len(content) > MAX_CHARACTERS:
         return Reading(feedback=f"Your reply was over {MAX_CHARACTERS:,} characters. Be brief.")
-    text = read_text(content.lstrip("\ufeff"), schemas, writes) if content else TextReading("")
+    told = bool(message.response_metadata.get(TOLD_ACTION_LINES))
+    text = (
+        read_text(content.lstrip("\ufeff"), schemas, writes, told) if content else TextReading("")
+    )
     if calls := _native_calls(message, schemas, ending in _UNFINISHED):
         prose = text.prose if content else sendable(message.text)  # commentary announces calls
         return Reading(prose, calls, repairs=["call markup dropped"] if text.spans else [])
@@ -110,7 +120,8 @@ def _native_calls(message: AIMessage, schemas: Schemas, cut: bool) -> list[Propo
         *message.tool_calls,
         *message.invalid_tool_calls,
     ]
-    if not sent and isinstance(legacy := message.additional_kwargs.get("function_call"), dict):
+    legacy = message.additional_kwargs.get("function_call")
+    if not sent and isinstance(legacy, dict) and any(legacy.values()):
         sent = [{"name": legacy.get("name"), "args": legacy.get("arguments")}]
     calls = []
     for call in sent:
@@ -149,6 +160,9 @@ def _proposed(
         if isinstance(given, str) and len(given) > MAX_CHARACTERS:
             raise BadArguments(f"The arguments were over {MAX_CHARACTERS:,} characters")
         arguments = read_arguments(given, name, schema, repairs)
+    except Unsendable as error:
+        advice = "No other spelling helps. Tell the user that this tool cannot take the number."
+        return [ProposedCall("", name, {}, f"{error}, so the call did not run. {advice}")]
     except BadArguments as error:
         shape = f" Send them again as {expected_shape(schema)}." if known else ""
         return [ProposedCall("", name, {}, f"{error}, so the call did not run.{shape}")]

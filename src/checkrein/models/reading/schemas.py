@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from checkrein.runtime.members import with_all_members
 from checkrein.runtime.schemas import Schema, alternatives
 
 Schemas = Mapping[str, Schema]
@@ -17,7 +18,9 @@ def sole_parameter(schema: Schema) -> str | None:
 
 def expected_shape(schema: Schema) -> str:
     """The arguments in one line, such as `{"city": string, "days": integer (optional)}`."""
-    return _shape(schema, schema, 0) if schema.get("properties") else "{}"
+    whole = with_all_members(schema, schema)
+    members = {key: whole[key] for key in ("properties", "required") if key in whole}
+    return _shape(members, schema, 0) if members.get("properties") else "{}"
 
 
 def _shape(schema: Any, root: Schema, depth: int, optional: bool = False) -> str:

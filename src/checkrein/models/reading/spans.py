@@ -54,6 +54,7 @@ class CallSpan:
     repairs: list[str] = field(default_factory=list)
     within: Literal["text", "fence", "code"] = "text"
     loose: list[str] = field(default_factory=list)  # as in `Cursor`
+    terse: list[str] = field(default_factory=list)
 
 
 def scan(text: str, schemas: Schemas, nested: bool = False) -> list[str | CallSpan]:
@@ -132,10 +133,13 @@ def _read(
     try:
         calls = form.read(cursor, schemas)
     except Unreadable as error:
-        return [CallSpan("", form, [], loose=cursor.loose)], max(error.at, least)
+        return [CallSpan("", form, [], loose=cursor.loose, terse=cursor.terse)], max(
+            error.at, least
+        )
     if not calls:
         return [], max(cursor.at, start + 1)
-    return [CallSpan("", form, calls, cursor.repairs, loose=cursor.loose)], cursor.at
+    span = CallSpan("", form, calls, cursor.repairs, loose=cursor.loose, terse=cursor.terse)
+    return [span], cursor.at
 
 
 def _fenced(text: str, opening: re.Match[str], schemas: Schemas) -> tuple[list[CallSpan], int]:

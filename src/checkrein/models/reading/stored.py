@@ -1,7 +1,7 @@
 """How a reply is stored: as we read it, with the provider's original turn beside it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall
@@ -10,7 +10,11 @@ from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.reply import ProposedCall, Reading
 from checkrein.runtime.jsondata import sendable
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
+REASONING_FIELDS = (
+    *("reasoning_content", "reasoning", "reasoning_details", "reasoning_text"),
+    *("reasoning_opaque", "thinking_blocks", "encrypted_content"),
+)
+GIVEN_IDS = "given_ids"  # the provider's id for each call that is stored under another one
 EXTRA_CONTENT = "extra_content"  # by call id
 ORIGIN = "origin"  # in a reply's metadata: its provider, and a digest of the request
 TURN = "turn"  # in a stored message: its origin, and its blocks in their order
@@ -23,17 +27,16 @@ _METADATA = ("model_provider", "output_version", "container")  # a client looks 
 def stored_message(raw: AIMessage, reading: Reading, ids: Sequence[str]) -> AIMessage:
     """The message to store for `raw`. Its calls get the given `ids`."""
     calls = list(zip(ids, reading.calls, strict=True))
-    renamed = {call.id: id_ for id_, call in calls}
-    kept = {
-        key: raw.additional_kwargs[key] for key in raw.additional_kwargs.keys() & REASONING_FIELDS
-    }
-    for key, value in raw.additional_kwargs.items():
-        if key.startswith("__") and isinstance(value, dict):  # an integration's notes, by call id
-            kept[key] = {renamed.get(id_, id_): note for id_, note in value.items()}
+    notes = raw.additional_kwargs.items()
+    kept = {key: note for key, note in notes if key in REASONING_FIELDS or _is_by_id(key, note)}
+    kept = renamed_notes(kept, {call.id: id_ for id_, call in reversed(calls) if call.id})
+    origin = raw.response_metadata.get(ORIGIN)
+    if origin and (given := {id_: call.id for id_, call in calls if call.id not in ("", id_)}):
+        kept[GIVEN_IDS] = given
     if extras := {id_: call.extra_content for id_, call in calls if call.extra_content}:
         kept[EXTRA_CONTENT] = extras
     blocks = None if reading.repairs else _blocks(raw, calls)
-    if (origin := raw.response_metadata.get(ORIGIN)) and (kept or blocks):
+    if origin and (kept or blocks):
         metadata = {
             key: raw.response_metadata[key] for key in raw.response_metadata.keys() & _METADATA
         }
@@ -45,6 +48,29 @@ def stored_message(raw: AIMessage, reading: Reading, ids: Sequence[str]) -> AIMe
         usage_metadata=usage if _storable(usage) == usage else None,
         tool_calls=[ToolCall(name=call.name, args=call.args, id=id_) for id_, call in calls],
     )
+
+
+def renamed_notes(notes: Mapping[str, Any], ids: Mapping[str, str]) -> dict[str, Any]:
+    """Return a message's `additional_kwargs` with new `ids` for the calls that they refer to."""
+    renamed = dict(notes)
+    for key, note in notes.items():
+        if _is_by_id(key, note) or (key == EXTRA_CONTENT and isinstance(note, dict)):
+            renamed[key] = {ids.get(id_, id_): each for id_, each in note.items()}
+        elif key in REASONING_FIELDS and isinstance(note, list):
+            renamed[key] = [
+                block | {"id": ids[block["id"]]}
+                if isinstance(block, dict)
+                and isinstance(block.get("id"), str)
+                and block["id"] in ids
+                else block
+                for block in note
+            ]
+    return renamed
+
+
+def _is_by_id(key: str, note: Any) -> bool:
+    """Return whether this is one of an integration's notes, which it keeps by call id."""
+    return key.startswith("__") and isinstance(note, dict)
 
 
 def _blocks(raw: AIMessage, calls: list[tuple[str, ProposedCall]]) -> list[Any] | None:

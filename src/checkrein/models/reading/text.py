@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from checkrein.models.reading.cues import ACTS, THINKS
 from checkrein.models.reading.formats.action import LABEL
@@ -18,20 +19,23 @@ _OPENING = re.compile(rf"\s*+(?:{LABEL}\s*)?")
 # What may follow the last call: a stray tag, or a label such as "Observation:", at which the server
 # stopped the model before it could invent a result.
 _LEFTOVER = re.compile(r"[\s,;.。]*+(?:(?i:observation)[:：]?|观察[:：]?|</?\w+>)?\s*")
-_CALL_SYNTAX = re.compile(r"^调用|[A-Za-z0-9]\(")
+_CALL_SYNTAX = re.compile(
+    r"^调用|[A-Za-z0-9](?:\(|\[\s*(?:\{|\w+\s*=))|(?i:action[ _]input)|[动作]输入"
+)
 
 
 @dataclass(frozen=True)
 class TextReading:
     prose: str
     spans: list[CallSpan] = field(default_factory=list)  # the calls that the model makes
-    doubt: Stance | None = None  # why none of them can be trusted
+    doubt: Stance | Literal["untaught"] | None = None  # why none of them can be trusted
 
 
-def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> TextReading:
+def read_text(text: str, schemas: Schemas, writes: Collection[str], told: bool) -> TextReading:
     """Split a reply's text into prose and the calls that the model makes.
 
     A write counts only if the reply holds nothing but calls. A read may stand beside prose.
+    `told` is whether the model was told to write calls as `Action: name[input]`.
     """
     parts = scan(text, schemas)
     prose = [part for part in parts if isinstance(part, str)]
@@ -41,14 +45,15 @@ def read_text(text: str, schemas: Schemas, writes: Collection[str]) -> TextReadi
     read = _judged(prose, spans)
     alone = _OPENING.fullmatch(prose[0]) and all(map(SEPARATOR.fullmatch, prose[1:]))
     # `Action: Refund (pending)` and `{"action": "refund"}` are also how a decision is reported.
-    reported = [span for span in read.spans if any(name in writes for name in span.loose)]
+    untaught = [s for s in read.spans if not told and any(name in writes for name in s.terse)]
+    reported = [s for s in read.spans if s in untaught or any(name in writes for name in s.loose)]
     if len(reported) == len(read.spans) and not any(_is_meant(span, prose) for span in reported):
         return TextReading(
             _without_react("".join(p if isinstance(p, str) else p.text for p in parts))
         )
     if read.doubt or (alone and not reported) or not _may_write(read.spans, schemas, writes):
         return read
-    return replace(read, doubt="unsure")
+    return replace(read, doubt="untaught" if untaught else "unsure")
 
 
 def _may_write(spans: list[CallSpan], schemas: Schemas, writes: Collection[str]) -> bool:

@@ -19,6 +19,9 @@ _QUOTES = "\"'“‘"
 _KEY = re.compile(r"(?:^|[,，\s]\s?)([A-Za-z_]\w{0,63}) ?[=＝:：]")
 # These can follow a tool's name in a call, but not a word in a sentence.
 _EXACT = re.compile(rf"\[|\((?:{KEYWORD}|[\"'{{)])| ?\{{")
+# Named arguments show a call. `Action: Refund[pending]` may be one, or may word a decision.
+_NAMED = re.compile(rf"\({KEYWORD}|\s*(?:\(\s*|```(?:json)?\s*)?[{{｛]")
+TAUGHT = re.compile(rf"{LABEL} ?\S[^\n\[(]{{0,40}}(?<! )[\[(]|{LABEL}[^\n]*\s+{_INPUT}")
 _SENTENCE = re.compile(r"[。！；]|[.!;]$|，.*，")
 
 
@@ -31,7 +34,10 @@ def _read(cursor: Cursor, schemas: Schemas) -> list[Written]:
     if not word:
         return []
     name, known = word[1], known_name(word[1], schemas)
-    if cursor.take(rf"[,，]?\s*{_INPUT}"):
+    has_input = cursor.take(rf"[,，]?\s*{_INPUT}")
+    if known and not _NAMED.match(cursor.text, cursor.at):
+        cursor.terse.append(known)
+    if has_input:
         return [_input(cursor, name, schemas)] if known or labelled else []
     if not known and not (labelled and re.fullmatch(r"\[.*\]\s*", _rest_of_line(cursor))):
         return []
