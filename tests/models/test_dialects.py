@@ -146,7 +146,7 @@ def test_a_union_that_holds_itself_has_an_end():
     assert len(json.dumps(sent)) < 2000
 
 
-def test_what_is_never_sent_is_not_estimated():
+def test_a_definition_is_estimated_without_what_is_never_sent():
     lean = {"type": "object", "properties": {"id": {"type": "string"}}}
     padded = lean | {"$defs": {f"D{n}": by("name") for n in range(50)}, "examples": [{"id": "7"}]}
     sizes = [definition_tokens({"name": "f", "parameters": each}) for each in (lean, padded)]

@@ -82,6 +82,18 @@ def test_streamed_reasoning_goes_back_in_whole_blocks(desk, field, kind, key, in
     assert desk.sent("assistant")[0][field] == whole + sealed
 
 
+def test_reasoning_that_came_inside_the_content_goes_back_there(desk):
+    def thinking(text):
+        return {"type": "thinking", "thinking": [{"type": "text", "text": text}]}
+
+    last = chunk("tool_calls", content="Wait.", tool_calls=calls(OSLO).message["tool_calls"])
+    pieces = [chunk(content=[thinking(text)]) for text in ("I need ", "the sky.")]
+    assert desk.run(Raw([*pieces, last]), "Sun.").messages[1].text == "Wait."
+    [back] = desk.sent("assistant")
+    assert back["content"] == [thinking("I need the sky."), {"type": "text", "text": "Wait."}]
+    assert back.keys() == {"role", "content", "tool_calls"}
+
+
 @pytest.mark.parametrize("streams", [False, True])
 def test_plain_reasoning_goes_back_over_responses_and_nothing_is_stored(start, desk, streams):
     server = start(Responses)

@@ -1,7 +1,8 @@
 """Choosing a model, asking it, and reading its replies."""
 
 # A request goes through `step` (budget and journal), `fallbacks` (retries) and `client` (one
-# attempt). `providers` holds what differs between providers, and `reading` reads the reply.
+# attempt). `profiles` declares what differs between providers, `providers` drives their clients,
+# and `reading` reads the reply.
 
 import os
 

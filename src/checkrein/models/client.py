@@ -97,15 +97,13 @@ class Client:
         prompt, wanted = request.estimated_tokens, self._limit(request)
         while True:
             limit = wanted and int(min(wanted, ceiling.room(prompt)))
-            outcome = await self._once(
-                replace(request, max_tokens=limit), quirks, deadline, on_text
-            )
+            limited = replace(request, max_tokens=limit)
+            outcome = await self._once(limited, quirks, deadline, on_text)
             if not isinstance(outcome, Fault):
                 break
-            overflow = outcome.kind != "permanent"
-            if untried := [
-                q for q in outcome.quirks if q not in quirks and self._helps(q, request)
-            ]:
+            untried = [q for q in outcome.quirks if q not in quirks and self._helps(q, request)]
+            overflow = outcome.kind in ("overflow", "oversized")
+            if untried:
                 quirks |= {untried[0]}
             elif limit and (lower := ceiling.lowered(outcome.said, limit, prompt, overflow)):
                 if (lowerings := lowerings + 1) > _MOST_LOWERINGS:

@@ -21,7 +21,7 @@ from langchain_openai.chat_models.base import BaseChatOpenAI
 from checkrein.models.envelope import Completion
 from checkrein.models.profiles import Quirks
 from checkrein.models.progress import current, offloaded
-from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS
+from checkrein.models.reading.stored import EXTRA_CONTENT, REASONING_FIELDS, THINKING_CHUNK
 from checkrein.models.subclasses import copy_with_base
 
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
@@ -129,6 +129,10 @@ def _add_reasoning(
     stored = [message.additional_kwargs for message in messages if message.type == "ai"]
     for sent, kept in zip(turns, stored, strict=False):
         sent.update({key: kept[key] for key in fields if key in kept})
+        if thought := sent.pop(THINKING_CHUNK, None):
+            said = [{"type": "text", "text": sent["content"]}] if sent["content"] else []
+            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": thought}]}
+            sent["content"] = [thinking, *said]
         if "reasoning on every turn" in quirks:
             sent.setdefault("reasoning_content", " ")  # an empty one counts as missing
         for call in sent.get("tool_calls", ()):

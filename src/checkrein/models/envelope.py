@@ -11,11 +11,12 @@ from langchain_core.messages.tool import invalid_tool_call, tool_call, tool_call
 from checkrein.models.chunks import CallDeltas
 from checkrein.models.faults import BadEnvelope
 from checkrein.models.reading.reply import RAW_CALLS
-from checkrein.models.reading.stored import REASONING_FIELDS
+from checkrein.models.reading.stored import REASONING_FIELDS, THINKING_CHUNK
 
 _TEXT_OF_BLOCK = {"reasoning.text": "text", "reasoning.summary": "summary", "thinking": "thinking"}
 _FAILED = ("error", "network_error", "insufficient_system_resource", "abort")
-_DETAILS = {  # for each of LangChain's counts, the places in which servers give it
+# For each of LangChain's counts, the places in which servers give it.
+_DETAILS: dict[str, dict[str, tuple[str, ...]]] = {
     "input_token_details": {
         "cache_read": (
             "prompt_tokens_details.cached_tokens",
@@ -71,7 +72,9 @@ class Completion:
         self._id = body.get("id") or self._id
         if not isinstance(delta := choice.get("delta") or choice.get("message"), dict):
             return
-        self._texts.append(_content(delta))
+        self._texts.append(_content(delta.get("content")))
+        if thought := _thinking(delta.get("content")):
+            self._extras.setdefault(THINKING_CHUNK, []).append(thought)
         for key in (*REASONING_FIELDS, "refusal"):
             if isinstance(delta.get(key), str | list):
                 self._extras.setdefault(key, []).append(delta[key])
@@ -255,8 +258,14 @@ def _as_text(arguments: Any) -> str:
     return json.dumps(arguments, ensure_ascii=False)
 
 
-def _content(message: dict[str, Any]) -> str:
-    content = message.get("content")
+def _thinking(content: Any) -> str:
+    """The reasoning that stands among the parts of the content, as Mistral's does."""
+    parts = content if isinstance(content, list) else ()
+    chunks = (part.get("thinking") for part in parts if isinstance(part, dict))
+    return "".join(_content(chunk) for chunk in chunks if isinstance(chunk, list))
+
+
+def _content(content: Any) -> str:
     if not isinstance(content, list):
         return _as_text(content)
     parts = [part for part in content if isinstance(part, dict) and part.get("type") == "text"]

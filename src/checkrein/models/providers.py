@@ -28,7 +28,7 @@ Functions = Sequence[dict[str, Any]]
 
 _SYNC, _ASYNC = {"invoke", "stream", "_generate", "_stream"}, {"_agenerate", "_astream"}
 _UNSTREAMED = {"invoke", "ainvoke", "_generate", "_agenerate"}  # streaming would skip these
-_HOST_OF_CLIENT = {"azure-openai-chat": "azure.com", "chat-deepseek": "deepseek.com"}
+_HOST_OF_CLIENT = {"azure": "azure.com", "deepseek": "deepseek.com"}  # by a word in its name
 _MOST_STRICT = Counter(tools=20, optional=24, unions=16)  # in one request to Claude
 
 
@@ -127,8 +127,9 @@ class OpenAI(Hosted):
         self._name = model.model_name or ""
         url = model.root_async_client.base_url
         self.url, self.server = str(url), f"{url.host}:{url.port or ''}"
-        # These clients speak only to their own provider, whatever its address is.
-        self._host = _HOST_OF_CLIENT.get(self.name, url.host)
+        # Some clients speak only to their own provider, whatever its address is.
+        hosts = (host for word, host in _HOST_OF_CLIENT.items() if word in self.name)
+        self._host = next(hosts, url.host)
         self._official = self._host.endswith(("openai.com", "azure.com"))
         self.blocking |= bool(model.root_client and model.root_client.base_url != url)
         if (key := next(iter(model.lc_secrets.values()), Provider.key)) != "OPENAI_API_KEY":

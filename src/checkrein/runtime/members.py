@@ -48,7 +48,8 @@ def with_all_members(schema: Schema, root: Schema, followed: set[str] | None = N
     if followed is not None:
         followed |= members.references
     properties = {name: _either(schemas) for name, schemas in members.properties.items()}
-    more = {"additionalProperties": True} if members.is_open else {}
+    others = dereferenced(schema, root, set()).get("additionalProperties") or True
+    more = {"additionalProperties": others} if members.is_open else {}
     found = {"properties": properties, "required": members.required, CHOICES: members.choices}
     return {**more, **schema, **found}
 
@@ -68,12 +69,12 @@ def with_all_objects_whole(root: Schema) -> Schema:
         is_object = not depth or any(map(_is_object, [schema, *_listed(schema, "allOf")]))
         followed = set(outer)
         made = dict(with_all_members(schema, root, followed) if is_object else schema)
-        for key in made.keys() & {"properties", "$defs", "definitions"}:
-            if isinstance(named := made[key], Mapping):
+        for key in ("properties", "$defs", "definitions"):
+            if isinstance(named := made.get(key), Mapping):
                 inside = followed if key == "properties" else set()
                 made[key] = {name: whole(each, inside, depth + 1) for name, each in named.items()}
         inner = ("items", "prefixItems", "additionalProperties", *(() if is_object else _UNIONS))
-        return made | {key: whole(made[key], followed, depth + 1) for key in made.keys() & inner}
+        return made | {key: whole(made[key], followed, depth + 1) for key in inner if key in made}
 
     return whole(root, set(), 0)  # type: ignore[no-any-return]
 

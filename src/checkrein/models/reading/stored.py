@@ -10,9 +10,10 @@ from checkrein.models.reading.endings import blocks_of
 from checkrein.models.reading.reply import ProposedCall, Reading
 from checkrein.runtime.jsondata import sendable
 
+THINKING_CHUNK = "thinking_chunk"  # reasoning that came inside the content, and goes back there
 REASONING_FIELDS = (
     *("reasoning_content", "reasoning", "reasoning_details", "reasoning_text"),
-    *("reasoning_opaque", "thinking_blocks", "encrypted_content"),
+    *("reasoning_opaque", "thinking_blocks", "encrypted_content", THINKING_CHUNK),
 )
 GIVEN_IDS = "given_ids"  # the provider's id for each call that is stored under another one
 EXTRA_CONTENT = "extra_content"  # by call id
