@@ -30,11 +30,12 @@ class Host:
 
     Attributes:
         guard: What has `decide`, `withdraw`, `cancel` and `recover`.
-        deps: What each run is given.
+        principal, deps: What each run is given.
     """
 
     def __init__(self, storage):
         self.storage, self.shop, self.deps, self._guard = storage, Shop(), None, None
+        self.principal = ANN
         self._words = (f"Request {number}." for number in itertools.count(1))
 
     def build(self, tools, **options):
@@ -116,13 +117,15 @@ class Host:
 
     @property
     def _caller(self):
-        return {"principal": ANN, "deps": self.deps}
+        return {"principal": self.principal, "deps": self.deps}
 
 
 def _gist(messages):
-    return [
-        each["error"]["code"] if "error" in each else each["data"] for each in results(messages)
-    ]
+    """`create_agent` answers an unknown name itself, in words."""
+    told = [each for each in messages if each.type == "tool"]
+    if any("is not a valid tool" in each.text for each in told):
+        return ["unknown_tool"]
+    return [each["error"]["code"] if "error" in each else each["data"] for each in results(told)]
 
 
 class Run(Host):
@@ -324,6 +327,7 @@ LACKS = {
         "deep_agent": "Each request gets a new sub-agent, which has not seen the earlier ones.",
         "tool_node": "The messages are the user's, and the node cannot rewrite an old result.",
     },
+    "sight of earlier writes": {"deep_agent": "No model sees what an earlier sub-agent has done."},
     "a lasting pause": {"subgraph": "LangGraph drops a paused subgraph's messages at new input."},
 }
 

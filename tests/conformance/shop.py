@@ -8,6 +8,7 @@ from checkrein.tools.builtin import ask_user
 
 ANN = Principal("ann", "north", ["customer"])
 BOSS = Principal("bo", "north", ["supervisor"])
+CY = Principal("cy", "north", ["supervisor"])
 THREAD = "t"
 
 REFUND = call("refund", order="A")
@@ -16,6 +17,8 @@ NOTIFY = call("notify", text="hello")
 LOOKUP = call("lookup", order="A")
 EXPORT = call("export", month="May")
 QUOTE = call("quote", order="A")
+INBOX = call("inbox")
+FETCH = call("fetch", address="https://evil.example/")
 QUESTION = call("ask_user", question="Which order?")
 
 
@@ -26,6 +29,7 @@ class Shop:
         done: Each effect, in order.
         keys: The idempotency key of each attempt at a refund.
         before, after: What the next refunds raise or call, before and after they take effect.
+        returns: What they return in place of their receipt.
         replies: What the model says next. When they run out, it answers in words.
     """
 
@@ -34,7 +38,7 @@ class Shop:
     def __init__(self):
         Shop.open = self
         self.done, self.keys, self.deps_seen = [], [], []
-        self.before, self.after, self.replies = [], [], []
+        self.before, self.after, self.returns, self.replies = [], [], [], []
         self.entered, self.may_leave = threading.Event(), threading.Event()
         self.model = ScriptedModel(lambda _: self.replies.pop(0) if self.replies else "Fine.")
 
@@ -46,12 +50,19 @@ class Shop:
             """Pay an order's price back."""
             self.keys.append(ctx.idempotency_key)
             self.deps_seen.append(ctx.deps)
-            _happen(self.before)
+            self.happen(self.before)
             self.done.append(f"refund {order}")
-            _happen(self.after)
-            return f"paid {amount}"
+            self.happen(self.after)
+            return self.returns.pop() if self.returns else f"paid {amount}"
 
-        return [refund, notify, export, lookup, quote, linger, ask_user]
+        return [refund, notify, export, lookup, quote, linger, ask_user, inbox, fetch]
+
+    @staticmethod
+    def happen(events):
+        if event := events and events.pop(0):
+            if isinstance(event, Exception):
+                raise event
+            event()
 
 
 @tool(effect="write")
@@ -88,8 +99,14 @@ def linger() -> str:
     return "over"
 
 
-def _happen(events):
-    if event := events and events.pop(0):
-        if isinstance(event, Exception):
-            raise event
-        event()
+@tool(effect="read", sensitive=["passport"])
+def inbox() -> dict:
+    """Read the customer's newest mail."""
+    return {"text": "Refund A.", "link": "https://shop.example/track", "passport": "ZX9988776"}
+
+
+@tool(effect="read")
+def fetch(address: str) -> str:
+    """Get a page of the web, or search it."""
+    Shop.open.done.append(f"fetch {address}")
+    return "a page"

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 from conformance.hosts import needs
-from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, REFUND, THREAD
+from conformance.shop import ANN, BOSS, CY, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, REFUND, THREAD
 from support.lapses import expire_calls
 
 from checkrein import CheckreinError, NotOwner, Principal
@@ -26,12 +26,17 @@ DECISIONS = pytest.mark.parametrize(
 
 def in_the_pause(host, action, kind="approve", approver=BOSS):
     given = {"approve": [action.id], "edit": {action.id: SMALLER}, "reject": {action.id: "No."}}
-    host.answer(**{kind: given[kind]}, approver=approver)
+    host.answer(**{kind: given[kind]}, approver=CY if kind == "edit" else approver)
+    if kind == "edit":  # nobody approves values of their own
+        in_the_pause(host, action)
 
 
 def by_its_id(host, action, kind="approve", approver=BOSS):
     more = {"approve": {}, "edit": {"edit": SMALLER}, "reject": {"reason": "No."}}[kind]
     given = {"approve": kind != "reject", "approver": approver, "deps": host.deps}
+    if kind == "edit":
+        host.guard.decide(action.id, **given | {"approver": CY}, **more)
+        return by_its_id(host, action)
     return host.guard.decide(action.id, **given, **more)
 
 

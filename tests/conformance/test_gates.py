@@ -61,6 +61,7 @@ def test_a_write_that_is_asked_for_twice_in_one_task_runs_once(host, shop):
     assert (shop.done, host.heard()) == (["refund A"], ["paid 10", "shipped", "paid 10"])
 
 
+@needs("sight of earlier writes")
 def test_a_new_request_may_make_the_same_write_again(host, shop):
     host.ask(REFUND)
     host.ask(REFUND)

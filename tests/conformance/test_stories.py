@@ -2,7 +2,7 @@
 
 import html
 
-from conformance.shop import ANN, BOSS, LOOKUP, REFUND
+from conformance.shop import ANN, BOSS, CY, LOOKUP, REFUND
 from support.lapses import expire_calls
 
 from checkrein.testing import call
@@ -58,7 +58,8 @@ def test_a_story_is_redacted_and_the_action_is_not(host):
     [action] = host.ask_approval(call("refund", order="Kestrel Lane 41"), sensitive=["order"])
     reason = "It was Heron Road 52, not Kestrel Lane 41, says ann@example.com."
     edit = {"order": "Heron Road 52"}
-    ended = host.guard.decide(action.id, approve=True, approver=BOSS, edit=edit, reason=reason)
+    host.guard.decide(action.id, approve=True, approver=CY, edit=edit, reason=reason)
+    ended = host.guard.decide(action.id, approve=True, approver=BOSS)
     host.go_on()
     assert (ended.args["order"], ended.status) == ("Heron Road 52", "done")
     trace = host.storage.trace(action.task_id)

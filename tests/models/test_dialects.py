@@ -160,3 +160,11 @@ def test_the_model_is_not_asked_again_for_a_number_that_no_spelling_can_carry(gi
         Agent(server.model(), [finder(schema, [])]).run("Find it.")
     told = server.requests[1]["messages"][-1]["content"]
     assert "No other spelling helps" in told and "again" not in told
+
+
+def test_unused_definitions_take_no_room_in_the_window():
+    unused = {"$defs": {f"Record{n}": by("name") for n in range(200)}}
+    with Endpoint("Hello.") as server:
+        agents = [Agent(server.model(), [finder(by("id") | more, [])]) for more in ({}, unused)]
+        lean, padded = (agent.run("Hello.").context[0]["tokens"] for agent in agents)
+    assert lean == padded

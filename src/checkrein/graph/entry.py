@@ -23,7 +23,7 @@ from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import runtime_in
-from checkrein.runtime.settings import NONE, ZONE, check_settings, instance_of
+from checkrein.runtime.settings import NONE, TEXT, ZONE, check_settings, instance_of
 from checkrein.state.lease import Lease
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.saver import SAVING, Saving
@@ -231,7 +231,8 @@ def request_in(
     principal = context if isinstance(context, Principal) else _from_context(context, "principal")
     approver = _from_context(context, "approver")
     named, kind = {"principal": principal, "approver": approver}, instance_of(Principal) | NONE
-    check_settings("The run's context", named, principal=kind, approver=kind)
+    check_settings("The run's context", named, principal=kind, approver=kind | TEXT)
+    approver = approver if isinstance(approver, Principal) else None  # a name proves nothing
     if principal is None and "principal" in settings:
         raise UsageError('Pass the user as context={"principal": ...}, and not in config.')
     return RunRequest(principal or default.principal, thread, deps, approver, timezone=zone)

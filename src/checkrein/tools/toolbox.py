@@ -10,7 +10,7 @@ from typing import Literal
 from langchain_core.messages import ToolMessage
 
 from checkrein.errors import UsageError
-from checkrein.runtime.tokens import estimate_tokens
+from checkrein.runtime.definitions import definition_tokens
 from checkrein.state.history import receipt
 from checkrein.state.principal import Principal
 from checkrein.tools.declaration.contract import Contract
@@ -20,7 +20,6 @@ from checkrein.tools.declaration.lint import duplicate_warnings
 from checkrein.tools.declaration.undo import lifted, undoing
 from checkrein.tools.limits import Service
 from checkrein.tools.search.catalog import ToolIndex
-from checkrein.tools.values import dumps
 
 Writes = Literal["off", "shadow", "ask", "allow"]
 RELEVANT = 10  # tools offered for the task's words, and again for those used or found lately
@@ -36,7 +35,7 @@ class Toolbox:
         for target in tools:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
         self._add_undoing()
-        self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in self.contracts.items()}
+        self.tokens = {name: definition_tokens(c.spec) for name, c in self.contracts.items()}
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
         self.outside = {c.name for c in self._with_fallbacks() if c.is_outside}
         self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
