@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 from decimal import DecimalException
 from itertools import islice
@@ -32,16 +32,21 @@ class Values:
     shown: dict[str, Any]  # JSON of what the tool gets, defaults included
     _keywords: dict[str, Any]
     _request: dict[str, Any]
+    _as_given: bool = False  # the tool applies its defaults itself
 
     def filled(self) -> dict[str, Any]:
         """Return `shown` without the defaults, whichever alias the model used for an argument."""
         return dict(forms.filled(self._request))
 
     def copy(self) -> dict[str, Any]:
-        """Return a copy of the function's keywords, which a rule or an attempt may change."""
+        """Return a copy of the keywords with their defaults, which a rule may change."""
         # A sentinel must stay itself, and a connection cannot be copied.
         shared = {id(v): v for _, v in forms.nodes(self._keywords) if forms.is_opaque(v)}
         return deepcopy(self._keywords, shared)
+
+    def for_tool(self) -> dict[str, Any]:
+        """Return a copy of the keywords with which the tool's function is called."""
+        return deepcopy(self.args) if self._as_given else self.copy()
 
 
 def _runs_no_code(part: dict[str, Any]) -> bool:
@@ -60,7 +65,7 @@ class Arguments:
         self.model = None if isinstance(schema, dict) else schema
         self._keywords = keywords or {}
         self._checker: schemas.JsonSchema | None
-        self._is_plain = False
+        self._is_plain = self._as_given = False
         if isinstance(schema, dict):
             self.schema = schemas.finite({"type": "object", "properties": {}, **schema})
             self._checker = schemas.JsonSchema(self.schema)
@@ -72,6 +77,16 @@ class Arguments:
             self._open = any(part.get("extra_fields_behavior") == "allow" for part in core)
             self._checker = schemas.pattern_checker(self.schema, core)
             self._is_plain = not self._checker and all(map(_runs_no_code, core))
+
+    def as_given(self) -> "Arguments":
+        """Return a validator for a tool that applies the defaults of its JSON schema itself.
+
+        The tool gets only what was asked for, and an approver sees just that. Hooks still get the
+        defaults, since a rule must judge what the tool will assume.
+        """
+        other = copy(self)
+        other._as_given = True
+        return other
 
     def validate(self, tool: str, args: Mapping[str, Any]) -> Values:
         """Return the validated values of one call.
@@ -119,7 +134,8 @@ class Arguments:
             values = given
         request = schemas.without_defaults(given, self.schema)
         key = fingerprint(tool, request)
-        return Values(key, given, deepcopy(values), deepcopy(values), request)
+        shown = deepcopy(given if self._as_given else values)
+        return Values(key, given, shown, deepcopy(values), request, self._as_given)
 
     def _by_model(self, given: dict[str, Any]) -> BaseModel:
         assert self.model

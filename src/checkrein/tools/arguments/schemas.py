@@ -12,6 +12,8 @@ from typing import Any
 import jsonschema
 import referencing
 import regex
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.runtime.schemas import branches
@@ -101,6 +103,19 @@ def without_defaults(value: Any, schema: Any) -> Any:
         for name, item in value.items()
         if item != rules.get(name, {}).get("default", ...)
     }
+
+
+def dangling_reference(schema: dict[str, Any]) -> str | None:
+    """Return a `$ref` that leads to no part of the schema. Nothing is fetched to resolve one."""
+    resource = DRAFT202012.create_resource(schema)
+    resolver = referencing.Registry[Any]().resolver_with_root(resource)
+    for _, part in nodes(schema):
+        if isinstance(part, dict) and isinstance(reference := part.get("$ref"), str):
+            try:
+                resolver.lookup(reference)
+            except (Unresolvable, ValueError):
+                return reference
+    return None
 
 
 def key_names(schema: Any) -> set[str]:
