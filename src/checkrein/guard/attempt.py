@@ -119,7 +119,7 @@ class Attempt:
         make = self._job.context.runtime
         runtime.set(partial(make, self._job.call.id) if make else None)
         set_apart(self._job.ticket, self._settings)
-        values = self._job.values.copy()
+        values = self._job.values.for_tool()
         self.began = True
         return self._job.contract.function(values, self._context)
 

@@ -83,7 +83,7 @@ class DeclaredTool(StructuredTool):
         runtime.set(None)  # it may be invoked by a tool that has one, for another call
         injected_values(self.name, self.contract.injected)  # raises if one is needed
         values = self.contract.arguments.validate(self.name, given)
-        return self.contract.function(values.copy(), ToolContext())
+        return self.contract.function(values.for_tool(), ToolContext())
 
     def _run(self, /, *args: Any, **given: Any) -> Any:
         with _as_langchain_expects():
