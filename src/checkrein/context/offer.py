@@ -56,4 +56,4 @@ class Offer:
         return [name for name in tools if name in wanted]
 
     def tokens(self, tools: Sequence[str]) -> int:
-        return sum(self.toolbox.tokens[name] for name in tools)
+        return sum(self.toolbox.tokens.get(name, 0) for name in tools)

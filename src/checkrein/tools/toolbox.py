@@ -1,11 +1,13 @@
 """An agent's tools, and which of them a principal is offered."""
 
+import asyncio
 import copy
+import logging
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from langchain_core.messages import ToolMessage
 
@@ -19,10 +21,13 @@ from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name
 from checkrein.tools.declaration.lint import duplicate_warnings
 from checkrein.tools.limits import Service
 from checkrein.tools.search.catalog import ToolIndex
+from checkrein.tools.sources import ToolSource
 from checkrein.tools.values import dumps
 
 Writes = Literal["off", "shadow", "ask", "allow"]
 RELEVANT = 10  # tools offered for the task's words, and again for those used or found lately
+
+log = logging.getLogger("checkrein.tools")
 
 
 class Toolbox:
@@ -31,13 +36,17 @@ class Toolbox:
         self.own = [contract.name for contract in own]
         self.contracts = {contract.name: contract for contract in (*own, READ_RESULT, FIND_TOOLS)}
         self.control = frozenset(self.contracts)
-        self._usable: list[Contract] = []
+        self._writes = writes != "off"
+        self._sources: dict[ToolSource, list[Contract]] = {}  # with the tools given from each
         for target in tools:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
-        self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in self.contracts.items()}
+        self._given = self.contracts
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
         self.outside = {c.name for c in self._with_fallbacks() if c.outside}
-        self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
+        # A task keeps these two. Their content is swapped, so that it sees a change of the tools.
+        self.schemas: ChainMap[str, Any] = ChainMap()
+        self.writing: ChainMap[str, Contract] = ChainMap()
+        self._follow_sources()
         self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
         self.injects = bool(self.sub_agents) or any(c.injected for c in self._with_fallbacks())
         self._direct = {name for name, c in self.contracts.items() if c.return_direct}
@@ -75,8 +84,46 @@ class Toolbox:
                 f'If it only reads, pass tool({name}, effect="read"); otherwise set writes="ask".'
             )
         self.contracts[name] = contract
-        if contract.effect == "read" or writes != "off":
-            self._usable.append(contract)
+        if contract.source:
+            self._sources.setdefault(contract.source, []).append(contract)
+
+    async def refresh(self, *, if_expired: bool = False) -> None:
+        """Take up what has changed in the tools' sources. See `ToolSource.refresh`."""
+        for below in self.sub_agents.values():
+            await below.toolbox.refresh()
+        if self._sources:
+            await asyncio.gather(*(each.refresh(if_expired=if_expired) for each in self._sources))
+            if self._revisions != [each.revision for each in self._sources]:
+                self._follow_sources()
+
+    def _follow_sources(self) -> None:
+        """Work out all that depends on what the sources offer now.
+
+        A tool that is withdrawn stays known, since earlier calls and `tool_choice` may name it.
+        """
+        self._revisions = [each.revision for each in self._sources]
+        contracts = dict(self._given)
+        offered = {name for name, c in contracts.items() if not c.source} - self.control
+        for source, given in self._sources.items():
+            for contract in source.current(given):
+                name = contract.name
+                if name not in offered and contracts.get(name, contract).source is source:
+                    contracts[name] = contract
+                    offered.add(name)
+                else:
+                    log.warning("The new tool %r is left out, since its name is taken.", name)
+        self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in contracts.items()}
+        self.outside = self.outside | {name for name, c in contracts.items() if c.outside}
+        self.schemas.maps = [{name: c.arguments.schema for name, c in contracts.items()}]
+        self.writing.maps = [{name: c for name, c in contracts.items() if c.effect == "write"}]
+        self.contracts = contracts
+        self._usable = [
+            contract
+            for name, contract in contracts.items()
+            if name in offered and (self._writes or contract.effect == "read")
+        ]
+        for cached in ("hashes", "_index"):
+            vars(self).pop(cached, None)
 
     def _with_fallbacks(self) -> list[Contract]:
         contracts = list(self.contracts.values())
@@ -111,7 +158,8 @@ class Toolbox:
 
     def without_writes(self) -> "Toolbox":
         other = copy.copy(self)
-        other._usable = [contract for contract in self._usable if contract.effect == "read"]
+        other._writes, other.schemas, other.writing = False, ChainMap(), ChainMap()
+        other._follow_sources()
         return other
 
     def reached(self, via: Sequence[Sequence[str]]) -> Mapping[str, Contract]:
@@ -128,6 +176,10 @@ class Toolbox:
         return found[:1] if len({*found}) == 1 else []
 
     @cached_property
+    def hashes(self) -> dict[str, str]:
+        return {name: each.hash for name, each in self.contracts.items()}
+
+    @property
     def with_sub_agents(self) -> dict[str, Contract]:
         """Every tool that a task can reach, by name. This agent's own come before a namesake."""
         below = [each.toolbox.with_sub_agents for each in self.sub_agents.values()]
