@@ -48,6 +48,7 @@ class Window:
         self, task: Task, earlier: Plan | None, history: History, extra: int = 0
     ) -> Plan:
         """`extra` tokens are held free for a closing request."""
+        await self.offer.toolbox.refresh(if_expired=not task["step"])
         self._pins = self.read_pins()
         tools, choice = self.offer.make(
             history, earlier["tools"] if earlier and task["step"] else ()

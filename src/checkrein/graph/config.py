@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -65,10 +64,6 @@ class AgentConfig:
     @property
     def toolbox(self) -> Toolbox:
         return self.guard.toolbox
-
-    @cached_property
-    def schemas(self) -> dict[str, Any]:
-        return {name: each.arguments.schema for name, each in self.toolbox.contracts.items()}
 
     @property
     def standing(self) -> str:

@@ -172,7 +172,7 @@ def open_run(invocation: Invocation, context: CallContext, task: Task) -> Run:
     model = Model(
         backend=config.backend,
         prices=config.models,
-        schemas=config.schemas,
+        schemas=config.toolbox.schemas,
         writes=config.toolbox.writing,
         budget=context.budget,
         limiter=spend_limiter(config, context.principal, handle),

@@ -109,10 +109,10 @@ class GuardConfig:
     def database(self) -> Database:
         return self.open_database()
 
-    @cached_property
+    @property
     def snapshot(self) -> dict[str, Any]:
         """What a trace must name for a later run to be compared with it."""
-        tools = {name: each.hash for name, each in self.toolbox.contracts.items()}
+        tools = self.toolbox.hashes
         return {**self.versions, "tools": tools, "budget": vars(self.budget), "writes": self.writes}
 
     @property

@@ -110,6 +110,7 @@ async def leased(
 ) -> AsyncIterator[None]:
     """Hold the thread, or raise `ThreadBusy`. With `create`, a new one becomes the principal's."""
     threads = config.database.threads
+    await config.toolbox.refresh()
     await make_way(config.database, request)
     holder = await threads.run(take, config, request, handle, create, asyncio.current_task())
     try:

@@ -25,6 +25,7 @@ from checkrein.tools.arguments.schemas import declares
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
 from checkrein.tools.limits import Service
+from checkrein.tools.sources import ToolSource
 
 if TYPE_CHECKING:
     from checkrein.guard.config import SubAgent
@@ -116,6 +117,7 @@ class Contract:
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
     sub_agent: "SubAgent | None" = None  # set by `Agent.as_tool`; it is run in place of `function`
+    source: ToolSource | None = None  # where it came from, if that can change it
     injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.
     tags: Collection[str] = ()
