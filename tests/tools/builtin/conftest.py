@@ -1,4 +1,11 @@
 import pytest
+from support.depot import NEW, OLD, serving
+
+
+@pytest.fixture(params=[OLD, NEW])
+def depot(request):
+    with serving(request.param) as server:
+        yield server
 
 
 @pytest.fixture

@@ -4,120 +4,20 @@ import asyncio
 import gzip
 import itertools
 import json
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from mcp.client.oauth import ClientCredentialsAuth
+from support.depot import EVENTS, JSON, NEW, Depot, connect, error, result, spec
 from support.files import PDF, encoded, image, png
 
 from checkrein import Agent, CheckreinError, ToolError, tool
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import mcp_tools
 
-OLD, NEW = "2025-03-26", "2026-07-28"
-JSON, EVENTS = {"Content-Type": "application/json"}, {"Content-Type": "text/event-stream"}
-TOOLS = [
-    {
-        "name": name,
-        "description": f"{name} a parcel in the depot.",
-        "inputSchema": {"type": "object"},
-        "annotations": {"readOnlyHint": name == "find"},
-    }
-    for name in ("find", "ship")
-]
 ADVICE = "Write to li@example.com or call 13812345678."
+UNKNOWN = "outcome_unknown"
+TOO_HEAVY = json.dumps({"jsonrpc": "2.0", "id": None, **error(-32602, "Too heavy")}).encode()
 IMAGE = {"type": "image", "data": encoded(png()), "mimeType": "image/png"}
-
-
-def result(*blocks, **more):
-    content = [{"type": "text", "text": b} if isinstance(b, str) else b for b in blocks]
-    return {"result": {"content": content, **more}}
-
-
-def error(code, message):
-    return {"error": {"code": code, "message": message}}
-
-
-class Depot(BaseHTTPRequestHandler):
-    """A call gets `server.reply`: a JSON-RPC reply, or a status, headers and pieces of a body."""
-
-    def do_POST(self):
-        server, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
-        if self.path == "/token":
-            return self.send_json({"access_token": server.token, "token_type": "Bearer"})
-        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
-            return self.send(401, {"WWW-Authenticate": 'Bearer error="invalid_token"'}, [])
-        request = json.loads(body)
-        reply = self.answer(request["method"], request.get("params", {}))
-        if isinstance(reply, tuple):
-            return self.send(*reply)
-        if server.revision == NEW and "result" in reply:
-            fixed = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
-            reply = {"result": reply["result"] | fixed}
-        return self.send_json({"jsonrpc": "2.0", "id": request["id"], **reply})
-
-    def answer(self, method, params):
-        server = self.server
-        if (method, server.revision) == ("server/discover", NEW):
-            return {"result": {"supportedVersions": [NEW], "capabilities": {"tools": {}}}}
-        if (method, server.revision) == ("initialize", OLD):
-            server.session = str(time.time_ns())
-            about = {"name": "depot", "version": "1"}
-            return {"result": {"protocolVersion": OLD, "capabilities": {}, "serverInfo": about}}
-        if server.revision == OLD and self.headers["Mcp-Session-Id"] != server.session:
-            return 400, {}, [b"No valid session"]
-        if method.startswith("notifications/"):
-            return 202, {}, []
-        if method == "tools/list":
-            last = {"tools": TOOLS[1:]}
-            return {
-                "result": last if "cursor" in params else {"tools": TOOLS[:1], "nextCursor": "2"}
-            }
-        if method == "tools/call":
-            server.calls += 1
-            return server.reply
-        return error(-32601, "No such method")
-
-    def do_GET(self):
-        if self.path != "/.well-known/oauth-authorization-server":
-            return self.send(405 if self.path == "/mcp" else 404, {}, [])
-        origin = self.server.origin
-        places = {"token_endpoint": f"{origin}/token", "authorization_endpoint": f"{origin}/login"}
-        return self.send_json({"issuer": origin, "response_types_supported": ["code"], **places})
-
-    def send_json(self, value):
-        self.send(200, JSON, [json.dumps(value).encode()])
-
-    def send(self, status, headers, pieces):
-        self.send_response(status)
-        for header in {"Mcp-Session-Id": self.server.session, **headers}.items():
-            self.send_header(*header)
-        self.end_headers()
-        try:
-            for piece in pieces:
-                self.wfile.write(piece)
-        except OSError:
-            self.server.hung_up.set()
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture(params=[OLD, NEW])
-def depot(request):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Depot) as server:
-        server.revision, server.reply, server.calls = request.param, result("ok"), 0
-        server.session, server.token, server.hung_up = "none", None, threading.Event()
-        server.origin = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-def connect(depot, **options):
-    return mcp_tools(f"{depot.origin}/mcp", trusted=True, **options)
 
 
 def failure(tool):
@@ -161,6 +61,14 @@ def test_an_error_says_what_happened_and_only_a_refusal_clears_a_write(depot):
     for reply, words, of_read, of_write in [
         (error(-32603, "No depot in 拉萨"), "No depot in 拉萨", "internal", "outcome_unknown"),
         (error(-32602, "Too heavy"), "Too heavy", "invalid_arguments", "invalid_arguments"),
+        (error(-32602, "Output validation error"), "Output", "invalid_arguments", UNKNOWN),
+        (error(-32602, "Invalid request parameters"), "Invalid", "invalid_arguments", UNKNOWN),
+        (error(-32042, "Not yet"), "signing in", "forbidden", "forbidden"),
+        (error(-32021, "Not yet"), "feature of MCP", "rejected", "rejected"),
+        (error(-32020, "Wrong header"), "Wrong header", "unavailable", "unavailable"),
+        (result("No label", isError=True), "No label", "rejected", UNKNOWN),
+        ((500, JSON, [TOO_HEAVY]), "Too heavy", "invalid_arguments", UNKNOWN),
+        ((200, JSON, [b"{"]), "parse", "internal", UNKNOWN),
         ((401, {}, []), "expired", "forbidden", "forbidden"),
         ((403, {}, []), "HTTP 403", "forbidden", "forbidden"),
         ((429, {"Retry-After": "7"}, []), "HTTP 429", "rate_limited", "rate_limited"),
@@ -176,14 +84,52 @@ def test_an_error_says_what_happened_and_only_a_refusal_clears_a_write(depot):
 
 
 @pytest.mark.parametrize("writes", ["allow", "ask"])
-def test_a_failed_write_is_not_done_and_only_a_person_can_have_it_sent_again(depot, writes):
+def test_a_write_that_reports_an_error_is_in_doubt_and_is_not_sent_again(depot, writes):
     depot.reply = result("The label is too long", isError=True)
     agent = Agent(ScriptedModel([call("ship"), call("ship")]), connect(depot), writes=writes)
     run = agent.run("Ship it.")
     if writes == "ask":
         run = agent.resume(run.thread_id, approve=[run.pending[0].id])
-    assert (run.stop, run.actions[0].status, depot.calls) == ("awaiting_approval", "not_done", 1)
+    assert (run.stop, run.actions[0].status, depot.calls) == (UNKNOWN, "unknown", 1)
     assert "The label is too long" in run.messages[2].text
+
+
+@pytest.mark.parametrize("code", [-32042, -32021])
+def test_a_write_that_the_server_cannot_take_up_is_not_done(depot, code):
+    depot.reply = error(code, "Not yet")
+    run = Agent(ScriptedModel([call("ship"), "No."]), connect(depot), writes="allow").run("Ship.")
+    assert (run.stop, run.actions[0].status, depot.calls) == ("answered", "not_done", 1)
+
+
+@pytest.mark.parametrize("depot", [NEW], indirect=True)
+def test_a_refusal_in_a_later_round_does_not_clear_a_write(depot, monkeypatch):
+    def answer(self, method, params):
+        if method != "tools/call":
+            return first(self, method, params)
+        if "requestState" in params:
+            return error(-32602, "That state has expired")
+        body = {"resultType": "input_required", "requestState": "half done"}
+        return 200, JSON, [json.dumps({"jsonrpc": "2.0", "id": self.id, "result": body}).encode()]
+
+    first, ship = Depot.answer, connect(depot)[1]
+    monkeypatch.setattr(Depot, "answer", answer)
+    assert str(failure(ship)) == "outcome_unknown: That state has expired"
+
+
+def test_defaults_are_left_to_the_server_but_a_rule_knows_them(depot):
+    box = {"type": "object", "properties": {"fragile": {"default": False}}}
+    fields = {"express": {"type": "boolean", "default": True}, "box": box}
+    depot.tools = [spec("ship", inputSchema={"type": "object", "properties": fields})]
+    [ship], judged = connect(depot), []
+    checked = tool(ship, effect="write", rule=judged.append)
+    agent = Agent(ScriptedModel([call("ship", box={}), "Sent."]), [checked], writes="ask")
+    paused = agent.run("Ship it.")
+    assert paused.pending[0].args == {"box": {}}
+    assert judged[0] == {"express": True, "box": {"fragile": False}}
+    assert agent.resume(paused.thread_id, approve=[paused.pending[0].id]).stop == "answered"
+    ship.invoke({})
+    ship.invoke({"express": True})
+    assert [each.arguments for each in depot.received] == [{"box": {}}, {}, {"express": True}]
 
 
 @pytest.mark.parametrize("reply", [result(ADVICE, isError=True), error(-32602, ADVICE)])
@@ -213,9 +159,9 @@ def test_a_tool_that_is_declared_again_as_a_read_is_retried(depot, no_backoff):
 
 def test_a_session_that_the_server_forgot_is_opened_again(depot, no_backoff):
     find, ship = connect(depot)
-    depot.session = "forgotten"
+    depot.sessions.clear()
     assert ship.invoke({}) == "ok"
-    depot.session = "forgotten"
+    depot.sessions.clear()
     run = Agent(ScriptedModel([call("find"), "Found."]), [find]).run("Look.")
     assert (json.loads(run.messages[2].text)["data"], depot.calls) == ("ok", 2)
 

@@ -16,7 +16,9 @@ from pathlib import Path
 import pytest
 from mcp import StdioServerParameters, stdio_client
 
+from checkrein import Agent
 from checkrein.errors import CheckreinError, ToolError
+from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import mcp_session, mcp_tools
 
 SHOP = [sys.executable, str(Path(__file__).parent / "samples" / "shop_server.py")]
@@ -110,7 +112,7 @@ def test_over_http_the_read_only_hint_counts_only_when_trusted(listener, path):
         assert {(t.contract.effect, t.contract.outside) for t in other.values()} == {
             ("write", True)
         }
-        with pytest.raises(ToolError, match=r"rejected.*No kettle"):
+        with pytest.raises(ToolError, match=r"outcome_unknown.*No kettle"):
             other["price"].invoke({"item": "kettle"})
         with pytest.raises(CheckreinError, match=r"Cannot connect.*credentials are missing.*401"):
             mcp_tools(url)
@@ -188,6 +190,14 @@ def test_an_editors_settings_choose_the_tools(tmp_path, around, choice):
     (path := tmp_path / "settings.json").write_text(around % json.dumps({"shop": entry}))
     [status] = mcp_tools(path)
     assert status.invoke({})["shop"] == "true"
+
+
+def test_the_sdks_server_announces_a_new_tool_through_a_subscription():
+    tools = mcp_tools(SHOP, trusted=True, env={"SHOP": "growing"})
+    model = ScriptedModel([call("open_till"), call("count_till"), "Seven."])
+    run = Agent(model, tools).run("How much is in the till?")
+    assert ["count_till" in each["tools"] for each in model.requests] == [False, True, True]
+    assert json.loads(run.messages[-2].text)["data"] == 7
 
 
 FORKING = """
@@ -280,7 +290,12 @@ def test_a_silent_server_is_given_up(listener, monkeypatch):
         ('{"servers": {"a": {"command": "${config:python.path}"}}}', "only an editor knows"),
         ('{"servers": {"a": {"command": "x", "envFile": "absent"}}}', "Cannot read .*absent"),
         ("[]", "names no server"),
-        ('{"servers": {"a": {"url": "x", "headers": {"Key": "a\\u00a0b"}}}}', "'Key'.*U.00A0"),
+        ('{"repository": {"type": "git", "url": "https://example.com/a"}}', "names no server"),
+        ('{"servers": {"a": {"type": "ws", "url": "ws://example.com"}}}', "must start with http"),
+        (
+            '{"servers": {"a": {"url": "http://x", "headers": {"Key": "a\\u00a0b"}}}}',
+            "'Key'.*U.00A0",
+        ),
         ('{"mcpServers": {"a": {}}}', "server 'a': give either"),
         ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "server 'a': args"),
         ('{"mcpServers": {"a": {"command": "${NOT_SET_HERE}"}}}', "variable NOT_SET_HERE"),

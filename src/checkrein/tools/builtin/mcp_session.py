@@ -1,40 +1,45 @@
 """One lasting session with an MCP server, reopened when it breaks. It runs on the tool loop."""
 
 import asyncio
+import itertools
 import logging
 import os
 import tempfile
 import threading
 import weakref
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, wait
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, TextIO
 
-import httpx2
-from mcp import Client, ConnectionClosedError, MCPError, RequestTimeoutError
-from mcp.client.oauth import OAuthError, OAuthUnavailableError
-from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, Tool
+from mcp import Client, ConnectionClosedError, MCPError, types
+from mcp.types import CallToolResult, InputRequiredResult, Tool
 
-from checkrein.errors import CheckreinError, Code, ToolError
+from checkrein.errors import CheckreinError, ToolError
 from checkrein.redaction import printable, redact_text
 from checkrein.runtime.concurrency import Started, tool_loop, wait_done
 from checkrein.runtime.timing import Deadline
 from checkrein.tools.builtin.mcp_config import Server
-from checkrein.tools.builtin.mcp_transports import Exchange, TooLarge, exchange, transport
-from checkrein.tools.faults import classify
+from checkrein.tools.builtin.mcp_errors import TURNED_AWAY, explained, is_refusal
+from checkrein.tools.builtin.mcp_transports import Exchange, exchange, transport
 
 START_SECONDS = 60  # npx and uvx download a server on its first start
-MAX_PAGES = 100
+MAX_PAGES = 1_000
+STALE_SECONDS = 60  # for which a read may rest on a listing that has expired
 _CLOSE_SECONDS = 6
-_REFUSALS: dict[int, Code] = {INVALID_PARAMS: "invalid_arguments", METHOD_NOT_FOUND: "not_found"}
-_TURNED_AWAY: tuple[Code, ...] = ("forbidden", "rate_limited")  # by HTTP, before the server acts
-_NOT_BEGUN = {*_REFUSALS.values(), *_TURNED_AWAY}
-_UNAUTHORIZED = "Authorization failed: the credentials are missing, wrong or expired"
-_NOT_RENEWED = "The MCP server refused the credentials (HTTP 401), and time ran out after that."
-_SILENT = "The MCP server gave no answer in time."
+_ASKS = "The MCP server asked for more input, which this client cannot give."
 
 # Without a handler, Python would print the SDK's tracebacks for faults that are reported anyway.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A server's tools, by its own names for them."""
+
+    tools: Mapping[str, Tool]
+    expires: Deadline  # until then, the server has said that it need not be asked again
 
 
 class _Connection:
@@ -44,6 +49,8 @@ class _Connection:
         self._process, self._closed = os.getpid(), False
         self.client: Future[Client] = Future()
         self.stderr_tail = ""  # the end of a stopped server's standard error
+        self.notices = 0  # how often there has been reason to think that the tools have changed
+        self.used = asyncio.Event()
         self._holder = Started(self._hold(server), tool_loop())
 
     async def _hold(self, server: Server) -> None:
@@ -52,13 +59,13 @@ class _Connection:
             try:
                 await self._serve(server, "auto")
             except Exception as error:
-                if self.client.done() or _explained(error, handshake).code != "unavailable":
+                if self.client.done() or explained(error, handshake).code != "unavailable":
                     raise
                 # Some old servers crash when they are asked for the revisions that they speak.
                 await self._serve(server, "legacy")
         except BaseException as error:
             if not self.client.done():
-                self.client.set_exception(_explained(error, handshake))
+                self.client.set_exception(explained(error, handshake))
             raise
 
     async def _serve(self, server: Server, mode: str) -> None:
@@ -68,10 +75,34 @@ class _Connection:
                 stack.callback(self._keep_stderr_tail, log)
                 streams = await transport(server, log, stack)
                 # A write that was carried out must not fail for the shape of its result.
-                client = Client(streams, mode=mode, cache=None, validate_tool_results=False)
+                client = Client(
+                    streams,
+                    mode=mode,
+                    cache=None,
+                    validate_tool_results=False,
+                    message_handler=self._hear,
+                )
                 async with asyncio.timeout(START_SECONDS):
                     self.client.set_result(await stack.enter_async_context(client))
+                await self._subscribe(client)
                 await asyncio.Future()
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self.notices += 1
+
+    async def _subscribe(self, client: Client) -> None:
+        """Ask for notices of changes. Since revision 2026-07-28, none is sent unasked."""
+        able = client.server_capabilities.tools
+        while client.session.discover_result and able and able.list_changed:
+            with suppress(Exception):  # the list is still read before each write
+                async with client.listen(tools_list_changed=True) as changes:
+                    self.notices += 1  # for what has changed while nobody listened
+                    async for _ in changes:
+                        self.notices += 1
+                self.notices += 1
+            self.used.clear()
+            await self.used.wait()
 
     def _keep_stderr_tail(self, log: TextIO) -> None:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 4_000))
@@ -101,149 +132,145 @@ class _Connection:
 
 
 class Session:
-    """A server's connection. It closes when none of its tools is referenced, or Python exits."""
+    """A server's connection. It closes when nothing refers to it, or Python exits."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
+        self.listing = Listing({}, Deadline.after(0))
+        self._requests, self._newest = itertools.count(), -1  # of listings, which may overlap
         self._connect()
 
     def _connect(self) -> None:
-        self._connection, self._doubtful = _Connection(self.server), False
+        self._connection = _Connection(self.server)
+        self._heard: int | None = None  # the notices that the listing covers; None when in doubt
         self._finalizer = weakref.finalize(self, self._connection.release)
 
     def close(self) -> None:
         self._connection.close()
 
-    async def list_tools(self) -> list[Tool]:
+    @property
+    def has_news(self) -> bool:
+        """Whether the server has announced a change since its tools were listed."""
+        return self._heard is not None and self._heard != self._connection.notices
+
+    async def open(self) -> None:
+        """Read the first listing, or raise an error that tells the developer what to check."""
         exchange.set(current := Exchange(Deadline.after(START_SECONDS)))
         try:
             async with asyncio.timeout(START_SECONDS):
-                return await _all_tools(await self._client())
+                await self._list()
         except Exception as error:
             await self._connection.failure()
             words = self._connection.stderr_tail
             raise CheckreinError(
                 f"Cannot connect to the MCP server {self.server.name!r}. "
-                f"{redact_text(_explained(error, current).message)} "
+                f"{redact_text(explained(error, current).message)} "
                 f"Check its {'URL, headers and auth' if self.server.url else 'command'}."
                 + (f" It said: {words}" if words else "")
             ) from None
 
-    async def call(
-        self, name: str, arguments: dict[str, Any], write: bool, deadline: Deadline
-    ) -> CallToolResult:
+    async def relist(self, deadline: Deadline) -> Client:
+        """Read the listing again, over a new connection if the old one has broken."""
         exchange.set(current := Exchange(deadline))
-        try:
-            # Time out before the attempt does, since that would mark an unsent write as unknown.
-            async with asyncio.timeout(0.8 * deadline.left()):
-                client = await self._working_client(check=write or self._doubtful)
-        except Exception as error:
-            cause = _explained(error, current)
-            code = cause.code if cause.code in _TURNED_AWAY else "unavailable"
-            raise ToolError(code, cause.message, cause.retry_after) from None
-        used, self._doubtful, current.response = self._connection, False, None
+        used = self._connection
         try:
             async with asyncio.timeout(deadline.left()):
-                return await client.call_tool(name, arguments)
+                if used.is_open():
+                    try:
+                        return await self._list()
+                    except MCPError as error:
+                        if not self._is_lost(explained(error, current)):
+                            raise  # closing would only break the calls that are under way
+                if used is self._connection:
+                    self._finalizer.detach()
+                    self.close()
+                    self._connect()
+                return await self._list()
         except Exception as error:
-            self._doubtful = True
-            cause = _explained(error, current)
+            self._heard, cause = None, explained(error, current)
+            code = cause.code if cause.code in TURNED_AWAY else "unavailable"
+            raise ToolError(code, cause.message, cause.retry_after) from None
+
+    def _is_lost(self, error: ToolError) -> bool:
+        """Over HTTP, servers say in many ways that they have lost a session."""
+        if self.server.command:
+            return error.code == "unavailable"
+        return error.code not in ("timeout", *TURNED_AWAY)
+
+    async def _list(self) -> Client:
+        used = self._connection
+        await wait_done(used.client)
+        client, number, heard = used.client.result(), next(self._requests), used.notices
+        used.used.set()
+        listing = await _read_listing(client)
+        if number > self._newest:
+            self.listing, self._newest = listing, number
+            self._heard = heard if used is self._connection else None
+        return client
+
+    async def call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        write: bool,
+        deadline: Deadline,
+        check: Callable[[Deadline], Awaitable[None]],
+    ) -> CallToolResult:
+        """Call a tool, unless `check` refuses it once the listing is up to date.
+
+        A write always follows a new listing. That also shows that the session is alive, since a
+        write that is sent to a dead one would have an unknown outcome.
+        """
+        # Time out before the attempt does, since that would mark an unsent write as unknown.
+        early, used = Deadline.after(0.8 * deadline.left()), self._connection
+        is_old = self.listing.expires.left() < -STALE_SECONDS
+        if write or is_old or self._heard != used.notices or not used.is_open():
+            client = await self.relist(early)
+        else:
+            client = used.client.result()
+        await check(early)
+        exchange.set(current := Exchange(deadline))
+        used, begun = self._connection, False
+        try:
+            async with asyncio.timeout(deadline.left()):
+                # The client's own method would send the call again to a tool that has changed.
+                reply = await client.session.call_tool(name, arguments, allow_input_required=True)
+                if not isinstance(reply, InputRequiredResult):
+                    return reply
+                begun = True
+                if reply.input_requests:
+                    raise ToolError("rejected", _ASKS)
+                return await client.call_tool(name, arguments, request_state=reply.request_state)
+        except Exception as error:
+            self._heard, cause = None, explained(error, current)
             if self.server.command and isinstance(error, ConnectionClosedError):
-                cause = _explained(await used.failure() or error, current)
-            if write and cause.code not in _NOT_BEGUN:
+                cause = explained(await used.failure() or error, current)
+            if write and (begun or not is_refusal(error, current)):
                 raise ToolError("outcome_unknown", cause.message) from None
             raise cause from None
 
-    async def _client(self) -> Client:
-        await wait_done(client := self._connection.client)
-        return client.result()
 
-    async def _working_client(self, check: bool) -> Client:
-        """Reconnect if needed. A write sent to a dead session would have an unknown outcome."""
-        used = self._connection
-        works = used.is_open() and (not check or await _answers(await self._client()))
-        if not works and used is self._connection:
-            self._finalizer.detach()
-            self.close()
-            self._connect()
-        return await self._client()
-
-
-async def _all_tools(client: Client) -> list[Tool]:
-    tools, cursor = [], None
-    for _ in range(MAX_PAGES):
-        page = await client.list_tools(cursor=cursor)
-        tools += page.tools
-        if not (cursor := page.next_cursor):
-            return tools
-    raise ToolError("too_large", f"Its list of tools has over {MAX_PAGES} pages.")
-
-
-async def _answers(client: Client) -> bool:
-    session = client.session
-    try:
-        if session.discover_result:
-            await session.send_discover(client.protocol_version)
-        else:
-            await session.send_ping()
-    except MCPError as error:
-        if _explained(error, exchange.get()).code in ("timeout", *_TURNED_AWAY):
-            raise  # closing would only break the calls that are under way
-        return error.code == METHOD_NOT_FOUND
-    return True
-
-
-def _explained(error: BaseException, current: Exchange) -> ToolError:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, ConnectionClosedError) and error.__cause__:
-        error = error.__cause__
-    match error:
-        case ToolError():
-            return error
-        case TooLarge():
-            return ToolError("too_large", str(error))
-        case OAuthUnavailableError():
-            return ToolError("unavailable", f"{_masked(error)}.", error.retry_after)
-        case OAuthError():
-            return ToolError("forbidden", f"{_UNAUTHORIZED} ({_masked(error)}).")
-        case TimeoutError() | RequestTimeoutError() | httpx2.TimeoutException():
-            refused = current.response is not None and current.response.status_code == 401
-            return ToolError("timeout", _NOT_RENEWED if refused else _SILENT)
-        case ConnectionClosedError() | asyncio.CancelledError():
-            return ToolError("unavailable", "The MCP server closed the connection.")
-        case MCPError():
-            return _from_reply(error, current.response)
-        case httpx2.HTTPStatusError():
-            return classify(error)
-        case httpx2.RequestError():
-            return ToolError("unavailable", f"The connection failed ({_reason(error)}).")
-        case OSError(filename=str(file)):
-            return ToolError("unavailable", f"{file} cannot be run ({error.strerror}).")
-    return ToolError("internal", f"The exchange with the MCP server failed ({_reason(error)}).")
-
-
-def _from_reply(error: MCPError, response: httpx2.Response | None) -> ToolError:
-    if response is None or not response.is_error:
-        return ToolError(_REFUSALS.get(error.code, "internal"), _shown(error))
-    status = response.status_code
-    known = classify(httpx2.HTTPStatusError("", request=response.request, response=response))
-    # Servers say in many ways that they have lost a session, and a retry opens a new one.
-    code = known.code if known.code in _TURNED_AWAY else _REFUSALS.get(error.code, "unavailable")
-    what = _UNAUTHORIZED if status == 401 else "The MCP server did not serve the request"
-    said = _masked(error) if code == "forbidden" else _shown(error)
-    return ToolError(code, f"{what} (HTTP {status}: {said}).", known.retry_after)
-
-
-def _reason(error: BaseException) -> str:
-    """Describe an error. Most are named only by type, since their text may quote a key."""
-    return _shown(error) if isinstance(error, httpx2.ConnectError) else type(error).__name__
-
-
-def _shown(said: object) -> str:
-    return printable(str(said)[:1_000])
-
-
-def _masked(said: object) -> str:
-    """Redact the text of a failed sign-in, which may quote the credentials that we sent."""
-    return _shown(redact_text(str(said)[:4_000]))
+async def _read_listing(client: Client) -> Listing:
+    tools: dict[str, Tool] = {}
+    cursor: str | None = None
+    asked: set[str | None] = set()
+    lifetimes = []
+    # Any cursor is valid, even an empty one. Some servers send that one with their last page all
+    # the same, and answer it with the first page or an error.
+    while cursor not in asked:
+        if len(asked) == MAX_PAGES:
+            raise ToolError("too_large", f"Its list of tools has over {MAX_PAGES:,} pages.")
+        asked.add(cursor)
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor == "" and error.code in (types.INVALID_PARAMS, types.INTERNAL_ERROR):
+                break
+            if error.code == types.METHOD_NOT_FOUND and not client.server_capabilities.tools:
+                break  # it has only resources or prompts
+            raise
+        for each in page.tools:
+            tools.setdefault(each.name, each)
+        lifetimes.append(page.ttl_ms / 1_000)
+        cursor = page.next_cursor
+    return Listing(tools, Deadline.after(min(lifetimes, default=0)))

@@ -48,7 +48,7 @@ async def transport(server: Server, log: TextIO, stack: AsyncExitStack) -> Trans
             command=program, args=args, env=server.env, cwd=server.cwd, encoding=encoding
         )
         return stdio_client(launch, errlog=log)
-    auth = BearerAuth(partial(_token, server.auth)) if callable(server.auth) else server.auth
+    auth = BearerAuth(partial(result_of, server.auth)) if callable(server.auth) else server.auth
     http = httpx2.AsyncClient(
         headers=server.headers,
         auth=auth,
@@ -67,9 +67,10 @@ async def transport(server: Server, log: TextIO, stack: AsyncExitStack) -> Trans
     )
 
 
-async def _token(provider: Callable[[], Any]) -> Any:
-    token = await on_thread(provider)
-    return await token if inspect.isawaitable(token) else token
+async def result_of(function: Callable[[], Any]) -> Any:
+    """Call a user's function, which may block or be async."""
+    result = await on_thread(function)
+    return await result if inspect.isawaitable(result) else result
 
 
 async def _watch(response: httpx2.Response) -> None:

@@ -6,7 +6,7 @@ import socket
 import sys
 
 import uvicorn
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
@@ -37,6 +37,19 @@ def add_note(text: str) -> int:
     return len(notes)
 
 
+def count_till() -> int:
+    """Count the coins in the till."""
+    return 7
+
+
+async def open_till(context: Context) -> None:
+    """Unlock the drawer, which brings another tool."""
+    server.add_tool(count_till, annotations=READ)
+    await context.notify_tools_changed()
+
+
+if os.environ.get("SHOP") == "growing":
+    server.add_tool(open_till, annotations=READ)
 if len(sys.argv) == 1:
     server.run()
 else:
