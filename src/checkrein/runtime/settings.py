@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from checkrein.errors import UsageError
+from checkrein.runtime.signatures import signature
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def check_settings(owner: str, settings: Mapping[str, Any], /, **kinds: Kind) ->
 
 def _shown(value: Any) -> str:
     if inspect.isfunction(value):
-        return f"a function of ({', '.join(inspect.signature(value).parameters)})"
+        return f"a function of ({', '.join(signature(value).parameters)})"
     return reprlib.repr(value)
 
 
@@ -40,7 +41,7 @@ def instance_of(kind: type) -> Kind:
 def takes(function: Any, count: int) -> bool:
     """Return whether `function` can be called with `count` positional arguments."""
     try:
-        inspect.signature(function).bind(*range(count))
+        signature(function).bind(*range(count))
     except TypeError:
         return False
     except ValueError:  # a built-in that does not tell

@@ -14,6 +14,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_core.utils.pydantic import get_fields
 from pydantic import BaseModel, create_model
 
+from checkrein.runtime.signatures import signature
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
@@ -73,7 +74,7 @@ def _is_plain(foreign: BaseTool, function: Callable[..., Any]) -> bool:
     if not (isinstance(own, dict) or is_model(own)) or foreign.callbacks or foreign.verbose:
         return False
     names = set(own.get("properties", ()) if isinstance(own, dict) else own.model_fields)
-    same = names == set(inspect.signature(function).parameters) == set(foreign.args)
+    same = names == set(signature(function).parameters) == set(foreign.args)
     return same and foreign.response_format == "content" and not _injected(foreign, function)
 
 

@@ -1,6 +1,7 @@
 """Builds a tool's contract from the signature of a function."""
 
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterable
@@ -13,6 +14,7 @@ from pydantic import BaseModel, Field, PydanticUserError, create_model
 from pydantic_core import SchemaError
 
 from checkrein.errors import UsageError
+from checkrein.runtime.signatures import signature
 from checkrein.tools.arguments import Arguments, not_json
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
@@ -20,6 +22,7 @@ from checkrein.tools.declaration.injection import Injected, injected, injected_v
 from checkrein.tools.values.returns import refuse_commands
 
 ArgsSchema = type[BaseModel] | dict[str, Any]
+_CONTEXT = re.compile(r"(checkrein\.)?ToolContext\[")
 
 
 def is_model(value: object) -> bool:
@@ -75,7 +78,7 @@ def _injected(tool: str, parameters: Iterable[inspect.Parameter]) -> list[Inject
 
 def returned(function: Callable[..., Any]) -> Any:
     """Return a function's return annotation, resolved as far as that is possible."""
-    kind = inspect.signature(function).return_annotation
+    kind = signature(function).return_annotation
     result = inspect.Parameter("it", inspect.Parameter.KEYWORD_ONLY, annotation=kind)
     with suppress(TypeError):  # a return annotation may be anything
         return _resolved(result, function, strict=False).annotation
@@ -88,7 +91,7 @@ def hints(function: Callable[..., Any], strict: bool) -> list[inspect.Parameter]
     If `strict`, an annotation that cannot be resolved raises `UsageError`.
     """
     try:
-        parameters = inspect.signature(function).parameters
+        parameters = signature(function).parameters
     except ValueError:
         raise UsageError(f"{function!r} has no signature. Wrap it in a function.") from None
     bound = function.keywords if isinstance(function, partial) else ()  # not the model's to set
@@ -108,6 +111,9 @@ def _resolved(parameter: inspect.Parameter, function: Any, strict: bool) -> insp
     try:
         found = typing.get_type_hints(holder, {"ToolContext": ToolContext, **names}, None, True)
     except (NameError, AttributeError, SyntaxError) as error:
+        written = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
+        if is_context(parameter) or (isinstance(written, str) and _CONTEXT.match(written)):
+            return parameter.replace(annotation=ToolContext)  # the type of its deps is not needed
         if not strict:
             return parameter
         raise UsageError(
@@ -125,7 +131,7 @@ def is_context(parameter: inspect.Parameter) -> bool:
 def refuse_unbound_method(function: Callable[..., Any]) -> None:
     *outer, name = getattr(function, "__qualname__", "").split(".")
     in_class = inspect.isfunction(function) and outer and outer[-1] != "<locals>"
-    if in_class and next(iter(inspect.signature(function).parameters), None) in ("self", "cls"):
+    if in_class and next(iter(signature(function).parameters), None) in ("self", "cls"):
         raise UsageError(
             f"{outer[-1]}.{name} is a method. Declare it on an instance: "
             f"tool(instance.{name}, effect=...)."
@@ -190,12 +196,12 @@ def check_callable_with(
 
     If this were found only at a call, a write's outcome would be unknown.
     """
-    signature, model = inspect.signature(function), arguments.model
+    taken, model = signature(function), arguments.model
     fields = model.model_fields if model else arguments.schema["properties"]
     try:
-        signature.bind_partial(**dict.fromkeys(fields))
+        taken.bind_partial(**dict.fromkeys(fields))
         if model:  # a JSON schema may name further arguments elsewhere than under `properties`
-            signature.bind(**dict.fromkeys([*fields, *context]))
+            taken.bind(**dict.fromkeys([*fields, *context]))
     except TypeError as error:
         raise UsageError(
             f"Tool {name!r} is called with each field of its args_schema as a keyword, "
