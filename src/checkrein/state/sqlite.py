@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import stat
 import threading
 import time
 import weakref
@@ -16,12 +17,14 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 
 from checkrein.errors import StorageError
 from checkrein.runtime.concurrency import Pool, at_fork
+from checkrein.runtime.privacy import make_private
 from checkrein.state.database import THREADS, Transactions, check_format
 from checkrein.state.migration import migrate
 from checkrein.state.saver import Saver
 from checkrein.state.tables import FORMAT
 
 BUSY_SECONDS = 8.0
+_OLDEST = (3, 35)  # for RETURNING
 _SET_UP_SECONDS = 60.0
 _NOW = "((julianday('now') - 2440587.5) * 86400.0)"
 _ADVICE = {
@@ -39,6 +42,7 @@ class SqliteDatabase:
     temporary file once it outgrows the page cache, and forgets on close."""
 
     def __init__(self, path: str | os.PathLike[str] | None, *, create: bool = True) -> None:
+        _check_library()
         self._path = None if path is None else Path(path).expanduser().absolute()
         self.name = f"The storage file {path}" if path else "The in-memory storage"
         self._lock = threading.RLock()
@@ -131,7 +135,7 @@ class SqliteDatabase:
 
     def _connect(self) -> sqlite3.Connection:
         connection = self._connection = sqlite3.connect(
-            self._path or "", BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self._path or "", timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
         self._close = weakref.finalize(self, connection.close)
         self._close.atexit = False  # a daemon thread may still be recording a late outcome
@@ -169,6 +173,8 @@ class SqliteDatabase:
                 ) from None
         elif create and not _is_writable(path):
             raise StorageError(f"{self.name} is read-only. Make it writable, or use another file.")
+        elif _is_writable(path):
+            _keep_private(path.resolve())
 
     def _set_up(self, connection: sqlite3.Connection, create: bool) -> None:
         check_format(version := _version(connection), self.name)
@@ -206,6 +212,27 @@ class SqliteDatabase:
         family = "_".join(str(getattr(error, "sqlite_errorname", "")).split("_")[:2])
         message = f"{self.name} cannot be used: {error}. {_ADVICE.get(family, '')}"
         return StorageError(message.strip())
+
+
+def _check_library() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST:
+        raise StorageError(
+            f"checkrein needs SQLite {'.'.join(map(str, _OLDEST))} or newer, and this Python has "
+            f"{'.'.join(map(str, sqlite3.sqlite_version_info))}. Upgrade the system's SQLite, use "
+            "a Python that brings its own, as those of uv and conda do, or store in PostgreSQL."
+        )
+
+
+def _keep_private(path: Path) -> None:
+    """Make a file private that was touched, copied or restored with the usual mode.
+
+    SQLite gives the files that it adds the same mode. A file with data that only its group shares
+    is left alone, because somebody has arranged that, perhaps for a backup.
+    """
+    found = path.stat()
+    if not found.st_size or found.st_mode & stat.S_IRWXO:
+        for ending in ("", "-wal", "-shm", "-journal"):
+            make_private(path.with_name(path.name + ending))
 
 
 @lru_cache(512)

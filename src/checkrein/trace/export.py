@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from checkrein.errors import UsageError
+from checkrein.runtime.privacy import make_private
 
 # JSON allows these inside a string, but terminals obey them, or readers of lines break at them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,6 +30,7 @@ def write_private(path: Path, text: str) -> None:
                         f"{path} is a database, so it was left alone. Name a new file."
                     )
         path.parent.mkdir(parents=True, exist_ok=True)
+        make_private(path)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         with os.fdopen(descriptor, "w", encoding="utf-8", newline="\n") as file:
             file.write(text)
