@@ -5,15 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  it teaches NumPy the type of the weights, bfloat16
 import numpy as np
+import tokenizers
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from langchain_core.embeddings import Embeddings
 from numpy.typing import NDArray
 from safetensors import safe_open
-from tokenizers import Padding, Tokenizer, Truncation
 
 from checkrein.errors import UsageError
 
@@ -50,6 +51,17 @@ def _file(model: str, name: str) -> Path:
     return Path(hf_hub_download(model, name))
 
 
+def _batch_tokenizer(file: Path) -> Callable[[list[str]], Any]:
+    """Return a function that cuts and pads texts. litellm holds `tokenizers` below version 1."""
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(file))
+    if hasattr(tokenizer, "compile"):
+        padding, cut = tokenizers.Padding(), tokenizers.Truncation(_MAX_TOKENS)
+        return partial(tokenizer.compile().encode_batch, padding=padding, truncation=cut)
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(_MAX_TOKENS)
+    return partial(tokenizer.encode_batch)
+
+
 class Encoder(Embeddings):
     def __init__(self, model: str) -> None:
         file = partial(_file, model)
@@ -60,7 +72,7 @@ class Encoder(Embeddings):
                 f"{model} is not a ModernBERT model with CLS pooling, as {DEFAULT} is. "
                 "For another model, pass a LangChain Embeddings object."
             )
-        self.tokenizer = Tokenizer.from_file(file("tokenizer.json")).compile()
+        self._tokenize = _batch_tokenizer(file("tokenizer.json"))
         with safe_open(file("model.safetensors"), "np") as stored:
             self.tokens = stored.get_tensor(_TOKENS)  # most of the weights, so it stays narrow
             self.weights: dict[str, Array] = {
@@ -75,8 +87,7 @@ class Encoder(Embeddings):
         return [vector.tolist() for vector in self._encode(texts)]
 
     def _encode(self, texts: list[str]) -> Array:
-        cut = Truncation(_MAX_TOKENS)
-        encoded = self.tokenizer.encode_batch(texts, padding=Padding(), truncation=cut)
+        encoded = self._tokenize(texts)
         is_real = np.array([each.attention_mask for each in encoded], bool)
         x = self.tokens[[each.ids for each in encoded]].astype(np.float32)
         x = self._norm(x, "embeddings.norm")
