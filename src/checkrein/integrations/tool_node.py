@@ -100,6 +100,7 @@ class GuardNode(Runnable[Any, Any]):
         guard, results = self.guard._runner.config, []
         reply = HostReply(guard, messages_of(state, self._key), config, loop)
         if reply.asks:
+            await guard.toolbox.refresh()
             seen = {self._key: state} if isinstance(state, list) else state
             context = await guard.database.threads.run(reply.open)
             results = await _Step(reply, context.seeing(lambda: seen, config), seen).results()
