@@ -59,6 +59,15 @@ def test_a_server_is_started_as_its_file_says(tmp_path, monkeypatch, name):
     assert (told["key"], told["args"]) == ("钥匙", ["a b"])
 
 
+def test_yaml_values_reach_the_server_as_they_are_written(tmp_path):
+    echo = Path(__file__).parent / "samples" / "echo_server.py"
+    (tmp_path / "mcp.yaml").write_text(f"""
+        desk: {{command: {sys.executable}, args: [{echo}, NO, 1.10], env: {{KEY: 0123}}}}
+        old: {{command: absent, disabled: yes}}""")
+    told = mcp_tools(tmp_path / "mcp.yaml")[0].invoke({})
+    assert (told["key"], told["args"]) == ("0123", ["NO", "1.10"])
+
+
 @pytest.mark.parametrize("depot", [OLD], indirect=True)
 @pytest.mark.parametrize(
     "settings",

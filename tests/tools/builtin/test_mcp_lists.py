@@ -5,9 +5,11 @@ import threading
 from pathlib import Path
 
 import pytest
+from langchain_core.messages import AIMessage
+from langgraph.graph import START, MessagesState, StateGraph
 from support.depot import NEW, Depot, connect, error, spec
 
-from checkrein import Agent, Guard, Principal, ToolError, tool
+from checkrein import Agent, Guard, Principal, ToolError, tool, tool_node
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import mcp_catalog, mcp_session, mcp_tools
 
@@ -97,6 +99,14 @@ def test_an_announced_tool_can_be_used_in_the_same_task():
 def test_a_guard_follows_an_announced_change():
     guard = Guard(mcp_tools(ECHO, trusted=True))
     assert guard.call("echo", {}).output == guard.call("again", {}).output
+
+
+def test_a_tool_node_follows_an_announced_change():
+    node = tool_node(mcp_tools(ECHO, trusted=True))
+    graph = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile()
+    for name in ("echo", "again"):
+        asking = AIMessage("", tool_calls=[{"name": name, "args": {}, "id": name}])
+        assert graph.invoke({"messages": [asking]})["messages"][-1].status == "success"
 
 
 def test_the_next_task_sees_a_change_that_was_not_announced(depot, caplog):

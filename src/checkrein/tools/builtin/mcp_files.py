@@ -77,6 +77,14 @@ class _Entry(BaseModel, coerce_numbers_to_str=True):
         return entry
 
 
+class _AsWritten(yaml.SafeLoader):
+    """Keeps values as text. YAML would read the key 0123 as 83, and the country NO as false."""
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
 def servers_of(source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Any]) -> list[Server]:
     """Return the servers that a URL, a command line, a file or a file's content names."""
     if isinstance(source, Mapping):
@@ -101,7 +109,7 @@ def _document(path: Path) -> object:
         if ending == ".toml":
             return tomllib.loads(text)
         if ending in (".yaml", ".yml"):
-            return yaml.safe_load(text)
+            return yaml.load(text, _AsWritten)
         return rapidjson.loads(
             text, parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
         )
@@ -110,7 +118,9 @@ def _document(path: Path) -> object:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f", at line {mark.line + 1}" if mark else ""
-        raise UsageError(f"{path} is not valid YAML{where}.") from None
+        raise UsageError(
+            f"{path} is not valid YAML{where}. Check its indentation and quotes."
+        ) from None
     except (ValueError, RecursionError) as error:
         if not (found := re.match(r"Parse error at offset (\d+): (.*)", str(error))):
             raise UsageError(f"{path} is not valid {ending[1:].upper()}: {error}.") from None
