@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from checkrein.context.relevance import discussed_tools
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import History
 from checkrein.state.principal import Principal
@@ -27,9 +28,9 @@ class Offer:
         if choice == "none":
             return [name for name in own if name == FINAL_ANSWER], "auto"
         tools = self.usable()
-        # A forced choice holds until a call is made. A typed answer is itself a call, so there
-        # "required" can hold to the end.
-        holds = not history.task.calls or (choice == "required" and FINAL_ANSWER in own)
+        # A forced choice holds until a call passes the gates. A typed answer is itself a call, so
+        # there "required" can hold to the end.
+        holds = not history.task.passed or (choice == "required" and FINAL_ANSWER in own)
         forced = choice if isinstance(choice, str) and holds else "auto"
         if forced not in ("auto", "required", *tools, *own):
             raise Stopped(
@@ -48,6 +49,7 @@ class Offer:
         recent = [name for name in history.known_tools if name in self.toolbox.contracts]
         wanted = {
             *self.toolbox.search(history.request.text, tools),
+            *discussed_tools(history, lambda text: self.toolbox.search(text, tools)),
             *recent[-2 * RELEVANT :],
             forced,
         }

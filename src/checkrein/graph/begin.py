@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
 
@@ -24,7 +25,7 @@ from checkrein.state import journal, tasks
 from checkrein.state.attachments import keep_bodies
 from checkrein.state.budget import RESUMABLE
 from checkrein.state.database import Database
-from checkrein.state.history import ATTACHMENT, GIVEN, STOPPED_HERE, History, is_request
+from checkrein.state.history import GIVEN, STOPPED_HERE, History, is_request, is_said_by_user
 from checkrein.state.journal import Draft
 from checkrein.state.records import Started, TaskOverrides, dump_update
 from checkrein.state.schema import State, Task, Update
@@ -104,8 +105,8 @@ def _store_opening(
     def tell(context: CallContext, before: Sequence[TaskInfo]) -> Update:
         store = context.store
         keep_bodies(store.database, store.thread, inline)
-        if ATTACHMENT in history.outside:
-            note_outside(store.database, store.thread, ATTACHMENT)
+        if history.outside and not store.shared.outside:
+            note_outside(store.database, store.thread, next(iter(history.outside)))
         why = "A new message came before this call was run."
         results = _close(state, history, context, why, older=True)
         between = [
@@ -162,7 +163,8 @@ def _close(
     state: State, history: History, context: CallContext, why: str, *, older: bool
 ) -> list[BaseMessage]:
     """Give each open call the result that it has now, and keep those that may yet go on."""
-    news = News(context)
+    is_answer = older and is_said_by_user(history.request) and history.request.text
+    news = News(context, history.request.text) if is_answer else News(context)
     if left := _unfinished(state):
         judged = [
             each for each in news.judged(left) if isinstance(each, Ready | Refused | Awaiting)
@@ -180,14 +182,15 @@ def _calls_made(
     untold = [task for task in before if task.host == "call" and task.unsaved is not None]
     known = {message.id for message in history.messages} if untold else set()
     tasks.mark_saved(database, [task.id for task in untold if task.opening in known])
+    number = count(history.calls + 1)
     for task in untold:
         if task.stop and task.opening not in known:
-            call, held = direct.the_call(database, task.id), read_held(database, task.id)
-            judged = held.verdicts[0] if held else Judged(call=call, gates={})
-            call = replace(call, source=f"S{history.calls + len(told) // 3 + 1}")
-            request = direct.call_request({"tool": call.tool, "args": call.args}, task.opening)
-            result = News(context).retold(task.id, judged, call)
-            told += [request, direct.asking([call], task.id[:12]), result]
+            made, held = direct.the_calls(database, task.id), read_held(database, task.id)
+            judged = held.verdicts if held else [Judged(call=each, gates={}) for each in made]
+            made = [replace(each, source=f"S{next(number)}") for each in made]
+            told += [direct.the_request(database, task.id, task.opening)]
+            told += [direct.asking(made, task.id[:12])]
+            told += map(partial(News(context).retold, task.id), judged, made)
     return told
 
 

@@ -1,18 +1,20 @@
 """The gates that a call passes before it may run. Their order is the guarantee.
 
-parse → offered → schema → rules → authorise → budget → approve
+parse → offered → schema → rules → authorise → budget → limits → approve
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from checkrein.errors import ToolError
 from checkrein.guard.context import CallContext
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import authorise, check_rule, holds, validate
-from checkrein.guard.origins import SENSITIVE
+from checkrein.guard.order import SKIPPED, may_have_written, waits_for_model
+from checkrein.guard.policies import Needs, Planned, check_limits, needs_of, read_facts
+from checkrein.guard.risks import injection_risk, outside_source, unknown_before, unseen_before
 from checkrein.guard.verdicts import (
     Awaiting,
     Call,
@@ -31,6 +33,7 @@ from checkrein.state import calls
 from checkrein.state.budget import Stop, Stopped, exhausted
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
+from checkrein.state.schema import Facts
 from checkrein.state.threads import note_outside
 from checkrein.tools.arguments import Values, fingerprint
 from checkrein.tools.declaration.contract import Contract
@@ -52,9 +55,9 @@ async def judge(
     With `joins`, a duplicate of a pending or approved write shares its fate, and is not refused.
     """
     store, toolbox = context.store, context.config.toolbox
-    outside = [*history.outside, *(tool for tool in history.foreign if tool in toolbox.outside)]
-    if outside and context.writing:  # a sub-agent knows the thread's mark, and not its messages
-        await store.run(note_outside, store.database, store.thread, outside[0])
+    source = outside_source(history, toolbox)
+    if source and not store.shared.outside:  # the mark outlasts the messages, and binds sub-agents
+        await store.run(note_outside, store.database, store.thread, source)
     if context.origins.tracked:
         await store.run(context.origins.note, history.messages)
     stored: dict[str, CallRow] = {}
@@ -63,8 +66,18 @@ async def judge(
             calls.of_step, store.database, context.root.id, context.root_step(step)
         )
         stored = {row.request: row for row in rows if row.reply == (store.id, step)}
-    gates = Gates(context, step, offered, history, outside, joins)
+    gates = Gates(context, step, offered, history, joins)
     return [await gates.judge(call, stored.get(call.request)) for call in asked]
+
+
+@dataclass(frozen=True)
+class _Past:
+    """What the stored calls say about a write."""
+
+    needs: Needs
+    same: CallRow | None = None  # its own row, or that of the write that it repeats
+    doubt: str | None = None
+    facts: Facts = field(default_factory=Facts)
 
 
 class Gates:
@@ -76,16 +89,16 @@ class Gates:
         step: int,
         offered: Collection[str],
         history: History,
-        outside: Sequence[str],
         joins: bool,
     ) -> None:
         self._context, self._step, self._offered = context, step, offered
-        self._history, self._outside, self._joins = history, outside, joins
+        self._history, self._joins = history, joins
         # What the task's progress will be if the calls so far succeed.
         before = history.task
         self._planned = replace(before, asked=before.asked.copy(), written=dict(before.written))
+        self._taken = Planned()
         self._attempts_left = context.store.meter.left("attempts")
-        self._after_write = False
+        self._after_write = self._after_refusal = False
 
     async def judge(self, call: Call, row: CallRow | None) -> Verdict:
         """A call that already has a `row` keeps the verdict that was stored with it."""
@@ -97,6 +110,8 @@ class Gates:
         else:
             verdict = self._within_attempts(await self._pass(call))
         self._after_write |= verdict.intent is not None
+        if isinstance(verdict, Refused) and not row:
+            self._after_refusal |= may_have_written(self._context.config.toolbox, call.tool)
         return verdict
 
     async def _pass(self, call: Call) -> Verdict:
@@ -120,7 +135,11 @@ class Gates:
         stop, notes = self._count(call, key)
         if stop:
             return _out_of_budget(Ready(call=call, gates=gates, fingerprint=key), stop)
-        gates |= {"budget": "pass", "approve": "pass"}
+        gates["budget"] = "pass"
+        if self._after_refusal and waits_for_model(context.config.toolbox, call.tool):
+            gates["approve"] = "skipped"
+            return Refused(call=call, gates=gates, fingerprint=key, error=SKIPPED["failure"])
+        gates["approve"] = "pass"
         context.validated[call.id] = values
         made = None if values.args == call.args else values.args
         ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
@@ -183,62 +202,82 @@ class Gates:
 
     async def _plan_read(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """A read can carry data out too, as in the URL that it fetches."""
-        if not contract.targets or not (
-            risk := await self._injection_risk(ready, contract, values)
-        ):
+        ready, risk = await injection_risk(ready, contract, values, self._context, self._history)
+        if not risk:
             return ready
         if self._context.config.unattended:
             return _unattended(ready, risk)
-        return awaiting(ready, explained([risk], values))
+        return awaiting(ready, explained([risk], values.shown))
 
     async def _plan_write(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
         """Name the action that a write stands for, and say whether a person must approve it."""
         context, key = self._context, values.fingerprint
         # Never from the call id, which providers reuse and a replayed reply may change.
         own = digest([context.store.id, self._step, ready.call.source, key])
-        first = None if contract.repeatable else self._planned.written.get(key)
         intent = Intent(
             action=own,
             mode=context.config.writes,
             shown=values.shown,
             contract=contract.hash,
-            again=bool(first),
+            again=not contract.repeatable and key in self._planned.written,
         )
-        ready, reason = replace(ready, intent=intent), None
-        if context.config.writes == "shadow":
-            action = own
-        elif earlier := await context.store.run(self._earlier, ready, contract, values):
-            is_queued = earlier.status in ("pending", "approved")
-            joined = earlier.id == own or (self._joins and is_queued)
-            if not joined and earlier.status in ("pending", "approved", "waiting", "paused"):
-                told = f"The same was asked before. {still_waiting(earlier).detail}"
-                return refused(
-                    replace(ready, intent=None), ToolError("pending", told), approve="pending"
-                )
-            action = earlier.id
-        else:
-            risk = await self._injection_risk(ready, contract, values)
-            if risk and context.config.unattended:
+        try:
+            needs = await needs_of(contract, values, context)
+            ready = replace(ready, intent=(intent := replace(intent, once=needs.once)))
+            past = await context.store.run(self._look_back, ready, contract, values, needs)
+            if past.same:
+                return self._as_duplicate(ready, intent, past.same)
+            return await self._plan_new(replace(ready, facts=past.facts), contract, values, past)
+        except ToolError as error:
+            return refused(replace(ready, intent=None), error, approve=error.code)
+
+    def _as_duplicate(self, ready: Ready, intent: Intent, same: CallRow) -> Verdict:
+        if same.id == intent.action:
+            self._planned.note_write(same.fingerprint, same.id)
+            return ready
+        is_joined = self._joins and same.status in ("pending", "approved")
+        if not is_joined and same.status in ("pending", "approved", "waiting", "paused"):
+            raise ToolError("pending", f"The same was asked before. {still_waiting(same).detail}")
+        return replace(ready, intent=replace(intent, action=same.id, repeat=True))
+
+    async def _plan_new(
+        self, ready: Ready, contract: Contract, values: Values, past: _Past
+    ) -> Verdict:
+        context, key, intent = self._context, values.fingerprint, ready.intent
+        assert intent
+        reason, is_real = None, context.config.writes != "shadow"
+        if is_real:
+            ready, planted = await injection_risk(ready, contract, values, context, self._history)
+            blind = [] if intent.again else [past.doubt, past.facts.get("unseen")]
+            if (risk := " ".join(filter(None, [planted, *blind]))) and context.config.unattended:
                 return _unattended(replace(ready, intent=None), risk)
             reason = await why_ask(contract, values, context, risk)
-            action = own if reason else first or own
-        if action != own:
-            return replace(ready, intent=replace(intent, action=action, repeat=True))
-        self._planned.note_write(key, own)
-        if reason and first and key in self._history.task.written:
+        if intent.again and is_real and (past.needs.once or not reason):
+            first = self._planned.written[key]
+            return replace(ready, intent=replace(intent, action=first, repeat=True), facts={})
+        try:
+            over = check_limits(contract, past.needs, past.facts, self._taken)
+        except ToolError as error:
+            gates = {name: said for name, said in ready.gates.items() if name != "approve"}
+            return refused(replace(ready, intent=None, gates=gates), error, limits=error.code)
+        self._planned.note_write(key, intent.action)
+        self._taken.add(past.needs)
+        if over and is_real:
+            reason = " ".join(filter(None, [*over.values(), reason or explained([], values.shown)]))
+            ready = replace(ready, facts=ready.facts | {"over": [*over]})
+        if reason and intent.again and key in self._history.task.written:
             reason += " An identical write was already done in this task."
-        elif reason and first:
+        elif reason and intent.again:
             reason += " An identical write comes before it in the same reply."
         return awaiting(ready, reason) if reason else ready
 
-    def _earlier(self, ready: Ready, contract: Contract, values: Values) -> CallRow | None:
-        """Return this very write as it is stored, or else the one that it duplicates."""
+    def _look_back(self, ready: Ready, contract: Contract, values: Values, needs: Needs) -> _Past:
         assert ready.intent
-        new = self._context.new_row(ready, self._step)
-        rows = calls.alike(self._context.store.database, new)
+        context, database = self._context, self._context.store.database
+        new, facts = context.new_row(ready, self._step), Facts()
+        rows = [] if context.config.writes == "shadow" else calls.alike(database, new)
         if any(row.overdue for row in rows):
-            with self._context.store.event():
-                database = self._context.store.database
+            with context.store.event():
                 rows = calls.expire(database, calls.alike(database, new))
         proposal = Proposal(
             row=new,
@@ -246,23 +285,21 @@ class Gates:
             repeatable=contract.repeatable,
             meant_again=ready.intent.again,
             unheard=self._history.unheard.get(new.fingerprint),
-            overtaking=calls.overtaking(self._context.store.database, new, rows),
+            overtaking=calls.overtaking(database, new, rows),
         )
-        return next((r for r in rows if r.id == new.id), None) or find_duplicate(proposal, rows)
-
-    async def _injection_risk(self, ready: Ready, contract: Contract, values: Values) -> str | None:
-        """Return why outside content may be behind this call, if it may."""
-        context, store = self._context, self._context.store
-        if not (source := next(iter(self._outside), None) or await store.run(store.read_outside)):
-            return None
-        doubts, asked = [], (ready.origins, values, self._history)
-        if contract.targets and not (doubts := await store.run(context.origins.doubts, *asked)):
-            return None
-        vouched = await holds(contract.vouch, contract, values, context, safe=False)
-        if vouched and SENSITIVE not in doubts:
-            return None
-        general = f"This thread has read outside content (through {source}), which may have planted"
-        return " ".join([f"{general} the request.", *doubts])
+        stored = next((row for row in rows if row.id == new.id), None)
+        if same := stored or find_duplicate(proposal, rows):
+            if context.view:
+                context.view.repeated.add(same.id)
+            return _Past(needs, same)
+        if unseen := unseen_before(new, contract, context):
+            facts["unseen"] = unseen
+        facts = context.config.backend.facts(
+            ready.call, facts | read_facts(database, needs, new.id)
+        )
+        # The program knows what it does when it makes a call itself.
+        doubt = None if context.root.task.host == "call" else unknown_before(new, rows)
+        return _Past(needs, None, doubt, facts)
 
 
 def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:
@@ -282,17 +319,17 @@ async def why_ask(
 ) -> str | None:
     """Return why a person must approve a write, or None if nobody must."""
     reasons = []
-    if context.config.writes == "ask":
+    if context.config.writes == "ask" and not contract.is_undo:
         reasons.append("Every write needs approval.")
     elif await holds(contract.approval, contract, values, context, safe=True):
         reasons.append(f"{contract.name} demands approval for these arguments.")
     reasons += [risk] if risk else []
-    return explained(reasons, values) if reasons else None
+    return explained(reasons, values.shown) if reasons else None
 
 
-def explained(reasons: list[str], values: Values) -> str:
+def explained(reasons: list[str], shown: dict[str, Any]) -> str:
     """Join the reasons for an approver, with a warning of what they cannot see."""
-    if hidden := hidden_in(values.shown):
+    if hidden := hidden_in(shown):
         reasons = [*reasons, f"The arguments hold invisible characters: {' '.join(hidden[:10])}."]
     return " ".join(reasons)
 
@@ -302,9 +339,12 @@ def _out_of_budget(verdict: Verdict, stop: Stopped) -> Refused:
     return replace(refused(verdict, error, budget=error.code), stop=stop)
 
 
+def nobody_there(risk: str) -> ToolError:
+    return ToolError("forbidden", f"Nobody is there to approve this. Go on without it. {risk}")
+
+
 def _unattended(ready: Ready, risk: str) -> Refused:
-    error = ToolError("forbidden", f"Nobody is there to approve this. Go on without it. {risk}")
-    return refused(ready, error, approve=error.code)
+    return refused(ready, nobody_there(risk), approve="forbidden")
 
 
 async def check_in_turn(

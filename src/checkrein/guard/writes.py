@@ -16,22 +16,28 @@ from functools import partial
 from typing import Any
 
 from checkrein.errors import IN_DOUBT, RETRYABLE, StorageError, ToolError
-from checkrein.guard.attempt import Attempt, pause_for_retry, pay
+from checkrein.guard.attempt import Attempt, pause_for_retry
 from checkrein.guard.context import CallContext, Job
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import ask_hook, authorise
+from checkrein.guard.policies import Needs, check_limits, needs_of, read_facts
+from checkrein.guard.risks import unseen_before
 from checkrein.guard.verdicts import unknown
 from checkrein.guard.waiting import begin_wait
+from checkrein.runtime import shutdown
 from checkrein.runtime.concurrency import WIND_DOWN, on_thread, spawn, wait_done
 from checkrein.runtime.timing import Deadline
-from checkrein.state import calls
-from checkrein.state.budget import Stopped
+from checkrein.state import calls, quotas
+from checkrein.state.actions import status_of
+from checkrein.state.budget import Stopped, Usage
 from checkrein.state.calls import CallRow, Cause, State
+from checkrein.state.halts import check_halt
 from checkrein.state.lease import Lease, living
+from checkrein.state.schema import Facts
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.later import Later
-from checkrein.tools.faults import classify
+from checkrein.tools.faults import classify, failure_in
 from checkrein.tools.values import plain
 
 _GRACE = 0.1  # seconds for a tool to heed its cancel signal
@@ -49,6 +55,14 @@ class Overtaken(Exception):
     def __init__(self, row: CallRow) -> None:
         super().__init__(row.id)
         self.row = row
+
+
+class NeedsApproval(Exception):
+    """The write was not claimed, because of what other writes have done since it was judged."""
+
+    def __init__(self, row: CallRow, reason: str, facts: Facts) -> None:
+        super().__init__(reason)
+        self.row, self.reason, self.facts = row, reason, facts
 
 
 async def carry_out(job: Job, row: CallRow) -> Any:
@@ -92,10 +106,15 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
         before,
     )
 
+    needs = await needs_of(job.contract, job.values, job.context)
+
     def begin() -> None:
         nonlocal claimed
-        claimed = claim(job, before, partial(pay, job))
-        running.callback(calls.lock_attempt(store.database, claimed))
+        with ExitStack() as unless_claimed:
+            unless_claimed.callback(shutdown.begin_write(store.database, job.contract.timeout))
+            claimed = claim(job, before, needs, partial(_admit, job, needs))
+            unless_claimed.callback(calls.lock_attempt(store.database, claimed))
+            running.push(unless_claimed.pop_all())
 
     await attempt.start(partial(authorise, job.contract, job.values, job.context), begin)
     ending: Any = None
@@ -112,8 +131,28 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
     return after, ending if isinstance(ending, ToolError | Later) else None
 
 
-def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
-    """Store that the write starts, and `spend` on its attempt. Nothing else starts one."""
+def _admit(job: Job, needs: Needs, row: CallRow) -> None:
+    """Check what only the claim's transaction can know for certain, and pay for the attempt."""
+    database, intent = job.context.store.database, job.verdict.intent
+    check_halt(database, job.contract.name)
+    if row.status != "unknown":  # or else it has been counted, and may have happened
+        if needs.once:
+            database.serialise(needs.once)
+        quotas.lock(database, needs.shares)
+        facts = read_facts(database, needs, row.id, begun=True)
+        waived = job.verdict.facts.get("over", []) if row.asked else []
+        if over := check_limits(job.contract, needs, facts, waived=waived):
+            raise NeedsApproval(row, " ".join(over.values()), facts | {"over": [*waived, *over]})
+        if row.undoes and (old := calls.get(database, row.undoes)) and old.status != "done":
+            raise ToolError("rejected", f"Action {old.id} is {status_of(old)} by now.")
+    is_unreviewed = intent and not (row.asked or row.claims or intent.repeat)
+    if is_unreviewed and (unseen := unseen_before(row, job.contract, job.context)):
+        raise NeedsApproval(row, unseen, {"unseen": unseen})
+    job.context.store.meter.reserve(Usage(attempts=1))
+
+
+def claim(job: Job, before: CallRow, needs: Needs, admit: Callable[[CallRow], None]) -> CallRow:
+    """Store that the write starts and takes its `needs`, if `admit` lets it. Nothing else does."""
     context, store, intent = job.context, job.context.store, job.verdict.intent
     assert intent and context.lease
     new = replace(before, args=job.values.shown) if before.status is None else before
@@ -123,6 +162,9 @@ def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
         meant_again=intent.again and before.asked,
     )
     cause = Cause("It was started.", args=store.redact(new.args) if new.status is None else None)
+    changes: dict[str, Any] = {"holder": context.lease.holder, "settled_by": None}
+    if before.status != "unknown":
+        changes |= {"once": needs.once, "shares": needs.shares or ()}
     with store.event(durable=True):
         rows = calls.alike(store.database, new)
         stored = next((row for row in rows if row.id == new.id), None)
@@ -132,15 +174,8 @@ def claim(job: Job, before: CallRow, spend: Callable[[], None]) -> CallRow:
             context.root.check_not_superseded()
         proposal = replace(proposal, overtaking=calls.overtaking(store.database, new, rows))
         if not (duplicate := None if before.claims else find_duplicate(proposal, rows)):
-            spend()
-            return calls.move(
-                store.database,
-                stored or new,
-                "started",
-                cause,
-                holder=context.lease.holder,
-                settled_by=None,
-            )
+            admit(stored or new)
+            return calls.move(store.database, stored or new, "started", cause, **changes)
         if stored:
             why = f"It is the same write as action {duplicate.id}."
             calls.refuse(store.database, stored, "not_done", Cause(why), why)
@@ -270,6 +305,8 @@ async def reconcile(row: CallRow, contract: Contract, context: CallContext) -> N
         if not running:
             cause = Cause("It was found that this did not take effect.", "reconcile")
             await store.run(conclude, store, row, "retry", cause)
+    elif failure_in(found):
+        await context.report(f"Reconciling {contract.name}", RuntimeError("It returned an error."))
     elif (result := await on_thread(plain, found, contract.fields)) not in ([], {}, "", 0):
         cause = Cause("It was found that this took effect.", "reconcile")
         await store.run(partial(conclude, store, row, "done", cause, result=result))

@@ -18,11 +18,13 @@ from langgraph.types import interrupt
 from checkrein.errors import ToolError, UsageError
 from checkrein.guard import approval, direct
 from checkrein.guard.api import Guard, Location
+from checkrein.guard.config import UNSAID
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
 from checkrein.guard.decisions import question, read_decisions
 from checkrein.guard.execution import Execution, Finished, NoConversation, first_stop
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held, read_held
+from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import Awaiting, Verdict, refused
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.integrations.replies import HostReply, messages_of
@@ -47,7 +49,7 @@ _BRANCHES = KeyedLock()  # those of one task write one at a time
 def tool_node(
     tools: Iterable[Target],
     *,
-    writes: Writes = "off",
+    writes: Writes = UNSAID,
     storage: Location = None,
     principal: Principal | None = None,
     budget: Budget | None = None,
@@ -208,7 +210,7 @@ class _Step:
             elif not now.pending:
                 raise UsageError('Nothing was changed. Send {"results": {"<id>": <the result>}}.')
             else:
-                await approval.take_answer(self._context, now.rows, read_decisions(answer))
+                await take_answer(self._context, now.rows, read_decisions(answer))
         except UsageError as error:
             return str(error)
         return None

@@ -90,6 +90,7 @@ class Task(TypedDict):
     today: NotRequired[str]  # fixed when the task opens, since a provider's cache is bound to it
     unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
     asked: NotRequired[list[str]]  # the sub-agents' actions that a chat was shown at this pause
+    draft: NotRequired[dict[str, Any]]  # an answer that joins the messages once it has passed
     room: NotRequired[int]  # what is left of the window after a provider's overflow
 
 
@@ -100,6 +101,15 @@ class Span(TypedDict):
     last: int
     fate: Fate
     why: str
+
+
+class Backlog(TypedDict):
+    """Entries that have left the window, and that no summary covers yet."""
+
+    ranges: list[list[int]]  # the first and the last entry of each
+    failures: int  # summaries that have failed in a row
+    due: int  # the next try waits until the thread has this many entries
+    excerpt: int  # tokens that the request has for quoting them
 
 
 class Plan(TypedDict):
@@ -113,6 +123,7 @@ class Plan(TypedDict):
     tokens: int
     spare: int  # tokens that the next reply and its results may take
     summary: NotRequired[str]
+    backlog: NotRequired[Backlog]
 
 
 class Origin(TypedDict):
@@ -122,6 +133,23 @@ class Origin(TypedDict):
     value: str
     origin: str | None  # in words, or None if it has none
     target: bool  # or else an address inside another argument
+
+
+class Total(TypedDict):
+    """A quota as it stood before one call. The amounts are decimals."""
+
+    used: str
+    most: str
+    resets: float | None
+
+
+class Facts(TypedDict, total=False):
+    """What the gates have read from other calls' records. Replay gives them the same again."""
+
+    unseen: str  # an earlier write that the model cannot know of, in words for an approver
+    totals: dict[str, Total]  # by the quota's name
+    over: list[str]  # the quotas that a person is asked to let it pass
+    first: Literal["pending", "in doubt", "done"]  # how the same business action stands
 
 
 class StoredCall(TypedDict):
@@ -139,6 +167,7 @@ class StoredCall(TypedDict):
     fingerprint: NotRequired[str]
     notes: NotRequired[dict[str, Any]]  # shown to the model beside the result
     origins: NotRequired[list[Origin]]
+    facts: NotRequired[Facts]
     values: NotRequired[dict[str, Any]]  # `args` with the defaults that were made for this call
     action: NotRequired[str]
     shown: NotRequired[dict[str, Any]]  # what the tool is to get
@@ -148,6 +177,7 @@ class StoredCall(TypedDict):
     mode: NotRequired[str]  # the write mode under which it was judged
     ask: NotRequired[str]  # why a person must approve it, until one has decided
     approver: NotRequired[str]
+    once: NotRequired[str]
     stop: NotRequired[list[str]]  # the stop and its detail, when this call ends the task
 
 

@@ -19,6 +19,7 @@ from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.declaration.control import FINAL_ANSWER, FIND_TOOLS, READ_RESULT
 from checkrein.tools.declaration.declare import DeclaredTool, Target, check_name, contract_of
 from checkrein.tools.declaration.lint import duplicate_warnings
+from checkrein.tools.declaration.undo import lifted, undoing
 from checkrein.tools.limits import Service
 from checkrein.tools.search.catalog import ToolIndex
 from checkrein.tools.sources import ToolSource
@@ -40,9 +41,11 @@ class Toolbox:
         self._sources: dict[ToolSource, list[Contract]] = {}  # with the tools given from each
         for target in tools:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
+        self._fixed = {name for name, c in self.contracts.items() if not c.source} - self.control
+        self._add_undoing()
         self._given = self.contracts
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
-        self.outside = {c.name for c in self._with_fallbacks() if c.outside}
+        self.outside = {c.name for c in self._with_fallbacks() if c.is_outside}
         # A task keeps these two. Their content is swapped, so that it sees a change of the tools.
         self.schemas: ChainMap[str, Any] = ChainMap()
         self.writing: ChainMap[str, Contract] = ChainMap()
@@ -55,6 +58,7 @@ class Toolbox:
         for below in (each.toolbox for each in self.sub_agents.values()):
             self.targets |= below.targets
             self.all_sensitive |= below.all_sensitive
+            self.outside |= below.outside
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         if self._direct and self.final_answer:
             warnings.warn(
@@ -65,6 +69,7 @@ class Toolbox:
             )
             self._direct = set()
         self._check_services()
+        self._check_quotas()
         self._check_trusted_fields()
         for warning in duplicate_warnings([contract.spec for contract in self._usable]):
             warnings.warn(warning, stacklevel=4)
@@ -103,7 +108,7 @@ class Toolbox:
         """
         self._revisions = [each.revision for each in self._sources]
         contracts = dict(self._given)
-        offered = {name for name, c in contracts.items() if not c.source} - self.control
+        offered = {*self._fixed}
         for source, given in self._sources.items():
             for contract in source.current(given):
                 name = contract.name
@@ -113,7 +118,7 @@ class Toolbox:
                 else:
                     log.warning("The new tool %r is left out, since its name is taken.", name)
         self.tokens = {name: estimate_tokens(dumps(c.spec)) for name, c in contracts.items()}
-        self.outside = self.outside | {name for name, c in contracts.items() if c.outside}
+        self.outside = self.outside | {name for name, c in contracts.items() if c.is_outside}
         self.schemas.maps = [{name: c.arguments.schema for name, c in contracts.items()}]
         self.writing.maps = [{name: c for name, c in contracts.items() if c.effect == "write"}]
         self.contracts = contracts
@@ -124,6 +129,23 @@ class Toolbox:
         ]
         for cached in ("hashes", "_index"):
             vars(self).pop(cached, None)
+
+    def _add_undoing(self) -> None:
+        """These tools are not usable, so only `undo` can call them."""
+        for contract in [*self.contracts.values()]:
+            below = contract.sub_agent.toolbox.contracts.values() if contract.sub_agent else ()
+            made = [lifted(each, contract.name) for each in below if each.is_undo]
+            made += [undoing(contract)] if contract.undo else []
+            self.contracts |= {each.name: each for each in made}
+
+    def _check_quotas(self) -> None:
+        totals: dict[str, object] = {}
+        for quota in (each for c in self.with_sub_agents.values() for each in c.quotas):
+            if totals.setdefault(quota.name, quota.total) != quota.total:
+                raise UsageError(
+                    f"The quota {quota.name!r} is declared in two ways that cannot share a total. "
+                    "Give its tools one and the same Quota, or give each its own name."
+                )
 
     def _with_fallbacks(self) -> list[Contract]:
         contracts = list(self.contracts.values())
@@ -174,6 +196,11 @@ class Toolbox:
         found = [self.contracts[name]] if name in self.contracts else []
         found += [c for each in self.sub_agents.values() for c in each.toolbox.anywhere(name)]
         return found[:1] if len({*found}) == 1 else []
+
+    @property
+    def changing(self) -> set[str]:
+        """The tools through which a write can be made."""
+        return {*self.writing, *(n for n, s in self.sub_agents.items() if s.toolbox.changing)}
 
     @cached_property
     def hashes(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from checkrein.tools.builtin.mcp_results import value_of
 from checkrein.tools.builtin.mcp_session import START_SECONDS, Listing, Session
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
-from checkrein.tools.declaration.declare import contract_of, tool
+from checkrein.tools.declaration.declare import contract_of, tool, with_contract
 
 WAIT_SECONDS = 2.0  # for a new listing. After that, tasks go on with the old one until it comes.
 _CHANGED = "This was not run, since the server has changed the tool. Read its definition again."
@@ -120,7 +120,7 @@ class Catalog:
             return work.future.result()
 
         service = f"mcp:{server.name}:{_short_hash(str([server.url, server.command]))}"
-        made: Any = tool(
+        made = tool(
             call,
             effect="write" if is_write else "read",
             name=self._name_for(spec.name),
@@ -132,9 +132,7 @@ class Catalog:
             version=digest([service, _definition(spec)])[:12] if later else "1",
             approval=later and is_write,
         )
-        arguments = made.contract.arguments.as_given()
-        made.contract = replace(made.contract, arguments=arguments, source=self)
-        return made  # type: ignore[no-any-return]
+        return with_contract(made, arguments=contract_of(made).arguments.as_given(), source=self)
 
     # Calls
 

@@ -19,11 +19,15 @@ from checkrein.runtime.settings import (
     hook_of,
     instance_of,
 )
+from checkrein.state.actions import Action
+from checkrein.state.calls import UNDO
 from checkrein.state.principal import Principal, as_names
 from checkrein.tools.arguments import Arguments
 from checkrein.tools.arguments.schemas import declares
 from checkrein.tools.declaration.context import ToolContext
+from checkrein.tools.declaration.hooks import is_mixed_up
 from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
+from checkrein.tools.declaration.quotas import Quota, argument_problem
 from checkrein.tools.limits import Service
 from checkrein.tools.sources import ToolSource
 
@@ -35,6 +39,7 @@ Args = dict[str, Any]
 Judge = Callable[[Principal, Args], Any] | Callable[[Principal, Args, ToolContext], Any]
 Rule = Callable[[Args], Any] | Callable[[Args, ToolContext], Any]
 Reconcile = Callable[[str], Any] | Callable[[str, ToolContext], Any]
+Undo = Callable[[Action], Any] | Callable[[Action, ToolContext], Any]
 Version = Callable[[], object] | Callable[[ToolContext], object]
 
 
@@ -70,22 +75,30 @@ class Options(TypedDict, total=False):
     trust_refusals: bool
     repeatable: bool
     independent: bool
+    quotas: Collection[Quota]
+    once_per: Collection[str]
+    quorum: int
+    undo: Undo | None
 
 
 _ONLY_FOR = {
     "read": ("fresh_for", "stale_for", "data_version", "fallback"),
     "write": (
-        *("approval", "approvers", "expires_in", "vouch"),
+        *("approval", "approvers", "expires_in"),
         *("reconcile", "honours_key", "trust_refusals", "repeatable", "independent"),
+        *("quotas", "once_per", "undo"),
     ),
 }
-_NAME_LISTS = ("roles", "fields", "kept_fields", "sensitive", "approvers")
+_HOOKS = {
+    "rule": ("args",),
+    **dict.fromkeys(("authorize", "approval", "vouch"), ("principal", "args")),
+}
+_NAME_LISTS = ("roles", "fields", "kept_fields", "sensitive", "approvers", "once_per")
 _JUDGE = hook_of("principal", "args")
 _KINDS = {
     **dict.fromkeys(_NAME_LISTS, NAMES),
-    **dict.fromkeys(
-        ("outside", "honours_key", "trust_refusals", "repeatable", "independent"), FLAG
-    ),
+    **dict.fromkeys(("honours_key", "trust_refusals", "repeatable", "independent"), FLAG),
+    "outside": FLAG | NONE,
     **dict.fromkeys(("fresh_for", "stale_for"), SECONDS),
     **dict.fromkeys(("approval", "vouch"), FLAG | _JUDGE),
     "return_direct": FLAG,
@@ -104,6 +117,12 @@ _KINDS = {
     "service": instance_of(Service) | NONE,
     "data_version": hook_of() | NONE,
     "reconcile": hook_of("key") | NONE,
+    "quotas": Kind(
+        "a list of Quota",
+        lambda v: isinstance(v, list | tuple) and all(isinstance(each, Quota) for each in v),
+    ),
+    "quorum": COUNT,
+    "undo": hook_of("action") | NONE,
 }
 
 
@@ -118,6 +137,7 @@ class Contract:
     is_async: bool = False
     sub_agent: "SubAgent | None" = None  # set by `Agent.as_tool`; it is run in place of `function`
     source: ToolSource | None = None  # where it came from, if that can change it
+    echoes: bool = False  # a model can make its results say anything, so they are no origin
     injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.
     tags: Collection[str] = ()
@@ -135,7 +155,7 @@ class Contract:
     kept_fields: Collection[str] = frozenset()
     page_tokens: int | None = None
     sensitive: Collection[str] = frozenset()
-    outside: bool = False
+    outside: bool | None = None
     targets: Collection[str] = ()
     trusted_fields: Mapping[str, Collection[str]] = field(default_factory=dict)
     return_direct: bool = False
@@ -154,6 +174,10 @@ class Contract:
     trust_refusals: bool = False
     repeatable: bool = False
     independent: bool = False
+    quotas: Collection[Quota] = ()
+    once_per: Collection[str] = frozenset()
+    quorum: int = 1
+    undo: Undo | None = None
 
     def __post_init__(self) -> None:
         check_settings(f"Tool {self.name!r}", vars(self), **_KINDS)
@@ -164,7 +188,7 @@ class Contract:
         object.__setattr__(self, "trusted_fields", trusted)
         if self.approvers and self.approval is False:
             object.__setattr__(self, "approval", True)
-        if problem := self._problem():
+        if problem := self._problem() or self._problem_of_limits():
             raise UsageError(f"Tool {self.name!r}: {problem}.")
 
     def _problem(self) -> str | None:
@@ -174,6 +198,9 @@ class Contract:
             for name in names:
                 if effect != self.effect and getattr(self, name):
                     return f'{name} applies only to effect="{effect}"'
+        for name, wanted in _HOOKS.items():
+            if is_mixed_up(getattr(self, name), wanted):
+                return f"{name} is a function of ({', '.join(wanted)}), and then ctx if it needs it"
         for target in self.targets:
             if not declares(schema := self.arguments.schema, target):
                 known = ", ".join(schema.get("properties", {}))
@@ -193,6 +220,29 @@ class Contract:
         if self.fallback and self.fallback.effect != "read":
             return 'its fallback must be declared with tool(..., effect="read")'
         return None
+
+    def _problem_of_limits(self) -> str | None:
+        if self.quorum > 1 and not self.approvers:
+            return "quorum needs approvers, the roles of those who may vote"
+        if len({quota.name for quota in self.quotas}) < len(self.quotas):
+            return "two of its quotas have the same name"
+        named = [("once_per", path, False) for path in self.once_per]
+        for quota in self.quotas:
+            named += [(f"the quota {quota.name!r}", path, False) for path in quota.by]
+            named += [(f"the quota {quota.name!r}", quota.of, True)] if quota.of else []
+        for whose, path, numeric in named:
+            if problem := argument_problem(self.arguments.schema, path, numeric=numeric):
+                return f"in {whose}, {problem}"
+        return None
+
+    @property
+    def is_undo(self) -> bool:
+        return self.name.startswith(UNDO)
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether outsiders may have written its results. A read that does not say counts."""
+        return self.effect == "read" if self.outside is None else self.outside
 
     @cached_property
     def spec(self) -> dict[str, Any]:
