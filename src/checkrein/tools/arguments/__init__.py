@@ -29,10 +29,15 @@ class Values:
 
     fingerprint: str  # of the request: the tool's name and the typed values
     args: dict[str, Any]  # JSON to store: validating it again gives the same values
-    shown: dict[str, Any]  # JSON of what the tool gets, defaults included
+    shown: dict[str, Any]  # JSON of what the tool gets, with the defaults that we apply
     _keywords: dict[str, Any]
     _request: dict[str, Any]
     _as_given: bool = False  # the tool applies its defaults itself
+
+    @property
+    def assumed(self) -> dict[str, Any]:
+        """`shown`, with any defaults that are left to the tool. Limits count these."""
+        return self._keywords if self._as_given else self.shown
 
     def filled(self) -> dict[str, Any]:
         """Return `shown` without the defaults, whichever alias the model used for an argument."""
