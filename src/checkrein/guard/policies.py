@@ -78,8 +78,8 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
     ask = partial(call_hook, context=context, timeout=contract.timeout)
     demands = []
     for quota in contract.quotas:
-        share = share_of(quota, values.shown, *whose, context.config.timezone)
-        share["amount"] = _amount(quota, values.shown)
+        share = share_of(quota, values.assumed, *whose, context.config.timezone)
+        share["amount"] = _amount(quota, values.assumed)
         try:
             demands.append(Demand(quota, share, await most_of(quota, context.principal, ask)))
         except Stopped:
@@ -89,7 +89,7 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
             raise CheckFailed("internal", "The request could not be checked.") from None
     if not contract.once_per:
         return Needs(demands)
-    named = [_named(values.shown, path) for path in sorted(contract.once_per)]
+    named = [_named(values.assumed, path) for path in sorted(contract.once_per)]
     return Needs(demands, f"once:{digest([tenant_key(whose[0].tenant), contract.name, named])}")
 
 

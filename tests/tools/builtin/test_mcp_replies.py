@@ -116,6 +116,16 @@ def test_a_refusal_in_a_later_round_does_not_clear_a_write(depot, monkeypatch):
     assert str(failure(ship)) == "outcome_unknown: That state has expired"
 
 
+def test_leaving_a_default_out_does_not_get_round_a_limit(depot):
+    fields = {"lane": {"type": "string", "default": "main"}}
+    depot.tools = [spec("ship", inputSchema={"type": "object", "properties": fields})]
+    once = tool(connect(depot)[0], effect="write", once_per=["lane"])
+    agent = Agent(ScriptedModel([]), [once], writes="allow")
+    assert agent.call("ship", {}).output == "ok"
+    assert "already been done" in agent.call("ship", {"lane": "main"}).messages[-1].text
+    assert depot.calls == 1
+
+
 def test_defaults_are_left_to_the_server_but_a_rule_knows_them(depot):
     box = {"type": "object", "properties": {"fragile": {"default": False}}}
     fields = {"express": {"type": "boolean", "default": True}, "box": box}
