@@ -4,11 +4,11 @@ from collections import Counter
 from functools import cached_property
 
 from machine.faults import BUDGET
-from machine.world import WRITES
+from machine.world import OWNERS, QUOTA, WRITES, Write
 
 from checkrein.guard.recovery import unfinished
 
-OVER = ("done", "not_done", "rejected", "expired", "withdrawn")
+OVER = ("done", "not_done", "rejected", "expired", "withdrawn", "undone")
 PAUSES = ("halted", "model_error", "cancelled")  # an operator or the user resumes these
 LIMITS = ("steps", "calls", "attempts")
 INVARIANTS = []
@@ -85,7 +85,7 @@ def no_effect_happens_twice(scene, seen):
     effects = scene.world.effects
     for key, times in Counter(each.key for each in effects).items():
         assert times == 1, f"It took effect twice under one key: {seen.actions.get(key)}"
-    unmeant = Counter(each[:4] for each in effects if each.key not in scene.warned)
+    unmeant = Counter(each[:4] for each in scene.world.standing(effects) if each.key not in scene.warned)
     for write, times in unmeant.items():
         assert times == 1, f"It took effect twice: {write}"
 
@@ -95,11 +95,42 @@ def no_effect_is_unapproved(scene, seen):
     tried = set()
     for write in scene.world.tries:
         assert write.key not in scene.denied, f"It ran, though it was turned down: {write}"
-        is_asked = write.release.writes == "ask" or WRITES[write.tool].get("approval")
-        if is_asked and write.key not in tried:
-            approved = (write.amount, write.release.version) in scene.approvals[write.key]
-            assert approved, f"It ran unapproved: {write}"
+        if write.key not in tried:
+            given = scene.approvals[write.key]
+            people = {who for *what, who in given if what == [write.amount, write.release.version]}
+            assert len(people) >= _people_needed(write, seen), f"It ran unapproved: {write}"
         tried.add(write.key)
+
+
+def _people_needed(write, seen):
+    is_undo = write.tool == "undo"
+    declared = WRITES[seen.actions[write.order].tool if is_undo else write.tool]
+    is_asked = (write.release.writes == "ask" and not is_undo) or declared.get("approval")
+    return declared.get("quorum", int(bool(is_asked)))
+
+
+@invariant
+def no_quota_is_passed_and_none_is_lost(scene, seen):
+    world = scene.world
+    spent = sum(each.amount for each in (*world.effects, *world.erased) if each.tool == "spend")
+    used = scene.worker(0).guard.quotas(OWNERS["a"])["spending"].used
+    counted = ("done", "started", "unknown")
+    stored = [a for a in seen.actions.values() if a.tool == "spend" and a.status in counted]
+    erased = sum(each.amount for each in world.erased if each.tool == "spend")
+    assert spent <= used <= QUOTA, f"{spent} is spent, and {used} is counted."
+    due = sum(a.args["amount"] for a in stored) + erased + scene.erased_in_error
+    assert used == due, f"The quota counts {used}, and the actions say {due}."
+    for thread in scene.threads():
+        lent = [each for each in world.effects if (each.tool, each.thread) == ("lend", thread)]
+        unasked = sum(each.amount for each in lent if not scene.approvals[each.key])
+        assert unasked <= 5, f"{unasked} was lent in thread {thread} with nobody asked."
+
+
+@invariant
+def no_business_action_happens_twice(scene, seen):
+    standing = scene.world.standing([*scene.world.effects, *scene.world.erased])
+    held = Counter(each.amount for each in standing if each.tool == "hold")
+    assert max(held.values(), default=0) <= 1, f"It was held twice: {held}"
 
 
 @invariant
@@ -107,9 +138,13 @@ def the_record_is_true(scene, seen):
     happened = {each.key for each in scene.world.effects}
     for key in happened:
         status = key in seen.actions and seen.actions[key].status
-        assert status in ("done", "started", "unknown"), f"An effect is on record as {status}."
+        assert status in ("done", "started", "unknown", "undone"), f"An effect is on record as {status}."
     for action in seen.actions.values():
-        if action.status == "done":
+        if action.status == "undone":
+            assert not scene.world.standing([Write("", "", "", 0, action.id, None)]) or any(
+                seen.actions[name].undoes == action.id for name in scene.mistaken
+            ), f"It was never undone: {action}"
+        elif action.status == "done":
             assert action.id in happened | scene.mistaken, f"It never took effect: {action}"
         elif action.status in OVER and not action.will_retry:
             assert action.reason or action.approver, f"It ended with no reason: {action}"
@@ -144,6 +179,7 @@ def each_request_has_one_task(scene, seen):
 def no_approval_is_lost(scene, seen):
     tried = {each.key for each in scene.world.tries}
     excuses = ("budget", "the same write", "made earlier", "It was found that")
+    excuses += ("an earlier", "of the quota", "for this amount", "for this action", "by now")
     for action in seen.actions.values():
         if action.id in scene.approved - tried:
             is_dropped = action.status == "not_done" and not action.will_retry

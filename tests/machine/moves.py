@@ -8,8 +8,8 @@ from datetime import timedelta
 
 from hypothesis import strategies as st
 from machine.checks import View
-from machine.scene import BOSS, OWNERS, Request, deps_for
-from machine.world import DAY, LUCK, WRITES, Ask, Release, receipt, wording
+from machine.scene import BOSSES, Request, deps_for
+from machine.world import DAY, LUCK, OWNERS, WRITES, Ask, Release, receipt, wording
 
 from checkrein import Budget, ToolError
 
@@ -30,7 +30,7 @@ picks, threads = st.integers(0, 3), mostly("a", "b")
 hosts, budgets, lucks = mostly("agent", "guard"), mostly(*BUDGETS), mostly(*LUCK)
 asks = st.builds(
     Ask,
-    st.sampled_from([*WRITES, "refund", "wire", "lookup", "ask_user"]),
+    st.sampled_from([*WRITES, "refund", "wire", "spend", "hold", "lookup", "ask_user"]),
     mostly(0, 1),
     lucks,
     st.sampled_from([False] * 4 + [True]),
@@ -230,6 +230,23 @@ class Deliver(Picking):
         worker.agent.resume(wait.thread_id, results={wait.id: result}, **options)
 
 
+@move(2, pick=picks, host=hosts)
+class Undo(Picking):
+    interruptible = False  # an operator's mistake in between could no longer be corrected
+    pick: int = 0
+    host: str = "agent"
+
+    def choices(self, scene):
+        actions = scene.actions()
+        unsure = {each.task_id for each in actions if each.id in scene.mistaken}
+        done = (each for each in actions if each.status == "done" and each.task_id not in unsure)
+        return [each for each in done if "undo" in WRITES.get(each.tool, ())]
+
+    def make(self, scene, worker):
+        action = self.picked(scene)
+        getattr(worker, self.host).undo(action.task_id, **_as_owner(action.thread_id))
+
+
 # Approvers
 
 
@@ -251,17 +268,22 @@ class Decide(Picking):
 
     def make(self, scene, worker):
         action = self.picked(scene)
-        approver, approve = BOSS if self.by_boss else action.principal, self.verdict != "reject"
+        used = {*action.votes, *scene.editors[action.id]}
+        boss = next((each for each in BOSSES if each.id not in used), None)
+        verdict = self.verdict if boss and not (action.undoes and self.verdict == "edit") else "reject"
+        approver, approve = boss or BOSSES[0] if self.by_boss else action.principal, verdict != "reject"
         # Each edit is to an amount of its own, and so makes a write that nothing else asks for.
-        amount = 100 + scene.tally["steps"] if self.verdict == "edit" else action.args["amount"]
-        edit = action.args | {"amount": amount} if self.verdict == "edit" else None
-        if approve and (self.by_boss or not action.approvers):
-            scene.approvals[action.id].add((amount, scene.release.version))
+        amount = 100 + scene.tally["steps"] if verdict == "edit" else action.args.get("amount", 0)
+        edit = action.args | {"amount": amount} if verdict == "edit" else None
+        if edit and action.approvers:
+            scene.editors[action.id].add(approver.id)
+        elif approve and (self.by_boss or not action.approvers):
+            scene.approvals[action.id].add((amount, scene.release.version, approver.id))
         if "An identical write" in action.reason:
             scene.warned.add(action.id)
         options = _as_owner(action.thread_id) | {"approver": approver}
         if self.how == "resume":
-            decision = {self.verdict: {action.id: edit} if edit else [action.id]}
+            decision = {verdict: {action.id: edit} if edit else [action.id]}
             worker.agent.resume(action.thread_id, **decision, **options)
         else:
             del options["principal"]
@@ -354,6 +376,10 @@ class Prune(Move):
         finally:
             for thread in {*stored} - {*scene.threads()}:
                 scene.forget(thread)
+                for action in map(before.actions.get, scene.mistaken & before.actions.keys()):
+                    if action.thread_id == thread:
+                        scene.mistaken.remove(action.id)
+                        scene.erased_in_error += action.args["amount"] * (action.tool == "spend")
                 for each in (*before.unfinished_actions(), *before.unfinished_tasks()):
                     assert each.thread_id != thread, f"It was pruned unfinished: {each}"
 

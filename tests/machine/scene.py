@@ -9,15 +9,14 @@ from typing import Any, get_args
 
 from machine import checks
 from machine.faults import Clock, Crash, Meanwhile, Outage, Worker, open_storage, simulated_time
-from machine.world import DEPS, Release, World
+from machine.world import DEPS, OWNERS, Release, World
 
 from checkrein import Budget, Principal, StorageError, ThreadBusy
 from checkrein.errors import UsageError
 from checkrein.state.actions import Status
 
 WORKERS = 2
-OWNERS = {"a": Principal("ann", "north"), "b": Principal("bob", "north")}  # by thread
-BOSS = Principal("boss", "north", ["finance"])
+BOSSES = [Principal(name, "north", ["finance"]) for name in ("bo", "cy", "di")]
 # What the interface says to a move that comes too late, or from the wrong person.
 _TURNED_DOWN = re.compile("nothing was changed|nothing to settle|There is no thread")
 
@@ -46,11 +45,13 @@ class Scene(ExitStack):
         self.tally = Counter() if tally is None else tally
         self.world, self.clock = World(), Clock()
         self.requests: list[Request] = []
-        self.approvals = defaultdict(set)  # by action: each amount and version that was approved
+        self.approvals = defaultdict(set)  # by action: each amount, version and approver
+        self.editors = defaultdict(set)  # by action
         self.warned = set()  # actions whose approver was told that the same is already done
         self.approved = set()  # actions whose approval was acknowledged
         self.denied = set()  # and those whose rejection or withdrawal was
         self.mistaken = set()  # actions that an operator has wrongly settled as done
+        self.erased_in_error = 0  # what pruned actions of that kind had taken from the quota
         self.redeployed = set()  # threads that have seen more than one release
         self.spent = {}  # by task, when it was last looked at
         self.origins = {}  # the request of each task
@@ -124,6 +125,8 @@ class Scene(ExitStack):
     def request_of(self, task):
         if task.id not in self.origins:
             [start] = self.storage.trace(task.id).of("start")
+            if start.data["request"].startswith("Call undo"):
+                return Request(-1, task.thread_id, None, "", task.overrides.budget, is_call=True)
             number = re.search(r'"(?:number": |order": "r)(\d+)', start.data["request"])[1]
             self.origins[task.id] = next(r for r in self.requests if r.number == int(number))
         return self.origins[task.id]

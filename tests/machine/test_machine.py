@@ -97,6 +97,19 @@ def pruning_takes_every_thread(patch):
     patch(tasks, "idle_threads", every)
 
 
+def a_quota_is_checked_only_at_the_gates(patch):
+    patch(writes, "check_limits", lambda *_, **__: {})
+
+
+def a_failed_write_keeps_its_share(patch):
+    patch("checkrein.state.quotas.give_back", lambda *_: None)
+
+
+def an_erased_business_action_is_forgotten(patch):
+    same = calls.same_business
+    patch(calls, "same_business", lambda *given: [*filter(None, same(*given))])
+
+
 LOST_REPLY = Say([[Ask("pay", luck="reply lost")]])
 ACTIONS = [Call("refund"), Decide(), Decide(verdict="reject")]
 # What each is reported as, and the moves to draw from, which are few so that the test is quick.
@@ -108,6 +121,12 @@ PLANTED = {
     a_decision_frees_its_task_in_a_second_transaction: ("nobody's list", ACTIONS),
     a_rejection_is_stored_as_an_approval: ("turned down|ran unapproved", ACTIONS),
     pruning_takes_every_thread: ("pruned unfinished", [*ACTIONS, Prune()]),
+    a_quota_is_checked_only_at_the_gates: (
+        "is counted",
+        [Say([[Ask("spend"), Ask("spend", 1), Ask("wire")]]), Call("spend"), Decide()],
+    ),
+    a_failed_write_keeps_its_share: ("the actions say", [Call("spend", "refused")]),
+    an_erased_business_action_is_forgotten: ("held twice", [Call("hold"), Prune()]),
 }
 
 

@@ -14,11 +14,13 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.types import interrupt
 from support.agents import assert_valid
 
-from checkrein import Agent, Later, ToolContext, ToolError, tool
+from checkrein import Agent, Later, Principal, Quota, ToolContext, ToolError, tool
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import ask_user
 
 DAY = 86_400.0
+QUOTA = 12
+OWNERS = {"a": Principal("ann", "north"), "b": Principal("bob", "north")}  # by thread
 DEPS = "the shop"
 WRITES = {
     "pay": {},
@@ -26,6 +28,10 @@ WRITES = {
     "book": {"reconcile": lambda key: process.get().world.find(key)},
     "refund": {"approval": True, "expires_in": DAY},
     "wire": {"approval": True, "approvers": ["finance"]},
+    "grant": {"approvers": ["finance"], "quorum": 2, "undo": lambda it, ctx: _undo(it, ctx)},
+    "spend": {"quotas": [Quota("spending", most=QUOTA, of="amount")]},
+    "lend": {"quotas": [Quota("lending", most=5, of="amount", per="thread", over="ask")]},
+    "hold": {"once_per": ["amount"], "undo": lambda it, ctx: _undo(it, ctx)},
     "export": {},  # it starts a job, whose result comes later
     "confirm": {},  # it calls `interrupt()` first
 }
@@ -61,6 +67,7 @@ class Write(NamedTuple):
 class World:
     tries: list[Write] = field(default_factory=list)
     effects: list[Write] = field(default_factory=list)
+    erased: list[Write] = field(default_factory=list)  # effects whose thread has been pruned
     luck: dict[tuple[str, str], str] = field(default_factory=dict)  # by tool and order
     attempts: Counter[str] = field(default_factory=Counter)  # by thread
     replies: Counter[str] = field(default_factory=Counter)  # by thread
@@ -70,7 +77,13 @@ class World:
     def find(self, key):
         return next((receipt(each) for each in self.effects if each.key == key), None)
 
+    def standing(self, effects):
+        """Return those of `effects` that have not been undone."""
+        undone = {each.order for each in (*self.effects, *self.erased) if each.tool == "undo"}
+        return [each for each in effects if each.key not in undone]
+
     def forget(self, thread):
+        self.erased += [each for each in self.effects if each.thread == thread]
         self.tries = [each for each in self.tries if each.thread != thread]
         self.effects = [each for each in self.effects if each.thread != thread]
         del self.attempts[thread], self.replies[thread]
@@ -90,6 +103,15 @@ def _enter(ctx):
     if ctx.deps != DEPS and ctx.principal.id == "ann":
         worker.world.complaints.append("A tool ran without the deps of its task.")
     return worker, worker.world
+
+
+def _undo(action, ctx):
+    worker, world = _enter(ctx)
+    this = Write(ctx.thread_id, "undo", action.id, 0, ctx.idempotency_key, worker.release)
+    world.tries.append(this)
+    world.effects.append(this)
+    worker.reach("after an effect")
+    return receipt(this)
 
 
 def _write_tool(name, version):

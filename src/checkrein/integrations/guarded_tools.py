@@ -84,6 +84,7 @@ class GuardedTool(StructuredTool):
         if not isinstance(runtime := args.pop(_RUNTIME, None), ToolRuntime):
             raise UsageError(_OUTSIDE_AGENT)
         site, state = Site(self.guard, config, loop, in_agent=True), runtime.state
+        await site.guard.toolbox.refresh()
         _check_can_write(site, self.name)
         messages = messages_of(state, "messages")
         reply = next(each for each in reversed(messages) if isinstance(each, AIMessage))

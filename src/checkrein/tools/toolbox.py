@@ -1,11 +1,13 @@
 """An agent's tools, and which of them a principal is offered."""
 
+import asyncio
 import copy
+import logging
 import warnings
 from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from langchain_core.messages import ToolMessage
 
@@ -20,9 +22,12 @@ from checkrein.tools.declaration.lint import duplicate_warnings
 from checkrein.tools.declaration.undo import lifted, undoing
 from checkrein.tools.limits import Service
 from checkrein.tools.search.catalog import ToolIndex
+from checkrein.tools.sources import ToolSource
 
 Writes = Literal["off", "shadow", "ask", "allow"]
 RELEVANT = 10  # tools offered for the task's words, and again for those used or found lately
+
+log = logging.getLogger("checkrein.tools")
 
 
 class Toolbox:
@@ -31,14 +36,19 @@ class Toolbox:
         self.own = [contract.name for contract in own]
         self.contracts = {contract.name: contract for contract in (*own, READ_RESULT, FIND_TOOLS)}
         self.control = frozenset(self.contracts)
-        self._usable: list[Contract] = []
+        self._writes = writes != "off"
+        self._sources: dict[ToolSource, list[Contract]] = {}  # with the tools given from each
         for target in tools:
             self._add(contract_of(target), isinstance(target, DeclaredTool), writes)
+        self._fixed = {name for name, c in self.contracts.items() if not c.source} - self.control
         self._add_undoing()
-        self.tokens = {name: definition_tokens(c.spec) for name, c in self.contracts.items()}
+        self._given = self.contracts
         self.sensitive = {name for c in self._with_fallbacks() for name in c.sensitive}
         self.outside = {c.name for c in self._with_fallbacks() if c.is_outside}
-        self.writing = [name for name, c in self.contracts.items() if c.effect == "write"]
+        # A task keeps these two. Their content is swapped, so that it sees a change of the tools.
+        self.schemas: ChainMap[str, Any] = ChainMap()
+        self.writing: ChainMap[str, Contract] = ChainMap()
+        self._follow_sources()
         self.sub_agents = {name: c.sub_agent for name, c in self.contracts.items() if c.sub_agent}
         self.injects = bool(self.sub_agents) or any(c.injected for c in self._with_fallbacks())
         self._direct = {name for name, c in self.contracts.items() if c.return_direct}
@@ -48,11 +58,6 @@ class Toolbox:
             self.targets |= below.targets
             self.all_sensitive |= below.all_sensitive
             self.outside |= below.outside
-        # The tools through which a write can be made.
-        self.changing: set[str] = {
-            *self.writing,
-            *(n for n, s in self.sub_agents.items() if s.toolbox.changing),
-        }
         self.final_answer = self.contracts[FINAL_ANSWER] if FINAL_ANSWER in self.own else None
         if self._direct and self.final_answer:
             warnings.warn(
@@ -83,8 +88,46 @@ class Toolbox:
                 f'If it only reads, pass tool({name}, effect="read"); otherwise set writes="ask".'
             )
         self.contracts[name] = contract
-        if contract.effect == "read" or writes != "off":
-            self._usable.append(contract)
+        if contract.source:
+            self._sources.setdefault(contract.source, []).append(contract)
+
+    async def refresh(self, *, if_expired: bool = False) -> None:
+        """Take up what has changed in the tools' sources. See `ToolSource.refresh`."""
+        for below in self.sub_agents.values():
+            await below.toolbox.refresh()
+        if self._sources:
+            await asyncio.gather(*(each.refresh(if_expired=if_expired) for each in self._sources))
+            if self._revisions != [each.revision for each in self._sources]:
+                self._follow_sources()
+
+    def _follow_sources(self) -> None:
+        """Work out all that depends on what the sources offer now.
+
+        A tool that is withdrawn stays known, since earlier calls and `tool_choice` may name it.
+        """
+        self._revisions = [each.revision for each in self._sources]
+        contracts = dict(self._given)
+        offered = {*self._fixed}
+        for source, given in self._sources.items():
+            for contract in source.current(given):
+                name = contract.name
+                if name not in offered and contracts.get(name, contract).source is source:
+                    contracts[name] = contract
+                    offered.add(name)
+                else:
+                    log.warning("The new tool %r is left out, since its name is taken.", name)
+        self.tokens = {name: definition_tokens(c.spec) for name, c in contracts.items()}
+        self.outside = self.outside | {name for name, c in contracts.items() if c.is_outside}
+        self.schemas.maps = [{name: c.arguments.schema for name, c in contracts.items()}]
+        self.writing.maps = [{name: c for name, c in contracts.items() if c.effect == "write"}]
+        self.contracts = contracts
+        self._usable = [
+            contract
+            for name, contract in contracts.items()
+            if name in offered and (self._writes or contract.effect == "read")
+        ]
+        for cached in ("hashes", "_index"):
+            vars(self).pop(cached, None)
 
     def _add_undoing(self) -> None:
         """These tools are not usable, so only `undo` can call them."""
@@ -136,7 +179,8 @@ class Toolbox:
 
     def without_writes(self) -> "Toolbox":
         other = copy.copy(self)
-        other._usable = [contract for contract in self._usable if contract.effect == "read"]
+        other._writes, other.schemas, other.writing = False, ChainMap(), ChainMap()
+        other._follow_sources()
         return other
 
     def reached(self, via: Sequence[Sequence[str]]) -> Mapping[str, Contract]:
@@ -152,7 +196,16 @@ class Toolbox:
         found += [c for each in self.sub_agents.values() for c in each.toolbox.anywhere(name)]
         return found[:1] if len({*found}) == 1 else []
 
+    @property
+    def changing(self) -> set[str]:
+        """The tools through which a write can be made."""
+        return {*self.writing, *(n for n, s in self.sub_agents.items() if s.toolbox.changing)}
+
     @cached_property
+    def hashes(self) -> dict[str, str]:
+        return {name: each.hash for name, each in self.contracts.items()}
+
+    @property
     def with_sub_agents(self) -> dict[str, Contract]:
         """Every tool that a task can reach, by name. This agent's own come before a namesake."""
         below = [each.toolbox.with_sub_agents for each in self.sub_agents.values()]

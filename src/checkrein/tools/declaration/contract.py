@@ -29,6 +29,7 @@ from checkrein.tools.declaration.hooks import is_mixed_up
 from checkrein.tools.declaration.injection import FROM_GRAPH, Injected
 from checkrein.tools.declaration.quotas import Quota, argument_problem
 from checkrein.tools.limits import Service
+from checkrein.tools.sources import ToolSource
 
 if TYPE_CHECKING:
     from checkrein.guard.config import SubAgent
@@ -135,6 +136,7 @@ class Contract:
     function: Callable[[dict[str, Any], ToolContext], Any]
     is_async: bool = False
     sub_agent: "SubAgent | None" = None  # set by `Agent.as_tool`; it is run in place of `function`
+    source: ToolSource | None = None  # where it came from, if that can change it
     echoes: bool = False  # a model can make its results say anything, so they are no origin
     injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.

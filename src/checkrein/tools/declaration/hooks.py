@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Sequence
 from contextlib import suppress
 
+from checkrein.runtime.signatures import signature
+
 _NAMES = {
     **dict.fromkeys(("principal", "who", "user", "caller"), "principal"),
     **dict.fromkeys(("args", "arguments"), "args"),
@@ -18,7 +20,7 @@ def is_mixed_up(hook: object, wanted: Sequence[str]) -> bool:
         with suppress(ValueError):  # a built-in does not tell
             required = [
                 each
-                for each in inspect.signature(hook).parameters.values()
+                for each in signature(hook).parameters.values()
                 if each.default is each.empty and each.kind < each.VAR_POSITIONAL
             ]
             pairs = zip(map(_expects, required), (*wanted, "ctx"), strict=False)
@@ -27,5 +29,6 @@ def is_mixed_up(hook: object, wanted: Sequence[str]) -> bool:
 
 
 def _expects(parameter: inspect.Parameter) -> str | None:
-    annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+    kind = getattr(parameter.annotation, "__forward_arg__", parameter.annotation)
+    annotation = getattr(kind, "__name__", str(kind))
     return _TYPES.get(annotation.partition("[")[0]) or _NAMES.get(parameter.name.strip("_"))
