@@ -18,6 +18,7 @@ def pages(text="the quick brown fox jumps "):
     return tool(
         lambda n: f"page {n} says {text * 40}",
         effect="read",
+        outside=False,
         name="page",
         description="Read one page of the report.",
     )
@@ -163,7 +164,13 @@ def test_a_summary_is_paid_for_and_keeps_only_real_sources():
 @pytest.mark.filterwarnings("ignore")
 def test_among_200_tools_a_few_are_offered_and_the_rest_can_be_found():
     def made(name, description, **options):
-        return tool(lambda: name, effect="read", name=name, description=description, **options)
+        return tool(
+            lambda: name,
+            effect="read",
+            name=name,
+            description=description,
+            **{"outside": False} | options,
+        )
 
     tools = [made(f"filler_{n}", f"Read gauge number {n} of the plant.") for n in range(197)]
     tools += [

@@ -85,7 +85,9 @@ def no_effect_happens_twice(scene, seen):
     effects = scene.world.effects
     for key, times in Counter(each.key for each in effects).items():
         assert times == 1, f"It took effect twice under one key: {seen.actions.get(key)}"
-    unmeant = Counter(each[:4] for each in scene.world.standing(effects) if each.key not in scene.warned)
+    unmeant = Counter(
+        each[:4] for each in scene.world.standing(effects) if each.key not in scene.warned
+    )
     for write, times in unmeant.items():
         assert times == 1, f"It took effect twice: {write}"
 
@@ -138,7 +140,9 @@ def the_record_is_true(scene, seen):
     happened = {each.key for each in scene.world.effects}
     for key in happened:
         status = key in seen.actions and seen.actions[key].status
-        assert status in ("done", "started", "unknown", "undone"), f"An effect is on record as {status}."
+        assert status in ("done", "started", "unknown", "undone"), (
+            f"An effect is on record as {status}."
+        )
     for action in seen.actions.values():
         if action.status == "undone":
             assert not scene.world.standing([Write("", "", "", 0, action.id, None)]) or any(

@@ -270,8 +270,13 @@ class Decide(Picking):
         action = self.picked(scene)
         used = {*action.votes, *scene.editors[action.id]}
         boss = next((each for each in BOSSES if each.id not in used), None)
-        verdict = self.verdict if boss and not (action.undoes and self.verdict == "edit") else "reject"
-        approver, approve = boss or BOSSES[0] if self.by_boss else action.principal, verdict != "reject"
+        verdict = (
+            self.verdict if boss and not (action.undoes and self.verdict == "edit") else "reject"
+        )
+        approver, approve = (
+            boss or BOSSES[0] if self.by_boss else action.principal,
+            verdict != "reject",
+        )
         # Each edit is to an amount of its own, and so makes a write that nothing else asks for.
         amount = 100 + scene.tally["steps"] if verdict == "edit" else action.args.get("amount", 0)
         edit = action.args | {"amount": amount} if verdict == "edit" else None

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from machine import checks
 from machine.faults import Clock, Crash, Meanwhile, Outage, Worker, open_storage, simulated_time
-from machine.world import DEPS, OWNERS, Release, World
+from machine.world import DEPS, Release, World
 
 from checkrein import Budget, Principal, StorageError, ThreadBusy
 from checkrein.errors import UsageError

@@ -26,7 +26,7 @@ PDF_FORMS = {
 }
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def get_photo() -> dict:
     """Get the photo that the warehouse took."""
     return {"photo": OTHER}

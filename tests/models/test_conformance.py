@@ -54,7 +54,7 @@ class Shop:
     def __init__(self):
         self.asked, self.refunded = [], []
 
-        @tool(effect="read")
+        @tool(effect="read", outside=False)
         def get_temperature(city: str) -> str:
             """Get the current temperature in one city."""
             self.asked.append(city)
@@ -135,7 +135,7 @@ def test_a_pause_across_a_restart_and_a_change_of_date(server, run, shop, tmp_pa
 
 
 def test_a_large_result(server, run):
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def read_manual(product: str) -> str:
         """Read the manual of one product."""
         return "The warranty lasts 36 months. " + " ".join(f"Step {n}: rinse." for n in range(9000))
@@ -149,7 +149,7 @@ def test_a_large_result(server, run):
 
 
 def test_a_tool_with_a_chinese_name(server, run, shop):
-    @tool(effect="read", name="查天气")
+    @tool(effect="read", outside=False, name="查天气")
     def named(city: str) -> str:
         """Get the current temperature in one city."""
         shop.asked.append(city)
@@ -163,7 +163,7 @@ def test_a_tool_with_a_chinese_name(server, run, shop):
 
 @scripted
 def test_eviction(server, run):
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def read_page(number: int) -> str:
         """Read one page of the manual."""
         return " ".join(f"Line {n} of page {number}." for n in range(70))
@@ -269,12 +269,12 @@ class Item(BaseModel):
 def test_awkward_schemas_are_accepted_and_still_enforced(server):
     ordered = []
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def quote(items: list[Item], level: Literal[1, 2], owner: str | None, notes: dict[str, Any]):
         """Give a price for some items."""
         ordered.append(level)
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def stock(sku: str = Field(max_length=8), shelf: int = Field(default=1, ge=1)):
         """Count the units on one shelf."""
         ordered.append(shelf)
@@ -317,7 +317,10 @@ def test_each_request_begins_with_the_whole_of_the_one_before(server, shop):
 @scripted
 @pytest.mark.filterwarnings("ignore:.*are nearly the same")
 def test_a_tool_that_is_found_late_can_be_called(server, run, shop):
-    others = [tool(lambda: 1, effect="read", name=f"t{n}", description="Count.") for n in range(9)]
+    others = [
+        tool(lambda: 1, effect="read", outside=False, name=f"t{n}", description="Count.")
+        for n in range(9)
+    ]
     server.play(calling(("find_tools", {"query": "temperature"})), calling(OSLO), "It is warm.")
     agent = agent_of(server, shop.get_temperature, *others, context=ContextPolicy(max_tools=5))
     assert_answered(run(agent, "Do I need a coat?"), server)

@@ -149,7 +149,10 @@ GARBAGE = [
 
 @each_of(*PROVIDERS)
 def test_whatever_a_server_sends_is_a_named_failure(server):
-    agent = Agent(server.spec, [tool(lambda: 1, effect="read", name="look", description="Look.")])
+    agent = Agent(
+        server.spec,
+        [tool(lambda: 1, effect="read", outside=False, name="look", description="Look.")],
+    )
     for garbage in GARBAGE:
         server.play(garbage)
         assert agent.run("Hello").stop == "model_error"
@@ -179,7 +182,10 @@ def test_a_reply_with_a_wrong_value_anywhere_leaves_a_thread_that_goes_on(server
         holder[key] = chance.choice(ODD)
         return Raw("\n".join(map(json.dumps, events)) if lines else events)
 
-    agent = Agent(server.spec, [tool(lambda: 1, effect="read", name="look", description="Look.")])
+    agent = Agent(
+        server.spec,
+        [tool(lambda: 1, effect="read", outside=False, name="look", description="Look.")],
+    )
     for _ in range(20):
         server.play(spoilt, "Fine.")
         thread = agent.run("Hello").thread_id

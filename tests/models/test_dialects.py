@@ -22,7 +22,7 @@ class Node(BaseModel):
 def test_a_conservative_schema_is_sent_and_the_full_one_is_enforced():
     ran = []
 
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def plan(
         tree: Node,
         bag: list,

@@ -16,13 +16,13 @@ from checkrein.models.local import LocalModel
 CALL = '<tool_call>[{"name": "get_weather", "arguments": {"city": "北京"}}]</tool_call>'
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def get_weather(city: str) -> str:
     """Get the weather of a city today."""
     return f"21 degrees in {city}"
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def search(query: str) -> str:
     """Search the user's documents by keywords."""
     return "nothing"
@@ -234,7 +234,7 @@ def test_a_call_that_failed_for_now_may_be_made_again(rig):
 
 @pytest.mark.parametrize(("code", "calls"), [("unavailable", 2), ("not_found", 1)])
 def test_an_agents_own_errors_are_told_apart(rig, code, calls):
-    @tool(effect="read", name="get_weather", attempts=1)
+    @tool(effect="read", outside=False, name="get_weather", attempts=1)
     def failing(city: str) -> str:
         """Get the weather of a city today."""
         raise ToolError(code)

@@ -20,7 +20,7 @@ WITH_TOOLS = (
 OSLO, LIMA = ({"name": "get_weather", "arguments": {"city": city}} for city in ("Oslo", "Lima"))
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def get_weather(city: str) -> str:
     """Get the weather of a city today."""
     return f"21 degrees in {city}"

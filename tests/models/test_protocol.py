@@ -17,7 +17,7 @@ arguments = st.dictionaries(st.text(), scalars | st.lists(scalars, max_size=2), 
 call_lists = st.lists(st.tuples(st.text(), arguments), min_size=1, max_size=2)
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def get_weather(city: str, days: int = 1) -> str:
     """Get the weather of a city."""
     return f"sunny in {city}"

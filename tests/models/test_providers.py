@@ -266,7 +266,7 @@ def test_a_stream_reads_the_same_however_its_bytes_are_split(texts, size, newlin
 
 
 def test_an_argument_whose_null_means_something_is_not_made_strict(start):
-    @tool(effect="read")
+    @tool(effect="read", outside=False)
     def find(name: str, limit: int | None = 10, city: str | None = None) -> str:
         """Find customers by their name."""
 
@@ -280,7 +280,9 @@ def test_an_argument_whose_null_means_something_is_not_made_strict(start):
 def test_a_chat_client_sees_a_tools_real_name(start):
     server = start(Claude)
     server.play(calling(("查天气", {})), "晴。")
-    weather = tool(lambda: "晴", effect="read", name="查天气", description="Give the weather.")
+    weather = tool(
+        lambda: "晴", effect="read", outside=False, name="查天气", description="Give the weather."
+    )
     seen = Agent(server.spec, [weather]).graph.stream({"messages": "天气"}, stream_mode="messages")
     assert [call["name"] for m, _ in seen for call in getattr(m, "tool_calls", ())] == ["查天气"]
 

@@ -172,7 +172,11 @@ def test_a_new_question_during_a_pause_leaves_no_call_unanswered(desk):
 def test_a_cancel_leaves_no_call_unanswered(desk):
     release = threading.Event()
     slow = tool(
-        lambda: release.wait(9), effect="read", name="slow", description="Take a long time."
+        lambda: release.wait(9),
+        effect="read",
+        outside=False,
+        name="slow",
+        description="Take a long time.",
     )
     with desk.agent(calls(("slow", {})), "Fine.", tools=[slow]) as agent:
         events = agent.stream("Go.", thread_id="t")
@@ -216,7 +220,13 @@ def test_trimming_keeps_calls_with_their_results_and_their_reasoning(desk):
 @pytest.mark.parametrize("name", ["billing.refund", "2fa"])
 def test_a_name_that_providers_refuse_is_refused_at_declaration(name):
     with pytest.raises(ValueError, match=name):
-        tool(lambda: 1, effect="read", name=name, description="Do one thing that is useful.")
+        tool(
+            lambda: 1,
+            effect="read",
+            outside=False,
+            name=name,
+            description="Do one thing that is useful.",
+        )
 
 
 @pytest.mark.parametrize("reply", [H, calls(OSLO)], ids=["text", "native"])
@@ -312,6 +322,7 @@ def test_an_argument_may_share_its_name_with_langchains_own(desk):
     echo = tool(
         lambda **args: got.append(args),
         effect="read",
+        outside=False,
         name="echo",
         description="Give back all of the arguments that were sent.",
         args_schema=schema,
@@ -326,7 +337,13 @@ def test_an_argument_may_share_its_name_with_langchains_own(desk):
     ids=lambda value: ascii(value)[:14],
 )
 def test_any_result_is_sent_as_one_valid_message(desk, value):
-    odd = tool(lambda: value, effect="read", name="odd", description="Give a value that is odd.")
+    odd = tool(
+        lambda: value,
+        effect="read",
+        outside=False,
+        name="odd",
+        description="Give a value that is odd.",
+    )
     assert desk.run(calls(("odd", {})), "Done.", tools=[odd]).answer == "Done."
     (message,) = desk.sent("tool")
     json.loads(message["content"], parse_constant=pytest.fail)

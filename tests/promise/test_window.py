@@ -14,7 +14,7 @@ from checkrein.testing import call
 FILLERS = {"English": "The roller is probably worn. ", "Chinese": "搓纸轮可能已经磨损了。"}
 
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def manual(page: int) -> str:
     """Read one page of the printer's manual."""
     return f"Page {page}. " + "Clean the roller. " * 50

@@ -164,7 +164,11 @@ class ModelTurn:
             theirs = [each for each in reply.tool_calls if each["name"] in self._theirs]
             if store.meter.take_calls(len(theirs), entry.used) < len(theirs):
                 stopped = exhausted(self._context.budget, "calls")
-            stopped = stopped or self._repeat(reply) or (self._correct(reply, problem) if problem else None)
+            stopped = (
+                stopped
+                or self._repeat(reply)
+                or (self._correct(reply, problem) if problem else None)
+            )
             key = self._key if given.result == [reply] and not is_answer and not stopped else None
             raw = {**(draft.raw or {}), "run": self._run}
             store.append(replace(draft, step=step, key=key, raw=raw), usage=vars(store.meter.usage))
