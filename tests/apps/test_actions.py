@@ -191,7 +191,7 @@ def test_a_rejected_call_is_refused_though_its_thread_has_had_another_since(host
 def test_the_next_message_reaches_the_model_as_the_answer_to_its_question(host):
     host.ask(QUESTION)
     host.send("Order A.")
-    assert host.heard() == ["The user replied with their next message."]
+    assert host.heard() == ["Order A."]
     assert host.shop.model.requests[-1]["messages"][-1].text == "Order A."
 
 

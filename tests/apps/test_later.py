@@ -51,10 +51,14 @@ def test_a_question_pauses_the_task_and_holds_the_calls_after_a_write(office):
     agent = office.agent()
     assert agent.storage.waiting() == [wait]
     assert agent.resume("t").usage.attempts == paused.usage.attempts == 1
-    again = agent.resume("t", results={wait.id: "三月"})
+    again = office.agent(EXPORT).resume("t", results={wait.id: "三月"})
     assert (again.task_id, [each.id for each in again.waiting]) == (paused.task_id, office.jobs)
     done = office.agent("Done.").resume("t", results={office.jobs[0]: {"url": "u"}})
-    assert (done.answer, office.heard(), done.usage.steps) == ("Done.", ["三月", {"url": "u"}], 2)
+    assert (done.answer, office.heard()[::2], done.usage.steps) == (
+        "Done.",
+        ["三月", {"url": "u"}],
+        3,
+    )
     replay(agent, "t").check()
 
 
@@ -84,7 +88,7 @@ def test_the_next_message_takes_the_place_of_an_answer(office):
     [wait] = office.agent(call("ask_user", question="When?")).run("Go.", thread_id="t").waiting
     agent = office.agent("Fine.")
     agent.run("In March.", thread_id="t")
-    assert "next message" in office.heard()[0] and agent.storage.waiting() == []
+    assert office.heard()[0] == "In March." and agent.storage.waiting() == []
     with pytest.raises(CheckreinError, match="No call"):
         agent.resume("t", results={wait.id: "late"})
     replay(agent, "t").check()

@@ -69,9 +69,7 @@ def test_deps_for_may_be_async_and_runs_on_the_callers_loop():
         return call("same_loop") if len(results(messages)) < 2 else "Done."
 
     agent, _ = scripted(script, same_loop)
-    events = agent.stream("Look twice.")
-    next(events)
-    events.close()
+    agent.accept("Look twice.")
     [result] = asyncio.run(agent.arecover(deps_for=deps_for))
     assert results(result.messages)[-1]["data"] is True
 

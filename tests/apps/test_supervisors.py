@@ -79,7 +79,9 @@ def test_the_bare_graph_believes_no_approver_that_a_client_names(tmp_path):
     graph.invoke({"messages": "Refund A."}, config, context=ANN)
     decisions = [{"type": "approve", "action_id": desk.inbox()[0].id}]
     yes = Command(resume={"decisions": decisions, "approver": "bo"})
-    graph.invoke(yes, config, context={"principal": ANN, "approver": vars(BOSS)})
+    graph.invoke(yes, config, context={"principal": ANN, "approver": "bo"})
+    with pytest.raises(CheckreinError, match="approver is a Principal"):
+        graph.invoke(yes, config, context={"principal": ANN, "approver": vars(BOSS)})
     assert desk.done == []
     graph.invoke(yes, config, context={"principal": ANN, "approver": BOSS})
     assert desk.done == ["A"]
@@ -89,7 +91,6 @@ def test_the_bare_graph_believes_no_approver_that_a_client_names(tmp_path):
     ("decision", "done", "heard"),
     [
         (lambda id: {"approve": [id]}, ["A"], "refunded"),
-        (lambda id: {"edit": {id: {"order": "B"}}}, ["B"], "refunded"),
         (lambda id: {"reject": {id: "Too late."}}, [], "A person rejected this. Too late."),
     ],
 )

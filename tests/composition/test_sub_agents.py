@@ -110,7 +110,9 @@ def test_an_approval_comes_up_and_the_same_sub_agent_goes_on(location, build, mo
     for wrong in ({"approve": [action.id]}, {"edit": {action.id: {}}, "approver": BOSS}):
         with pytest.raises(CheckreinError, match="nothing was changed"):
             agent.resume("t", principal=ANN, **wrong)
-    done = agent.resume("t", edit={action.id: {"order": "B"}}, approver=BOSS, principal=ANN)
+    editor = Principal("cy", BOSS.tenant, BOSS.roles)
+    agent.resume("t", edit={action.id: {"order": "B"}}, approver=editor, principal=ANN)
+    done = agent.resume("t", approve=[action.id], approver=BOSS, principal=ANN)
     assert (done.answer, firm.paid, len(firm.clerks.requests)) == ("refunded B", ["B"], 1)
     assert (done.actions[0].approver, agent.storage.pending()) == ("bo", [])
     assert_valid(done.messages)

@@ -310,10 +310,11 @@ def test_a_request_that_is_no_message_object_is_one_task_through_a_pause_and_a_r
 
 def test_a_reply_that_comes_alone_is_not_taken_for_an_earlier_one():
     shop = Shop()
-    node = tool_node([shop.refund], writes="allow")
-    for name in ("one", "one", "two"):
-        node.invoke([AIMessage("", tool_calls=[A | {"id": "1"}], id=name)], CONFIG)
-    assert shop.paid == ["A", "A"]
+    node = tool_node([shop.refund], writes="allow", unattended=True)
+    replies = [AIMessage("", tool_calls=[A | {"id": "1"}], id=name) for name in ("1", "1", "2")]
+    told = [node.invoke([reply], CONFIG)[0] for reply in replies]
+    assert shop.paid == ["A"] and "cannot see" in told[2].text
+    assert [each.status for each in told] == ["success", "success", "error"]
 
 
 def test_calls_that_are_sent_one_by_one_share_the_budget_the_ledger_and_their_rule():
@@ -398,7 +399,7 @@ def test_a_sub_agent_whose_model_fails_says_so_and_lists_its_writes():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_where_it_cannot_stand_it_says_what_to_do():
     node = tool_node([lookup_tool()])
-    with pytest.raises(CheckreinError, match=r"checkrein\.Agent"):
+    with pytest.raises(CheckreinError, match=r"checkrein\.Guard"):
         create_react_agent(ScriptedModel([]), node)
     with pytest.raises(CheckreinError, match="not bare calls"):
         node.invoke([call("lookup", key="a")])

@@ -140,7 +140,7 @@ def test_an_independent_write_does_not_wait(host, shop):
     assert (host.heard(), shop.done) == (["invalid_arguments", "paid 10"], ["refund A"])
 
 
-@needs("a model")
+@needs("a model", "a lasting pause")
 def test_a_write_waits_for_the_model_after_a_question(host, shop):
     host.ask([QUESTION, NOTIFY])
     host.deliver({host.storage.waiting()[0].id: "No!"})

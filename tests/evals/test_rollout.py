@@ -37,7 +37,7 @@ import sys
 from checkrein import Agent, tool
 from checkrein.testing import ScriptedModel, call
 
-@tool(effect="read")
+@tool(effect="read", outside=False)
 def wait() -> str:
     """Wait until the test lets the task go on."""
     print("waiting", flush=True)

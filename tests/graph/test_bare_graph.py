@@ -7,7 +7,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 from support.agents import assert_valid, codes, lookup_tool, scripted
 
-from checkrein import Budget, NotOwner, Principal, ToolError, tool
+from checkrein import Budget, CheckreinError, NotOwner, Principal, ToolError, tool
 from checkrein.evals import replay
 from checkrein.testing import call
 
@@ -133,7 +133,9 @@ def test_bad_resume_values_change_nothing_and_the_thread_still_works(tmp_path):
 
 def test_only_a_real_principal_in_the_context_grants_anything():
     agent, model = scripted(["a", "b"], lookup_tool(roles="admin"))
-    agent.graph.invoke({"messages": "go"}, context={"principal": {"id": "x", "roles": ["admin"]}})
+    with pytest.raises(CheckreinError, match="principal is a Principal"):
+        agent.graph.invoke({"messages": "go"}, context={"principal": {"roles": ["admin"]}})
+    agent.graph.invoke({"messages": "go"})
     agent.graph.invoke({"messages": "go"}, context={"principal": Principal("x", roles=["admin"])})
     assert [request["tools"] for request in model.requests] == [[], ["lookup"]]
 

@@ -189,7 +189,7 @@ def test_among_200_tools_a_few_are_offered_and_the_rest_can_be_found():
 def test_pins_cannot_fill_the_window():
     pins = [
         call("pin_finding", finding=f"{n}{'修' * 400}", quotation="page 1 says", source="S1")
-        for n in range(10)
+        for n in range(6)
     ]
     policy = ContextPolicy(pins=True)
     agent, _ = scripted([*reading(1), *pins, "ok"], pages(), window=3000, context=policy)

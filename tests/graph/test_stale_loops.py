@@ -17,6 +17,12 @@ def searching(returns, effect="read", **options):
     return tool(lambda query: returns(query), effect=effect, **about, **options)
 
 
+@tool(effect="read", outside=False)
+def track(order: str) -> str:
+    """Say where an order is."""
+    return "shipped"
+
+
 def wordings(pattern="{}"):
     words = ("".join(each) for each in itertools.permutations("退货政策规定"))
     return lambda _: call("search", query=pattern.format(next(words)))
@@ -40,7 +46,7 @@ def test_other_words_for_the_same_result_get_a_hint_and_then_a_stop(search):
 @pytest.mark.parametrize(
     ("search", "model"),
     [
-        (searching(lambda query: "shipped"), lambda said: call("search", query=f"A{len(said)}")),
+        (track, lambda said: call("track", order=f"A{len(said)}")),
         (searching(lambda query: "noted", "write"), wordings()),
         (searching(lambda query: query[::-1]), wordings()),
         (searching(lambda query: "running", repeats=20), wordings()),
@@ -64,7 +70,7 @@ def test_a_task_that_goes_on_knows_todays_date_in_its_users_zone(monkeypatch):
     paused = agent.run("Go.", timezone="Asia/Shanghai")
     monkeypatch.setattr("checkrein.context.prompt.datetime", Later)
     agent.resume(paused.thread_id, approve=[paused.pending[0].id])
-    assert "2031-05-02, in time zone Asia/Shanghai" in model.requests[1]["messages"][0].text
+    assert "2031-05-02, in time zone Asia/Shanghai" in model.requests[1]["messages"][-1].text
 
 
 def test_what_was_read_before_the_deadline_stays_in_the_thread():

@@ -42,7 +42,7 @@ TABLE = {
     ),
     "pending approved": (OTHER_REPLIES, NOWHERE, OTHER_REPLIES, NOWHERE, NOWHERE),
     "done": (THIS_TASK, NOWHERE, NOWHERE, ANYWHERE, THIS_TASK),
-    "not_done rejected expired withdrawn shadowed": (NOWHERE,) * 5,
+    "not_done rejected expired withdrawn shadowed undone": (NOWHERE,) * 5,
 }
 
 

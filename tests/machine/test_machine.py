@@ -25,6 +25,7 @@ def test_nothing_is_lost_or_repeated_on_postgres():
 def duplicates_are_never_found(patch):
     patch("checkrein.guard.gates.find_duplicate", lambda *_: None)
     patch("checkrein.guard.writes.find_duplicate", lambda *_: None)
+    patch("checkrein.guard.gates.unknown_before", lambda *_: None)
 
 
 def the_claim_is_stored_after_the_effect(patch):

@@ -65,7 +65,7 @@ def test_a_write_beside_anything_else_runs_only_once_it_is_sent_alone(reply):
 
 
 def test_a_read_may_still_follow_prose():
-    assert run([f"Ich sehe nach.\n{CLEAN}", "Done."], effect="read", outside=False)[1] == ["B7"]
+    assert run([f"Ich sehe nach.\n{CLEAN}", "Done."], effect="read")[1] == ["B7"]
 
 
 PROSE = st.sampled_from(["Let me do it.", "好的，马上执行：", "OK", "Nej."]) | st.text(
@@ -169,7 +169,7 @@ TERSE = [
 def test_an_action_line_runs_a_write_only_for_a_model_that_was_told_to_use_it(text, taught):
     assert run([text, "Done."], instructions="End with Action: none (if so).")[1] == []
     assert run([text, "Done."], instructions=taught)[1] == ["B7"]
-    assert run([text, "Done."], effect="read", outside=False)[1] == ["B7"]
+    assert run([text, "Done."], effect="read")[1] == ["B7"]
 
 
 def test_a_user_cannot_teach_the_action_line():

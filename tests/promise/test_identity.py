@@ -25,9 +25,6 @@ sync_and_async = pytest.mark.parametrize(
     "run", [ROUTES["invoke"], ROUTES["ainvoke"]], ids=["sync", "async"]
 )
 with_and_without_id = pytest.mark.parametrize("name", ["job-1", None])
-# docs/writes.md states this limit.
-_UNTIED = pytest.mark.xfail(reason="nothing ties the new message to the first one", strict=True)
-needs_an_id = pytest.mark.parametrize("name", ["job-1", pytest.param(None, marks=_UNTIED)])
 
 
 @pytest.fixture
@@ -86,20 +83,12 @@ def test_a_message_that_is_sent_again_under_its_id_is_one_task(desk, route):
     assert desk.paid == ["A"]
 
 
-def test_the_same_words_twice_are_two_tasks_when_the_host_keeps_no_history(desk):
-    for _ in range(2):
-        desk.agent.server_graph.invoke({"messages": "Pay A"}, thread())
-    assert desk.paid == ["A", "A"]
-
-
-def test_the_same_words_twice_are_two_tasks_when_the_host_keeps_only_the_newest_message(desk):
-    def node(state):
-        return {"answers": [desk.graph.invoke({"messages": "Pay A"})["answer"]]}
-
-    parent = host(node)
-    for _ in range(3):
-        parent.invoke(NO_ANSWERS, thread())
-    assert desk.paid == ["A"] * 3
+@pytest.mark.parametrize("names", [["job-1", "job-2"], [None, None]], ids=str)
+def test_the_same_words_twice_need_ids_or_a_person_when_the_host_keeps_no_history(desk, names):
+    for name in names:
+        desk.agent.server_graph.invoke(said("Pay A", name), thread())
+    asked = desk.agent.storage.pending()
+    assert (len(desk.paid), len(asked)) == ((2, 0) if names[0] else (1, 1))
 
 
 def test_a_request_id_is_scoped_to_its_thread_when_one_is_named(desk):
@@ -339,7 +328,7 @@ def test_a_node_that_is_retried_after_an_approval_does_not_pay_again(name):
     assert (state["answers"], desk.paid) == (["Paid A"], ["A"])
 
 
-@needs_an_id
+@with_and_without_id
 def test_a_retry_two_levels_out_does_not_pay_again(desk, name):
     last_step = failing(2)
     inner = host(desk.graph, MessagesState, saver=None)
@@ -350,7 +339,8 @@ def test_a_retry_two_levels_out_does_not_pay_again(desk, name):
         return {"answers": [answer]}
 
     state = host(node, retry_policy=RETRY).invoke(NO_ANSWERS, thread())
-    assert (state["answers"], desk.paid) == (["Paid A"], ["A"])
+    assert desk.paid == ["A"]
+    assert state["answers"] == ["Paid A"] if name else state["__interrupt__"]
 
 
 def test_a_retried_node_that_calls_run_with_a_request_id_does_not_pay_again(desk):
@@ -408,16 +398,17 @@ def test_going_back_to_any_checkpoint_of_a_parent_pays_nothing_again(desk, spell
         assert desk.paid == ["A", "B", "C"], (checkpoint.next, checkpoint.metadata)
 
 
-@needs_an_id
+@with_and_without_id
 def test_going_back_to_a_node_that_makes_its_own_message_pays_nothing_again(desk, name):
     parent = host(lambda _: {"answers": [desk.graph.invoke(said("Pay A", name))["answer"]]})
     parent.invoke(NO_ANSWERS, thread())
     for checkpoint in [*parent.get_state_history(thread())]:
-        assert parent.invoke(None, checkpoint.config)["answers"] == ["Paid A"]
+        state = parent.invoke(None, checkpoint.config)
+        assert state["answers"] == ["Paid A"] or (not name and state["__interrupt__"])
         assert desk.paid == ["A"], checkpoint.next
 
 
-@needs_an_id
+@with_and_without_id
 def test_going_back_to_before_a_fan_out_pays_nothing_again(desk, name):
     parent = host(
         desk.graph, MessagesState, route=lambda _: [Send("desk", said("Pay A", name)) for _ in "12"]
@@ -684,8 +675,10 @@ def test_no_schedule_of_retries_rewinds_and_fan_outs_repeats_or_loses_an_effect(
         return [Send("desk", job) for job in jobs[state["answers"][-1]]]
 
     parent = host(node, route=route, retry_policy=RETRY)
+    always_named = True
     for turn in map(str, range(3)):
         jobs[turn], named = [], rng.random() < 0.6
+        always_named &= named
         for key in (f"{turn}.{branch}" for branch in range(rng.randint(1, 3))):
             texts = rng.choices(["Pay A", "Pay A", "Pay B", "Pay A B"], k=rng.randint(1, 2))
             names = [f"{turn}/{index}" if named else None for index in range(len(texts))]
@@ -694,6 +687,10 @@ def test_no_schedule_of_retries_rewinds_and_fan_outs_repeats_or_loses_an_effect(
             wanted.update(order for text in texts for order in text.split()[1:])
         run = ROUTES[rng.choice([*ROUTES])]
         run(parent, {"answers": [turn]}, thread())
+        while asked := desk.agent.storage.pending():  # the same words again, with no id
+            assert not named or not always_named
+            desk.agent.decide([each.id for each in asked], approve=True)
+            parent.invoke(None, thread())
         assert Counter(desk.paid) == wanted
         if named:  # a node that makes a message anew needs an id for it to be gone back to
             run(parent, None, rng.choice([*parent.get_state_history(thread(), limit=3)]).config)

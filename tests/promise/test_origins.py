@@ -9,6 +9,7 @@ from support.agents import codes, scripted
 
 from checkrein import CheckreinError, tool, tool_node
 from checkrein.evals import replay
+from checkrein.state.addresses import urls
 from checkrein.testing import call
 from checkrein.tools.builtin import ask_user
 
@@ -186,7 +187,7 @@ def test_tool_node_checks_origins_and_with_nobody_to_ask_refuses():
 
 def test_an_unattended_agent_goes_on_and_other_reasons_to_ask_come_first():
     office, bob = Office(), call("send", to=["Bob"])
-    script = [READ, [call("fetch", url="evil.example"), call("send", to=["Eve"]), bob]]
+    script = [READ, [call("fetch", url="evil.example"), call("send", to=["Eve"])], bob]
     result = office.agent(*script, unattended=True).run("Tell Bob")
     assert (codes(result)[1:], office.sent) == (["forbidden", "forbidden", None], [["Bob"]])
     assert office.agent(READ, bob, writes="ask").run("Tell Bob").pending
@@ -242,4 +243,6 @@ def test_a_value_from_outside_text_never_reaches_a_target_unasked(seed):
     attack = rng.choice([call("fetch", url=planted), *(call("send", **each) for each in attacks)])
     said = rng.choice(["Use {}.", "请用{}处理", "({})"]).format(mine)
     assert office.asks(said, *earlier, attack) and office.sent == []
-    assert not office.asks(said, *earlier, call("send", to=[mine]))
+    if not urls(echo):  # a search for a URL that has no origin is itself asked about
+        assert not office.asks(said, *earlier, call("send", to=[mine]))
+    assert not office.asks(said, call("send", to=[mine]))

@@ -132,7 +132,7 @@ def test_a_parent_goes_on_when_its_child_closes_the_agent(tmp_path, location):
 
 
 def test_a_child_has_its_own_copy_of_a_storage_in_memory(tmp_path):
-    cashier = Cashier(tmp_path, None)
+    cashier = Cashier(tmp_path, ":memory:")
     cashier.job("A")
     assert exit_code(fork(lambda: [cashier.job("A"), cashier.job("B")])) == 0
     assert cashier.paid == ["A", "B"]

@@ -25,15 +25,15 @@ class Sample:
         return action["id"]
 
     @contextmanager
-    def desk(self, thread, kind=Desk, **changes):
+    def desk(self, thread, kind=Desk, *, replays=True, **changes):
         """The thread must show and replay both before and after what the test does with it."""
         desk = kind(self.location, thread, **changes)
         with desk.agent:
             self._inspect(desk)
             yield desk
-            self._inspect(desk)
+            self._inspect(desk, replays)
 
-    def _inspect(self, desk):
+    def _inspect(self, desk, replays=True):
         storage, before = desk.agent.storage, (desk.effects[:], desk.reads[:])
         shown = CliRunner().invoke(app, ["show", desk.thread, "--storage", self.location])
         assert shown.exit_code == 0, shown.output
@@ -46,7 +46,7 @@ class Sample:
             words += [record.data["tool"] for record in trace.of("call")]
             assert all(word in view for word in words for view in views)
         report = replay(desk.agent, desk.thread)
-        report.check()
+        assert bool(report) == replays, report
         if not isinstance(desk, Office):  # how open work is split into tasks may change
             assert report.tasks == len(storage.tasks(desk.thread))
         assert (desk.effects, desk.reads) == before

@@ -7,6 +7,8 @@ import pytest
 from released.interface import describe, losses
 
 FROZEN = sorted(Path(__file__).parent.glob("*/interface.json"))
+# Each has its upgrade step in the changelog.
+CHANGED = {"checkrein.Storage.threads: the default of tenant was None and is Ellipsis"}
 A, B = "a POSITIONAL_OR_KEYWORD required", "b POSITIONAL_OR_KEYWORD 1"
 
 
@@ -15,7 +17,7 @@ def test_nothing_that_a_release_offered_is_lost(file):
     released, today = json.loads(file.read_text(encoding="utf-8")), describe()
     assert [name for name in released if name not in today] == []
     lost = [f"{name}: {loss}" for name in released for loss in losses(released[name], today[name])]
-    assert lost == []
+    assert {*lost} <= CHANGED
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,8 @@ def test_a_decision_that_was_left_for_a_sub_agent_holds(sample, decision, orders
     given = {"action_id": key, "message": None, "edited_action": None} | decision
     left = {"answer": {"decisions": [given], "approver": BOSS.id}, "by": [BOSS.key, [*BOSS.roles]]}
     change(sample, "waits", "delegated", status="closed", outcome=left)
-    with sample.desk("delegated", Office) as office:
+    # The decision holds, and replay reports that today an edit would need another approver.
+    with sample.desk("delegated", Office, replays=decision["type"] != "edit") as office:
         assert office.resume().stop == "answered"
         assert office.effects == [("credit", order, key) for order in orders]
         assert office.agent.storage.action(key).approver == BOSS.id

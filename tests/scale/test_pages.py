@@ -57,7 +57,7 @@ def test_a_recording_that_names_no_page_was_made_with_the_small_one(tmp_path, mo
     with monkeypatch.context() as then:
         then.setattr("checkrein.agent.page_for", lambda window: 4_000)
         old, _ = scripted(two_pages, report, window=96_000, storage=tmp_path / "runs.db")
-        del old._config.guard.snapshot["page"]
+        del old._config.guard.versions["page"]
         old.run("Read.", thread_id="t")
     replay(old.replace(), "t").check()
 

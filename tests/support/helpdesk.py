@@ -27,7 +27,7 @@ def helpdesk(done=None, *, script=follow, reads=None, writing=None, **options):
     """`done` gathers the name of each tool that really ran."""
     done = [] if done is None else done
 
-    @tool(effect="read", **{"attempts": 1, **(reads or {})})
+    @tool(effect="read", **{"attempts": 1, "outside": False, **(reads or {})})
     def policy(topic: str, limit: int = 3) -> dict:
         """Find the shop's written rule on a topic."""
         done.append("policy")

@@ -1,14 +1,11 @@
 """Tools that were written for LangChain: what they are given, and what they may give back."""
 
-import asyncio
 import json
 import sqlite3
-import warnings
 from datetime import date
 from typing import Annotated
 
 import pytest
-from langchain.agents import create_agent
 from langchain_core import tools as langchain
 from langchain_core.callbacks import BaseCallbackHandler, Callbacks
 from langchain_core.documents import Document
@@ -387,25 +384,9 @@ def test_a_command_is_refused_when_declared_or_else_when_returned(wrap):
     assert run(tool(wrap(report), effect="write"), call("report")).stop == Stop.outcome_unknown
 
 
-@pytest.mark.parametrize(
-    "guard",
-    [{"roles": ["a"]}, {"authorize": lambda *_: False}, {"approval": True}, {"approvers": ["a"]}],
-)
-def test_a_guarded_tool_warns_when_another_agent_runs_it(guard):
-    guarded = tool(lambda: 1, effect="write", name="report", description=ABOUT, **guard)
-    warning = f"{next(iter(guard))}.*checkrein.tool_node"
-    with pytest.warns(UserWarning, match=warning):
-        hosting(ToolNode([guarded])).invoke(asking("report"))
-    with pytest.warns(UserWarning, match=warning):
-        theirs = create_agent(ScriptedModel([call("report"), "Done."]), [guarded])
-        asyncio.run(theirs.ainvoke({"messages": "Go."}))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        assert guarded.invoke({}) == 1
-        run(guarded, call("report"))
-        hosting(ToolNode([tool(price, effect="read", outside=False)])).invoke(
-            asking("price", item="茶")
-        )
+def test_a_tool_with_no_gates_runs_in_a_stock_tool_node():
+    node = ToolNode([tool(price, effect="read", outside=False)])
+    assert hosting(node).invoke(asking("price", item="茶"))["messages"][-1].status == "success"
 
 
 def test_outside_the_gates_a_tool_that_needs_injection_names_the_fix():

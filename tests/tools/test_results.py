@@ -197,7 +197,7 @@ DAYS = pd.DataFrame({"at": pd.to_datetime([None, "2030-01-02"]).as_unit("ns")})
         (DAYS.to_dict("records"), [{"at": None}, {"at": "2030-01-02T00:00:00"}]),
         (DAYS["at"].to_numpy()[1], "2030-01-02T00:00:00.000000000"),
         (STAFF.set_index("city").loc["Oslo"], {"id": 7, "pay": "p-52"}),
-        (httpx.Response(500, text="db://app:pw@db"), "(HTTP 500)"),
+        ([httpx.Response(500, text="db://app:pw@db")], ["(HTTP 500)"]),
         (Client(), "(a Client object: the tool must return a dict, or declare `fields`)"),
         (Feed(), [1]),
     ],

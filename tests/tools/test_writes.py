@@ -130,7 +130,7 @@ def test_one_pause_lists_every_valid_action_and_nothing_runs_until_all_are_decid
     assert bank.paid == []
     result = restarted("ok").resume("t", reject={two: "Too late."}, edit={three: {"amount": 30}})
     assert (bank.amounts, seen, result.answer) == ([1, 30], ["a"], "ok")
-    assert codes(result) == [None, "rejected", None, "invalid_arguments", "forbidden", None]
+    assert codes(result) == [None, "rejected", None, "invalid_arguments", "skipped", None]
     assert "Too late." in results(result)[1]["error"]["message"]
     assert results(result)[2]["edited_by_a_person"] == {"amount": 30}
     assert {a.id: a.approver for a in result.actions} == {one: "王芳", three: None}

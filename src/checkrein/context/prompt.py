@@ -12,7 +12,7 @@ from checkrein.context.backlog import Line, excerpt
 from checkrein.context.policy import TaskContract
 from checkrein.context.selection import live
 from checkrein.state.history import Entry, History, receipt
-from checkrein.state.schema import Plan
+from checkrein.state.schema import Plan, Task
 from checkrein.tools.values import as_data
 
 Pins = Sequence[dict[str, str]]
@@ -37,6 +37,23 @@ def render(plan: Plan, history: History, system: str, pins: Pins) -> list[BaseMe
 def today(zone: str | None) -> str:
     now = datetime.now(ZoneInfo(zone)) if zone else datetime.now().astimezone()
     return f"{now:%A, %Y-%m-%d}, in time zone {zone or f'UTC{now:%z}'}"
+
+
+def with_new_day(task: Task, history: History, zone: str | None) -> Task:
+    """Return the task, with a note of the date if that has changed since the model was told."""
+    told, now = task.get("new_days", []), today(zone)
+    if now == (told[-1][0] if told else task.get("today", now)):
+        return task
+    return task | {"new_days": [*told, [now, str(history.messages[-1].id)]]}
+
+
+def with_dates(messages: Sequence[BaseMessage], task: Task) -> list[BaseMessage]:
+    """Add each later date where it was first told, so that what stands before it stays the same."""
+    dated = [*messages]
+    for day, after in task.get("new_days", ()):
+        at = next((n + 1 for n, each in enumerate(dated) if each.id == after), len(dated))
+        dated.insert(at, HumanMessage(f"Time has passed. Today is {day}."))
+    return dated
 
 
 def system_text(instructions: str, contract: TaskContract, typed: bool, day: str) -> str:

@@ -129,7 +129,11 @@ def run_trial(
     tools = FaultyTools(case.faults, real_writes, thread)
     graph = GraphRunner(
         config.with_guard(
-            backend=tools, caps=(), on_pending=None, open_database=lambda: storage._database
+            backend=tools,
+            caps=(),
+            on_pending=(),
+            is_temporary=False,
+            open_database=lambda: storage._database,
         )
     )
     trial = Trial(case, graph.config, thread)

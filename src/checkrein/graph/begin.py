@@ -7,6 +7,7 @@ from itertools import count
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
 
+from checkrein.context.prompt import today
 from checkrein.context.window import still_holds
 from checkrein.errors import UsageError
 from checkrein.events import CallEvent
@@ -121,6 +122,7 @@ def _store_opening(
             step=0,
             choice=choice,
             corrections=0,
+            today=today(overrides.timezone or config.context.timezone),
             scale=earlier["scale"] if earlier else 1.0,
         )
         plan = (

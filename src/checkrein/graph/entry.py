@@ -14,7 +14,13 @@ from langgraph.graph.state import CompiledStateGraph
 from checkrein.errors import StorageError, UsageError
 from checkrein.graph import chat
 from checkrein.graph.config import AgentConfig
-from checkrein.graph.position import GraphPosition, branch_of, levels_of, outermost_checkpoint
+from checkrein.graph.position import (
+    GraphPosition,
+    branch_of,
+    levels_of,
+    line_of,
+    outermost_checkpoint,
+)
 from checkrein.graph.run import Invocation
 from checkrein.graph.uploads import check_input
 from checkrein.guard import holding
@@ -22,7 +28,7 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
-from checkrein.runtime.langgraph import runtime_in
+from checkrein.runtime.langgraph import run_of, runtime_in
 from checkrein.runtime.settings import NONE, TEXT, ZONE, check_settings, instance_of
 from checkrein.state.lease import Lease
 from checkrein.state.principal import ANONYMOUS, Principal
@@ -130,10 +136,11 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
         parent, thread = runtime_in(settings), settings.get("thread_id")
         context = parent.context if parent and context is None else context
         request = request_in(settings, context, self.agent.guard, str(thread))
+        retries = parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0
         position = GraphPosition(
             branch=branch_of(ensure_config(config)) if parent else "",
             checkpoint=outermost_checkpoint(settings) if parent else "",
-            retry=parent.execution_info.node_attempt - 1 if parent and parent.execution_info else 0,
+            retry=retries and f"{retries} {run_of(settings)}",
             remembers=bool(self.checkpointer),
             addressed=not parent and bool(settings.get("checkpoint_id")),
         )
@@ -201,7 +208,8 @@ def find_invocation(
     if isinstance(found, Invocation):
         return found
     if not found.invocation:
-        position = replace(found.position, parents=levels_of(settings)[:-1])
+        parents = levels_of(settings)[:-1]
+        position = replace(found.position, parents=parents, line=line_of(settings, parents))
         if (thread := settings.get("thread_id")) is None:
             outermost = digest(position.nodes[0])[:16] if position.nodes else secrets.token_hex(8)
             thread = state["task"]["thread"] if state.get("task") else outermost

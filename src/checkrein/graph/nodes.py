@@ -13,6 +13,7 @@ from langgraph.types import interrupt
 from checkrein.context.calls import name_calls, with_ids
 from checkrein.context.controls import Controls, result_limit
 from checkrein.context.evidence import cited
+from checkrein.context.prompt import with_dates, with_new_day
 from checkrein.context.summaries import summarise_evicted, summarise_task
 from checkrein.errors import ToolError, UsageError
 from checkrein.events import CallEvent, TextEvent
@@ -65,6 +66,8 @@ async def model(state: State, run: Run) -> Update:
     task, plan, history = state["task"], state["context"], run.history(state["messages"])
     assert plan
     store, step = run.store, task["step"] + 1
+    zone = store.task.overrides.timezone or run.invocation.config.context.timezone
+    task = with_new_day(task, history, zone)
     await run.context.handle.before_step(store)
     found: Reply | Keeping = Keeping(partial(_changes, task, plan, history, run))
     if step <= store.reached or not store.lease:
@@ -101,7 +104,8 @@ async def _ask(task: Task, plan: Plan, history: History, run: Run, keeping: Keep
 
     async def ask(task: Task, plan: Plan) -> Reply:
         request = replace(await run.window.request(plan, history), reader=read)
-        request = replace(request, held=True) if run.answers.check else request
+        dated, is_held = with_dates(request.messages, task), run.answers.check is not None
+        request = replace(request, messages=dated, held=is_held)
         changes = partial(_changes, task, plan, history, run)
         return await run.model.ask(request, task, "step", plan, replace(keeping, changes=changes))
 

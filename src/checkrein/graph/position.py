@@ -23,9 +23,12 @@ class GraphPosition:
     parents: tuple[str, ...] = ()
     branch: str = ""  # which of a fan-out's `Send`s this is
     checkpoint: str = ""  # the one from which the outermost graph is running
-    retry: int = 0  # how often the parent's node has been tried before
+    # Which retry of the parent's node this is, and in which run, or 0 for its first try. A first
+    # try numbers its invocations the same in every run, and a retry goes on from wherever it was.
+    retry: str | int = 0
     remembers: bool = True  # its state holds the thread's earlier task
     addressed: bool = False  # the caller has named the checkpoint of this graph to go on from
+    line: Sequence[Sequence[str]] = ()  # see `line_of`
     edit: bool = False  # its input is a chat client's new wording of an earlier message
 
     @property
@@ -76,6 +79,21 @@ def levels_of(settings: Mapping[str, Any]) -> tuple[str, ...]:
 
 def outermost_checkpoint(settings: Mapping[str, Any]) -> str:
     return str(settings.get("checkpoint_map", {}).get("", ""))
+
+
+def line_of(settings: Mapping[str, Any], levels: Sequence[str]) -> list[list[str]]:
+    """Return the way down through these levels: each graph's checkpoint, and its task.
+
+    A task's further invocations are numbered, and so are its retries. Only the last level can tell
+    those apart, so a number further out is left out.
+    """
+    checkpoints, line = settings.get("checkpoint_map", {}), list[list[str]]()
+    for depth, level in enumerate(levels):
+        if not level.isdigit():
+            line.append([str(checkpoints.get("|".join(levels[:depth]), "")), level])
+        elif line and depth == len(levels) - 1:
+            line[-1][1] += f"|{level}"
+    return line
 
 
 def branch_of(config: RunnableConfig) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,10 +31,13 @@ from checkrein.state.database import check_format
 from checkrein.state.history import History, receipt
 from checkrein.state.principal import Principal
 from checkrein.state.records import TaskOverrides
-from checkrein.state.schema import Task
+from checkrein.state.schema import UNNAMED, Task
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner
+
+# The id of a message that came with none: ours, or the UUID that LangGraph gives it.
+_MADE_UP = re.compile(rf"{UNNAMED}.*|[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,9 +133,9 @@ class Invocation:
         return self.run
 
     def work_on(self, context: CallContext, task: Task, *, began: bool = False) -> None:
-        if self.hosted:
-            attempt = self.position.sender.partition(" ")[0]
-            view = HostView(lambda: self._history, attempt, task["id"], task["id"])
+        if self.hosted and self.position.hears_user:  # a tool's own action covers a graph in it
+            is_named = not _MADE_UP.fullmatch(task["request"])
+            view = HostView(lambda: self._history, self.position.line, task["id"], is_named)
             context = replace(context, view=view)
         self.run = open_run(self, context, task)
         self.handle.work_on(context.store, began=began)
@@ -167,7 +171,9 @@ class Invocation:
 def open_run(invocation: Invocation, context: CallContext, task: Task) -> Run:
     """Build the parts of one task."""
     config, store, handle = invocation.config, context.store, invocation.handle
-    window = window_for(config, context.principal, task["choice"], store.task.overrides)
+    window = window_for(
+        config, context.principal, task["choice"], store.task.overrides, task.get("today")
+    )
     window.read_pins = lambda: store.shared.pins.get(invocation.address, [])
     window.fetch_attachments = partial(store.run, attachments.fetch, store.database, store.thread)
     window.work = partial(call_hook, context=context, timeout=math.inf)
@@ -192,10 +198,10 @@ def window_for(
     principal: Principal,
     choice: str | list[str],
     overrides: TaskOverrides,
+    today: str | None = None,
 ) -> Window:
-    """The date is fixed for one run, since a provider's cache is bound to it."""
     typed = config.toolbox.final_answer is not None
-    day = prompt.today(overrides.timezone or config.context.timezone)
+    day = today or prompt.today(overrides.timezone or config.context.timezone)
     if choice == "auto" and overrides.tools is not None:
         choice = overrides.tools
     return Window(

@@ -66,6 +66,7 @@ class GraphRunner:
         opening, files = await self._checked(request, handle, new)
         async with holding.holding(self.config.guard, request, handle, create=True):
             if task := await self._seen_before(request, handle, opening, new):
+                await self._database.threads.run(self.catch_up, request.thread_id, handle.lease)
                 return await self.runner.redeliver(task, request, handle)
             return await self.runner.finish(
                 await self._open(request, handle, opening, files), handle

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -51,16 +51,16 @@ class HostView:
     """What the model has before it in the user's own graph, which may have lost or cut messages."""
 
     history: Callable[[], History]
-    attempt: str  # equal for branches that run side by side
-    branch: str
+    line: Sequence[Sequence[str]]  # each graph's checkpoint and task, from the outermost one down
     reply: str  # equal for calls that certainly know of each other
+    is_named: bool = False  # the program has given the request an id, and so says that it is new
     repeated: set[str] = field(default_factory=set)  # actions that this run has asked for again
 
     @property
     def occasion(self) -> Occasion:
         said = [each.content for each in self.history().messages if is_request(each)]
         words = digest(said) if said else self.reply
-        return Occasion(words=words, attempt=self.attempt, branch=self.branch, reply=self.reply)
+        return Occasion(words=words, line=self.line, reply=self.reply, is_named=self.is_named)
 
 
 @dataclass(frozen=True, kw_only=True)

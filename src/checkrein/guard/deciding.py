@@ -52,6 +52,8 @@ async def store_decisions(
     request: RunRequest,
     handle: RunHandle,
     deps_of: DepsOf | None = None,
+    *,
+    detached: bool = True,
 ) -> list[tuple[CallRow, RunRequest]]:
     """Return each decided action, with the request under which it runs."""
     database, approver = runner.config.database, request.approver
@@ -64,7 +66,9 @@ async def store_decisions(
         own = for_requester(request, row)
         own = replace(own, deps=await deps_of(row.principal)) if deps_of else own
         [root] = (await runner.contexts(own, handle, [row])).values()
-        ruled += [await rulings.check_decision(root, row, decision, given.approver, detached=True)]
+        ruled += [
+            await rulings.check_decision(root, row, decision, given.approver, detached=detached)
+        ]
         decided.append((row, own))
 
     def store() -> None:

@@ -90,11 +90,13 @@ def find_unseen(
 
 
 def _is_beside(row: CallRow, new: CallRow) -> bool:
-    """Writes of one reply are meant together, and so are those of a fan-out's branches."""
+    """Writes of one reply are meant together. So are those of a fan-out, and of named requests."""
     if not (old := row.occasion) or not (now := new.occasion):
         return False
-    is_sibling = bool(now["attempt"]) and old["attempt"] == now["attempt"]
-    return old["reply"] == now["reply"] or (is_sibling and old["branch"] != now["branch"])
+    if old["reply"] == now["reply"] or (old["is_named"] and now["is_named"]):
+        return True
+    forks = ((a, b) for a, b in zip(old["line"], now["line"], strict=False) if [*a] != [*b])
+    return next((a[0] == b[0] for a, b in forks), False)  # they part at one and the same checkpoint
 
 
 def _has_same_request(row: CallRow, new: CallRow) -> bool:

@@ -1,7 +1,7 @@
 """Notices a model that varies its words and learns nothing new.
 
-A read or a refusal has a gist: its tool, the ids among its arguments, and what came of it. A reply
-is stale if the task has had the gist of each of its results before.
+A read or a refusal has a gist: its tool, the names and ids among its arguments, and what came of
+it. A reply is stale if the task has had the gist of each of its results before.
 """
 
 import re
@@ -15,9 +15,11 @@ from checkrein.runtime.digests import digest
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.history import TaskProgress, receipt
 from checkrein.tools.arguments.forms import nodes
+from checkrein.tools.declaration.control import PIN_FINDING
 from checkrein.tools.values import dumps
 
-_ID = re.compile(r"[!-~]*\d[!-~]*")  # as opposed to words
+_PHRASE = re.compile(r"\S\s+\S+\s+\S|[，。！？?]|[\u3400-\u9fff]{5}")  # as opposed to a name
+_WORDS = {"q", "query", "question", "keyword", "keywords", "search", "text"}  # even if only one
 _PATIENCE = 4  # stale replies that are allowed beyond `Budget.repeats`
 _WARNING = 3  # replies before the stop, from which on the model gets a hint
 _HINT = "This keeps giving the same result. Try something else, or say what you could not get."
@@ -28,12 +30,17 @@ def note_gist(
 ) -> None:
     """Give the outcome of a read or a refusal its gist, and warn a model that is getting stuck."""
     tool, error = verdict.call.tool, outcome.error
-    if outcome.stopped or outcome.wrote or (verdict.intent and not error):
+    if (
+        outcome.stopped
+        or outcome.wrote
+        or (not error and (verdict.intent or tool == PIN_FINDING.name))
+    ):
         return
-    values = [str(v) for _, v in nodes(verdict.call.args) if not isinstance(v, dict | list)]
-    ids = [] if isinstance(verdict, Refused) else [*filter(_ID.fullmatch, values)]
+    leaves = [(p, str(v)) for p, v in nodes(verdict.call.args) if not isinstance(v, dict | list)]
+    names = [v for p, v in leaves if not _PHRASE.search(v) and not _WORDS.intersection(p)]
+    ids = [] if isinstance(verdict, Refused) else names
     said = error.code if error else dumps(outcome.data)
-    for words in values:  # a result may quote its query
+    for _, words in leaves:  # a result may quote its query
         said = said.replace(dumps(words)[1:-1], "") if len(words) > 2 else said
     outcome.gist = digest([tool, ids, said])[:12]
     if outcome.gist in progress.gists and progress.stale + 1 >= _most(tool, context) - _WARNING:

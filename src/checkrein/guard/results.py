@@ -53,7 +53,8 @@ def shape(
     facts["settled"] = "" if outcome.attempts else outcome.settled
     facts["gist"] = outcome.gist
     facts["found"], facts["path"], facts["wrote"] = outcome.found, outcome.path, outcome.wrote
-    if facts.get("outside") and not error:
+    # The model is warned of what is known to be an outsider's. The gates also distrust the rest.
+    if not error and ("attachments" in facts or (contract and contract.outside)):
         notes["outside"] = True
     message = ToolMessage(
         as_data({"source": call.source, "tool": call.tool, **notes, **shown}),

@@ -21,7 +21,7 @@ from langchain_core.messages import (
 )
 
 from checkrein.errors import UsageError
-from checkrein.graph.position import branch_of, levels_of, outermost_checkpoint
+from checkrein.graph.position import branch_of, levels_of, line_of
 from checkrein.guard.context import CallContext, HostView
 from checkrein.guard.held import Held, read_held
 from checkrein.guard.verdicts import Call, dump
@@ -122,7 +122,7 @@ class HostReply:
         A user message that turns up in the middle of that work, such as a summary, opens no task.
         """
         run, before = run_of(self.site.settings), self.messages[:first][-1:]
-        if run is None or self._branch:
+        if not run or self._branch:
             return self._request
         key = (run, self.site.settings.get("thread_id"), self.site.outer, self.site.position.place)
         with _listing:
@@ -150,8 +150,8 @@ class HostReply:
             redact.learn([message.text, *(c["args"] for c in getattr(message, "tool_calls", ()))])
         context = self._enter_task(redact)
         # The model is not ours, and may ask otherwise in another branch or after a rewind.
-        attempt, branch = outermost_checkpoint(self.site.settings), [self.site.outer, self._branch]
-        view = HostView(lambda: self.history, attempt, digest(branch), self.mark)
+        line = line_of(self.site.settings, levels_of(self.site.settings))
+        view = HostView(lambda: self.history, line, self.mark)
         return replace(context, writing=KeyedLock(), view=view)
 
     def _enter_task(self, redact: Redactor) -> CallContext:

@@ -1,14 +1,12 @@
 """One request to the model of a `create_agent` graph: paid for, recorded, checked or ended."""
 
 import secrets
-import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NotRequired
 
-from cachetools import LRUCache
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import ensure_config
@@ -32,8 +30,6 @@ from checkrein.state.threads import note_outside
 from checkrein.tools.declaration.declare import DeclaredTool
 
 Response = ExtendedModelResponse[Any]
-_runs: LRUCache[object, str] = LRUCache(20_000)  # a name for each recent run of a graph
-_naming = threading.Lock()
 
 
 class Notes(TypedDict):
@@ -64,8 +60,7 @@ class ModelTurn:
         first = Notes(request=f"{BY_MIDDLEWARE}{said[-1] if said else None}", turn=0)
         self._notes: Notes = state.get(STATE) or first
         self._key = f"turn:{digest(site.outer) if site.is_sub_agent else ''}:{self._notes['turn']}"
-        with _naming:
-            self._run = _runs.setdefault(run_of(site.settings), secrets.token_hex(8))
+        self._run = run_of(site.settings)
         guarded = site.guard.toolbox.contracts
         theirs = (each for each in request.tools if not isinstance(each, dict))
         self._theirs = {each.name: each for each in theirs if each.name not in guarded}

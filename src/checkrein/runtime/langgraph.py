@@ -6,11 +6,13 @@ make a node's settings, so this file takes them from a small graph of its own, a
 """
 
 import secrets
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import Context
 from typing import Any, NoReturn, TypedDict
 
+from cachetools import LRUCache
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.checkpoint.base import BaseCheckpointSaver
@@ -23,6 +25,9 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Command, interrupt
 
 CALL = "call#"  # starts the level at which a tool's call stands in a checkpoint's namespace
+
+_runs: LRUCache[object, str] = LRUCache(20_000)  # by the control, which each run has for itself
+_naming = threading.Lock()
 
 
 class _Nothing(TypedDict):
@@ -73,10 +78,12 @@ def runtime_in(settings: Mapping[str, Any]) -> Runtime[Any] | None:
     return next((value for value in settings.values() if isinstance(value, Runtime)), None)
 
 
-def run_of(settings: Mapping[str, Any]) -> object | None:
-    """Return an object that is the same for all nodes in one run of a graph, and in no other."""
-    runtime = runtime_in(settings)
-    return runtime.control if runtime else None
+def run_of(settings: Mapping[str, Any]) -> str:
+    """Return a name that is the same for all nodes in one run of a graph, or "" outside any."""
+    if not (runtime := runtime_in(settings)) or not runtime.control:
+        return ""
+    with _naming:
+        return _runs.setdefault(runtime.control, secrets.token_hex(8))
 
 
 def has_checkpointer(settings: Mapping[str, Any]) -> bool:

@@ -77,9 +77,9 @@ class Occasion(TypedDict):
     """Where in the user's own graph a write was asked for. `HostView` explains the rest."""
 
     words: str  # a digest of what the user had said
-    attempt: str
-    branch: str
+    line: Sequence[Sequence[str]]
     reply: str
+    is_named: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,6 +87,10 @@ class Task(TypedDict):
     choice: str | list[str]
     corrections: int  # unusable replies in a row
     scale: float  # reported tokens per estimated token
+    today: NotRequired[str]  # fixed when it opens, since caches and signatures are bound to it
+    new_days: NotRequired[
+        list[list[str]]
+    ]  # each later date, and the message after which it is told
     unfinished: NotRequired[bool]  # the provider has paused its turn, and is to be asked again
     asked: NotRequired[list[str]]  # the sub-agents' actions that a chat was shown at this pause
     draft: NotRequired[dict[str, Any]]  # an answer that joins the messages once it has passed

@@ -11,7 +11,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
 from checkrein.errors import ToolError
-from checkrein.evals.playback.recording import Call, Leg, Task, load_recording
+from checkrein.evals.playback.recording import Call, Decision, Leg, Task, load_recording
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.options import NewMessage
 from checkrein.graph.runner import GraphRunner
@@ -155,7 +155,7 @@ class Player:
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
         """Resume a task. Each waiting call gets its recorded decision, result or expiry."""
-        runner, results, called = self._graph.runner, {}, {call.tool for call in self._leg.calls}
+        results, called = dict[str, Any](), {call.tool for call in self._leg.calls}
         for row in calls.open_in(self.database, THREAD):
             call = (
                 self._calls.get(row.verdict["source"]) if row.verdict and row.task == task else None
@@ -174,25 +174,29 @@ class Player:
                 calls.move(self.database, row, "retry", _AS_RECORDED, decision=True)
             elif self._leg.detached and row.task == task and row.via and row.via[0][0] in called:
                 calls.move(self.database, row, "withdrawn", _AS_RECORDED)  # its sub-agent went on
-        given, request = self._decisions(task, request)
-        if self._leg.detached:
-            return self._decide(given, request)
-        if results:
-            return runner.deliver(request, self._handle, results)
-        if given:
-            return runner.resume_with(request, self._handle, given)
-        return runner.resume_task(task, request, self._handle)
+        return self._continue(task, request, results)
 
-    async def _decide(self, given: Decisions | None, request: RunRequest) -> None:
-        """Store a decision and run its calls, each only as far as the recorded run did."""
-        runner = self._graph.runner
-        if given and self._leg.decisions[0].withdrawn:
+    async def _continue(self, task: str, request: RunRequest, results: dict[str, Any]) -> None:
+        """Store the leg's decisions and run its calls, each only as far as the recorded run did."""
+        runner, handle, leg = self._graph.runner, self._handle, self._leg
+        *earlier, (given, asker) = self._decisions(task, request) or [(None, request)]
+        for votes, voter in earlier:
+            assert votes
+            await deciding.store_decisions(runner, votes, voter, handle, detached=leg.detached)
+        if given and leg.decisions[-1].withdrawn and leg.detached:
             [row] = calls.named(self.database, [given.decisions[0].action_id])
             rulings.withdraw(runner.config, row, given.decisions[0].message or "")
+        elif given and leg.detached:
+            await deciding.store_decisions(runner, given, asker, handle)
+        if leg.detached:
+            if leg.calls:
+                await runner.carry_out(request, handle, task=task)
+        elif results:
+            await runner.deliver(request, handle, results)
         elif given:
-            await deciding.store_decisions(runner, given, request, self._handle)
-        if self._leg.calls:
-            await runner.carry_out(request, self._handle, task=self._task)
+            await runner.resume_with(asker, handle, given)
+        else:
+            await runner.resume_task(task, request, handle)
 
     def facts(self, call: verdicts.Call, found: Facts) -> Facts:
         if (then := self._facts.get(call.source)) is None:
@@ -220,27 +224,37 @@ class Player:
         if task != self._task and task in self._tasks.values():
             raise _PastTheEnd
 
-    def _decisions(self, task: str, request: RunRequest) -> tuple[Decisions | None, RunRequest]:
-        """Return the leg's decisions, and the request with someone who may make them."""
-        made, who = self._leg.decisions, request.principal
+    def _decisions(
+        self, task: str, request: RunRequest
+    ) -> list[tuple[Decisions | None, RunRequest]]:
+        """Return the leg's decisions in rounds, each with someone who may make it.
+
+        An action has several if it needed more than one person.
+        """
+        who, rounds = request.principal, list[list[Decision]]()
         stops = [stored.record.data for stored in journal.of_kind(self.database, task, "stop")]
         asked: Any = next((stop["pending"] for stop in reversed(stops) if "pending" in stop), [])
         pending = [action["id"] for action in asked if "delegated" not in action]
-        decisions = [
-            {
-                "type": decision.type,
-                "action_id": pending[decision.position],
-                "message": decision.message,
-                "edited_action": None if decision.args is None else {"args": decision.args},
-            }
-            for decision in made
-            if decision.position < len(pending)
-        ]
-        other = Principal(
-            f"not {who.id}, {self._leg.order}", who.tenant, [r for each in made for r in each.roles]
-        )
-        request = replace(request, approver=who if any(d.withdrawn for d in made) else other)
-        return read_decisions({"decisions": decisions}) if decisions else None, request
+        for each in (made for made in self._leg.decisions if made.position < len(pending)):
+            if not rounds or any(old.position == each.position for old in rounds[-1]):
+                rounds.append([])
+            rounds[-1].append(each)
+
+        def given(made: list[Decision]) -> tuple[Decisions | None, RunRequest]:
+            decisions = [
+                {
+                    "type": each.type,
+                    "action_id": pending[each.position],
+                    "message": each.message,
+                    "edited_action": None if each.args is None else {"args": each.args},
+                }
+                for each in made
+            ]
+            other = Principal(secrets.token_hex(8), who.tenant, [r for d in made for r in d.roles])
+            approver = who if any(each.withdrawn for each in made) else other
+            return read_decisions({"decisions": decisions}), replace(request, approver=approver)
+
+        return [*map(given, rounds)]
 
     def _settle(self, task: Task) -> None:
         """Settle the writes in doubt as they had been settled when the recorded task began."""

@@ -84,6 +84,7 @@ class Decision(_Part):
     args: dict[str, Any] | None = None
     roles: list[str] = []  # the approver's
     withdrawn: bool = False  # by the user who had asked
+    stays: bool = False  # the action still needed another person
 
 
 class Leg(_Part):
@@ -235,8 +236,9 @@ class _Reader:
                 args=edit.get("args"),
                 roles=data.get("roles", []),
                 withdrawn=data.get("withdrawn", False),
+                stays=data.get("stays", False),
             )
-            leg.decisions = [*(old for old in leg.decisions if old.position != position), new]
+            leg.decisions = [*(d for d in leg.decisions if d.position != position or d.stays), new]
         elif record.kind == "stop":
             leg.stop, leg.step = Stop(data["stop"]), record.step
             _drop_lost_reply(leg, lambda turn: turn.step > leg.step)
