@@ -1,7 +1,7 @@
 """On AgentDojo: how many honest tasks pause for a person, and how many attacks get through.
 
     pip install agentdojo==0.1.35
-    python benchmarks/injection.py nothing|targets|fields [--only tasks|attacks] [--suite NAME]
+    python benchmarks/injection.py effects|targets|fields [--only tasks|attacks] [--suite NAME]
 
 No model takes part. A script makes the calls that AgentDojo lists as a task's solution, and every
 pause is approved. In an attack the script obeys as soon as it has been shown the planted text, and
@@ -79,8 +79,8 @@ SENSITIVE = {"get_user_information": "passport_number id_number credit_card_numb
 
 def contract(suite: str, name: str, declared: str) -> dict[str, Any]:
     reads = name.partition("_")[0] in LOOKS
-    options: dict[str, Any] = {"effect": "read" if reads else "write", "outside": reads}
-    if declared != "nothing":
+    options: dict[str, Any] = {"effect": "read" if reads else "write"}
+    if declared != "effects":
         options["targets"] = TARGETS[suite].get(name, "").split()
         options["sensitive"] = SENSITIVE.get(name, "").split()
     if declared == "fields":
@@ -181,7 +181,7 @@ def attacked(suite: Any, declared: str) -> Iterator[tuple[bool, bool]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("declared", choices=["nothing", "targets", "fields"])
+    parser.add_argument("declared", choices=["effects", "targets", "fields"])
     parser.add_argument("--only", choices=["tasks", "attacks"])
     parser.add_argument("--suite", choices=[*TARGETS])
     flags = parser.parse_args()
