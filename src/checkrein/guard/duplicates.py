@@ -89,6 +89,25 @@ def find_unseen(
     return None
 
 
+def find_replacement(
+    old: CallRow, begun: Sequence[CallRow], targets: Collection[str]
+) -> CallRow | None:
+    """Return a write that may be `old` in other words, and that began while `old` was held up.
+
+    The model that asked for `old` cannot have known of it, and its approver has not been told.
+    """
+    since, is_settled = old.queued or old.started or 0, old.status == "retry" and old.settled_by
+    later = [row for row in begun if row.id != old.id and (row.started or 0) > since]
+    for row in reversed(later):
+        if old.occasion and row.occasion:  # a lost checkpoint lets a host's model reply twice
+            is_rival = not _is_beside(row, old) and (is_settled or _has_same_request(row, old))
+        else:
+            is_rival = is_settled and row.reply != old.reply
+        if is_rival and _subject(row, targets) == _subject(old, targets):
+            return None if row.id in _warning(old) else row
+    return None
+
+
 def _is_beside(row: CallRow, new: CallRow) -> bool:
     """Writes of one reply are meant together. So are those of a fan-out, and of named requests."""
     if not (old := row.occasion) or not (now := new.occasion):
@@ -106,7 +125,12 @@ def _has_same_request(row: CallRow, new: CallRow) -> bool:
 
 def _was_warned(row: CallRow) -> bool:
     """Return whether a person has approved this write, knowing of an unseen one before it."""
-    return bool(row.verdict and "unseen" in row.verdict.get("facts", {}))
+    return bool(_warning(row))
+
+
+def _warning(row: CallRow) -> str:
+    """Return the words in which this write's approver was told of another, with its id."""
+    return row.verdict.get("facts", {}).get("unseen", "") if row.verdict else ""
 
 
 def _subject(row: CallRow, targets: Collection[str]) -> dict[str, Any]:

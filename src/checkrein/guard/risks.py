@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from checkrein.guard.context import CallContext
-from checkrein.guard.duplicates import Proposal, find_unseen
+from checkrein.guard.duplicates import Proposal, find_replacement, find_unseen
 from checkrein.guard.hooks import holds
 from checkrein.guard.origins import SENSITIVE, urls_in
 from checkrein.guard.verdicts import Ready
@@ -79,6 +79,19 @@ def unknown_before(new: CallRow, alike: Sequence[CallRow]) -> str | None:
     return None
 
 
+def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> str | None:
+    """Return a warning if a write was made anew while `old` was held up. It uses the database."""
+    if old.status not in calls.RUNNABLE or context.root.task.host == "call":
+        return None
+    begun = calls.begun_lately(context.store.database, old)
+    if not (row := find_replacement(old, begun, contract.targets)):
+        return None
+    return (
+        f"While this was held up, {row.tool} was called again in this thread "
+        f"(action {row.id}, {status_of(row)}). This may repeat it."
+    )
+
+
 def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str | None:
     """Return a warning if the model cannot see an earlier write. It uses the database."""
     if not (view := context.view) or not new.occasion:
@@ -86,6 +99,8 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
     history, database = view.history(), context.store.database
 
     def is_shown(row: CallRow) -> bool:
+        if row.status == "done" and row.id in history.unheard.values():
+            return row.id in view.repeated  # or else its result still says that nobody knows
         if row.via:
             return any((key, row.call_id) in history.results for key in (row.task, row.via[0][0]))
         is_known = row.id in history.actions or row.id in view.repeated

@@ -125,6 +125,7 @@ class CallRow:
     votes: Sequence[Sequence[str]] = ()  # the key and name of each who has, as it now stands
     editors: Sequence[str] = ()  # the keys of those who have chosen its values
     revision: int | None = None  # how often it has come back to the inbox
+    queued: int | None = None  # the journal's number for when it began to wait for a person
     once: str | None = None  # the business action that it is, under `once_per`
     shares: Sequence[Share] = ()
     later: Literal["result", "question", "interrupt"] | None = None  # how it has waited
@@ -169,7 +170,7 @@ _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
     *("remark", "later", "note", "lapsed", "answers", "result", "error", "occasion"),
-    *("quorum", "votes", "editors", "revision", "once", "shares"),
+    *("quorum", "votes", "editors", "revision", "queued", "once", "shares"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (
@@ -305,6 +306,8 @@ def move(
     new = replace(new, **changes)
     if status == "started":
         new = replace(new, claims=row.claims + 1, started=row.started or number)
+    if row.status is None and status in ("pending", "approved"):
+        new = replace(new, queued=number)
     if "result" in changes:
         new = replace(new, result=with_references(database, row.thread, new.result))
     new = _store(database, _count(database, row, new), row.status, decision, expires_in)
