@@ -114,7 +114,7 @@ class Player:
         if task.call:
             name = UNDO + name if "calls" in task.call else name
             return self._graph.runner.call(request, self._handle, task.call, name)
-        if task.history:  # the host keeps the conversation, and sends all of it with each task
+        if task.history or task.is_afresh:  # the host keeps the conversation, and sends all of it
             self._graph.catch_up(THREAD, None)
             self.database.saver.delete_thread(THREAD)
         blocks: Any = [task.request, *(each.dump() for each in task.attachments)]

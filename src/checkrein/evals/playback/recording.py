@@ -122,6 +122,7 @@ class Task(_Part):
     choice: str | list[str] | None = None  # None when it was the agent's own
     pinned: dict[str, Any]
     history: list[dict[str, Any]] = []  # messages that a host sent before the request
+    is_afresh: bool = False  # no message came before it, although an earlier task did
     instructions: str = ""  # set for this task alone, like the budget
     budget: Budget | None = None
     call: dict[str, Any] | None = None  # its tool and args, if it is one call with no model
@@ -190,6 +191,9 @@ class _Reader:
             choice=None if choice == pinned.get("tool_choice") else choice,
             pinned=pinned,
             history=raw.get("history", []),
+            is_afresh=start.data.get("history") == 0
+            and info.host == "graph"
+            and any(number < first.number for number in self.starts),
             **{k: v for k, v in raw.get("brief", {}).items() if k in ("instructions", "budget")},
             **{name: raw[name] for name in ("call", "taken_up", "expired") if name in raw},
             open_writes=self._open_writes(first) if not info.parent else [],
