@@ -4,7 +4,8 @@
 
 The file holds τ-bench airline runs (Sierra, MIT), one JSON object with `task_id`, `trial` and
 `messages` on each line. The recorded replies come from a loopback server, the tools give the
-recorded results, and the agent has its default settings with `writes="allow"`.
+recorded results, and the agent has its default settings with `writes="allow"`. The tools read the
+airline's own records, so they are declared `outside=False`.
 """
 
 import argparse
@@ -65,6 +66,7 @@ class Recording:
         return tool(
             run,
             effect="write" if name.startswith(WRITES) else "read",
+            outside=False,
             name=name,
             description=f"The airline's {name.replace('_', ' ')} tool, as it was recorded.",
             args_schema=schema,
