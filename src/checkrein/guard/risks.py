@@ -83,7 +83,8 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
     """Return a warning if a write was made anew while `old` was held up. It uses the database."""
     if old.status not in calls.RUNNABLE or context.root.task.host == "call":
         return None
-    begun = calls.begun_lately(context.store.database, old)
+    database = context.store.database
+    begun = calls.named(database, calls.begun_lately(database, old))
     if not (row := find_replacement(old, begun, contract.targets)):
         return None
     return (
@@ -97,6 +98,9 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
     if not (view := context.view) or not new.occasion:
         return None
     history, database = view.history(), context.store.database
+    begun = calls.begun_lately(database, new)
+    if history.actions.issuperset(begun) and not history.unheard:
+        return None  # the usual case, in which no row needs to be read
 
     def is_shown(row: CallRow) -> bool:
         if row.status == "done" and row.id in history.unheard.values():
@@ -107,7 +111,7 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
         return is_known or (row.tool, row.call_id) in history.results
 
     proposal = Proposal(row=new, repeatable=contract.repeatable)
-    row = find_unseen(proposal, calls.begun_lately(database, new), is_shown, contract.targets)
+    row = find_unseen(proposal, calls.named(database, begun), is_shown, contract.targets)
     if not row:
         return None
     return (

@@ -60,12 +60,15 @@ class Site:
     def is_sub_agent(self) -> bool:
         return self.in_agent and (_TOOLS in self.position.path or not self.position.hears_user)
 
+    @cached_property
+    def _asker(self) -> RunRequest:
+        runtime = runtime_in(self.settings)
+        return request_in(self.settings, runtime and runtime.context, self.guard, "")
+
     def request(self, name: str) -> RunRequest:
         """Return who is calling. With no thread id, the request `name` is a thread of its own."""
-        runtime = runtime_in(self.settings)
-        asker = request_in(self.settings, runtime and runtime.context, self.guard, "")
-        thread = self.settings.get("thread_id") or digest([asker.principal.key, name])[:16]
-        return replace(asker, thread_id=str(thread))
+        thread = self.settings.get("thread_id") or digest([self._asker.principal.key, name])[:16]
+        return replace(self._asker, thread_id=str(thread))
 
     def open(
         self, name: str, message: BaseMessage, earlier: int, tell: Tell, **more: Any

@@ -231,11 +231,11 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
     return select(database, where, row.id, row.thread, row.fingerprint, row.thread, row.tool)
 
 
-def begun_lately(database: Database, row: CallRow) -> list[CallRow]:
-    """Return the thread's newest writes of `row`'s tool that have, or may have, taken effect."""
+def begun_lately(database: Database, row: CallRow) -> list[str]:
+    """Name the thread's newest writes of `row`'s tool that have, or may have, taken effect."""
     begun = f"thread = ? AND status IN {('done', *IN_DOUBT)} AND tool = ? AND effect = 'write'"
-    newest = f"SELECT seq FROM rein_calls WHERE {begun} ORDER BY seq DESC LIMIT {_LATELY}"
-    return select(database, f"c.seq IN ({newest})", row.thread, row.tool)
+    newest = f"SELECT id FROM rein_calls WHERE {begun} ORDER BY seq DESC LIMIT {_LATELY}"
+    return [name for (name,) in database.rows(newest, (row.thread, row.tool))]
 
 
 def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:
