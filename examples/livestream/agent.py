@@ -4,12 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from checkrein import Agent, Budget, Page, Principal, Service, ToolContext, tool
+from checkrein import Agent, Budget, Page, Principal, Quota, Service, ToolContext, tool
 from checkrein.models import default_model
 from examples.livestream import orders, studio
 
 Broadcast = Annotated[str, Field(description="A broadcast's id, such as B7.")]
 ORDERS = Service("orders", concurrency=2)
+REPORTS = Quota("reports", most=10, period="day")  # for each shop, whoever approves them
 PAGE = 5
 
 
@@ -58,7 +59,7 @@ def live_traffic(ctx: ToolContext) -> Any:
     return studio.traffic(ctx.principal.tenant)
 
 
-@tool(effect="write", service="studio", roles="manager", reconcile=studio.receipt)
+@tool(effect="write", service="studio", roles="manager", quotas=[REPORTS], reconcile=studio.receipt)
 def send_report(text: str, ctx: ToolContext) -> Any:
     """Send a report notice to the shop's team. Only when the user asks to send one."""
     return studio.send(ctx.principal.tenant, text, key=ctx.idempotency_key)

@@ -86,6 +86,18 @@ def test_a_report_whose_response_is_lost_is_found_and_not_sent_again(example, mo
     assert posts == [results(result)[0]["data"]] == ["Report 1 was sent."]
 
 
+def test_a_shop_sends_ten_reports_a_day_whoever_asks(example):
+    agent = example("livestream", [], writes="allow")
+
+    def send(user, shop):
+        manager = Principal(user, shop, ["manager"])
+        return agent.call("send_report", {"text": "B2 beat B1."}, principal=manager)
+
+    *sent, last = (send(f"manager {number}", "north") for number in range(11))
+    assert {each.stop for each in sent} == {send("li", "south").stop} == {"answered"}
+    assert last.stop == "refused" and "0 of 10 left" in last.detail
+
+
 def test_only_a_manager_sends_a_report(run):
     assert codes(run(REPORT, principal=Principal("clerk", "north"))) == ["forbidden"]
 
