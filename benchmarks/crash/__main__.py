@@ -20,13 +20,13 @@ from benchmarks.crash.plans import (
     run_all,
     undisturbed,
 )
-from benchmarks.crash.scenario import Host, Kind, Limit, Ours, Scenario, Shape
+from benchmarks.crash.scenario import Host, Kind, Ours, Scenario, Shape
 from benchmarks.crash.service import Service
 from benchmarks.crash.trials import FAILURES, Trial, takeover
 from benchmarks.workers.processes import Servers
 
 OURS = get_args(Ours)
-PRICES = ("operator", "held", "storage_errors")
+PRICES = ("operator", "warned", "asked_reworded", "held", "storage_errors")
 COLUMNS = ("trials", "kills", "effects", "decisions", "replays", *FAILURES, *PRICES)
 TAKEOVER_SECONDS = 15
 # Each kind of tool meets each shape in the other trials; the sweep takes these.
@@ -43,7 +43,10 @@ SWEPT: dict[str, list[tuple[Any, Any]]] = {
     "sub-agent": [("reconcile", "approval"), ("plain", "single")],
     "tool-node": [("reconcile", "approval"), ("plain", "single")],
     "subgraph-no-id": [("reconcile", "single")],
-    "tool-node-reworded": [("reconcile", "single")],
+    "tool-node-sync": [("reconcile", "single")],
+    "guarded": [("plain", "approval"), ("reconcile", "parallel"), ("honours_key", "single")],
+    "guarded-sync": [("reconcile", "approval"), ("plain", "single")],
+    "deepagents": [("reconcile", "approval"), ("plain", "single")],
     "no-ledger": [("reconcile", "single")],
 }
 Rows = Iterator[tuple[str, list[Trial]]]
@@ -63,8 +66,6 @@ def rows(host: Host, service: Service, seed: int, postgres: str | None) -> Rows:
         return
     swept = [Scenario(host, *pair, postgres) for pair in SWEPT[host]]
     yield "boundaries", [t for s in swept for t in at_boundaries(s, service)]
-    if host in get_args(Limit):
-        yield "frozen", at_boundaries(swept[0], service, "freeze")
     if host not in OURS:
         return
     each = [Scenario(host, *pair, postgres) for pair in product(get_args(Kind), get_args(Shape))]

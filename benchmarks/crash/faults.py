@@ -9,7 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -68,7 +68,7 @@ class Boundaries:
     def __init__(self, storage: str, on_move: Callable[[str, str], object]) -> None:
         self._storage, self._on_move = storage, on_move
         self._open = threading.local()
-        self._idle: Callable[[], Any] = nullcontext  # on SQLite, no transaction is open meanwhile
+        self.idle: list[Callable[[], Any]] = []  # within each, a SQLite file has no transaction
         self.arm(Fault())
 
     def arm(self, fault: Fault, on_freeze: Callable[[], object] = int) -> None:
@@ -122,7 +122,8 @@ class Boundaries:
 
         database.rows, database.transaction = watched_rows, watched_transaction
         database.lock = partial(self.around, "lock", database.lock)
-        self._database, self._idle = database, database.connection
+        self._database = database
+        self.idle.append(database.connection)
         self.watch_saver(database.saver, "_")
 
     @property
@@ -164,7 +165,9 @@ class Boundaries:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _freeze(self) -> None:
-        with self._idle():  # frozen inside a transaction, it would only lock everyone out
+        with ExitStack() as held:  # frozen inside a transaction, it would only lock everyone out
+            for idle in self.idle:
+                held.enter_context(idle())
             self._on_freeze()
             signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
 

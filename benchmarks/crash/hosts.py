@@ -2,11 +2,17 @@
 
 import sqlite3
 import time
+from contextlib import ExitStack
 from itertools import takewhile
 from typing import Any
 
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.tools import ToolRuntime
+from langchain.tools import tool as their_tool
 from langchain_core.runnables import RunnableConfig
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command
@@ -29,6 +35,7 @@ from checkrein.state.tasks import TaskInfo
 from checkrein.testing import ScriptedModel
 
 PURPOSE = "Send the customer of an order a notice. Use it once for each order that has shipped."
+WARNING = "This may repeat it."  # in a question about a write that may have been made already
 
 
 class StillRunning(Exception):
@@ -49,6 +56,8 @@ class Host:
         self.asks = job.scenario.shape == "approval"
         named = {} if job.scenario.host.endswith("no-id") else {"id": "request"}
         self.request = {"messages": [{"role": "user", "content": TASK, **named}]}
+        self.durability: Any = "sync" if job.scenario.host.endswith("sync") else None
+        self.path, self.connections = job.storage, ExitStack()
         self.build(job.storage)
 
     def build(self, storage: str) -> None:
@@ -117,13 +126,17 @@ class Facade(Host):
         return self.ended(result.stop)
 
     def ended(self, stop: str) -> bool:
-        if stop == Stop.outcome_unknown:  # an operator looks each action up, and says what is so
-            for action in self.storage.unsettled():
-                if action.thread_id == self.thread:
-                    self.settle(action.id)
+        if stop == Stop.outcome_unknown:
+            self.settle_all()
         elif stop not in (Stop.answered, Stop.awaiting_approval):
             raise RuntimeError(f"The task stopped with {stop}.")
         return stop == Stop.answered
+
+    def settle_all(self) -> None:
+        """An operator looks each action up, and says what is so."""
+        for action in self.storage.unsettled():
+            if action.thread_id == self.thread:
+                self.settle(action.id)
 
     def settle(self, action: str) -> None:
         self.world.ask("note", "operator")
@@ -223,13 +236,12 @@ class NoLedger(Facade):
 
 
 class BareGraph(Facade):
-    """`agent.graph.invoke`, with LangGraph's default durability.
+    """`agent.graph.invoke`.
 
     LangGraph's state shows an interrupt until its node has ended, even if it has been answered.
     So a new process invokes the graph to learn what it asks, or else sends its decisions again.
     """
 
-    durability: Any = None
     has_asked = False  # the last invocation ended in an interrupt
 
     def assemble(self, send: Any, writes: Any) -> None:
@@ -242,16 +254,24 @@ class BareGraph(Facade):
         given: Any = None
         resent, self.has_asked = not self.has_asked, False
         if state.interrupts and state.next and not (resent and self.scenario.kind == "reconcile"):
-            decisions = [
-                {"type": self.verdict(action["args"], resent=resent), "action_id": action["id"]}
-                for action in state.interrupts[0].value["action_requests"]
-            ]
+            asked = state.interrupts[0].value["action_requests"]
+            decisions = [self.decision(each, resent) | {"action_id": each["id"]} for each in asked]
             given = Command(resume={"decisions": decisions})
         elif not state.tasks:
             given = {"messages": []} if state.values.get("messages") else self.request
         stop = self.stop_of(graph.invoke(given, self.config, durability=self.durability))
         self.has_asked = stop == Stop.awaiting_approval
         return self.ended(stop)
+
+    def decision(self, action: dict[str, Any], resent: bool = False) -> dict[str, str]:
+        """The person looks at the world only if the question warns of a repeat."""
+        if WARNING in action["description"]:
+            self.world.ask("note", f"warned {action['id']}")
+            self.settle_all()
+            if self.world.ask("has_sent", order := action["args"]["order"]):
+                return {"type": "reject", "message": f"We have sent {order} already."}
+            resent = True  # the question has been counted
+        return {"type": self.verdict(action["args"], resent=resent)}
 
     def stop_of(self, output: dict[str, Any]) -> str:
         return Stop.awaiting_approval if "__interrupt__" in output else output["stop"]
@@ -270,7 +290,23 @@ class Subgraph(BareGraph):
         self.graph = outer.add_edge(START, "agent").compile(self.agent.graph.checkpointer)
 
 
-class ToolNode(BareGraph):
+class OwnGraph(BareGraph):
+    """A guard in somebody else's graph. In the end, `recover` runs and the inbox is emptied."""
+
+    guard: Guard
+
+    def advance(self) -> bool:
+        if not super().advance():
+            return False
+        self.guard.recover()
+        inbox = [action for action in self.storage.pending() if action.thread_id == self.thread]
+        for action in inbox:
+            asked = {"id": action.id, "args": action.args, "description": action.reason}
+            self.guard.decide(action.id, approve=self.decision(asked)["type"] == "approve")
+        return not inbox
+
+
+class ToolNode(OwnGraph):
     """Somebody's own loop around `tool_node`. It ends at an unknown outcome, for an operator."""
 
     def assemble(self, send: Any, writes: Any) -> None:
@@ -283,9 +319,9 @@ class ToolNode(BareGraph):
 
         graph = StateGraph(MessagesState).add_node(model).add_edge(START, "model")
         budget = Budget(repeats=10)  # the model asks again after each unknown outcome
-        graph.add_node(
-            "tools", tool_node([send], writes=writes, storage=self.storage, budget=budget)
-        )
+        node = tool_node([send], writes=writes, storage=self.storage, budget=budget)
+        self.guard = node.guard
+        graph.add_node("tools", node)
         graph.add_conditional_edges("model", tools_condition)
         graph.add_conditional_edges("tools", after_tools)
         self.graph = graph.compile(self.storage._database.saver)
@@ -297,28 +333,62 @@ class ToolNode(BareGraph):
         )
 
 
-class SyncToolNode(ToolNode):
-    durability = "sync"
+class LangChainApp(Host):
+    """What LangChain's agent has with the guard and without it: LangGraph's own checkpointer."""
+
+    def checkpointer(self) -> Any:
+        saver: Any
+        if address := self.scenario.postgres:
+            from langgraph.checkpoint.postgres import PostgresSaver
+
+            saver = self.connections.enter_context(PostgresSaver.from_conn_string(address))
+        else:
+            saver = SqliteSaver(sqlite3.connect(f"{self.path}.app", 30, check_same_thread=False))
+            saver.setup()
+            self.boundaries.idle.append(lambda: saver.lock)
+        self.boundaries.watch_saver(saver)
+        return saver
 
 
-class CreateAgent(Host):
-    """LangChain's agent. Its idempotency key is the best that it has: the call's id."""
+class Guarded(LangChainApp, OwnGraph):
+    """`create_agent` with the two lines."""
+
+    def assemble(self, send: Any, writes: Any) -> None:
+        guard = self.guard = Guard([send], writes=writes, storage=self.storage, name=self.thread)
+        self.graph = self.create(
+            tools=guard.tools, middleware=[guard.middleware()], checkpointer=self.checkpointer()
+        )
+
+    def create(self, **parts: Any) -> Any:
+        return create_agent(self.model, **parts)
+
+    def stop_of(self, output: dict[str, Any]) -> str:
+        stop = output["messages"][-1].response_metadata.get("stop", Stop.answered)
+        return super().stop_of({"stop": stop} | output)
+
+
+class DeepAgent(Guarded):
+    """Its default sub-agent makes the writes. That gets the guard's tools, and no middleware."""
+
+    def create(self, **parts: Any) -> Any:
+        from deepagents import create_deep_agent
+
+        model = ScriptedModel(self.scenario.reply_at_any_depth, keep_requests=False)
+        return create_deep_agent(model, **parts)
+
+
+class CreateAgent(LangChainApp):
+    """`create_agent` with no guard. Its idempotency key is the best that it has: the call's id."""
 
     def build(self, storage: str) -> None:
-        from langchain.agents import create_agent
-        from langchain.agents.middleware import HumanInTheLoopMiddleware
-        from langchain.tools import ToolRuntime
-        from langchain.tools import tool as their_tool
-        from langgraph.checkpoint.sqlite import SqliteSaver
-
         @their_tool(description=PURPOSE)
         def send_notice(order: str, text: str, runtime: ToolRuntime) -> str:
             return self.send(order, str(runtime.tool_call_id))
 
-        saver = SqliteSaver(sqlite3.connect(storage, 30, check_same_thread=False))
-        self.boundaries.watch_saver(saver)
         asking = [HumanInTheLoopMiddleware({"send_notice": True})] if self.asks else []
-        self.graph = create_agent(self.model, [send_notice], middleware=asking, checkpointer=saver)
+        self.graph = create_agent(
+            self.model, [send_notice], middleware=asking, checkpointer=self.checkpointer()
+        )
 
     def advance(self) -> bool:
         state = self.graph.get_state(self.config)
@@ -328,8 +398,8 @@ class CreateAgent(Host):
             given = Command(
                 resume={"decisions": [{"type": self.verdict(a["args"])} for a in asked]}
             )
-        durability: Any = "sync" if self.scenario.host.endswith("sync") else None
-        return "__interrupt__" not in self.graph.invoke(given, self.config, durability=durability)
+        output = self.graph.invoke(given, self.config, durability=self.durability)
+        return "__interrupt__" not in output
 
 
 HOSTS: dict[str, type[Host]] = {
@@ -345,7 +415,10 @@ HOSTS: dict[str, type[Host]] = {
     "subgraph-no-id": Subgraph,
     "sub-agent": SubAgent,
     "tool-node": ToolNode,
-    "tool-node-reworded": SyncToolNode,
+    "tool-node-sync": ToolNode,
+    "guarded": Guarded,
+    "guarded-sync": Guarded,
+    "deepagents": DeepAgent,
     "no-ledger": NoLedger,
     "create_agent": CreateAgent,
     "create_agent-sync": CreateAgent,

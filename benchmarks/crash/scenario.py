@@ -19,11 +19,15 @@ Ours = Literal[
     "graph",
     "graph-no-id",
     "subgraph",
+    "subgraph-no-id",
     "sub-agent",
     "tool-node",
+    "tool-node-sync",
+    "guarded",
+    "guarded-sync",
+    "deepagents",
 ]
-Limit = Literal["subgraph-no-id", "tool-node-reworded"]  # what the promise does not cover
-Host = Literal[Ours, Limit, "no-ledger", "create_agent", "create_agent-sync"]
+Host = Literal[Ours, "no-ledger", "create_agent", "create_agent-sync"]
 Kind = Literal["plain", "reconcile", "honours_key"]
 Shape = Literal["single", "parallel", "approval"]
 
@@ -49,8 +53,13 @@ class Scenario:
 
     @property
     def replays(self) -> bool:
-        """A `tool_node` records no reply, since the model is not its own."""
-        return self.has_ledger and not self.host.startswith("tool-node")
+        """Only a task whose model is checkrein's own can be replayed."""
+        return self.has_ledger and not self.host.startswith(("tool-node", "guarded", "deepagents"))
+
+    @property
+    def keeps_replies(self) -> bool:
+        """Or else a reply is lost with its checkpoint, and a person is asked about the next too."""
+        return not self.host.startswith(("tool-node", "deepagents"))
 
     @property
     def orders(self) -> str:
@@ -80,15 +89,23 @@ class Scenario:
         return AIMessage(ANSWER)
 
     def _notice(self, order: str) -> dict[str, Any]:
-        words = "" if self.host == "tool-node" else secrets.token_hex(3)
-        return _call("send_notice", order=order, text=f"订单 {order} 已发货 {words}")
+        return _call("send_notice", order=order, text=f"订单 {order} 已发货 {secrets.token_hex(3)}")
+
+    def reply_at_any_depth(self, messages: list[BaseMessage]) -> AIMessage:
+        """The one model of a deep agent and of its default sub-agent, which makes the writes."""
+        if next(each.text for each in messages if each.type == "human") != TASK:
+            return self.reply(messages)
+        return delegate(messages, "task", "description", subagent_type="general-purpose")
 
 
-def delegate(messages: list[BaseMessage]) -> AIMessage:
+def delegate(
+    messages: list[BaseMessage], tool: str = "clerk", argument: str = "task", **more: str
+) -> AIMessage:
     """The model of a parent, which hands the task on until it has the answer."""
     if ANSWER in messages[-1].text:
         return AIMessage(ANSWER)
-    return AIMessage("", tool_calls=[_call("clerk", task=f"{TASK} {secrets.token_hex(3)}")])
+    args = {argument: f"{TASK} {secrets.token_hex(3)}", **more}
+    return AIMessage("", tool_calls=[_call(tool, **args)])
 
 
 @dataclass(frozen=True)

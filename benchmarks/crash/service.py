@@ -44,6 +44,9 @@ class Service(socketserver.TCPServer):
     def find(self, book: str, key: str) -> str | None:
         return next((f"sent {e.order}" for e in self.effects[book] if e.key == key), None)
 
+    def has_sent(self, book: str, order: str) -> bool:
+        return any(effect.order == order for effect in self.effects[book])
+
     def note(self, book: str, text: str) -> None:
         self.notes[book].append(text)
 
@@ -61,7 +64,7 @@ class _Handler(socketserver.StreamRequestHandler):
             pass  # the caller was killed; what it asked for stands
 
 
-_VERBS = ("send", "find", "note")
+_VERBS = ("send", "find", "has_sent", "note")
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def run_trial(trial: Trial, service: Service) -> Finding:
         _audit(job, service, finding, ("done",))
     done = Counter(effect.order for effect in service.effects[job.world.book])
     notes, hows = service.notes[job.world.book], [ending.how for ending in finding.endings]
-    asks = trial.scenario.shape == "approval"
+    asks, again = trial.scenario.shape == "approval", _asked_again(finding, notes)
     finding.counts.update(
         trials=1,
         kills=hows.count("killed"),
@@ -82,9 +82,11 @@ def run_trial(trial: Trial, service: Service) -> Finding:
         unapproved=sum(asks and f"approved {order}" not in notes for order in done),
         decisions=len(finding.decided),
         forgotten=len(finding.forgotten),
-        asked_again=_asked_again(finding, notes),
+        asked_again=again * trial.scenario.keeps_replies,
+        asked_reworded=bool(again) and not trial.scenario.keeps_replies,
         diverged=len(finding.divergences),
         operator="operator" in notes,
+        warned=any(note.startswith("warned") for note in notes),
         held="held" in hows,
         storage_errors=hows.count("storage"),
     )
@@ -94,7 +96,8 @@ def run_trial(trial: Trial, service: Service) -> Finding:
 def _asked_again(finding: Finding, notes: list[str]) -> int:
     """Count the questions that came after a stored decision, and the decisions beyond the first."""
     later = sum(f"asked {order}" in notes[since:] for order, since in finding.decided.items())
-    stored = sum(note.startswith(("stored approved", "stored rejected")) for note in notes)
+    decisions = (note for note in notes if note.startswith(("stored approved", "stored rejected")))
+    stored = sum(f"warned {note.split()[-1]}" not in notes for note in decisions)
     asks = finding.trial.scenario.shape == "approval"
     return later + asks * max(0, stored - len(finding.trial.scenario.orders))
 
@@ -152,7 +155,8 @@ def _audit(job: Job, service: Service, finding: Finding, statuses: tuple[str, ..
     """The ledger must hold each effect in one of these states, and the thread must replay."""
     if not job.scenario.has_ledger:
         return
-    host: Any = Facade(job) if job.scenario.host == "no-ledger" else HOSTS[job.scenario.host](job)
+    is_own = job.scenario.replays and job.scenario.host != "no-ledger"
+    host: Any = HOSTS[job.scenario.host](job) if is_own else Facade(job)
     with host.storage as storage:
         actions = storage.actions(job.thread)
         known = {action.id for action in actions if action.status in statuses}
@@ -184,6 +188,8 @@ def _audit_approvals(
     finding.forgotten |= asked - inbox - decided.keys()
     finding.forgotten |= {name for status, name in told if status != "pending"} - decided.keys()
     for action in decided.values():
+        if f"warned {action.id}" in notes:  # that decision rests on the world, and not on the order
+            continue
         finding.decided.setdefault(order := action.args["order"], len(notes))
         due = ("rejected", False) if order == REJECTED else ("done", True)
         if ended and (action.status, action.id in keys) != due:

@@ -22,8 +22,9 @@ def _rehearse(host: Host) -> None:
 
 
 _rehearse("facade")
-if find_spec("langchain"):
-    _rehearse("create_agent")
+_rehearse("guarded")
+if find_spec("deepagents"):
+    import_module("deepagents")
 if find_spec("psycopg"):
     import_module("checkrein.state.postgres")
 gc.collect()

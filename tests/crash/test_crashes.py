@@ -10,6 +10,7 @@ if sys.platform == "win32":
 from support.postgres import empty_database
 
 from benchmarks.crash.faults import Fault
+from benchmarks.crash.limits import FAILURES, FIT, race
 from benchmarks.crash.plans import (
     at_boundaries,
     at_random,
@@ -173,6 +174,25 @@ def test_a_kill_inside_a_sub_agent_or_a_tool_node_repeats_no_write(service, host
 def test_a_tool_node_gives_a_settled_writes_result_without_asking_again(service):
     trial = Trial(Scenario("tool-node", "plain", "approval"), (Fault(at="after effect #1"),))
     assert total(survived([trial], service), "effects") == len(trial.scenario.wanted)
+
+
+@pytest.mark.parametrize(("host", "duplicates"), [("create_agent", 1), ("guarded", 0)])
+def test_create_agent_repeats_a_write_after_a_kill_unless_it_has_a_guard(service, host, duplicates):
+    trial = Trial(Scenario(host, "plain", "single"), (Fault(at="after effect #1"),))
+    [finding] = run_all([trial], service)
+    assert finding.failures == ({"duplicated": duplicates} if duplicates else {})
+
+
+def test_a_deep_agents_reworded_write_is_made_once_although_the_first_is_to_be_retried(service):
+    trial = Trial(Scenario("deepagents", "plain", "single"), (Fault(at="before effect #1"),))
+    assert total(survived([trial], service), "warned") == 1
+
+
+@pytest.mark.real
+def test_limits_hold_while_four_processes_race_and_are_killed(service, postgres):
+    counts = race(service, postgres, seed=0)
+    assert counts["kills"] and counts["refunds"] == FIT
+    assert not [name for name in FAILURES if counts[name]]
 
 
 def test_children_that_inherit_an_agent_can_die_without_harm_to_it(service, postgres):
