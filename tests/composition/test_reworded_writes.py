@@ -19,11 +19,11 @@ WARNING = "This may repeat it."
 class Post:
     """With `lost`, the connection breaks "before" or "after" the first notice is sent."""
 
-    def __init__(self, lost=None):
+    def __init__(self, lost=None, **declared):
         self.sent, self._lost = [], lost
         words = (f"It has shipped{'!' * count}" for count in itertools.count())
 
-        @tool(effect="write")
+        @tool(effect="write", **declared)
         def notify(order: str, text: str) -> str:
             """Tell the customer of an order."""
             lost, self._lost = self._lost, None
@@ -63,6 +63,20 @@ def test_the_approver_of_the_second_wording_is_told_that_the_first_has_run(order
     assert post.sent == ["A"]
     assert done.id in asked.reason and WARNING in asked.reason
     assert guard.decide(asked.id, approve=True).status == "done"
+
+
+def test_that_holds_if_the_first_runs_while_the_second_is_at_the_gates():
+    def approve_the_first(principal, args):
+        for action in guards[0].storage.pending() if guards else ():
+            guards.pop().decide(action.id, approve=True)
+        return True
+
+    guards, post = [], Post(approval=approve_the_first)
+    guards.append(guard := post.start("allow"))
+    post.lose_the_reply()
+    [second] = guard.storage.pending()
+    assert WARNING in guard.decide(second.id, approve=True).reason
+    assert post.sent == ["A"]
 
 
 def test_a_write_that_is_found_not_done_asks_if_it_has_been_made_anew():

@@ -90,13 +90,15 @@ def find_unseen(
 
 
 def find_replacement(
-    old: CallRow, begun: Sequence[CallRow], targets: Collection[str]
+    old: CallRow, replied: int, begun: Sequence[CallRow], targets: Collection[str]
 ) -> CallRow | None:
     """Return a write that may be `old` in other words, and that began while `old` was held up.
 
     The model that asked for `old` cannot have known of it, and its approver has not been told.
+    `replied` is the journal's number for its reply.
     """
-    since, is_settled = old.queued or old.started or 0, old.status == "retry" and old.settled_by
+    since = (old.queued or old.started or 0) if _was_warned(old) else replied
+    is_settled = old.status == "retry" and old.settled_by
     later = [row for row in begun if row.id != old.id and (row.started or 0) > since]
     for row in reversed(later):
         if old.occasion and row.occasion:  # a lost checkpoint lets a host's model reply twice

@@ -11,7 +11,7 @@ from checkrein.guard.duplicates import Proposal, find_replacement, find_unseen
 from checkrein.guard.hooks import holds
 from checkrein.guard.origins import SENSITIVE, urls_in
 from checkrein.guard.verdicts import Ready
-from checkrein.state import calls
+from checkrein.state import calls, journal
 from checkrein.state.actions import status_of
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
@@ -85,7 +85,10 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
         return None
     database = context.store.database
     begun = calls.named(database, calls.begun_lately(database, old))
-    if not (row := find_replacement(old, begun, contract.targets)):
+    kinds = ("model", "host") if begun else ()  # one of these records is the first of a reply
+    records = (r for k in kinds for r in journal.of_kind(database, old.own_task, k, old.own_step))
+    replied = min((each.number for each in records), default=old.queued or old.started or 0)
+    if not (row := find_replacement(old, replied, begun, contract.targets)):
         return None
     return (
         f"While this was held up, {row.tool} was called again in this thread "
