@@ -95,7 +95,7 @@ class _Branch:
                 decided -= {
                     c.data["action"] for c in self._beside(record, "call") if c.data["stop"] == stop
                 }
-                return decided.isdisjoint(action["id"] for action in record.data["pending"])
+                return decided.isdisjoint(action["id"] for action in record.data.get("pending", ()))
             case Stop.outcome_unknown:
                 calls = {old.data["source"]: old for old in self._beside(record, "call")}
                 return any(call.data["error"] == stop for call in calls.values())
