@@ -20,6 +20,7 @@ from langgraph.types import Command
 from benchmarks.crash.faults import Boundaries
 from benchmarks.crash.scenario import REJECTED, TASK, Job, delegate
 from checkrein import (
+    Action,
     Agent,
     Budget,
     CheckreinError,
@@ -255,7 +256,7 @@ class BareGraph(Facade):
         resent, self.has_asked = not self.has_asked, False
         if state.interrupts and state.next and not (resent and self.scenario.kind == "reconcile"):
             asked = state.interrupts[0].value["action_requests"]
-            decisions = [self.decision(each, resent) | {"action_id": each["id"]} for each in asked]
+            decisions = [self.decision(self.storage.action(each["id"]), resent) for each in asked]
             given = Command(resume={"decisions": decisions})
         elif not state.tasks:
             given = {"messages": []} if state.values.get("messages") else self.request
@@ -263,15 +264,16 @@ class BareGraph(Facade):
         self.has_asked = stop == Stop.awaiting_approval
         return self.ended(stop)
 
-    def decision(self, action: dict[str, Any], resent: bool = False) -> dict[str, str]:
+    def decision(self, action: Action, resent: bool = False) -> dict[str, Any]:
         """The person looks at the world only if the question warns of a repeat."""
-        if WARNING in action["description"]:
-            self.world.ask("note", f"warned {action['id']}")
+        shown = {"action_id": action.id, "revision": action.revision}
+        if WARNING in (action.reason or ""):
+            self.world.ask("note", f"warned {action.id}")
             self.settle_all()
-            if self.world.ask("has_sent", order := action["args"]["order"]):
-                return {"type": "reject", "message": f"We have sent {order} already."}
+            if self.world.ask("has_sent", order := action.args["order"]):
+                return shown | {"type": "reject", "message": f"We have sent {order} already."}
             resent = True  # the question has been counted
-        return {"type": self.verdict(action["args"], resent=resent)}
+        return shown | {"type": self.verdict(action.args, resent=resent)}
 
     def stop_of(self, output: dict[str, Any]) -> str:
         return Stop.awaiting_approval if "__interrupt__" in output else output["stop"]
@@ -301,8 +303,8 @@ class OwnGraph(BareGraph):
         self.guard.recover()
         inbox = [action for action in self.storage.pending() if action.thread_id == self.thread]
         for action in inbox:
-            asked = {"id": action.id, "args": action.args, "description": action.reason}
-            self.guard.decide(action.id, approve=self.decision(asked)["type"] == "approve")
+            approve = self.decision(action)["type"] == "approve"
+            self.guard.decide(action.id, approve=approve, revision=action.revision)
         return not inbox
 
 

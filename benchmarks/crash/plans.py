@@ -1,7 +1,7 @@
 """Which trials to run. Each plan starts from an undisturbed run of its scenario."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
@@ -15,8 +15,10 @@ from benchmarks.crash.trials import Finding, Trial, run_trial
 AT_ONCE = 4  # a trial mostly waits for a lease to lapse
 
 
-def run_all(trials: Iterable[Trial], service: Service) -> list[Finding]:
-    with ThreadPoolExecutor(AT_ONCE) as pool:
+def run_all(trials: Sequence[Trial], service: Service) -> list[Finding]:
+    # A `tool_node`'s guard has no name, so its `recover` would take up another trial's tasks.
+    alone = any(t.scenario.postgres and t.scenario.host.startswith("tool-node") for t in trials)
+    with ThreadPoolExecutor(1 if alone else AT_ONCE) as pool:
         return list(pool.map(partial(run_trial, service=service), trials))
 
 
