@@ -5,7 +5,7 @@ import asyncio
 import json
 from typing import Any
 
-from benchmarks.speed import chats, footprint, load
+from benchmarks.speed import chats, footprint, load, overheads
 from benchmarks.speed.contenders import BARE, CONTENDERS, OURS
 from benchmarks.speed.rounds import cpu_per_round, interleaved, stored
 
@@ -64,6 +64,8 @@ def main() -> None:
         "rounds": lambda: rounds(given.chart),
         "growth": growth,
         "write": footprint.one_write,
+        "quota": overheads.quota,
+        "guard": overheads.guard,
         "stored": lambda: {length: stored(length) for length in (50, 500, 1000)},
         "parallel": load.parallel_calls,
         "concurrent": lambda: asyncio.run(load.concurrent_runs(given.runs)),

@@ -52,8 +52,8 @@ def checkrein(work: Work, path: Path) -> Runner:
     return lambda thread: agent.run("Read the report.", thread_id=thread).answer
 
 
-def peer_graph(work: Work, saver: Any, guards: bool, delta: bool) -> Any:
-    stock = [
+def stock_guards() -> list[Any]:
+    return [
         middleware.ModelCallLimitMiddleware(run_limit=_LIMIT),
         middleware.ToolCallLimitMiddleware(run_limit=_LIMIT),
         middleware.ModelRetryMiddleware(),
@@ -61,10 +61,13 @@ def peer_graph(work: Work, saver: Any, guards: bool, delta: bool) -> Any:
         middleware.PIIMiddleware("email", apply_to_output=True, apply_to_tool_results=True),
         middleware.HumanInTheLoopMiddleware({"send_notice": True}),
     ]
+
+
+def peer_graph(work: Work, saver: Any, guards: bool, delta: bool) -> Any:
     return create_agent(
         Model(work=work),
         [work.tool],
-        middleware=stock if guards else [],
+        middleware=stock_guards() if guards else [],
         state_schema=DeltaState if delta else None,
         checkpointer=saver,
     )
@@ -78,7 +81,7 @@ def graph_arguments(thread: str) -> dict[str, Any]:
     }
 
 
-def _saver(path: Path) -> SqliteSaver:
+def saver_at(path: Path) -> SqliteSaver:
     connection = sqlite3.connect(path, check_same_thread=False)
     connection.executescript(PRAGMAS)
     saver = SqliteSaver(connection)
@@ -91,7 +94,7 @@ def _runner(graph: Any) -> Runner:
 
 
 def langchain(work: Work, path: Path, guards: bool = False, delta: bool = False) -> Runner:
-    return _runner(peer_graph(work, _saver(path), guards, delta))
+    return _runner(peer_graph(work, saver_at(path), guards, delta))
 
 
 def floor(work: Work, path: Path) -> Runner:
@@ -111,7 +114,7 @@ def floor(work: Work, path: Path) -> Runner:
         "model", lambda state: "validate" if state["messages"][-1].tool_calls else END
     )
     graph.add_edge("validate", "execute").add_edge("execute", "assemble")
-    return _runner(graph.compile(_saver(path)))
+    return _runner(graph.compile(saver_at(path)))
 
 
 def pydantic_ai(work: Work, path: Path) -> Runner:
