@@ -84,9 +84,12 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
     if old.status not in calls.RUNNABLE or context.root.task.host == "call":
         return None
     database = context.store.database
-    begun = calls.named(database, calls.begun_lately(database, old))
-    kinds = ("model", "host") if begun else ()  # one of these records is the first of a reply
-    records = (r for k in kinds for r in journal.of_kind(database, old.own_task, k, old.own_step))
+    if not (begun := calls.named(database, calls.begun_lately(database, old))):
+        return None
+    records = [  # one of these is the first of its reply
+        *journal.of_kind(database, old.own_task, "model", old.own_step),
+        *journal.of_kind(database, old.own_task, "host", old.own_step),
+    ]
     replied = min((each.number for each in records), default=old.queued or old.started or 0)
     if not (row := find_replacement(old, replied, begun, contract.targets)):
         return None
