@@ -10,6 +10,7 @@ nav:
   - Build an agent:
       - tools.md
       - writes.md
+      - limits.md
       - budgets.md
       - models.md
       - local-model.md
@@ -26,7 +27,7 @@ nav:
       - traces.md
       - evaluation.md
   - Work with LangChain:
-      - from-create-agent.md
+      - create-agent.md
       - langchain-tools.md
       - tool-node.md
       - studio.md

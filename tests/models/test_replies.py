@@ -206,7 +206,7 @@ def test_a_crash_between_two_results_leaves_no_call_unanswered(desk, tmp_path, m
 
 @pytest.mark.filterwarnings("ignore:.*truncated the prompt")
 def test_trimming_keeps_calls_with_their_results_and_their_reasoning(desk):
-    turns = [calls(("get_weather", {"city": f"{n} " + "far " * 150})) for n in range(12)]
+    turns = [calls(("get_weather", {"city": f"{n}-" + "far-" * 150})) for n in range(12)]
     for turn in turns:
         turn.message["reasoning_content"] = "Next."
         turn.message["tool_calls"][0]["extra_content"] = {"signature": "c2ln"}

@@ -2,7 +2,9 @@
 
 A guard runs such tools again after a pause, and outside any graph. LangGraph has no public way to
 make a node's settings, so this file takes them from a small graph of its own, and writes
-`checkpoint_ns`. No other file does so, and `tests/tools/test_langchain.py` fails if that breaks.
+`checkpoint_ns`. It also tells one run of a graph from the next, and pauses a task with no question.
+No other file does so. `tests/tools/test_langchain.py` and `tests/composition/test_create_agent.py`
+fail if that breaks.
 """
 
 import secrets
