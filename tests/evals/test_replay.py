@@ -16,6 +16,7 @@ from checkrein import (
     Budget,
     CheckreinError,
     ContextPolicy,
+    Later,
     Price,
     Principal,
     TaskContract,
@@ -398,3 +399,41 @@ def test_a_rewound_task_replays_along_its_latest_branch():
     assert agent.graph.invoke(None, before.config)["answer"] == "Second."
     report = replay(agent, "t")
     assert (report.divergence, report.steps) == (None, 2)
+
+
+@tool(effect="write")
+def export(month: str) -> Later:
+    """Start the export of one month's orders."""
+    return Later(f"The export of {month}")
+
+
+@tool(effect="write", approvers=["boss"])
+def pay_out(order: str) -> str:
+    """Pay an order's price back."""
+    return "paid"
+
+
+def behind_a_job():
+    """An approved write waits behind a job of its reply."""
+    script = [[call("export", month="May"), call("pay_out", order="A")], "Done."]
+    agent = Agent(ScriptedModel(script), [export, pay_out], writes="allow", storage=":memory:")
+    [action] = agent.run("Do both.", thread_id="t").pending
+    boss = Principal("bo", roles=["boss"])
+    [job] = agent.resume("t", approve=[action.id], approver=boss).waiting
+    return agent, action, job
+
+
+def test_a_result_for_a_cancelled_task_replays():
+    agent, action, job = behind_a_job()
+    agent.cancel("t")
+    agent.resume("t", results={job.id: "may.csv"})
+    assert agent.storage.action(action.id).status == "done"
+    assert agent.resume("t").answer == "Done."
+    replay(agent, "t").check()
+
+
+def test_an_approved_action_that_was_withdrawn_replays():
+    agent, action, job = behind_a_job()
+    agent.withdraw(action.id)
+    assert agent.resume("t", results={job.id: "may.csv"}).answer == "Done."
+    replay(agent, "t").check()

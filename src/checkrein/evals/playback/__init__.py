@@ -155,8 +155,9 @@ def _play(
             what = "a person's decision" if index else "the request"
             step, refusal = task.legs[index - 1].step if index else 0, redact(str(error))
             return Divergence(number, step, what, "accepted", printable(refusal)), played
+        before = len(played[number - 1].legs) if index else 0
         played[number - 1 : number] = [now]
-        if found := first_difference(number, index, task, now, redact):
+        if found := first_difference(number, task, task.legs[index], now, before, redact):
             return found, played
     return None, played
 

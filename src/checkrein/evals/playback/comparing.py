@@ -34,10 +34,13 @@ class Divergence:
 
 
 def first_difference(
-    number: int, index: int, then: Task, now: Task, redact: Callable[[Any], Any]
+    number: int, then: Task, old: Leg, now: Task, played: int, redact: Callable[[Any], Any]
 ) -> Divergence | None:
-    """Compares leg `index` of the thread's task `number`."""
-    old, new = then.legs[index], now.legs[index] if index < len(now.legs) else Leg()
+    """Compare one leg of the thread's task `number` with what came after `played` legs today."""
+    new = now.legs[played] if played < len(now.legs) else Leg()
+    if old.detached:  # a crash may have spread over several legs what takes one today
+        newest = {call.source: call for leg in now.legs for call in leg.calls}
+        new = new.model_copy(update={"calls": [*newest.values()]})
     before, after = _facts(old, then.answer), _facts(new, now.answer)
     # A leg whose process died says nothing about what would have followed.
     if not old.stop and old.turns and not old.turns[-1].corrected:

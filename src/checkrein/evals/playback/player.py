@@ -22,6 +22,7 @@ from checkrein.guard.origins import USER
 from checkrein.guard.policies import Needs, needs_of
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.verdicts import unknown
+from checkrein.guard.waiting import deliver, match_results
 from checkrein.models.request import Answered, ModelFailure
 from checkrein.runtime.concurrency import run_sync
 from checkrein.state import calls, journal, tasks
@@ -170,6 +171,8 @@ class Player:
                 failed = call.error and row.status == "waiting"
                 error = ToolError(call.error or "internal", call.message)
                 results[as_wait(row).id] = error if failed else call.data
+            elif call and call.withdrawn and row.status in calls.RUNNABLE:
+                rulings.withdraw(self._graph.runner.config, row, "")
             elif call and self._leg.detached and row.status == "unknown":
                 calls.move(self.database, row, "retry", _AS_RECORDED, decision=True)
             elif self._leg.detached and row.task == task and row.via and row.via[0][0] in called:
@@ -189,6 +192,8 @@ class Player:
         elif given and leg.detached:
             await deciding.store_decisions(runner, given, asker, handle)
         if leg.detached:
+            rows = calls.of_thread(self.database, THREAD)
+            deliver(self.database, match_results(rows, results, runner.config.toolbox)[0])
             if leg.calls:
                 await runner.carry_out(request, handle, task=task)
         elif results:

@@ -62,6 +62,7 @@ class Call(_Part):
     asked: bool = False  # it passed the gates and reached its tool
     repeat: bool = False  # it stands for the same write as an earlier call
     borrowed: bool = False  # it got the result of a write that another agent or task had made
+    withdrawn: bool = False  # its user took it back before it had run
     attempts: int = Field(0, ge=0, le=10_000)
     data: Any = None  # whole, also where the model saw a page
     notes: dict[str, Any] = {}
@@ -265,6 +266,7 @@ class _Reader:
             asked=asked,
             repeat=first != data["source"],
             borrowed=bool(made and made.own_task != record.task_id and is_over),
+            withdrawn=bool(made and made.status == "withdrawn" and data["error"] == "rejected"),
             attempts=data["attempts"],
             data=whole_result(self.database, message) if asked else None,
             notes={name: shown[name] for name in _NOTES if name in shown},
