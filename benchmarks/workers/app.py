@@ -43,7 +43,8 @@ def send_notice(order: str, text: str, ctx: ToolContext) -> str:
 @cache
 def agent() -> Agent[Any]:
     model = ScriptedModel(reply, keep_requests=False)
-    return Agent(model, [send_notice], writes="allow", storage=os.environ["CHECKREIN_STORAGE"])
+    storage = os.environ["CHECKREIN_STORAGE"]
+    return Agent(model, [send_notice], writes="allow", storage=storage, name="notices")
 
 
 jobs.agent = agent

@@ -62,7 +62,7 @@ class Fleet:
     def submit(self, orders: Iterable[str], rate: float, dropped: Container[str]) -> None:
         """As a web service would. The `dropped` are accepted, but their jobs are never sent."""
         ann = Principal("ann", tenant="north")
-        with Agent(ScriptedModel([]), storage=self._storage) as front:
+        with Agent(ScriptedModel([]), storage=self._storage, name="notices") as front:
             for order in orders:
                 while True:
                     time.sleep(1 / rate)

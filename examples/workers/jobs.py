@@ -46,7 +46,7 @@ def agent() -> Agent[Any]:
     """Built by the first job, so that a worker can start while the database is down."""
     from examples.tickets.agent import agent as tickets
 
-    return tickets.replace(storage=os.environ["CHECKREIN_STORAGE"])
+    return tickets.replace(storage=os.environ["CHECKREIN_STORAGE"], name="tickets")
 
 
 def submit(request_id: str, user: str, task: str) -> str:

@@ -91,7 +91,7 @@ def test_a_notice_goes_out_once_through_repeated_jobs_and_a_killed_worker(site):
 def test_an_accepted_task_whose_job_is_lost_is_run_by_a_worker(site):
     start_worker, _, _, address = site
     ann = Principal("ann", tenant="north", roles={"support", "sender"})
-    with Agent(ScriptedModel([]), storage=address) as front:
+    with Agent(ScriptedModel([]), storage=address, name="tickets") as front:
         thread = front.accept(TASK, request_id="request-1", principal=ann)
         start_worker()
         assert wait_until(lambda: front.storage.tasks(thread)[0].stop, 120)
