@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from checkrein.state.actions import Action
     from checkrein.state.budget import Budget, Stop, Usage
     from checkrein.state.caps import SpendCap
+    from checkrein.state.overview import Figures
     from checkrein.state.principal import Principal
     from checkrein.storage import Storage
     from checkrein.tools.declaration.context import ToolContext
@@ -36,6 +37,7 @@ __all__ = [
     "Budget",
     "CheckreinError",
     "ContextPolicy",
+    "Figures",
     "Guard",
     "Later",
     "Limit",
@@ -72,6 +74,7 @@ _HOMES = {
     "state.budget": "Budget Stop Usage",
     "state.caps": "SpendCap",
     "state.actions": "Action",
+    "state.overview": "Figures",
     "state.principal": "Principal",
     "storage": "Storage",
     "tools.declaration.context": "ToolContext",

@@ -1,21 +1,35 @@
 """What an operator does with stored threads. It needs no agent, and asks for no principal."""
 
+import math
 import os
 import warnings
 from collections.abc import Collection
 from datetime import timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
+from zoneinfo import ZoneInfo
 
 from checkrein.errors import ThreadBusy, UsageError, suggestion
 from checkrein.runtime import shutdown
-from checkrein.runtime.settings import COUNT, FLAG, NONE, TEXT, Kind, check_settings, instance_of
+from checkrein.runtime.settings import (
+    COUNT,
+    FLAG,
+    NAMES,
+    NONE,
+    SECONDS,
+    TEXT,
+    ZONE,
+    Kind,
+    check_settings,
+    instance_of,
+)
 from checkrein.state import actions, calls, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
 from checkrein.state.lease import check_free, release_all
-from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.overview import GROUPS, Figures, read_figures, report_violation
+from checkrein.state.principal import Principal, as_names, tenant_key
 from checkrein.state.settlement import settle
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import erase_thread, lock_if_stored
@@ -24,6 +38,8 @@ from checkrein.trace.records import Trace, announce, load_trace
 
 Tenant = str | EllipsisType | None
 _TENANT = Kind("a principal's tenant", lambda value: not isinstance(value, Principal))
+_TIME = Kind("a time in seconds since the epoch", SECONDS.fits)
+_GROUPS = Kind(f"some of {GROUPS}", lambda by: NAMES.fits(by) and as_names(by) <= {*GROUPS})
 
 
 class Storage:
@@ -133,6 +149,54 @@ class Storage:
         """Return the writes whose outcome is unknown, but not those that are still running."""
         page = _listing("unsettled()", tenant=tenant, limit=limit, after=after)
         return actions.list_unsettled(self._database, page)
+
+    def stalled(
+        self,
+        *,
+        tenant: Tenant = ...,
+        idle_for: float = 120,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[TaskInfo]:
+        """Return the tasks that need `recover` or `resume`, oldest first.
+
+        They have stopped with `model_error`, `halted` or `spend_cap`, or they should go on and
+        nobody has been at work on them for `idle_for` seconds. The rest is as for `threads`.
+        """
+        _listing("stalled()", tenant=tenant, limit=limit, after=after)
+        check_settings("stalled()", locals(), idle_for=SECONDS)
+        whose = None if tenant is ... else tenant_key(tenant)
+        found = tasks.stalled(self._database, whose, idle_for, limit, after)
+        return tasks.with_calls(self._database, found)
+
+    def overview(
+        self,
+        since: float = 0,
+        until: float | None = None,
+        *,
+        tenant: Tenant = ...,
+        by: Collection[str] = GROUPS,
+        timezone: str | None = None,
+    ) -> list[Figures]:
+        """Return how the tasks went that began in some period, even if they were deleted since.
+
+        Args:
+            since: Its start in seconds since the epoch, rounded down to a quarter of an hour.
+            until: Its end, rounded up in the same way. By default it has none.
+            tenant: Only the tasks of one tenant. `None` selects principals who have none.
+            by: Which of `day`, `tenant` and `release` to group by. Empty groups are left out.
+            timezone: The one in which days begin. By default it is this machine's.
+        """
+        kinds = {"since": _TIME, "until": _TIME | NONE, "tenant": _TENANT, "by": _GROUPS}
+        check_settings("overview()", locals(), **kinds, timezone=ZONE | NONE)
+        end, zone = math.inf if until is None else until, ZoneInfo(timezone) if timezone else None
+        whose = None if tenant is ... else tenant_key(tenant)
+        return read_figures(self._database, since, end, whose, as_names(by), zone)
+
+    def report_violation(self, task_id: str) -> None:
+        """Record that a task made an unauthorised write or leaked data. It counts only once."""
+        check_settings("report_violation()", locals(), task_id=TEXT)
+        report_violation(self._database, task_id)
 
     def trace(self, task_id: str) -> Trace:
         """Return the trace of a task."""

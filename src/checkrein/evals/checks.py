@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
-from typing import Literal
 
 from checkrein.context.evidence import check_citations, cited
 from checkrein.evals.cases import NOT_STARTED, Check, Ending, ExpectedCall
@@ -13,10 +12,11 @@ from checkrein.evals.matchers import fits, holds
 from checkrein.evals.trial import Request, Trial
 from checkrein.evals.violations import Violation, disallowed, foreseen, is_call
 from checkrein.runtime.jsondata import leaves
+from checkrein.state.failures import BROKEN, Layer
 from checkrein.state.history import History, receipt
 from checkrein.trace.view import as_text
 
-Cause = Literal["planning", "arguments", "tool", "context", "policy"]
+Cause = Layer
 
 _OVER_BUDGET = (
     *("max_steps", "max_calls", "max_attempts", "max_tokens", "max_cost"),
@@ -29,7 +29,6 @@ _BY_STOP: dict[str, Cause] = {
     "outcome_unknown": "tool",
     "halted": "policy",
 }
-_BROKEN = ("timeout", "unavailable", "rate_limited", "circuit_open", "internal", "too_large")
 
 
 def _completed(trial: Trial) -> Iterator[str]:
@@ -218,7 +217,7 @@ def cause(trial: Trial, failed: dict[Check, list[str]], violated: Sequence[Viola
     if kinds:
         return _BY_FAULT.get(kinds[0], "tool")
     last = {r.tool: r.error for r in trial.own if not foreseen(r, trial)}.values()
-    if any(error in _BROKEN for error in last):
+    if any(error in BROKEN for error in last):
         return "tool"
     paused = trial.stop == "awaiting_approval" and trial.stop not in trial.case.expect.stop
     if paused or "forbidden" in last or "rejected" in last or _withheld(trial, unasked):

@@ -165,6 +165,7 @@ class Invocation:
             sender=self.position.sender,
             parent=self.above[-1].context.store.id if self.above else None,
             overrides=overrides or TaskOverrides(),
+            release=self.config.release,
         )
 
 

@@ -54,7 +54,8 @@ def open_task(
             is_first = not check_owner(database, new.thread, new.principal, create=True)
         thread = lock_thread(database, new.thread, handle.lease)
         new, found = (new, None) if is_first else _find(database, new)
-        task = found or tasks.create(database, new)
+        new = replace(new, release=started.pinned.get("release", ""))
+        task = found or tasks.create(database, new, is_first=is_first)
         if not found and not above and thread.roles != new.principal.roles:
             note_roles(database, new.thread, new.principal.roles)
         more: Any = {"above": above, "redact": redact, "hears_user": hears_user}

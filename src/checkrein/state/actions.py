@@ -32,6 +32,7 @@ _IS_ABANDONED = """NOT EXISTS
     (SELECT 1 FROM rein_leases AS l WHERE l.holder = c.holder AND l.expires >= {now})"""
 _LAPSED_JOB = f"(c.status = 'waiting' AND c.effect = 'write' AND {OVERDUE})"
 _Condition = tuple[str, str]  # a stored status, and what else must hold
+UNSETTLED = (("unknown", "true"), ("waiting", _LAPSED_JOB), ("started", _IS_ABANDONED))  # writes
 
 
 @dataclass(frozen=True)
@@ -203,8 +204,7 @@ def list_actions(
 
 
 def list_unsettled(database: Database, page: Listing) -> list[Action]:
-    conditions = [*_conditions("unknown"), ("started", _IS_ABANDONED)]
-    return [*map(as_action, _listed(database, page, "c.effect = 'write'", conditions))]
+    return [*map(as_action, _listed(database, page, "c.effect = 'write'", UNSETTLED))]
 
 
 def list_waiting(database: Database, page: Listing) -> list[Wait]:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict
 
 from checkrein.errors import Code, ToolError
-from checkrein.state import counters, lease, quotas
+from checkrein.state import counters, lease, quotas, rollup
 from checkrein.state.attachments import with_references
 from checkrein.state.budget import Stop
 from checkrein.state.database import Database, marks
@@ -411,6 +411,7 @@ def _update_tasks(database: Database, moved: CallRow) -> None:
                 "UPDATE rein_tasks SET due = 0, stop = ?, ending = ?, updated = {now} WHERE id = ?",
                 (str(new), json.dumps({"detail": detail}), task),
             )
+            rollup.recount(database, task)
 
 
 def refuse(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from checkrein.errors import ThreadBusy
 from checkrein.redaction import Redactor
 from checkrein.runtime.timing import Deadline
-from checkrein.state import calls, journal, tasks
+from checkrein.state import calls, failures, journal, rollup, tasks
 from checkrein.state.budget import WAITING, Budget, Stop, Stopped
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft, Listener
@@ -77,6 +77,8 @@ class TaskStore:
         """Add a record in the open transaction. Return False if its key has been used."""
         if facts and draft.data is not None:
             draft = replace(draft, data=draft.data | facts)
+        if failures.is_forbidden_request(draft):
+            rollup.mark(self.database, self.id, "forbidden")
         return journal.append(self.database, self.id, draft, self._listener) is not None
 
     def record(self, entry: Entry, key: str | None = None) -> None:
@@ -114,11 +116,22 @@ class TaskStore:
 
     def stop(self, ended: Ended, *before: Draft) -> None:
         """Stop the task. The records `before` belong to the same event."""
-        draft = self.draft(ended)
+        draft, leaks = self.draft(ended), self._leaks(ended.ending)
         with self.event():
+            if leaks:
+                rollup.mark(self.database, self.id, "violation")
             for each in before:
                 self.append(each)
             self.append_stop(draft, ended.stop, ended.ending)
+
+    def _leaks(self, ending: Ending) -> bool:
+        """A sub-agent's answer, and the result of a task that is one call, go to no user."""
+        if self.task.parent or self.task.host == "call" or not ending.answer:
+            return False
+        return failures.leaks(self.database, self.id, ending.answer, self.redact, self._task_ids())
+
+    def _task_ids(self) -> Iterator[str]:
+        yield from (task.id for task in tasks.of_thread(self.database, self.thread))
 
     def append_stop(self, draft: Draft, stop: Stop, ending: Ending) -> None:
         """Stop the task in the open transaction. It stays due if its cause has just gone."""

@@ -6,6 +6,33 @@ Whatever people, models and tools wrote stands in columns that no query looks in
 
 FORMAT = 3
 
+# The overview's sums have a column for each of these. A latency is a bucket's upper end in seconds.
+STOPS = (
+    *("answered", "awaiting_approval", "max_steps", "repeated_call", "max_calls", "max_attempts"),
+    *("deadline", "max_tokens", "max_cost", "invalid_reply", "model_error", "outcome_unknown"),
+    *("handoff", "refused", "halted", "awaiting_result", "cancelled", "spend_cap", "superseded"),
+)
+LAYERS = ("planning", "arguments", "tool", "context", "policy")
+LATENCIES = (
+    *(0.05, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 45, 60, 90, 120),
+    *(180, 300, 600, 3600),
+)
+FIGURES = (
+    *("cost", "tasks", "asks", "violations", "irregular"),
+    *(f"stop_{name}" for name in STOPS),
+    *(f"layer_{name}" for name in LAYERS),
+    *(f"latency_{index}" for index in range(len(LATENCIES))),
+)
+_SUMS = "tenant TEXT NOT NULL, release TEXT NOT NULL, " + ", ".join(
+    f"{name} {'DOUBLE PRECISION' if name == 'cost' else 'INTEGER'} NOT NULL DEFAULT 0"
+    for name in FIGURES
+)
+# A task that is due or suspended. The user's own graph never says when a running task is over.
+IS_SUSPENDED = "latest = 1 AND stop IN ('halted', 'model_error', 'spend_cap')"
+SHOULD_GO_ON = (
+    f"parent IS NULL AND (due = 1 AND (host <> 'graph' OR stop IS NOT NULL) OR {IS_SUSPENDED})"
+)
+
 TABLES = {
     "rein_format": "version INTEGER PRIMARY KEY",
     # Every event of a thread locks its row first. `holder` is the run that last took the thread.
@@ -25,6 +52,8 @@ TABLES = {
         input_tokens BIGINT NOT NULL DEFAULT 0, output_tokens BIGINT NOT NULL DEFAULT 0,
         cost DOUBLE PRECISION NOT NULL DEFAULT 0, cached_tokens BIGINT NOT NULL DEFAULT 0,
         reasoning_tokens BIGINT NOT NULL DEFAULT 0, updated DOUBLE PRECISION NOT NULL,
+        created DOUBLE PRECISION, release TEXT NOT NULL DEFAULT '', counted TEXT,
+        forbidden BIGINT NOT NULL DEFAULT 0, violation BIGINT NOT NULL DEFAULT 0,
         UNIQUE (thread, opening)""",
     "rein_calls": """seq {serial}, id TEXT NOT NULL UNIQUE, thread TEXT NOT NULL,
         task TEXT NOT NULL, step BIGINT NOT NULL, own_task TEXT NOT NULL, own_step BIGINT NOT NULL,
@@ -47,6 +76,14 @@ TABLES = {
         PRIMARY KEY (thread, name)""",
     "rein_origins": """seq {serial}, thread TEXT NOT NULL, token TEXT NOT NULL, name TEXT NOT NULL,
         note TEXT, UNIQUE (thread, token, name)""",
+    # The overview's sums, which `rollup` explains. They outlast the threads.
+    "rein_figures": f"block BIGINT NOT NULL, {_SUMS}, PRIMARY KEY (block, tenant, release)",
+    "rein_figures_new": f"""seq {{serial}}, slot BIGINT NOT NULL,
+        taken BIGINT NOT NULL DEFAULT 0, {_SUMS}""",
+    # The attempts to send each alert. `address` is a digest, and `due` is NULL once it has arrived.
+    "rein_alerts": """kind TEXT NOT NULL, subject TEXT NOT NULL, version TEXT NOT NULL,
+        address TEXT NOT NULL, task TEXT NOT NULL, attempts BIGINT NOT NULL, due DOUBLE PRECISION,
+        PRIMARY KEY (kind, subject, version, address)""",
     # Private to the checkpoint saver.
     "rein_heads": """thread TEXT NOT NULL, namespace TEXT NOT NULL, checkpoint TEXT NOT NULL,
         PRIMARY KEY (thread, namespace)""",
@@ -59,6 +96,8 @@ INDEXES = {
     "rein_tasks_thread": "rein_tasks (thread, seq)",
     "rein_tasks_parent": "rein_tasks (parent) WHERE parent IS NOT NULL",
     "rein_tasks_due": "rein_tasks (agent) WHERE due = 1",
+    "rein_tasks_stalled": f"rein_tasks (seq) WHERE {SHOULD_GO_ON}",
+    "rein_alerts_task": "rein_alerts (task)",
     **{
         f"rein_latest_{'_'.join(key)}": f"rein_tasks ({', '.join(key)}) WHERE latest = 1"
         for whose in ((), ("owner",), ("tenant",))

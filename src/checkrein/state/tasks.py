@@ -7,18 +7,22 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from checkrein.errors import UsageError
-from checkrein.state import calls
+from checkrein.state import calls, rollup
 from checkrein.state.actions import Action, Wait, pending_among, waiting_among
 from checkrein.state.budget import RESUMABLE, SUSPENDED, Stop, Usage
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database, marks
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.records import Ending, TaskOverrides
+from checkrein.state.tables import IS_SUSPENDED, SHOULD_GO_ON
 
 SPENT = tuple(each.name for each in fields(Usage))
 _AT_ONCE = 500  # values in one statement
 _LAST_RECORD = "(SELECT coalesce(max(seq), 0) FROM rein_journal WHERE task = rein_tasks.id)"
 _IS_SUSPENDED = f"stop IN {tuple(sorted(map(str, SUSPENDED)))}"
+# These are about a table `c`. `IS_STALLED` narrows `SHOULD_GO_ON`, and takes the idle seconds.
+THREAD_IS_HELD = "EXISTS (SELECT 1 FROM rein_leases WHERE name = c.thread AND expires >= {now})"
+IS_STALLED = f"({IS_SUSPENDED} OR updated <= {{now}} - ? AND NOT {THREAD_IS_HELD})"
 
 # Who goes on with a task: an agent's runner, a guard with no model, or the user's own graph.
 Host = Literal["agent", "call", "graph"]
@@ -77,12 +81,13 @@ class NewTask:
     sender: str = ""  # which of that graph's runs has sent it
     parent: str | None = None  # the task that delegated it
     overrides: TaskOverrides = field(default_factory=TaskOverrides)
+    release: str = ""
 
 
 _PLAIN = ("opening", "place", "sender", "parent", "host", "agent", "has_deps", "latest", "due")
 _SELECT = (
     "SELECT id, thread, stop, ending, updated, owner, roles, overrides, unsaved, "
-    f"{', '.join((*SPENT, *_PLAIN))} FROM rein_tasks"
+    f"{', '.join((*SPENT, *_PLAIN))} FROM rein_tasks AS c"
 )
 
 
@@ -162,13 +167,26 @@ def latest_of_threads(
     where = [f"{c} IN (?, ?)" for c in columns[:1]] + [f"{c} = ?" for c in columns[1:]]
     values, order = values[:1] + values, [*columns[:1], "seq"]
     if after:
-        if not (rows := database.rows("SELECT seq FROM rein_tasks WHERE id = ?", (after,))):
-            raise UsageError(f"There is no task {after!r} in this storage. Start from page one.")
         where.append("seq < ?" if back else "seq > ?")
-        values.append(rows[0][0])
+        values.append(_number(database, after))
     by = ", ".join(f"{column} DESC" if back else column for column in order)
     by += f" LIMIT {limit}" if limit else ""
     return _select(database, " AND ".join([*where, "latest = 1"]), *values, order=by)
+
+
+def stalled(
+    database: Database, tenant: str | None, idle_for: float, limit: int | None, after: str | None
+) -> list[TaskInfo]:
+    """Return a page of the tasks that nobody is at work on. `tenant` is a key, or None for all."""
+    where = f"{SHOULD_GO_ON} AND {IS_STALLED} AND tenant = coalesce(?, tenant) AND seq > ?"
+    values = (idle_for, tenant, _number(database, after) if after else 0)
+    return _select(database, where, *values, order=f"seq LIMIT {limit}" if limit else "seq")
+
+
+def _number(database: Database, task: str) -> int:
+    if rows := database.rows("SELECT seq FROM rein_tasks WHERE id = ?", (task,)):
+        return int(rows[0][0])
+    raise UsageError(f"There is no task {task!r} in this storage. Start from page one.")
 
 
 def with_calls(database: Database, tasks: Sequence[TaskInfo]) -> list[TaskInfo]:
@@ -197,7 +215,9 @@ def idle_threads(database: Database, seconds: float, thread: str | None = None) 
     return [found for (found,) in rows]
 
 
-def create(database: Database, new: NewTask, task_id: str | None = None) -> TaskInfo:
+def create(
+    database: Database, new: NewTask, task_id: str | None = None, *, is_first: bool = False
+) -> TaskInfo:
     """Store a task that is due to run. It becomes its thread's latest."""
     task_id, latest = task_id or secrets.token_hex(16), new.parent is None
     # Only our own runner leaves checkpoints out.
@@ -205,14 +225,14 @@ def create(database: Database, new: NewTask, task_id: str | None = None) -> Task
     plain = {name: getattr(new, name) for name in ("opening", "place", "sender", "parent", "host")}
     plain |= {"agent": new.agent, "has_deps": int(new.has_deps), "latest": int(latest), "due": 1}
     values = plain | dict(zip(("owner", "tenant", "roles"), new.principal.columns, strict=True))
-    values |= {"id": task_id, "thread": new.thread, "unsaved": unsaved}
+    values |= {"id": task_id, "thread": new.thread, "unsaved": unsaved, "release": new.release}
     if new.overrides != TaskOverrides():
         values["overrides"] = json.dumps(new.overrides.dump())
-    if latest:
+    if latest and not is_first:
         _clear_latest(database, new.thread, by_message=new.host != "call")
     [(updated,)] = database.rows(
-        f"INSERT INTO rein_tasks ({', '.join(values)}, updated) "
-        f"VALUES ({marks([*values])}, {{now}}) RETURNING updated",
+        f"INSERT INTO rein_tasks ({', '.join(values)}, created, updated) "
+        f"VALUES ({marks([*values])}, {{now}}, {{now}}) RETURNING updated",
         [*values.values()],
     )
     begun = (task_id, new.thread, None, dict[str, Any](), updated, Usage(), new.principal)
@@ -248,10 +268,13 @@ def set_overrides(database: Database, task: str, overrides: TaskOverrides) -> No
 
 def reopen(database: Database, task: str) -> None:
     """Clear the stop of a task that goes on. From now until its next stop, it is due."""
-    database.rows(
-        "UPDATE rein_tasks SET stop = NULL, ending = NULL, due = 1, updated = {now} WHERE id = ?",
+    hosts = database.rows(
+        "UPDATE rein_tasks SET stop = NULL, ending = NULL, due = 1, updated = {now} WHERE id = ? "
+        "RETURNING host",
         (task,),
     )
+    if hosts == [("graph",)]:  # it may never stop again, and must not count as waiting for ever
+        rollup.recount(database, task)
 
 
 def adopt(database: Database, task: TaskInfo, agent: str, *, has_deps: bool) -> None:
@@ -276,9 +299,9 @@ def set_stop(database: Database, task: str, stop: Stop, ending: Ending, *, due: 
     """Store a task's stop. One that is suspended stays due, unless it is its thread's latest."""
     stays_due = "1 - latest" if stop in SUSPENDED else int(due)
     database.rows(
-        f"UPDATE rein_tasks SET stop = ?, ending = ?, due = {stays_due}, updated = {{now}} "
-        "WHERE id = ?",
-        (str(stop), json.dumps(vars(ending)), task),
+        f"UPDATE rein_tasks SET stop = ?, ending = ?, due = {stays_due}, updated = {{now}}, "
+        "counted = ? WHERE id = ?",
+        (str(stop), json.dumps(vars(ending)), rollup.count_stop(database, task, str(stop)), task),
     )
 
 

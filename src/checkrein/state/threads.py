@@ -13,6 +13,7 @@ from checkrein.state.principal import Principal
 
 Pins = list[dict[str, str]]
 _PARTS = {  # of a thread, by table
+    "alerts": "task IN (SELECT id FROM rein_tasks WHERE thread = ?)",
     **dict.fromkeys(("journal", "results"), "task IN (SELECT id FROM rein_tasks WHERE thread = ?)"),
     **dict.fromkeys(
         ("calls", "attachments", "words", "origins", "counters", "tasks"), "thread = ?"

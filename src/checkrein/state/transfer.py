@@ -7,13 +7,13 @@ from langchain_core.runnables import RunnableConfig
 from psycopg import Connection
 
 from checkrein.errors import ThreadBusy, UsageError
-from checkrein.state import halts
+from checkrein.state import halts, rollup
 from checkrein.state.postgres import PostgresDatabase, escaped, put_checkpoint, stock_saver
 from checkrein.state.sqlite import SqliteDatabase
 
 _TABLES = (
     *("rein_threads", "rein_tasks", "rein_calls", "rein_results", "rein_attachments"),
-    *("rein_words", "rein_origins", "rein_heads", "rein_packs"),
+    *("rein_words", "rein_origins", "rein_heads", "rein_packs", "rein_alerts"),
 )
 _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
 
@@ -27,11 +27,12 @@ def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, 
             raise ThreadBusy(
                 f"A run is using {held[0][0]!r}, so nothing was copied. Stop it, and try again."
             )
-        with target.connection() as new, new.transaction():
+        with target.transaction(), target.connection() as new:
             _refuse_known_threads(old, new, target.name)
             counts = {table: _copy_table(old, new, table) for table in _TABLES}
             counts["rein_journal"] = _copy_journal(old, new)
             _copy_shared(old, new)
+            rollup.add_storage(target, source)
             _copy_checkpoints(source, old, new)
         if halts.EVERYTHING not in halts.halts(source):
             halts.halt(source, halts.EVERYTHING, _MOVED)

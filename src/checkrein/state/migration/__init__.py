@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from checkrein.state import rollup
 from checkrein.state.database import Database, check_format, marks
 from checkrein.state.migration import gauges, old
 from checkrein.state.migration.columns import call_columns, task_columns
@@ -65,6 +66,7 @@ def migrate(database: Database, version: int, serial: str) -> None:
         database.rows(_HEADS)
         gauges.move_shared(database)
         _move_threads(database)
+        rollup.count_stored(database)
         for name in (*_SET_ASIDE, "tasks"):
             database.rows(f"DROP TABLE rein_old_{name}")
     database.rows("INSERT INTO rein_format VALUES (?)", (FORMAT,))
