@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, init, operations, replay, show, tasks
+from checkrein.cli import copy, evaluation, init, operations, replay, rollout, show, tasks
 from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "replay": replay.replay,
     "eval": evaluation.evaluate,
     "add-case": evaluation.add_case,
+    "rollout": rollout.rollout,
     "threads": operations.threads,
     "pending": operations.pending,
     "actions": operations.actions,

@@ -6,6 +6,7 @@ from checkrein.evals.cases import Case
 from checkrein.evals.gate import Gate
 from checkrein.evals.playback import Replay, replay
 from checkrein.evals.report import Report
+from checkrein.evals.rollout import Rollout, judge_release
 from checkrein.evals.runner import evaluate
 from checkrein.models.absence import without_model
 
@@ -14,8 +15,10 @@ __all__ = [
     "Gate",
     "Replay",
     "Report",
+    "Rollout",
     "evaluate",
     "in_canary",
+    "judge_release",
     "read_cases",
     "replay",
     "without_model",

@@ -123,6 +123,11 @@ def interval(cases: Sequence[Sequence[bool]]) -> tuple[float, float]:
     if len(cases) > 1 and 0 < rate < 1:
         most, spread = sum(map(len, cases)), variance(rates) / len(cases)
         size = min(most, max(size, rate * (1 - rate) / spread)) if spread else most
+    return wilson(rate, size)
+
+
+def wilson(rate: float, size: float) -> tuple[float, float]:
+    """Wilson's 95% interval of a rate that was seen in so many independent trials."""
     centre = rate + _Z**2 / (2 * size)
     reach = _Z * math.sqrt(rate * (1 - rate) / size + _Z**2 / (4 * size**2))
     scale = 1 + _Z**2 / size

@@ -12,7 +12,7 @@ from typing import Any
 from checkrein.errors import UsageError
 from checkrein.state import rollup, tasks
 from checkrein.state.database import Database
-from checkrein.state.rollup import ALL_TENANTS, LENGTHS, NEW_IN_BLOCKS, SUMS
+from checkrein.state.rollup import ALL_TENANTS, LENGTHS, NEW_IN_BLOCKS, SUMS, slot_of
 from checkrein.state.tables import FIGURES, LATENCIES, LAYERS, STOPS
 from checkrein.state.threads import lock_thread
 
@@ -70,8 +70,8 @@ def read_figures(
     [(first, last)] = database.rows(_EXTENT)
     if first is None or since >= until or since >= last + QUARTER or until <= first - QUARTER:
         return []
-    start = _slot(max(since, first))
-    end = math.ceil(min(until, _slot(last) + QUARTER) / QUARTER) * QUARTER
+    start = slot_of(max(since, first))
+    end = math.ceil(min(until, slot_of(last) + QUARTER) / QUARTER) * QUARTER
     periods = [*_days(start, end, zone)] if "day" in by else [(None, start, end)]
     blocks = {
         block: index for index, (_, *edges) in enumerate(periods) for block in _blocks(*edges)
@@ -98,16 +98,12 @@ def read_figures(
     return found
 
 
-def _slot(at: float) -> int:
-    return int(at // QUARTER) * QUARTER
-
-
 def _days(start: int, end: int, zone: tzinfo | None) -> Iterator[tuple[date | None, int, int]]:
     """Yield each day in the zone, with its part of the time from `start` to `end`."""
     day = datetime.fromtimestamp(start, zone).date()
     while start < end:
         following = day + timedelta(days=1)
-        midnight = _slot(datetime.combine(following, time(), zone).timestamp())
+        midnight = slot_of(datetime.combine(following, time(), zone).timestamp())
         yield day, start, min(midnight, end)
         day, start = following, midnight
 

@@ -85,6 +85,7 @@ class Change:
     release: str
     before: Share | None
     after: Share
+    is_stop: bool  # if not, only something else about the task has changed
 
     @property
     def difference(self) -> dict[str, float]:
@@ -93,6 +94,11 @@ class Change:
 
 
 watchers: list[Callable[[Change], None]] = []  # each hears of a change once it is committed
+
+
+def slot_of(at: float) -> int:
+    """Return the start of the quarter of an hour in which a time lies."""
+    return int(at // LENGTHS[0]) * LENGTHS[0]
 
 
 def count_stop(database: Database, task: str, stop: str) -> str | None:
@@ -121,10 +127,11 @@ def mark(database: Database, task: str, column: str) -> str | None:
 
 def _change(database: Database, row: Any, stop: str | None = None) -> Change:
     task, created, tenant, release, host, counted, stored, seconds, cost, *flags, _ = row
-    stop = stop or stored
+    stop, is_new = stop or stored, stop is not None
     after = Share(stop, layer_of(database, task, stop, host), seconds, cost, *map(bool, flags))
     before = Share(*json.loads(counted)) if counted else None
-    return Change(int(created // LENGTHS[0]) * LENGTHS[0], tenant, release, before, after)
+    is_stop = is_new or not before or before.stop != stop
+    return Change(slot_of(created), tenant, release, before, after, is_stop)
 
 
 def _count(database: Database, change: Change) -> str:
@@ -132,8 +139,8 @@ def _count(database: Database, change: Change) -> str:
         number = append(database, change.slot, change.tenant, change.release, difference)
         if number % FOLD_EVERY == 0:
             database.after_commit(partial(_fold_if_possible, database))
-        for watcher in watchers:
-            database.after_commit(partial(watcher, change))
+    for watcher in watchers:
+        database.after_commit(partial(watcher, change))
     return change.after.dump()
 
 
