@@ -1,7 +1,7 @@
 """Usage: python -m benchmarks.overview [--tasks N] [--days N] [--tenants N] [--postgres]
 
 Stores many tasks, and times the overview, the list of stalled tasks and the search for alerts.
-The tasks' rows are made by SQL, and are then counted by the code that counts a migrated storage.
+The tasks and their sums for each quarter of an hour are made by SQL, and then folded as usual.
 With `--postgres`, it uses a new database on the server in $CHECKREIN_TEST_POSTGRES.
 """
 
@@ -12,11 +12,13 @@ import time
 from collections.abc import Callable, Sized
 from contextlib import ExitStack
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 from checkrein import Storage
 from checkrein.state import alerts, rollup
+from checkrein.state.tables import LATENCIES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.postgres import empty_database
@@ -34,6 +36,20 @@ TASKS = """INSERT INTO rein_tasks (id, thread, opening, place, sender, host, age
         (n * 31 % 997) * (n * 37 % 991) / 20000.0, 0.002,
         CASE WHEN n * 13 % 101 < 10 THEN 'v2' ELSE 'v1' END, ? + n * CAST(? AS DOUBLE PRECISION)
     FROM numbers"""
+COUNTS = {  # which tasks each column counts
+    **{f"stop_{s}": f"stop = '{s}'" for s in ("answered", "handoff", "max_steps", "model_error")},
+    "layer_tool": "stop = 'model_error'",
+    "layer_planning": "stop = 'max_steps'",
+    "asks": "seq % 9 = 0",
+    **{
+        f"latency_{index}": f"seconds > {low} AND seconds <= {high}"
+        for index, (low, high) in enumerate(pairwise((-1, *LATENCIES)))
+    },
+}
+SUMS = f"""INSERT INTO rein_figures_new (slot, tenant, release, tasks, cost, {", ".join(COUNTS)})
+    SELECT CAST(updated AS BIGINT) / 900 * 900, tenant, release, count(*), sum(cost),
+        {", ".join(f"count(*) FILTER (WHERE {each})" for each in COUNTS.values())}
+    FROM rein_tasks GROUP BY 1, 2, 3"""
 
 
 def fill(storage: Storage, tasks: int, days: int, tenants: int) -> None:
@@ -41,21 +57,21 @@ def fill(storage: Storage, tasks: int, days: int, tenants: int) -> None:
     start = time.time() - span
     for first in range(0, tasks, BATCH):
         database.rows(TASKS, (first, min(first + BATCH, tasks), tenants, start, span / tasks))
-    with database.transaction():
-        rollup.count_stored(database)
+    database.rows(SUMS)
+    rollup.fold(database)
     for _ in range(rollup.FOLD_EVERY - 1):  # the most that wait for a fold
         share = rollup.Share("answered", None, 1.0, 0.002, False, False, False)
         rollup.append(database, rollup.slot_of(time.time()), '"tenant-0"', "v1", share.figures)
 
 
-def timed(question: Callable[[], Sized]) -> tuple[int, float]:
-    """Return the size of the answer, and the median of the milliseconds that it takes."""
+def timed(question: Callable[[], Sized]) -> tuple[int, float, float]:
+    """Return the size of the answer, and the least and the median of its milliseconds."""
     times = []
-    for _ in range(7):
+    for _ in range(11):
         began = time.perf_counter()
         size = len(question())
         times.append((time.perf_counter() - began) * 1000)
-    return size, median(times)
+    return size, min(times), median(times)
 
 
 def questions(storage: Storage) -> dict[str, Callable[[], Sized]]:
@@ -90,9 +106,9 @@ def main() -> None:
             storage._database.rows("VACUUM ANALYZE")
         [everything] = storage.overview(by=())
         assert everything.tasks == given.tasks + rollup.FOLD_EVERY - 1
-        print("| | Rows | ms |\n|---|--:|--:|")
+        print("| | Rows | Best, ms | Median, ms |\n|---|--:|--:|--:|")
         for name, question in questions(storage).items():
-            print("| {} | {:,} | {:.0f} |".format(name, *timed(question)), flush=True)
+            print("| {} | {:,} | {:.0f} | {:.0f} |".format(name, *timed(question)), flush=True)
 
 
 if __name__ == "__main__":

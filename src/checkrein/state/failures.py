@@ -65,7 +65,7 @@ def leaks(
     if not (shown := _sensitive(answer, redact)):
         return False
     reads = [r for r in journal.of_kind(database, task, "call") if not r.record.data.get("action")]
-    results = [str(each.raw["message"]["data"]["content"]) for each in reads]
+    results = [str(r.raw["message"]["data"]["content"]) for r in reads if "message" in r.raw]
     starts = (journal.find(database, each, "start") for each in conversation)
     asked = [str(start.raw.get("request")) for start in starts if start]
     read, written = (_sensitive("\n".join(texts), redact) for texts in (results, asked))

@@ -23,7 +23,7 @@ from checkrein.state.failures import Layer, layer_of
 from checkrein.state.tables import FIGURES, LATENCIES
 
 # In seconds. A block is numbered by its start plus the index of its length.
-LENGTHS = (900, 3_600, 14_400, 86_400)
+LENGTHS = (900, 3_600, 14_400, 28_800, 86_400)
 ALL_TENANTS = "*"  # a tenant's key is JSON, so none is this
 FOLD_EVERY = 200  # differences
 
@@ -40,7 +40,7 @@ _FOLD = f"""INSERT INTO rein_figures (block, tenant, release, {", ".join(FIGURES
     SET {", ".join(f"{name} = rein_figures.{name} + excluded.{name}" for name in FIGURES)}"""
 _SELECT = """SELECT id, coalesce(created, updated), tenant, release, host, counted, stop, seconds,
         cost, EXISTS (SELECT 1 FROM rein_calls WHERE task = rein_tasks.id AND asked = 1),
-        forbidden, violation, seq
+        forbidden, violation
     FROM rein_tasks WHERE parent IS NULL"""
 _AT_ONCE = 500  # tasks of a migration
 
@@ -126,7 +126,7 @@ def mark(database: Database, task: str, column: str) -> str | None:
 
 
 def _change(database: Database, row: Any, stop: str | None = None) -> Change:
-    task, created, tenant, release, host, counted, stored, seconds, cost, *flags, _ = row
+    task, created, tenant, release, host, counted, stored, seconds, cost, *flags = row
     stop, is_new = stop or stored, stop is not None
     after = Share(stop, layer_of(database, task, stop, host), seconds, cost, *map(bool, flags))
     before = Share(*json.loads(counted)) if counted else None
@@ -178,9 +178,13 @@ def count_stored(database: Database) -> None:
     """Count the stopped tasks of a storage that has just been migrated."""
     first = "SELECT min(at) FROM rein_journal WHERE task = rein_tasks.id"
     database.rows(f"UPDATE rein_tasks SET created = ({first})")
-    query, last = f"{_SELECT} AND stop IS NOT NULL AND seq > ? ORDER BY seq LIMIT {_AT_ONCE}", 0
-    while rows := database.rows(query, (last,)):
-        changes, last = {row[0]: _change(database, row) for row in rows}, rows[-1][-1]
+    [(last,)] = database.rows("SELECT coalesce(max(seq), 0) FROM rein_tasks")
+    # By ranges, since PostgreSQL has no statistics yet, and might sort the whole table for a page.
+    query = f"{_SELECT} AND stop IS NOT NULL AND seq > ? AND seq <= ?"
+    for start in range(0, last, _AT_ONCE):
+        if not (rows := database.rows(query, (start, start + _AT_ONCE))):
+            continue
+        changes = {row[0]: _change(database, row) for row in rows}
         sums = defaultdict[tuple[int, str, str], dict[str, float]](lambda: defaultdict(int))
         for change in changes.values():
             for name, amount in change.difference.items():

@@ -36,6 +36,7 @@ class Saving:
     address: str | None = None
     is_new: bool = False  # the address is known to have no checkpoint
     collected: list[Callable[[], object]] = field(default_factory=list)
+    checkpoints: list[str] = field(default_factory=list)  # the ids among them
 
 
 def _own(config: RunnableConfig) -> Saving | None:
@@ -81,6 +82,8 @@ class Saver(BaseCheckpointSaver[str]):
     def put(self, config: RunnableConfig, checkpoint: Any, *args: Any) -> RunnableConfig:
         job = partial(self._put, config, checkpoint, *args)
         (saving.collected.append if (saving := _own(config)) else call)(job)
+        if saving:
+            saving.checkpoints.append(checkpoint["id"])
         address = {name: config["configurable"][name] for name in ("thread_id", "checkpoint_ns")}
         return {"configurable": address | {"checkpoint_id": checkpoint["id"]}}
 
@@ -105,11 +108,13 @@ class Saver(BaseCheckpointSaver[str]):
     def _put(self, config: RunnableConfig, checkpoint: Any, *args: Any) -> None:
         with self.database.transaction():
             self._check_holder(config)
-            self.database.rows(
-                "INSERT INTO rein_heads VALUES (?, ?, ?) "
-                "ON CONFLICT (thread, namespace) DO UPDATE SET checkpoint = excluded.checkpoint",
-                (*_address(config), checkpoint["id"]),
-            )
+            # Collected checkpoints are committed together, so only the last becomes the head.
+            if not (saving := _own(config)) or saving.checkpoints[-1] == checkpoint["id"]:
+                self.database.rows(
+                    "INSERT INTO rein_heads VALUES (?, ?, ?) ON CONFLICT (thread, namespace) "
+                    "DO UPDATE SET checkpoint = excluded.checkpoint",
+                    (*_address(config), checkpoint["id"]),
+                )
             super().put(config, checkpoint, *args)
 
     def _put_writes(self, config: RunnableConfig, *args: Any) -> None:
