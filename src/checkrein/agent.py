@@ -289,6 +289,13 @@ class Agent(Operations[OutputT]):
     async def astart(self, task: Task, **options: Unpack[RunOptions]) -> str:
         return await awaited(self._launch(task, options))
 
+    def start_resume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> str:
+        """Do as `resume` does, in the background. Return once decisions and results are stored."""
+        return blocking(self._launch_resume(thread_id, options))
+
+    async def astart_resume(self, thread_id: str, **options: Unpack[ResumeOptions]) -> str:
+        return await awaited(self._launch_resume(thread_id, options))
+
     def accept(self, task: Task, **options: Unpack[RunOptions]) -> str:
         """Store a task without running it, and return the thread's id. Any process can run it."""
         return blocking(self._accept(task, options))
@@ -356,6 +363,10 @@ class Agent(Operations[OutputT]):
         request, new = checked_task(self._config, task, options)
         work = partial(self._graph.start, request, new=new)
         return partial(launched, work, request.thread_id, callers_loop_lasts())
+
+    def _launch_resume(self, thread_id: str, options: ResumeOptions) -> Work[str]:
+        work = self._resume(thread_id, options)
+        return partial(launched, work, str(thread_id), callers_loop_lasts())
 
     def _accept(self, task: Task, options: RunOptions) -> Work[str]:
         request, new = checked_task(self._config, task, options)

@@ -9,16 +9,27 @@ from typing import Any, Self, get_args
 
 from checkrein.errors import ThreadBusy, UsageError, suggestion
 from checkrein.runtime import shutdown
-from checkrein.runtime.settings import COUNT, FLAG, NONE, TEXT, Kind, check_settings, instance_of
+from checkrein.runtime.settings import (
+    COUNT,
+    FLAG,
+    NAMES,
+    NONE,
+    SECONDS,
+    TEXT,
+    Kind,
+    check_settings,
+    instance_of,
+)
 from checkrein.state import actions, calls, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
 from checkrein.state.lease import check_free, release_all
-from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.principal import Principal, as_names, tenant_key
 from checkrein.state.settlement import settle
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import erase_thread, lock_if_stored
+from checkrein.state.watching import Progress, progress, revisions
 from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
 
@@ -91,6 +102,10 @@ class Storage:
         tool: str | None = None,
         limit: int | None = None,
         after: str | None = None,
+        principal: Principal | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        newest_first: bool = False,
     ) -> list[Action]:
         """Return actions, oldest first.
 
@@ -102,15 +117,19 @@ class Storage:
             tool: Only those of one tool.
             limit: The size of a page.
             after: The `id` of the last action on the page before.
+            principal: Only those that one user asked for.
+            since: Only those asked for at or after this time, in seconds since the epoch.
+            until: Only those asked for before this time.
+            newest_first: Turn the order round.
         """
         wanted: Any = [status] if isinstance(status, str) else status
         if wanted is not None and (
             not isinstance(wanted, Collection) or {*wanted} - {*get_args(Status)}
         ):
             raise UsageError(f"status is a list of {', '.join(get_args(Status))}, not {status!r}.")
-        page = _listing(
-            "actions()", thread=thread_id, tenant=tenant, tool=tool, limit=limit, after=after
-        )
+        which = {"thread": thread_id, "tenant": tenant, "tool": tool, "principal": principal}
+        part = {"limit": limit, "after": after, "since": since, "until": until}
+        page = _listing("actions()", **which, **part, newest_first=newest_first)
         return (
             []
             if wanted is not None and not wanted
@@ -133,6 +152,18 @@ class Storage:
         """Return the writes whose outcome is unknown, but not those that are still running."""
         page = _listing("unsettled()", tenant=tenant, limit=limit, after=after)
         return actions.list_unsettled(self._database, page)
+
+    def revisions(self, thread_ids: Collection[str]) -> dict[str, str]:
+        """Return a value for each of these threads that exists. It changes when the thread does.
+
+        One statement covers 1,000 threads, so one loop can watch every page that is open.
+        """
+        check_settings("revisions()", locals(), thread_ids=NAMES)
+        return revisions(self._database, sorted(as_names(thread_ids)))
+
+    def progress(self, thread_id: str) -> Progress | None:
+        """Return the `tool` and `text` of the last `ctx.progress`, if nothing has followed it."""
+        return progress(self._database, str(thread_id))
 
     def trace(self, task_id: str) -> Trace:
         """Return the trace of a task."""
@@ -223,6 +254,10 @@ class Storage:
             erase_thread(database, thread)
         return True
 
+    def drain(self) -> None:
+        """Wait up to 25 seconds for this process's started writes. No other starts meanwhile."""
+        shutdown.pause(self._database)
+
     def close(self) -> None:
         """Let started writes finish, for up to 25 seconds, and leave their tasks to `recover`."""
         shutdown.drain(self._database)
@@ -239,5 +274,7 @@ class Storage:
 def _listing(owner: str, **given: Any) -> Listing:
     page = Listing(**given)
     kinds = {"tenant": _TENANT, "tool": TEXT | NONE, "limit": COUNT | NONE, "after": TEXT | NONE}
+    kinds |= {"principal": instance_of(Principal) | NONE, "newest_first": FLAG}
+    kinds |= dict.fromkeys(("since", "until"), SECONDS | NONE)
     check_settings(owner, vars(page), **kinds)
     return page

@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from checkrein.errors import UsageError
 from checkrein.events import OutputT
 from checkrein.guard import deciding
+from checkrein.guard.catalogue import ToolInfo, describe_tools
 from checkrein.guard.config import (
     GuardConfig,
 )
@@ -31,10 +32,11 @@ from checkrein.guard.runner import Runner
 from checkrein.guard.usage import QuotaUse, read_quotas
 from checkrein.result import Result
 from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run_sync
-from checkrein.runtime.settings import NONE, SECONDS, check_settings, function_of
+from checkrein.runtime.settings import NAMES, NONE, SECONDS, TEXT, check_settings, function_of
 from checkrein.runtime.shutdown import catch_sigterm
 from checkrein.state.actions import Action
-from checkrein.state.principal import Principal
+from checkrein.state.budget import RESUMABLE, WAITING
+from checkrein.state.principal import Principal, as_names
 from checkrein.storage import Storage
 
 T = TypeVar("T")
@@ -167,6 +169,13 @@ class Operations(Generic[OutputT]):
     ) -> dict[str, QuotaUse]:
         return await awaited(self._quotas(principal, scope))
 
+    def describe_tools(self) -> dict[str, ToolInfo]:
+        """Return the tools by name, with those of sub-agents.
+
+        Each has `name`, `description`, `effect`, `schema`, `approvers`, `quorum` and `has_undo`.
+        """
+        return describe_tools(self._runner.config.toolbox)
+
     def withdraw(
         self, action_id: str, *, principal: Principal | None = None, reason: str = ""
     ) -> Action:
@@ -189,7 +198,13 @@ class Operations(Generic[OutputT]):
         await on_agent_loop(self._runner.cancel(self._request(thread_id, principal)))
 
     def recover(
-        self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
+        self,
+        *,
+        deps: Any = None,
+        deps_for: DepsFor | None = None,
+        idle_for: float = 0,
+        thread_id: str | None = None,
+        also: Collection[str] = (),
     ) -> list[Result[OutputT]]:
         """Carry out the approved actions, and go on with each task that nothing holds up.
 
@@ -199,13 +214,22 @@ class Operations(Generic[OutputT]):
             deps: The `deps` of all the tasks.
             deps_for: A function, sync or async, that makes `deps` from a task's principal.
             idle_for: Skip tasks that were accepted or worked on within so many seconds.
+            thread_id: Recover only this thread.
+            also: Stops whose tasks are tried again too: `halted` (once its halt is lifted),
+                `model_error`, `spend_cap`, `outcome_unknown` and `cancelled`.
         """
-        return blocking(self._recover(deps, deps_for, idle_for))
+        return blocking(self._recover(deps, deps_for, idle_for, thread_id, also))
 
     async def arecover(
-        self, *, deps: Any = None, deps_for: DepsFor | None = None, idle_for: float = 0
+        self,
+        *,
+        deps: Any = None,
+        deps_for: DepsFor | None = None,
+        idle_for: float = 0,
+        thread_id: str | None = None,
+        also: Collection[str] = (),
     ) -> list[Result[OutputT]]:
-        return await awaited(self._recover(deps, deps_for, idle_for))
+        return await awaited(self._recover(deps, deps_for, idle_for, thread_id, also))
 
     def close(self) -> None:
         """Close the storage, unless you passed in an open one. A `with` block does this too.
@@ -278,10 +302,15 @@ class Operations(Generic[OutputT]):
         return partial(deciding.withdraw, self._runner, action, str(reason), request)
 
     def _recover(
-        self, deps: Any, deps_for: DepsFor | None, idle_for: float
+        self, deps: Any, deps_for: DepsFor | None, idle_for: float, thread: str | None, also: Any
     ) -> Work[list[Result[Any]]]:
         check_settings(
             "recover", locals(), deps_for=function_of("principal") | NONE, idle_for=SECONDS
         )
+        check_settings(
+            "recover", {"thread_id": thread, "also": also}, thread_id=TEXT | NONE, also=NAMES
+        )
+        if (stops := {*map(str, as_names(also))}) - (known := RESUMABLE - WAITING):
+            raise UsageError(f"also is a list of {', '.join(sorted(known))}, not {also!r}.")
         making = deps_for or (None if deps is None else lambda _: deps)
-        return lambda handle: recover(self._runner, making, idle_for, handle.loop)
+        return lambda handle: recover(self._runner, making, idle_for, handle.loop, thread, stops)

@@ -28,6 +28,7 @@ from checkrein.guard.limits import (
     report_health,
     thread_limits,
 )
+from checkrein.guard.progress import Reporter
 from checkrein.runtime.concurrency import Started, agent_loop, spawn, threads, tool_loop, wait_done
 from checkrein.runtime.langgraph import answering, set_apart
 from checkrein.runtime.timing import backoff
@@ -105,6 +106,7 @@ class Attempt:
             attempt=job.outcome.attempts,
             idempotency_key=self._key,
             wait_id=job.ticket,
+            progress=Reporter(job, lambda: self.future.done() or not self.has_time),
         )
         if task and task.cancelling():  # since the claim began
             self._context.cancelled.set()

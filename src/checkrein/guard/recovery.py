@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,11 @@ from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.runner import Runner
 from checkrein.result import Result
 from checkrein.runtime.timing import Deadline
-from checkrein.state import lease, tasks
+from checkrein.state import halts, lease, tasks
+from checkrein.state.budget import Stop
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import lock_if_stored
 
 DepsFor = Callable[[Principal], Any]
 AT_ONCE = 16  # threads that one worker recovers at a time
@@ -35,15 +37,40 @@ def unfinished(runner: Runner, idle_for: float = 0) -> list[TaskInfo]:
     return [*{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()]
 
 
+def make_due(runner: Runner, stops: Collection[str], thread: str | None) -> None:
+    """Let `recover` take up the latest tasks that have one of these stops."""
+    database = runner.config.database
+    if thread is None:
+        pages = (tasks.latest_of_threads(database, {"stop": s}, None, None, False) for s in stops)
+        found = [task for page in pages for task in page]
+    else:
+        found = [t for t in tasks.current(database, thread) if t.latest and t.stop in stops]
+    halted = halts.halts(database) if found else {}
+    for task in found:
+        is_free = task.stop != Stop.halted or halts.is_lifted(halted, task.ending["detail"])
+        if is_free and runner.is_mine(task):
+            with database.transaction():
+                if (
+                    lock_if_stored(database, task.thread_id)
+                    and tasks.get(database, task.id) == task
+                ):
+                    tasks.set_due(database, task.id, True)
+
+
 async def recover(
     runner: Runner,
     deps_for: DepsFor | None,
     idle_for: float,
     loop: asyncio.AbstractEventLoop | None,
+    thread: str | None = None,
+    also: Collection[str] = (),
 ) -> list[Result[Any]]:
     """Go on with all that is due or owed. Other workers may be taking some of it."""
     config, places = runner.config, asyncio.Semaphore(AT_ONCE)
+    if also:
+        await config.database.threads.run(make_due, runner, also, thread)
     found = await config.database.threads.run(unfinished, runner, idle_for)
+    found = [task for task in found if thread in (None, task.thread_id)]
     for task in () if deps_for else found:
         check_deps(task, RunRequest(task.principal, task.thread_id, config.deps))
     # By then, the lease of any process that is dead now has lapsed.

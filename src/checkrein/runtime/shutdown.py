@@ -69,6 +69,15 @@ def drain(storage: object = None) -> None:
             _process.changed.wait(left)
 
 
+def pause(storage: object) -> None:
+    """Drain one storage, and then let it take writes again."""
+    with _process.changed:
+        was_closing = storage in _process.closing
+        drain(storage)
+        if not was_closing:
+            _process.closing.discard(storage)
+
+
 atexit.register(drain)
 
 

@@ -31,6 +31,7 @@ _SHOWN_AS: dict[Any, Status] = {"waiting": "started", "paused": "not_done", "ret
 _IS_ABANDONED = """NOT EXISTS
     (SELECT 1 FROM rein_leases AS l WHERE l.holder = c.holder AND l.expires >= {now})"""
 _LAPSED_JOB = f"(c.status = 'waiting' AND c.effect = 'write' AND {OVERDUE})"
+_OF_OWNER = "c.thread IN (SELECT thread FROM rein_tasks WHERE owner = ? AND latest = 1)"
 _Condition = tuple[str, str]  # a stored status, and what else must hold
 
 
@@ -191,6 +192,10 @@ class Listing:
     tool: str | None = None
     limit: int | None = None
     after: str | None = None  # the id of the last call on the page before
+    principal: Principal | None = None
+    since: float | None = None
+    until: float | None = None
+    newest_first: bool = False
 
 
 def list_actions(
@@ -226,28 +231,55 @@ def _listed(
     database: Database, page: Listing, kind: str, conditions: Sequence[_Condition]
 ) -> list[CallRow]:
     """Take a page for each condition, and merge them. So no page costs more with more rows."""
-    after = page.after and _number(database, page.after)
+    bounds, way = _bounds(database, page), " DESC" if page.newest_first else ""
     filters: dict[str, Any] = {"thread": page.thread}
     filters |= {"tenant": None if page.tenant is ... else tenant_key(page.tenant)}
     filters = {column: value for column, value in filters.items() if value is not None}
     # The first column of the right index is given as a list and sorted by, as for threads.
     first = next(iter(filters), "status")
-    cut = f" ORDER BY c.{first}, c.seq LIMIT {page.limit}" if page.limit else ""
+    order = f"c.{first}{way}, c.seq{way}"
+    if page.principal:  # their threads are the way in
+        first, order = "thread", f"c.seq + 0{way}"
+        bounds[_OF_OWNER] = page.principal.key
+    cut = f" ORDER BY {order} LIMIT {page.limit}" if page.limit else ""
     parts, values = [], list[Any]()
     for status, condition in conditions:
         equal = filters | {"status": status} | ({} if page.tool is None else {"tool": page.tool})
-        where = [f"c.{first} IN (?, ?)", *(_equals(c, first) for c in equal if c != first)]
-        where += [*(["c.seq > ?"] if after else []), kind, condition]
-        values += [equal[first], *equal.values(), *([after] if after else [])]
+        where = [f"c.{c} IN (?, ?)" if c == first else _equals(c, first) for c in equal]
+        where += [*bounds, kind, condition]
+        values += [*([equal[first]] if first in equal else []), *equal.values(), *bounds.values()]
         query = f"SELECT c.seq FROM rein_calls AS c WHERE {' AND '.join(where)}{cut}"
         parts.append(f"SELECT seq FROM ({query}) AS page")
     pages = " UNION ALL ".join(parts)
-    return calls.select(database, f"c.seq IN ({pages})", *values, limit=page.limit)
+    if page.newest_first and page.limit:
+        pages = f"SELECT seq FROM ({pages}) AS pages ORDER BY seq DESC LIMIT {page.limit}"
+    rows = calls.select(database, f"c.seq IN ({pages})", *values, limit=page.limit)
+    return rows[::-1] if page.newest_first else rows
+
+
+def _bounds(database: Database, page: Listing) -> dict[str, Any]:
+    """Return the conditions on a call's number and time, each with its value."""
+    bounds: dict[str, Any] = {}
+    if page.after:
+        bounds["c.seq < ?" if page.newest_first else "c.seq > ?"] = _number(database, page.after)
+    # A time is turned into a number, by which the indexes are sorted. Workers that commit at the
+    # same moment may have their times and numbers in different orders, hence the margin.
+    edge = (
+        "SELECT {}(seq) FROM "
+        "(SELECT seq FROM rein_calls WHERE created {} ? ORDER BY created {} LIMIT 100) AS near"
+    )
+    if page.since is not None:
+        [(first,)] = database.rows(edge.format("min", ">=", "ASC"), (page.since,))
+        bounds |= {"c.created + 0 >= ?": page.since, "c.seq >= ?": first or 2**62}
+    if page.until is not None:
+        [(last,)] = database.rows(edge.format("max", "<", "DESC"), (page.until,))
+        bounds |= {"c.created + 0 < ?": page.until, "c.seq <= ?": last or 0}
+    return bounds
 
 
 def _equals(column: str, first: str) -> str:
     # Within one thread, the concatenation keeps the planner off the indexes of all threads.
-    return f"c.{column} || '' = ?" if first == "thread" else f"c.{column} = ?"
+    return f"c.{column} || '' = ?" if first == "thread" or column == "tool" else f"c.{column} = ?"
 
 
 def _number(database: Database, call_id: str) -> int:

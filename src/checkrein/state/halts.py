@@ -40,5 +40,13 @@ def check_halt(database: Database, tool: str = EVERYTHING) -> None:
     found = halts(database)
     for name in (EVERYTHING, tool):
         if name in found:
-            what = "all work" if name == EVERYTHING else f"the tool {name}"
-            raise Stopped(Stop.halted, f"An operator has halted {what}. {found[name]}".strip())
+            raise Stopped(Stop.halted, f"{_said(name)} {found[name]}".strip())
+
+
+def is_lifted(found: dict[str, str], detail: str) -> bool:
+    """Return whether none of the halts `found` holds up a task that was halted with `detail`."""
+    return EVERYTHING not in found and not any(_said(name) in detail for name in found)
+
+
+def _said(name: str) -> str:
+    return f"An operator has halted {'all work' if name == EVERYTHING else f'the tool {name}'}."

@@ -40,6 +40,7 @@ Kind = Literal[
     # The trace leaves the rest out.
     "held",  # the calls of a reply that has to wait
     "shown",  # what the user had read of a reply that was cut off
+    "progress",  # what a running tool has told the user
     "update",  # a change to the graph's state that no other record holds
     "host",  # what a node in the user's own graph must remember
 ]

@@ -69,6 +69,10 @@ INDEXES = {
     "rein_calls_task": "rein_calls (task, step)",
     "rein_calls_status": "rein_calls (status, seq)",
     "rein_calls_tenant": "rein_calls (tenant, status, seq)",
+    # The expression keeps the queries of one thread off these two.
+    "rein_calls_tool": "rein_calls (status, (tool || ''), seq)",
+    "rein_calls_tenant_tool": "rein_calls (tenant, status, (tool || ''), seq)",
+    "rein_calls_created": "rein_calls (created)",
     "rein_counters_thread": "rein_counters (thread) WHERE thread IS NOT NULL",
     "rein_leases_holder": "rein_leases (holder)",
     "rein_origins_order": "rein_origins (thread, token, seq)",

@@ -178,7 +178,7 @@ class _Reader:
     _pending: list[str] = field(default_factory=list)
 
     def task(self, info: TaskInfo) -> Task | None:
-        records = journal.read(self.database, info.id)
+        records = [r for r in journal.read(self.database, info.id) if r.record.kind != "progress"]
         if not (first := next((each for each in records if each.key == "start"), None)):
             return None  # its process died before anything was done
         start, raw = first.record, first.raw

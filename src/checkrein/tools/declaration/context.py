@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, cast
 
@@ -26,6 +27,8 @@ class ToolContext(Generic[DepsT]):
         wait_id: The id under which the result is delivered, if the tool returns `Later`.
         deadline: When this attempt is given up, on the clock of `time.monotonic`.
         cancelled: It is set once nobody waits for the result.
+        progress: `ctx.progress("Page 3 of 10")` tells the user how far the tool is, in up to 200
+            characters. It returns at once. `Storage.progress` and the server show the newest note.
     """
 
     principal: Principal = ANONYMOUS
@@ -37,6 +40,7 @@ class ToolContext(Generic[DepsT]):
     wait_id: str = ""
     deadline: float = field(default_factory=lambda: time.monotonic() + 30)
     cancelled: threading.Event = field(default_factory=threading.Event)
+    progress: Callable[[str], None] = field(default=lambda text: None, repr=False, compare=False)
 
     @property
     def seconds_left(self) -> float:
