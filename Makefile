@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/has-local $(if $(filter file,$(origin DOCS)),,.venv/has-documents)
 	$(BIN)/checkrein run "$(TASK)" --docs "$(DOCS)"
 
-desk: .venv/has-local .venv/has-desk
+desk: .venv/has-local .venv/has-server
 	$(BIN)/python -m examples.desk
 
 test: .venv/has-dev
@@ -48,4 +48,4 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[$*]"
-	@touch $@ $(if $(filter dev,$*),$(addprefix .venv/has-,local studio desk documents))
+	@touch $@ $(if $(filter dev,$*),$(addprefix .venv/has-,local studio server documents))

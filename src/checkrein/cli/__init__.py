@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, init, operations, replay, show, tasks
+from checkrein.cli import copy, evaluation, init, operations, replay, serve, show, tasks
 from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "init": init.init,
     "run": tasks.run,
     "chat": tasks.chat,
+    "serve": serve.serve,
     "resume": tasks.resume,
     "decide": tasks.decide,
     "recover": tasks.recover,

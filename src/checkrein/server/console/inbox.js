@@ -1,0 +1,67 @@
+// The actions that await a decision, and what became of the last few.
+import { api, collect, complain, keepFresh } from "./api.js";
+import { Stack } from "./card.js";
+import { askToDecide } from "./dialogs.js";
+import { button, element, fill, part } from "./dom.js";
+import { empty, heading, line, panel } from "./parts.js";
+import { words } from "./words.js";
+
+const PAGE = 50;
+const MOST = 200; // that the server decides at once
+const DECIDED = Object.keys(words.statuses).filter((each) => each !== "pending").map((each) => `status=${each}`).join("&");
+
+export function inbox(page, signal) {
+  const stack = new Stack({ onSelect: drawBar });
+  const cards = () => [...stack.cards.values()];
+  const chosen = () => cards().filter((card) => card.box.checked);
+  const all = element("input", { type: "checkbox", onchange: selectAll });
+  const count = element("span", {});
+  const together = [button(words.rejectSelected, () => decide(false), "danger"), button(words.approveSelected, () => decide(true), "primary")];
+  const clear = button(words.clear, () => (stack.removeDecided(), drawBar()), "plain");
+  const more = Object.assign(button(words.more, () => ((wanted += PAGE), refresh().catch(complain))), { hidden: true });
+  const nothing = Object.assign(empty(words.emptyInbox), { hidden: true });
+  const recent = part("lines");
+  let [wanted, outcomes] = [PAGE, ""];
+
+  function selectAll() {
+    cards().filter((card) => card.isDecidable).forEach((card, place) => (card.box.checked = all.checked && place < MOST));
+    drawBar();
+  }
+
+  function drawBar() {
+    const { length } = chosen();
+    count.textContent = length ? words.selected(length) : words.selectAll;
+    all.checked = length > 0;
+    for (const each of together) each.disabled = !length;
+    clear.disabled = cards().every((card) => card.now.status === "pending" && !card.erased);
+  }
+
+  function decide(approve) {
+    const actions = chosen().map((card) => card.shown);
+    const revisions = Object.fromEntries(actions.map(({ id, revision }) => [id, revision]));
+    askToDecide(actions, approve, async (reason) => {
+      for (const action of await api("decisions", { approve, reason, revisions })) {
+        const card = stack.cards.get(action.id);
+        card.box.checked = false;
+        card.update(action);
+      }
+      drawBar();
+    });
+  }
+
+  async function refresh() {
+    const [pending, decided] = await Promise.all([collect("actions?status=pending", wanted), api(`actions?order=newest&limit=8&${DECIDED}`)]);
+    await stack.show(pending.items);
+    more.hidden = !pending.next;
+    nothing.hidden = stack.cards.size > 0;
+    drawBar();
+    if (outcomes !== (outcomes = JSON.stringify(decided.items))) {
+      fill(recent, decided.items.length ? decided.items.map((each) => line(each)) : part("small", words.none));
+    }
+  }
+
+  const bar = part("bar", element("label", { className: "check" }, all, count), clear, part("buttons", together));
+  drawBar();
+  fill(page, heading("inbox"), part("columns", part("", bar, stack.node, nothing, more), panel(words.recent, recent)));
+  keepFresh(refresh, signal);
+}
