@@ -16,7 +16,7 @@ os.environ.update(
 PROVIDERS = ("OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GOOGLE_", "GEMINI_", "DEEPSEEK_", "OLLAMA_")
 for name in list(os.environ):
     hosted = name.startswith(PROVIDERS) and "CHECKREIN_LIVE" not in os.environ
-    if hosted or name in ("CHECKREIN_MODEL", "CHECKREIN_STORAGE"):
+    if hosted or name in ("CHECKREIN_MODEL", "CHECKREIN_STORAGE", "CHECKREIN_KEY"):
         del os.environ[name]
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

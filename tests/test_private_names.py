@@ -15,7 +15,7 @@ ROOT = Path(checkrein.__file__).parent
 HOOKS = {"_generate", "_agenerate", "_stream", "_astream", "_llm_type", "_identifying_params"}
 HOOKS |= {"_run", "_arun"}
 # The standard library documents these, in spite of their names.
-STANDARD = {"_asdict", "_exit"}
+STANDARD = {"_asdict", "_exit", "_replace"}
 # LangGraph keeps its own workings in the configuration under these keys.
 INTERNAL_KEY = re.compile(r"__pregel_\w+")
 # Each use is explained in its file, and has a test that fails if the dependency changes.

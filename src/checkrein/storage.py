@@ -10,10 +10,12 @@ from typing import Any, Self, get_args
 from checkrein.errors import ThreadBusy, UsageError, suggestion
 from checkrein.runtime import shutdown
 from checkrein.runtime.settings import COUNT, FLAG, NONE, TEXT, Kind, check_settings, instance_of
-from checkrein.state import actions, calls, halts, tasks
+from checkrein.state import actions, calls, counters, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
+from checkrein.state.erasure import Receipt, erase_person
+from checkrein.state.export import export_person
 from checkrein.state.lease import check_free, release_all
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.settlement import settle
@@ -32,10 +34,18 @@ class Storage:
     Args:
         location: A SQLite path, a `postgresql://` address, or `None` for a temporary storage.
         create: Whether to create a storage that does not exist.
+        key: The secret that encrypts it, of at least 16 characters. By default it is read from
+            `CHECKREIN_KEY`. A storage that has data in clear needs `checkrein encrypt` first.
     """
 
-    def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
-        self._database = open_database(location, create=create)
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | None,
+        *,
+        create: bool = True,
+        key: str | bytes | None = None,
+    ) -> None:
+        self._database = open_database(location, create=create, key=key)
 
     def threads(
         self,
@@ -192,8 +202,9 @@ class Storage:
     def delete(self, thread_id: str) -> None:
         """Erase a thread with everything that belongs to it, unless it has an unsettled action."""
         self.tasks(thread_id)
-        if not self._erase(thread_id):
+        if not self._delete(thread_id):
             raise UsageError(f"Thread {thread_id!r} has an unsettled action. Settle it first.")
+        counters.remove_expired(self._database)
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
@@ -202,15 +213,30 @@ class Storage:
         seconds, erased = older_than.total_seconds(), []
         for thread in tasks.idle_threads(self._database, seconds):
             try:
-                if self._erase(thread, idle_for=seconds):
+                if self._delete(thread, idle_for=seconds):
                     erased.append(thread)
             except ThreadBusy:
                 continue
+        counters.remove_expired(self._database)
         if erased:
             self._database.scrub()
         return erased
 
-    def _erase(self, thread: str, idle_for: float | None = None) -> bool:
+    def erase(self, principal: Principal) -> Receipt:
+        """Erase a person's threads, and their name wherever they have decided or settled.
+
+        It changes nothing and raises a `CheckreinError` while they have a write whose outcome is
+        not known, or while a run holds one of those threads.
+        """
+        check_settings("erase()", locals(), principal=instance_of(Principal))
+        return erase_person(self._database, principal)
+
+    def export(self, principal: Principal) -> dict[str, Any]:
+        """Return a person's `threads` and `decisions` as JSON values, with nothing redacted."""
+        check_settings("export()", locals(), principal=instance_of(Principal))
+        return export_person(self._database, principal)
+
+    def _delete(self, thread: str, idle_for: float | None = None) -> bool:
         database = self._database
         with database.transaction():
             if not lock_if_stored(database, thread):

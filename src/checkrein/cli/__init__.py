@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, init, operations, replay, show, tasks
+from checkrein.cli import copy, evaluation, init, operations, privacy, replay, show, tasks
 from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
@@ -37,6 +37,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "unhalt": operations.unhalt,
     "delete": operations.delete,
     "prune": operations.prune,
+    "erase": privacy.erase,
+    "export": privacy.export,
+    "encrypt": privacy.encrypt,
+    "change-key": privacy.change_key,
     "copy": copy.copy,
 }
 for name, command in COMMANDS.items():

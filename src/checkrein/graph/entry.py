@@ -32,6 +32,7 @@ from checkrein.runtime.langgraph import run_of, runtime_in
 from checkrein.runtime.settings import NONE, TEXT, ZONE, check_settings, instance_of
 from checkrein.state.lease import Lease
 from checkrein.state.principal import ANONYMOUS, Principal
+from checkrein.state.requests import check_not_erased
 from checkrein.state.saver import SAVING, Saving
 from checkrein.state.schema import UNNAMED, State
 from checkrein.state.threads import check_owner
@@ -165,6 +166,9 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
             check_owner(guard.database, request.thread_id, request.principal, create=True)
         check_input(_messages(given), self.agent.models)
         if request and not entrance.is_nested:
+            for last in _messages(given)[-1:]:  # or the model would find it there, unanswered
+                whose = (request.principal.key, request.thread_id)
+                check_not_erased(guard.database, *whose, str(last.id))
             holder = holding.take(guard, request, entrance.handle, True)
             try:
                 if self.checkpointer is guard.database.saver and not entrance.handle.thread_is_new:

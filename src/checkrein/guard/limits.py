@@ -15,6 +15,7 @@ from typing import ClassVar
 
 from checkrein.errors import StorageError, ToolError
 from checkrein.runtime.concurrency import at_fork, spawn, wait_done
+from checkrein.runtime.digests import digest
 from checkrein.runtime.timing import Deadline
 from checkrein.state import counters
 from checkrein.state.database import Database
@@ -202,7 +203,7 @@ class RatePermit:
         store, found = self._store, []
         for name, limit in self._rates.items():
             thread = store.thread if name.startswith("task:") else None
-            with counters.locked(store.database, f"rate:{name}", thread) as counter:
+            with counters.locked(store.database, f"rate:{digest(name)}", thread) as counter:
                 found.append((counter, limit))
         return found
 

@@ -25,7 +25,7 @@ from checkrein.state.records import Ending, Started, dump_update
 from checkrein.state.schema import Update
 from checkrein.state.store import end_task
 from checkrein.state.tasks import NewTask, TaskInfo
-from checkrein.state.threads import check_owner, lock_thread, note_roles
+from checkrein.state.threads import check_owner, dropped_if_erased, lock_thread, note_roles
 
 _SUPERSEDED = "A new message took its place. The model was told what became of its calls."
 
@@ -48,7 +48,7 @@ def open_task(
     `tell` gives the change to the conversation, given the open tasks before this one.
     """
     database, data = config.database, started.data(redact)
-    with database.transaction():
+    with dropped_if_erased(database, new.thread), database.transaction():
         is_first = handle.thread_is_new
         if not handle.lease:
             is_first = not check_owner(database, new.thread, new.principal, create=True)

@@ -32,6 +32,7 @@ from checkrein.state.actions import status_of
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.calls import CallRow, Cause, State
 from checkrein.state.database import Database
+from checkrein.state.deciders import keys_of
 from checkrein.state.journal import Draft
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.records import Decided
@@ -263,12 +264,13 @@ def store_rulings(rulings: Sequence[Ruling]) -> None:
 
 def _counted(ruling: Ruling, row: CallRow, vote: list[str]) -> Ruling:
     """Add a vote to those that `row` has now. Until there are enough, the action stays pending."""
-    if vote[0] in row.editors:
+    own = keys_of(row.id, vote[0])
+    if any(key in own for key in row.editors):
         raise NotApprover(
             f"This approver has edited action {row.id}, so nothing was changed. "
             "Another person must approve it."
         )
-    if any(key == vote[0] for key, _ in row.votes):
+    if any(key in own for key, _ in row.votes):
         raise UsageError(
             f"This approver has already approved action {row.id}, so nothing was changed. "
             "It needs another person."

@@ -347,9 +347,8 @@ def same_business(database: Database, once: str, action: str) -> list[CallRow | 
 def _store(
     database: Database, row: CallRow, old: State | None, decision: bool, expires_in: float | None
 ) -> CallRow:
-    body = {name: value for name in _BODY if (value := getattr(row, name)) not in (None, ())}
     values = {name: getattr(row, name) for name in _COLUMNS}
-    values |= {"asked": int(row.asked), "body": json.dumps(body)}
+    values |= {"asked": int(row.asked), "body": _body(row)}
     times = {"updated": "{now}", "expires": "{now} + CAST(? AS DOUBLE PRECISION)"}
     times |= {"decided": "{now}"} if decision else {}
     if old == row.status:  # a vote or an edit buys no time
@@ -369,6 +368,17 @@ def _store(
         f"{statement} RETURNING {', '.join(_TIMES)}", [*values.values(), expires_in, *whose]
     )
     return replace(row, **dict(zip(_TIMES, stored, strict=True)))
+
+
+def _body(row: CallRow) -> str:
+    body = {name: value for name in _BODY if (value := getattr(row, name)) not in (None, ())}
+    return json.dumps(body)
+
+
+def reword(database: Database, row: CallRow) -> None:
+    """Store a row from which a person's name has been erased. Its state stays as it is."""
+    query = "UPDATE rein_calls SET approver = ?, settled_by = ?, body = ? WHERE id = ?"
+    database.rows(query, (row.approver, row.settled_by, _body(row), row.id))
 
 
 def run_out(database: Database, call_id: str) -> None:

@@ -77,6 +77,18 @@ def count_write(database: Database) -> None:
     )
 
 
+def forget_writes(database: Database) -> None:
+    """Start that number again. The database adds to it, so it must never be sealed."""
+    remove_item(database, _WRITES, "")
+
+
+def remove_expired(database: Database) -> None:
+    """Delete what has expired. One counter at a time, so that this cannot deadlock with a run."""
+    for (name,) in database.rows("SELECT DISTINCT name FROM rein_counters WHERE expires <= {now}"):
+        with locked(database, name):
+            pass
+
+
 def add_item(database: Database, name: str, item: str) -> None:
     """Use a counter as a set, and add to it for good."""
     query = "INSERT INTO rein_counters VALUES (?, ?, NULL, '1', NULL) ON CONFLICT DO NOTHING"

@@ -16,6 +16,7 @@ from checkrein.runtime.concurrency import Pool
 from checkrein.state.tables import FORMAT
 
 if TYPE_CHECKING:
+    from checkrein.state.cipher import Cipher
     from checkrein.state.saver import Saver
 
 THREADS = 8  # transactions of one process that run at once
@@ -56,9 +57,13 @@ class Database(Protocol):
     saver: "Saver"
     threads: Pool
     closed: bool
+    cipher: "Cipher | None"  # with one, `rows` seals and opens every string
 
     def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
         """Run one statement, or raise `StorageError`. Outside a transaction it commits alone."""
+
+    def raw_rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        """Do as `rows` does, with the values as they are stored."""
 
     def transaction(self, *, durable: bool = False) -> AbstractContextManager[None]:
         """Commit the block's statements together, or none. `durable` survives a power loss."""
@@ -69,13 +74,20 @@ class Database(Protocol):
     def serialise(self, name: str) -> None:
         """Make other transactions that give this name wait until the open one has ended."""
 
+    def lock_tables(self, names: Sequence[str]) -> None:
+        """Let no other transaction change these tables until the open one has ended."""
+
     def lock(self, name: str) -> Callable[[], object]:
         """Hold a lock until the returned function is called or the process dies, even if frozen."""
 
     def is_locked(self, name: str) -> bool: ...
 
-    def scrub(self) -> None:
-        """Leave no copy of deleted rows on disk, as far as that is in our hands."""
+    def scrub(self, *, rebuild: bool = False) -> bool:
+        """Leave no copy of deleted rows on disk, as far as that is in our hands.
+
+        `rebuild` is thorough, and takes time in proportion to the storage's size. Return False if
+        another program's reading has kept some copies.
+        """
 
     def close(self) -> None: ...
 
@@ -94,7 +106,26 @@ def is_postgres(location: object) -> TypeGuard[str]:
     return isinstance(location, str) and bool(re.match(r"postgres(ql)?(\+\w+)?://", location))
 
 
-def open_database(location: str | os.PathLike[str] | None, *, create: bool = True) -> Database:
+def open_database(
+    location: str | os.PathLike[str] | None, *, create: bool = True, key: str | bytes | None = None
+) -> Database:
+    """Open a storage with `key`, or with the environment's. Raise unless that is its key."""
+    from checkrein.state.keys import given_key, unlock
+
+    secret = given_key(key)
+    database = connect(location, create=create, upgrade=not secret)
+    try:
+        unlock(database, secret, create=create)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def connect(
+    location: str | os.PathLike[str] | None, *, create: bool = True, upgrade: bool = True
+) -> Database:
+    """Open a database with no cipher. Without `upgrade`, an earlier format is refused."""
     from checkrein.state.sqlite import SqliteDatabase
 
     if location is None or location == ":memory:":
@@ -104,17 +135,26 @@ def open_database(location: str | os.PathLike[str] | None, *, create: bool = Tru
             from checkrein.state.postgres import PostgresDatabase
         except ImportError as error:
             raise missing_extra("postgres", "PostgreSQL storage") from error
-        return PostgresDatabase(location, create=create)
+        return PostgresDatabase(location, create=create, upgrade=upgrade)
     if (
         not isinstance(location, str | os.PathLike)
         or _NO_PATH.search(str(location))
         or not location
     ):
         raise UsageError("storage is None, the path of a SQLite file or a postgresql:// address.")
-    return SqliteDatabase(location, create=create)
+    return SqliteDatabase(location, create=create, upgrade=upgrade)
 
 
-def check_format(version: int, name: str) -> None:
+def not_encrypted(name: str) -> StorageError:
+    return StorageError(
+        f"{name} is not encrypted, and a key was given, so nothing was changed. "
+        "Run `checkrein encrypt` on it, or leave out the key and CHECKREIN_KEY."
+    )
+
+
+def check_format(version: int, name: str, *, upgrade: bool = True) -> None:
+    if 0 < version < FORMAT and not upgrade:  # no earlier format could be encrypted
+        raise not_encrypted(name)
     if version > FORMAT:
         raise StorageError(
             f"{name} is in storage format {version}, and this checkrein reads up to {FORMAT}. "

@@ -117,8 +117,14 @@ def find(database: Database, task: str, key: str) -> Stored | None:
 
 def find_result(database: Database, task: str, source: str, fingerprint: str) -> Stored | None:
     """Return a call's final result, where its step is not known."""
-    found = _select(database, task, "key LIKE ?", f"result:{source}:{fingerprint}:%")
-    return found[-1] if found else None
+    keys = _keys_from(database, task, f"result:{source}:{fingerprint}:")
+    return find(database, task, keys[-1]) if keys else None
+
+
+def _keys_from(database: Database, task: str, start: str) -> list[str]:
+    """Return a task's keys that begin with `start`. SQL cannot look into one that is sealed."""
+    query = "SELECT key FROM rein_journal WHERE task = ? AND key IS NOT NULL ORDER BY seq"
+    return [key for (key,) in database.rows(query, (task,)) if key.startswith(start)]
 
 
 def of_kind(database: Database, task: str, kind: Kind, step: int | None = None) -> list[Stored]:
@@ -153,8 +159,17 @@ def free_key(database: Database, task: str, key: str) -> None:
 
 def free_result(database: Database, task: str, step: int, source: str) -> None:
     """Free the key of a call's result that has turned out to be wrong. Its record stays."""
-    query = "UPDATE rein_journal SET key = NULL WHERE task = ? AND step = ? AND key LIKE ?"
-    database.rows(query, (task, step, f"result:{source}:%"))
+    query = "UPDATE rein_journal SET key = NULL WHERE task = ? AND step = ? AND key = ?"
+    for key in _keys_from(database, task, f"result:{source}:"):
+        database.rows(query, (task, step, key))
+
+
+def reword(database: Database, task: str, change: Callable[[Json], Json]) -> None:
+    """Change what a task's records say. Only erasing a person may do that."""
+    query = "SELECT seq, data, raw FROM rein_journal WHERE task = ?"
+    for seq, *old in database.rows(query, (task,)):
+        if (new := [text and json.dumps(change(json.loads(text))) for text in old]) != old:
+            database.rows("UPDATE rein_journal SET data = ?, raw = ? WHERE seq = ?", (*new, seq))
 
 
 def reply_key(step: int) -> str:

@@ -7,6 +7,7 @@ beside the messages, which a host may trim and which a sub-agent does not have.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 from checkrein.runtime.digests import digest
@@ -44,8 +45,11 @@ class OriginIndex:
     def add_secrets(self, values: Iterable[str]) -> None:
         self._add(("secret", digest(value), _storable(value)) for value in values)
 
+    def _stored(self, token: str) -> str:
+        return within_thread(self.thread, token) if self.database.cipher else token
+
     def _add(self, rows: Iterable[tuple[str, str, str | None]]) -> None:
-        left = [(self.thread, *row) for row in dict.fromkeys(rows)]
+        left = [(self.thread, self._stored(token), *rest) for token, *rest in dict.fromkeys(rows)]
         for start in range(0, len(left), _ROWS):
             some = left[start : start + _ROWS]
             self.database.rows(
@@ -64,7 +68,7 @@ class OriginIndex:
         """Where it first stood as a trusted field, and whether the model had written it before."""
         rows = self.database.rows(
             "SELECT name, seq, note FROM rein_origins WHERE thread = ? AND token = ? ORDER BY seq",
-            (self.thread, f"field:{digest(canonical(value))}"),
+            (self.thread, self._stored(f"field:{digest(canonical(value))}")),
         )
         for name, seq, note in rows:
             if argument in (None, name):
@@ -88,13 +92,26 @@ class OriginIndex:
                 "SELECT (SELECT body FROM rein_words WHERE thread = o.thread AND name = o.name) "
                 "FROM rein_origins AS o WHERE thread = ? AND token = ? AND seq < ? "
                 f"ORDER BY seq DESC LIMIT {_CANDIDATES + 1}",
-                (self.thread, f"{speaker}:{token}", before or 2**62),
+                (self.thread, self._stored(f"{speaker}:{token}"), before or 2**62),
             )
             yield [body or "" for (body,) in rows]
 
     def secrets(self) -> list[str]:
         query = "SELECT note FROM rein_origins WHERE thread = ? AND token = 'secret'"
         return [note for (note,) in self.database.rows(query, (self.thread,))]
+
+
+def within_thread(thread: str, token: str) -> str:
+    """Return a token as an encrypted storage has it: sealed differently in each thread.
+
+    Otherwise anyone who can both chat and read the storage could look words up in others' threads.
+    """
+    return token if token == "secret" else f"{_scope(thread)}:{token}"
+
+
+@lru_cache(256)
+def _scope(thread: str) -> str:
+    return digest(thread)[:16]
 
 
 def _whole(value: str) -> str:

@@ -18,16 +18,19 @@ from weakref import WeakKeyDictionary
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from psycopg import Connection
 from psycopg.sql import SQL, Composed, Identifier
 
 from checkrein.errors import StorageError
 from checkrein.runtime.concurrency import Pool
+from checkrein.state.cipher import Cipher
 from checkrein.state.connections import Connections
 from checkrein.state.database import THREADS, Transactions, check_format
 from checkrein.state.migration import migrate
 from checkrein.state.saver import Saver
+from checkrein.state.sealing import BlobTable, Sealing
 from checkrein.state.tables import FORMAT
 
 _NOW = "date_part('epoch', clock_timestamp())"
@@ -38,7 +41,9 @@ _HOLD = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_ses
 
 
 class PostgresDatabase:
-    def __init__(self, address: str, *, create: bool = True) -> None:
+    cipher: Cipher | None = None
+
+    def __init__(self, address: str, *, create: bool = True, upgrade: bool = True) -> None:
         self._connections = Connections(address)
         self.name, self.threads, self.closed = self._connections.name, Pool(THREADS), False
         self.identity = self.name
@@ -47,6 +52,7 @@ class PostgresDatabase:
         self.saver: Saver = _Saver(self)
         try:
             with self._connections.bare() as connection:
+                check_format(_version(connection), self.name, upgrade=upgrade)
                 self._set_up(connection, create)
         except BaseException:
             self.close()
@@ -58,6 +64,11 @@ class PostgresDatabase:
         return nullcontext(held) if held else self._connections.one()
 
     def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        if not (cipher := self.cipher):
+            return self.raw_rows(sql, values)
+        return [*map(cipher.open_values, self.raw_rows(sql, cipher.seal_values(values)))]
+
+    def raw_rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
         with self.connection() as connection:
             cursor = connection.execute(_translated(sql), [*map(escaped, values)])
             rows = cursor.fetchall() if cursor.rownumber is not None else []
@@ -71,6 +82,9 @@ class PostgresDatabase:
 
     def serialise(self, name: str) -> None:
         self.rows("SELECT pg_advisory_xact_lock(hashtextextended(?, 1))", (name,))
+
+    def lock_tables(self, names: Sequence[str]) -> None:
+        self.rows(f"LOCK TABLE {', '.join(names)} IN EXCLUSIVE MODE")
 
     @contextmanager
     def _begin(self) -> Iterator[None]:
@@ -112,8 +126,9 @@ class PostgresDatabase:
             query = _on_lock("pg_try_advisory_xact_lock_shared", name)
             return not connection.execute(query).fetchall()[0][0]
 
-    def scrub(self) -> None:
+    def scrub(self, *, rebuild: bool = False) -> bool:
         """Vacuuming and the log are the server's own business."""
+        return True
 
     def close(self) -> None:
         self.closed = True
@@ -129,7 +144,7 @@ class PostgresDatabase:
                 # Polled, because a statement that waited for the lock would deadlock with the
                 # holder's CREATE INDEX CONCURRENTLY.
                 if _value(holder, f"SELECT pg_try_advisory_xact_lock({_SET_UP_LOCK})"):
-                    stock_saver(connection).setup()
+                    PostgresSaver(connection).setup()
                     with self._using(connection), self._transactions.joined(connection.transaction):
                         migrate(self, _version(connection), _SERIAL)
                 elif time.monotonic() > give_up:
@@ -184,28 +199,30 @@ _NOT_JSONB = re.compile("[\0\ud800-\udfff]")
 
 @dataclass
 class _AsBlob:
-    """The saver puts a bare string into JSONB, which refuses some; anything else is a blob."""
+    """The saver puts a bare string or number into JSONB; anything else is a serialised blob.
 
-    text: str
+    JSONB refuses some strings, and is never encrypted.
+    """
+
+    value: str | float
 
 
 class _Serializer(JsonPlusSerializer):
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
-        return super().dumps_typed(obj.text if isinstance(obj, _AsBlob) else obj)
+        return super().dumps_typed(obj.value if isinstance(obj, _AsBlob) else obj)
 
 
-def put_checkpoint(
-    saver: PostgresSaver, config: RunnableConfig, checkpoint: Any, *rest: Any
-) -> Any:
+def _put(saver: PostgresSaver, config: RunnableConfig, checkpoint: Any, *rest: Any) -> Any:
+    def needs_blob(value: object) -> bool:
+        if isinstance(saver.serde, EncryptedSerializer):
+            return isinstance(value, str | int | float)
+        return isinstance(value, str) and bool(_NOT_JSONB.search(value))
+
     values = {
-        name: _AsBlob(value) if isinstance(value, str) and _NOT_JSONB.search(value) else value
+        name: _AsBlob(value) if needs_blob(value) else value
         for name, value in checkpoint["channel_values"].items()
     }
     return saver.put(config, checkpoint | {"channel_values": values}, *rest)
-
-
-def stock_saver(connection: Connection[Any]) -> PostgresSaver:
-    return PostgresSaver(connection, serde=_Serializer())
 
 
 def _pooled(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -224,7 +241,7 @@ class _PooledSaver(BaseCheckpointSaver[str]):
         self.connect = connect
 
     get_tuple = _pooled(PostgresSaver.get_tuple)
-    put = _pooled(put_checkpoint)
+    put = _pooled(_put)
     put_writes = _pooled(PostgresSaver.put_writes)
     prune = _pooled(PostgresSaver.prune)
     delete_thread = _pooled(PostgresSaver.delete_thread)
@@ -232,7 +249,22 @@ class _PooledSaver(BaseCheckpointSaver[str]):
     list = _pooled(lambda saver, *args, **kwargs: iter([*saver.list(*args, **kwargs)]))
 
 
-class _Saver(Saver, _PooledSaver):
+class _SealingSaver(Sealing, _PooledSaver):
+    blob_tables = (
+        BlobTable("checkpoint_writes", "blob"),
+        BlobTable("checkpoint_blobs", "blob", ("checkpoint_ns", "channel", "version")),
+    )
+
+
+def saver_on(connection: Connection[Any], cipher: Cipher | None) -> Sealing:
+    """Return a saver that stores checkpoints through one connection, and does nothing else."""
+    saver = _SealingSaver(lambda: nullcontext(connection))
+    if cipher:
+        saver.use(cipher)
+    return saver
+
+
+class _Saver(Saver, _SealingSaver):
     def __init__(self, database: PostgresDatabase) -> None:
         _PooledSaver.__init__(self, database.connection)
         self.database = database

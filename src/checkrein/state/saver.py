@@ -22,6 +22,7 @@ from langgraph.checkpoint.base import (
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.packs import CHANNEL, Packs
+from checkrein.state.sealing import Sealing
 from checkrein.state.threads import lock_thread
 
 SAVING = "__checkrein_saving"  # the key of a run's `Saving` in its configuration
@@ -57,7 +58,7 @@ def _in_thread(name: str) -> Callable[..., Any]:
     return method
 
 
-class Saver(BaseCheckpointSaver[str]):
+class Saver(Sealing):
     """Goes first among the bases of each database's saver."""
 
     database: Database

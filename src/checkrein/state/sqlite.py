@@ -19,9 +19,11 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from checkrein.errors import StorageError
 from checkrein.runtime.concurrency import Pool, at_fork
 from checkrein.runtime.privacy import make_private
+from checkrein.state.cipher import Cipher
 from checkrein.state.database import THREADS, Transactions, check_format
 from checkrein.state.migration import migrate
 from checkrein.state.saver import Saver
+from checkrein.state.sealing import BlobTable
 from checkrein.state.tables import FORMAT
 
 BUSY_SECONDS = 8.0
@@ -42,7 +44,11 @@ class SqliteDatabase:
     """With no path, a private database that SQLite keeps in memory, spills to a nameless
     temporary file once it outgrows the page cache, and forgets on close."""
 
-    def __init__(self, path: str | os.PathLike[str] | None, *, create: bool = True) -> None:
+    cipher: Cipher | None = None
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None, *, create: bool = True, upgrade: bool = True
+    ) -> None:
         _check_library()
         self._path = None if path is None else Path(path).expanduser().absolute()
         self.name = f"The storage file {path}" if path else "The in-memory storage"
@@ -60,12 +66,17 @@ class SqliteDatabase:
         try:
             with self.connection() as connection:
                 self.saver: Saver = _Saver(self, connection)
-                self._set_up(connection, create)
+                self._set_up(connection, create, upgrade)
         except BaseException:
             self.close()
             raise
 
     def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        if not (cipher := self.cipher):
+            return self.raw_rows(sql, values)
+        return [*map(cipher.open_values, self.raw_rows(sql, cipher.seal_values(values)))]
+
+    def raw_rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
         try:
             with self._lock:
                 connection = self._connection or self._connect()
@@ -81,6 +92,9 @@ class SqliteDatabase:
 
     def serialise(self, name: str) -> None:
         """Do nothing, since SQLite runs one transaction at a time."""
+
+    def lock_tables(self, names: Sequence[str]) -> None:
+        """Do nothing, for the same reason."""
 
     @contextmanager
     def _begin(self, durable: bool) -> Iterator[None]:
@@ -124,9 +138,12 @@ class SqliteDatabase:
             _unlock(file)
         return name in self._own_locks
 
-    def scrub(self) -> None:
+    def scrub(self, *, rebuild: bool = False) -> bool:
+        if rebuild:  # a row that has moved between pages can leave a copy in their unused parts
+            self.rows("VACUUM")
         # `secure_delete` blanks the pages, but their earlier versions stay in the log.
-        self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        [(is_busy, _, _)] = self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        return not is_busy
 
     def close(self) -> None:
         self.closed = True
@@ -178,8 +195,8 @@ class SqliteDatabase:
         elif _is_writable(path):
             _keep_private(path.resolve())
 
-    def _set_up(self, connection: sqlite3.Connection, create: bool) -> None:
-        check_format(version := _version(connection), self.name)
+    def _set_up(self, connection: sqlite3.Connection, create: bool, upgrade: bool) -> None:
+        check_format(version := _version(connection), self.name, upgrade=upgrade)
         if version == FORMAT:
             return
         if not version and not create:
@@ -282,6 +299,8 @@ class _Saver(Saver, SqliteSaver):
 
     It overrides `cursor`, and sets `conn` and `is_setup`. The package's minor version is pinned.
     """
+
+    blob_tables = (BlobTable("writes", "value"),)
 
     def __init__(self, database: SqliteDatabase, connection: sqlite3.Connection) -> None:
         SqliteSaver.__init__(self, connection)

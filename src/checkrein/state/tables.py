@@ -1,13 +1,18 @@
 """The tables of the storage format. `{serial}` stands for a key that the database counts up.
 
 Whatever people, models and tools wrote stands in columns that no query looks into: `pins`,
-`overrides`, `ending`, `data`, `raw`, `body` and `note`.
+`overrides`, `ending`, `data`, `raw`, `body` and `note`. With a key, `cipher` seals the text in
+every column.
 """
+
+import re
 
 FORMAT = 3
 
 TABLES = {
     "rein_format": "version INTEGER PRIMARY KEY",
+    # The data key, in an encrypted storage.
+    "rein_key": "wrapped TEXT PRIMARY KEY",
     # Every event of a thread locks its row first. `holder` is the run that last took the thread.
     "rein_threads": """id TEXT PRIMARY KEY, owner TEXT NOT NULL, holder TEXT, outside TEXT,
         pins TEXT, roles TEXT""",
@@ -84,3 +89,14 @@ def definitions(serial: str) -> list[str]:
         ),
         *(f"CREATE INDEX IF NOT EXISTS {name} ON {target}" for name, target in INDEXES.items()),
     ]
+
+
+def columns(table: str) -> list[str]:
+    """Return the names of a table's columns, without the one that the database counts up."""
+    return re.findall(r"(\w+) (?:TEXT|BIGINT|INTEGER|DOUBLE)\b", TABLES[table])
+
+
+def primary_key(table: str) -> list[str]:
+    key = r"(\w+) (?:\{serial\}|\w+ PRIMARY KEY)|PRIMARY KEY \(([^)]+)\)"
+    [found] = re.findall(key, TABLES[table])
+    return re.findall(r"\w+", "".join(found))

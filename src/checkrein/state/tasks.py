@@ -14,6 +14,7 @@ from checkrein.state.calls import CallRow
 from checkrein.state.database import Database, marks
 from checkrein.state.principal import ANONYMOUS, Principal
 from checkrein.state.records import Ending, TaskOverrides
+from checkrein.state.requests import MARKED, RequestErased, mark_of
 
 SPENT = tuple(each.name for each in fields(Usage))
 _AT_ONCE = 500  # values in one statement
@@ -198,7 +199,7 @@ def idle_threads(database: Database, seconds: float, thread: str | None = None) 
 
 
 def create(database: Database, new: NewTask, task_id: str | None = None) -> TaskInfo:
-    """Store a task that is due to run. It becomes its thread's latest."""
+    """Store a task that is due to run. It becomes its thread's latest. An erased one is refused."""
     task_id, latest = task_id or secrets.token_hex(16), new.parent is None
     # Only our own runner leaves checkpoints out.
     unsaved = None if new.host == "graph" else 0
@@ -210,11 +211,14 @@ def create(database: Database, new: NewTask, task_id: str | None = None) -> Task
         values["overrides"] = json.dumps(new.overrides.dump())
     if latest:
         _clear_latest(database, new.thread, by_message=new.host != "call")
-    [(updated,)] = database.rows(
+    stored = database.rows(
         f"INSERT INTO rein_tasks ({', '.join(values)}, updated) "
-        f"VALUES ({marks([*values])}, {{now}}) RETURNING updated",
-        [*values.values()],
+        f"SELECT {marks([*values])}, {{now}} WHERE NOT EXISTS ({MARKED}) RETURNING updated",
+        [*values.values(), *mark_of(values["owner"], new.thread, new.opening)],
     )
+    if not stored:
+        raise RequestErased
+    [(updated,)] = stored
     begun = (task_id, new.thread, None, dict[str, Any](), updated, Usage(), new.principal)
     return TaskInfo(*begun, overrides=new.overrides, unsaved=unsaved, **plain)
 

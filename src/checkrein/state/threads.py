@@ -1,12 +1,13 @@
 """Threads: who owns each, which run holds it, and what holds for all of its tasks."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.errors import NotOwner, StorageError, UsageError
-from checkrein.state import calls, counters
+from checkrein.state import calls, counters, requests
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
@@ -17,6 +18,7 @@ _PARTS = {  # of a thread, by table
     **dict.fromkeys(
         ("calls", "attachments", "words", "origins", "counters", "tasks"), "thread = ?"
     ),
+    "leases": "name = ?",
     "threads": "id = ?",
 }
 
@@ -46,9 +48,28 @@ def lock_if_stored(database: Database, thread: str) -> bool:
 
 
 def _create(database: Database, thread: str, principal: Principal, holder: str | None) -> bool:
-    statement = """INSERT INTO rein_threads (id, owner, holder, roles) VALUES (?, ?, ?, ?)
-        ON CONFLICT DO NOTHING RETURNING 1"""
-    return bool(database.rows(statement, (thread, principal.key, holder, principal.columns[2])))
+    """Create a thread, unless it exists or the storage has been encrypted since it was opened.
+
+    A process with no key would then see none of the threads, and so do their writes again.
+    """
+    statement = """INSERT INTO rein_threads (id, owner, holder, roles) SELECT ?, ?, ?, ?
+        WHERE (SELECT count(*) FROM rein_key) = ? ON CONFLICT DO NOTHING RETURNING 1"""
+    values = (thread, principal.key, holder, principal.columns[2], int(bool(database.cipher)))
+    return bool(database.rows(statement, values))
+
+
+def _check_readable(database: Database) -> None:
+    if not database.cipher and database.rows("SELECT 1 FROM rein_key"):
+        raise StorageError(
+            f"{database.name} has been encrypted since it was opened, so nothing was changed. "
+            "Open it again with its key."
+        )
+
+
+def owned_by(database: Database, principal: Principal) -> list[str]:
+    _check_readable(database)
+    rows = database.rows("SELECT id FROM rein_threads WHERE owner = ?", (principal.key,))
+    return sorted(thread for (thread,) in rows)
 
 
 def check_owner(database: Database, thread: str, principal: Principal, *, create: bool) -> bool:
@@ -56,6 +77,7 @@ def check_owner(database: Database, thread: str, principal: Principal, *, create
     if create and _create(database, thread, principal, None):
         return False
     if not (rows := database.rows("SELECT owner FROM rein_threads WHERE id = ?", (thread,))):
+        _check_readable(database)
         raise no_thread(thread)
     if rows[0][0] != principal.key:
         raise NotOwner(
@@ -104,13 +126,40 @@ def change_pins(
         database.rows("UPDATE rein_threads SET pins = ? WHERE id = ?", (json.dumps(pins), thread))
 
 
-def erase_thread(database: Database, thread: str) -> None:
-    """Delete a thread with all that belongs to it, in the open transaction."""
-    for row in calls.of_thread(database, thread):
+def addresses_of(database: Database, thread: str) -> list[str]:
+    """Return the ids under which a thread and its sub-agents have checkpoints."""
+    delegated = "SELECT opening FROM rein_tasks WHERE thread = ? AND parent IS NOT NULL"
+    return [thread, *(address for (address,) in database.rows(delegated, (thread,)))]
+
+
+def erase_thread(database: Database, thread: str) -> int:
+    """Delete a thread with all that belongs to it, in the open transaction.
+
+    If a write in it has taken effect, all of its requests are marked, since any of them may have
+    been answered with "that is already done". Return the number of those marks.
+    """
+    rows = calls.of_thread(database, thread)
+    for row in rows:
         if row.once and row.status != "done":  # only what has happened stays taken
             counters.remove_item(database, row.once, row.id)
-    delegated = "SELECT opening FROM rein_tasks WHERE thread = ? AND parent IS NOT NULL"
-    for (address,) in [(thread,), *database.rows(delegated, (thread,))]:
+    has_effect = any(row.effect == "write" and row.status in calls.COUNTED for row in rows)
+    marked = requests.mark_all(database, thread) if has_effect else 0
+    for address in addresses_of(database, thread):
         database.saver.delete_thread(address)
     for table, where in _PARTS.items():
         database.rows(f"DELETE FROM rein_{table} WHERE {where}", (thread,))
+    return marked
+
+
+@contextmanager
+def dropped_if_erased(database: Database, thread: str) -> Iterator[None]:
+    """Leave no empty thread with its owner's id behind, if the block refuses an erased request."""
+    try:
+        yield
+    except requests.RequestErased:
+        query = "SELECT 1 FROM rein_tasks WHERE thread = ? LIMIT 1"
+        with database.transaction():
+            if lock_if_stored(database, thread) and not database.rows(query, (thread,)):
+                erase_thread(database, thread)
+        database.after_commit(database.scrub)
+        raise

@@ -1,14 +1,20 @@
-"""Moves a SQLite storage into PostgreSQL: all of it, or nothing."""
+"""Moves a SQLite storage into PostgreSQL: all of it, or nothing.
+
+Either both have a cipher or neither has. Each has a data key of its own.
+"""
 
 import sqlite3
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
 from psycopg import Connection
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.state import halts
-from checkrein.state.postgres import PostgresDatabase, escaped, put_checkpoint, stock_saver
+from checkrein.state.cipher import SEALED
+from checkrein.state.postgres import PostgresDatabase, escaped, saver_on
+from checkrein.state.sealing import checkpoints_of, put_all
 from checkrein.state.sqlite import SqliteDatabase
 
 _TABLES = (
@@ -16,6 +22,7 @@ _TABLES = (
     *("rein_words", "rein_origins", "rein_heads", "rein_packs"),
 )
 _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
+Recast = Callable[[Sequence[Any]], list[Any]]  # gives a row of the source as the target stores it
 
 
 def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, int]:
@@ -28,41 +35,58 @@ def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, 
                 f"A run is using {held[0][0]!r}, so nothing was copied. Stop it, and try again."
             )
         with target.connection() as new, new.transaction():
-            _refuse_known_threads(old, new, target.name)
-            counts = {table: _copy_table(old, new, table) for table in _TABLES}
-            counts["rein_journal"] = _copy_journal(old, new)
-            _copy_shared(old, new)
-            _copy_checkpoints(source, old, new)
+            recast = partial(_recast, source, target)
+            threads = recast([thread for (thread,) in old.execute("SELECT id FROM rein_threads")])
+            _refuse_known_threads(threads, new, target)
+            counts = {table: _copy_table(old, new, table, recast) for table in _TABLES}
+            counts["rein_journal"] = _copy_journal(old, new, threads, recast)
+            _copy_shared(source, new, recast)
+            _copy_checkpoints(source, target, old, new)
         if halts.EVERYTHING not in halts.halts(source):
             halts.halt(source, halts.EVERYTHING, _MOVED)
     return counts
 
 
-def _refuse_known_threads(old: sqlite3.Connection, new: Connection[Any], name: str) -> None:
-    threads = [escaped(thread) for (thread,) in old.execute("SELECT id FROM rein_threads")]
+def _recast(source: SqliteDatabase, target: PostgresDatabase, row: Sequence[Any]) -> list[Any]:
+    if not (source.cipher and target.cipher):
+        return [*map(escaped, row)]
+    return [
+        target.cipher.seal(source.cipher.open(each))
+        if isinstance(each, str) and each.startswith(SEALED)
+        else each
+        for each in row
+    ]
+
+
+def _refuse_known_threads(
+    threads: list[str], new: Connection[Any], target: PostgresDatabase
+) -> None:
     if known := new.execute("SELECT id FROM rein_threads WHERE id = ANY(%s)", [threads]).fetchall():
+        [first] = target.cipher.open_values(known[0]) if target.cipher else known[0]
         raise UsageError(
-            f"{name} already holds {len(known)} of these threads, such as {known[0][0]!r}, so "
+            f"{target.name} already holds {len(known)} of these threads, such as {first!r}, so "
             "nothing was copied. Delete them on one side, or copy into another database."
         )
 
 
-def _copy_table(old: sqlite3.Connection, new: Connection[Any], table: str) -> int:
+def _copy_table(old: sqlite3.Connection, new: Connection[Any], table: str, recast: Recast) -> int:
     """The target numbers the rows anew, in the same order, after any that it has."""
     columns = ", ".join(c[1] for c in old.execute(f"PRAGMA table_info({table})") if c[1] != "seq")
     rows = old.execute(f"SELECT {columns} FROM {table} ORDER BY rowid")
-    return _load(new, f"{table} ({columns})", rows)
+    return _load(new, f"{table} ({columns})", map(recast, rows))
 
 
-def _load(new: Connection[Any], into: str, rows: sqlite3.Cursor) -> int:
+def _load(new: Connection[Any], into: str, rows: Iterable[list[Any]]) -> int:
     with new.cursor() as cursor:
         with cursor.copy(f"COPY {into} FROM STDIN") as copy:
             for row in rows:
-                copy.write_row([*map(escaped, row)])
+                copy.write_row(row)
         return cursor.rowcount
 
 
-def _copy_journal(old: sqlite3.Connection, new: Connection[Any]) -> int:
+def _copy_journal(
+    old: sqlite3.Connection, new: Connection[Any], threads: list[str], recast: Recast
+) -> int:
     """Copy the journal behind the target's own. Tasks and calls name records by their numbers."""
     [(last,)] = old.execute("SELECT coalesce(max(seq), 0) FROM rein_journal")
     new.execute("LOCK TABLE rein_journal IN EXCLUSIVE MODE")
@@ -71,40 +95,38 @@ def _copy_journal(old: sqlite3.Connection, new: Connection[Any]) -> int:
     new.execute(f"SELECT setval({numbers}, %s)", [shift + last])
     columns = "task, step, kind, key, at, data, raw"
     rows = old.execute(f"SELECT seq + ?, {columns} FROM rein_journal", [shift])
-    threads = [escaped(thread) for (thread,) in old.execute("SELECT id FROM rein_threads")]
     for table, column in (("rein_tasks", "unsaved"), ("rein_calls", "started")):
         moved = f"UPDATE {table} SET {column} = {column} + %s WHERE thread = ANY(%s)"
         new.execute(moved, [shift, threads])
-    return _load(new, f"rein_journal (seq, {columns})", rows)
+    return _load(new, f"rein_journal (seq, {columns})", map(recast, rows))
 
 
-def _copy_shared(old: sqlite3.Connection, new: Connection[Any]) -> None:
+def _copy_shared(source: SqliteDatabase, new: Connection[Any], recast: Recast) -> None:
     """Copy counters and halts. Where both sides have one, the target's own stands."""
+    moved = source.cipher.seal(_MOVED) if source.cipher else _MOVED
     with new.pipeline():
-        for row in old.execute("SELECT * FROM rein_counters"):
+        for row in source.raw_rows("SELECT * FROM rein_counters"):
             query = "INSERT INTO rein_counters VALUES (%s, %s, %s, %s, %s) ON CONFLICT DO NOTHING"
-            new.execute(query, [*map(escaped, row)])
-        for row in old.execute("SELECT * FROM rein_halts WHERE reason <> ?", [_MOVED]):
+            new.execute(query, recast(row))
+        for row in source.raw_rows("SELECT * FROM rein_halts WHERE reason <> ?", [moved]):
             query = "INSERT INTO rein_halts VALUES (%s, %s) ON CONFLICT DO NOTHING"
-            new.execute(query, [*map(escaped, row)])
+            new.execute(query, recast(row))
 
 
 def _copy_checkpoints(
-    source: SqliteDatabase, old: sqlite3.Connection, new: Connection[Any]
+    source: SqliteDatabase, target: PostgresDatabase, old: sqlite3.Connection, new: Connection[Any]
 ) -> None:
     """The two savers store a node's writes alike, but lay out a checkpoint differently."""
+
+    def recast_write(row: Sequence[Any]) -> list[Any]:
+        thread, *place, value = row
+        if source.cipher and target.cipher:
+            _, value = target.cipher.encrypt(source.cipher.decrypt("", value))
+        return [*_recast(source, target, [thread]), *map(escaped, place), value]
+
     keys = "thread_id, checkpoint_ns, checkpoint_id, task_id, task_path, idx, channel, type"
-    _load(
-        new, f"checkpoint_writes ({keys}, blob)", old.execute(f"SELECT {keys}, value FROM writes")
-    )
-    saver = stock_saver(new)
-    for (thread,) in old.execute("SELECT DISTINCT thread_id FROM checkpoints"):
-        stored: set[tuple[str, str, Any]] = set()
-        for saved in source.saver.list({"configurable": {"thread_id": thread}}):
-            place = saved.config["configurable"]["checkpoint_ns"]
-            first: RunnableConfig = {"configurable": {"thread_id": thread, "checkpoint_ns": place}}
-            versions = saved.checkpoint["channel_versions"]
-            unseen = {k: v for k, v in versions.items() if (place, k, v) not in stored}
-            parent = saved.parent_config or first
-            put_checkpoint(saver, parent, saved.checkpoint, saved.metadata, unseen)
-            stored.update((place, k, v) for k, v in unseen.items())
+    writes = old.execute(f"SELECT {keys}, value FROM writes")
+    _load(new, f"checkpoint_writes ({keys}, blob)", map(recast_write, writes))
+    saver = saver_on(new, target.cipher)
+    for (thread,) in source.rows("SELECT DISTINCT thread_id FROM checkpoints"):
+        put_all(saver, checkpoints_of(source.saver, thread))
