@@ -74,6 +74,11 @@ class Host:
         self.shop.replies[:] = replies
         self.send(next(self._words))
 
+    def deliver_request(self, name, reply):
+        """Send the request that has this id, as a queue does, for a caller that kept no history."""
+        self.shop.replies[:] = [reply]
+        self.guard.run("Refund it.", thread_id=THREAD, request_id=name, **self._caller)
+
     def chat(self):
         """Send a message that asks for nothing."""
         self.shop.replies.insert(0, "Soon.")
@@ -168,6 +173,10 @@ class AgentCall(Run):
         given = {"thread_id": THREAD, **self._caller}
         self.result = self.guard.call(asked["name"], asked["args"], **given)
 
+    def deliver_request(self, name, asked):
+        given = {"thread_id": THREAD, "request_id": name, **self._caller}
+        self.guard.call(asked["name"], asked["args"], **given)
+
     def chat(self):
         self.ask(call("lookup", order="Z"))
 
@@ -192,6 +201,11 @@ class InGraph(Host):
 
     def send(self, text):
         self._invoke({"messages": [HumanMessage(text, id=next(self._ids))]})
+
+    def deliver_request(self, name, reply):
+        self.shop.replies[:] = [reply]
+        self.saver.delete_thread(THREAD)
+        self._invoke({"messages": [HumanMessage("Refund it.", id=name)]})
 
     def answer(self, approve=(), reject=None, edit=None, approver=None):
         decisions = [
