@@ -25,6 +25,7 @@ from checkrein import (
     tool_node,
 )
 from checkrein.runtime.digests import digest
+from checkrein.state import alerts, rollup
 from checkrein.testing import ScriptedModel, call
 
 KEY, NEW_KEY = "the-first-key-0123456789", "the-second-key-0123456789"
@@ -116,7 +117,16 @@ class Bank:
         self.as_customer(ANN, "annsword")
         self.as_customer(DEE, "deesword")
         self.storage.halt("quote", reason="halt-reason")
+        database = self.storage._database
+        for each in self.alerts():
+            alerts.claim(database, each, "address")
+            alerts.record(database, each, "address", None)
+        rollup.fold(database)
+        self.storage.report_violation(self.storage.threads()[-1].id)
         return self
+
+    def alerts(self):
+        return alerts.look(self.storage._database).alerts
 
     def as_customer(self, who, word):
         agent, own = self.agent, {"principal": who, "thread_id": f"{word}-thread"}
@@ -186,7 +196,8 @@ class Bank:
                 [(each.values, each.metadata, each.config, each.next) for each in states],
             )
         people = [storage.export(each) for each in (ANN, DEE, BO)]
-        return threads, storage.actions(), storage.pending(), storage.waiting(), people
+        lists = storage.actions(), storage.pending(), storage.waiting(), storage.overview()
+        return threads, lists, people
 
 
 def stored_bytes(location):

@@ -4,6 +4,7 @@ import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from privacy.marked import (
@@ -27,7 +28,8 @@ from typer.testing import CliRunner
 import checkrein.state
 from checkrein import CheckreinError, Storage, StorageError
 from checkrein.cli import app
-from checkrein.state import keys, tables
+from checkrein.state import alerts, calls, keys, rollup, tables
+from checkrein.state.budget import SUSPENDED
 from checkrein.state.cipher import CLEAR_WORDS
 from checkrein.state.database import connect
 from checkrein.state.lease import Lease
@@ -50,6 +52,9 @@ def assert_goes_on(bank):
     assert agent.quotas(ANN)["refunds"].used == 30
     assert agent.spending(ANN)[0].spent > 0
     assert bank.storage.halts() == {"quote": "halt-reason"}
+    [overall] = bank.storage.overview(by=[])
+    assert [each.tasks for each in bank.storage.overview(by=["tenant"])] == [overall.tasks]
+    assert not alerts.claim(bank.storage._database, bank.alerts()[0], "address")
     assert len(bank.storage.threads(principal=ANN)) == len(bank.storage.threads()) / 2
 
     index = OriginIndex(bank.storage._database, "annsword-thread")
@@ -68,7 +73,7 @@ def test_with_a_key_no_marked_word_or_guessable_digest_is_stored(location):
     with Storage(location, key=KEY) as storage:
         bank = Bank(storage).use_everything()
         empty = [name for name in tables.TABLES if not rows_in(storage, name)]
-        assert {*empty} <= {"rein_leases", "rein_alerts"}
+        assert {*empty} <= {"rein_leases"}
         assert found_in(location, [*EVERYONES, *guessable_digests(bank), KEY]) == []
         assert_goes_on(bank)
 
@@ -245,6 +250,7 @@ def test_no_statement_spells_out_a_word_that_is_stored_sealed():
     compared = r"(?:=|<>|IN|THEN|ELSE) \(?('\w*'(?:, '\w*')*)"
     words = {w for text in texts for some in re.findall(compared, text) for w in some.split(", ")}
     assert len(words) > 10
+    words |= {*get_args(calls.State), *SUSPENDED, rollup.ALL_TENANTS}  # put in by f-strings
     assert {word.strip("'") for word in words} <= CLEAR_WORDS
     assert [text for text in texts if " LIKE " in text] == []
 

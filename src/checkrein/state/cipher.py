@@ -25,7 +25,7 @@ from checkrein.errors import StorageError
 # storage format: a value that is stored sealed would not be found once it stood here.
 CLEAR_WORDS = frozenset(
     {
-        *("", "start", "resume", "secret", "read", "write", "agent", "call", "graph"),
+        *("", "*", "start", "resume", "secret", "read", "write", "agent", "call", "graph"),
         *("pending", "approved", "started", "waiting", "paused", "unknown", "retry", "done"),
         *("not_done", "rejected", "expired", "withdrawn", "shadowed", "undone"),
         *("answered", "awaiting_approval", "awaiting_result", "outcome_unknown", "halted"),

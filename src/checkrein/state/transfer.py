@@ -11,7 +11,7 @@ from typing import Any
 from psycopg import Connection
 
 from checkrein.errors import ThreadBusy, UsageError
-from checkrein.state import halts
+from checkrein.state import halts, rollup
 from checkrein.state.cipher import SEALED
 from checkrein.state.postgres import PostgresDatabase, escaped, saver_on
 from checkrein.state.sealing import checkpoints_of, put_all
@@ -19,7 +19,7 @@ from checkrein.state.sqlite import SqliteDatabase
 
 _TABLES = (
     *("rein_threads", "rein_tasks", "rein_calls", "rein_results", "rein_attachments"),
-    *("rein_words", "rein_origins", "rein_heads", "rein_packs"),
+    *("rein_words", "rein_origins", "rein_heads", "rein_packs", "rein_alerts"),
 )
 _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
 Recast = Callable[[Sequence[Any]], list[Any]]  # gives a row of the source as the target stores it
@@ -34,13 +34,14 @@ def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, 
             raise ThreadBusy(
                 f"A run is using {held[0][0]!r}, so nothing was copied. Stop it, and try again."
             )
-        with target.connection() as new, new.transaction():
+        with target.transaction(), target.connection() as new:
             recast = partial(_recast, source, target)
             threads = recast([thread for (thread,) in old.execute("SELECT id FROM rein_threads")])
             _refuse_known_threads(threads, new, target)
             counts = {table: _copy_table(old, new, table, recast) for table in _TABLES}
             counts["rein_journal"] = _copy_journal(old, new, threads, recast)
             _copy_shared(source, new, recast)
+            rollup.add_storage(target, source)
             _copy_checkpoints(source, target, old, new)
         if halts.EVERYTHING not in halts.halts(source):
             halts.halt(source, halts.EVERYTHING, _MOVED)
