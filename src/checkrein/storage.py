@@ -1,11 +1,13 @@
 """What an operator does with stored threads. It needs no agent, and asks for no principal."""
 
+import math
 import os
 import warnings
 from collections.abc import Collection
 from datetime import timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
+from zoneinfo import ZoneInfo
 
 from checkrein.errors import ThreadBusy, UsageError, suggestion
 from checkrein.runtime import shutdown
@@ -16,15 +18,19 @@ from checkrein.runtime.settings import (
     NONE,
     SECONDS,
     TEXT,
+    ZONE,
     Kind,
     check_settings,
     instance_of,
 )
-from checkrein.state import actions, calls, halts, tasks
+from checkrein.state import actions, calls, counters, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
+from checkrein.state.erasure import Receipt, erase_person
+from checkrein.state.export import export_person
 from checkrein.state.lease import check_free, release_all
+from checkrein.state.overview import GROUPS, Figures, read_figures, report_violation
 from checkrein.state.principal import Principal, as_names, tenant_key
 from checkrein.state.settlement import settle
 from checkrein.state.tasks import TaskInfo
@@ -35,6 +41,8 @@ from checkrein.trace.records import Trace, announce, load_trace
 
 Tenant = str | EllipsisType | None
 _TENANT = Kind("a principal's tenant", lambda value: not isinstance(value, Principal))
+_TIME = Kind("a time in seconds since the epoch", SECONDS.fits)
+_GROUPS = Kind(f"some of {GROUPS}", lambda by: NAMES.fits(by) and as_names(by) <= {*GROUPS})
 
 
 class Storage:
@@ -43,10 +51,18 @@ class Storage:
     Args:
         location: A SQLite path, a `postgresql://` address, or `None` for a temporary storage.
         create: Whether to create a storage that does not exist.
+        key: The secret that encrypts it, of at least 16 characters. By default it is read from
+            `CHECKREIN_KEY`. A storage that has data in clear needs `checkrein encrypt` first.
     """
 
-    def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
-        self._database = open_database(location, create=create)
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | None,
+        *,
+        create: bool = True,
+        key: str | bytes | None = None,
+    ) -> None:
+        self._database = open_database(location, create=create, key=key)
 
     def threads(
         self,
@@ -153,6 +169,54 @@ class Storage:
         page = _listing("unsettled()", tenant=tenant, limit=limit, after=after)
         return actions.list_unsettled(self._database, page)
 
+    def stalled(
+        self,
+        *,
+        tenant: Tenant = ...,
+        idle_for: float = 120,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[TaskInfo]:
+        """Return the tasks that need `recover` or `resume`, oldest first.
+
+        They have stopped with `model_error`, `halted` or `spend_cap`, or they should go on and
+        nobody has been at work on them for `idle_for` seconds. The rest is as for `threads`.
+        """
+        _listing("stalled()", tenant=tenant, limit=limit, after=after)
+        check_settings("stalled()", locals(), idle_for=SECONDS)
+        whose = None if tenant is ... else tenant_key(tenant)
+        found = tasks.stalled(self._database, whose, idle_for, limit, after)
+        return tasks.with_calls(self._database, found)
+
+    def overview(
+        self,
+        since: float = 0,
+        until: float | None = None,
+        *,
+        tenant: Tenant = ...,
+        by: Collection[str] = GROUPS,
+        timezone: str | None = None,
+    ) -> list[Figures]:
+        """Return how the tasks went that began in some period, even if they were deleted since.
+
+        Args:
+            since: Its start in seconds since the epoch, rounded down to a quarter of an hour.
+            until: Its end, rounded up in the same way. By default it has none.
+            tenant: Only the tasks of one tenant. `None` selects principals who have none.
+            by: Which of `day`, `tenant` and `release` to group by. Empty groups are left out.
+            timezone: The one in which days begin. By default it is this machine's.
+        """
+        kinds = {"since": _TIME, "until": _TIME | NONE, "tenant": _TENANT, "by": _GROUPS}
+        check_settings("overview()", locals(), **kinds, timezone=ZONE | NONE)
+        end, zone = math.inf if until is None else until, ZoneInfo(timezone) if timezone else None
+        whose = None if tenant is ... else tenant_key(tenant)
+        return read_figures(self._database, since, end, whose, as_names(by), zone)
+
+    def report_violation(self, task_id: str) -> None:
+        """Record that a task made an unauthorised write or leaked data. It counts only once."""
+        check_settings("report_violation()", locals(), task_id=TEXT)
+        report_violation(self._database, task_id)
+
     def revisions(self, thread_ids: Collection[str]) -> dict[str, str]:
         """Return a value for each of these threads that exists. It changes when the thread does.
 
@@ -223,8 +287,9 @@ class Storage:
     def delete(self, thread_id: str) -> None:
         """Erase a thread with everything that belongs to it, unless it has an unsettled action."""
         self.tasks(thread_id)
-        if not self._erase(thread_id):
+        if not self._delete(thread_id):
             raise UsageError(f"Thread {thread_id!r} has an unsettled action. Settle it first.")
+        counters.remove_expired(self._database)
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
@@ -233,15 +298,30 @@ class Storage:
         seconds, erased = older_than.total_seconds(), []
         for thread in tasks.idle_threads(self._database, seconds):
             try:
-                if self._erase(thread, idle_for=seconds):
+                if self._delete(thread, idle_for=seconds):
                     erased.append(thread)
             except ThreadBusy:
                 continue
+        counters.remove_expired(self._database)
         if erased:
             self._database.scrub()
         return erased
 
-    def _erase(self, thread: str, idle_for: float | None = None) -> bool:
+    def erase(self, principal: Principal) -> Receipt:
+        """Erase a person's threads, and their name wherever they have decided or settled.
+
+        It changes nothing and raises a `CheckreinError` while they have a write whose outcome is
+        not known, or while a run holds one of those threads.
+        """
+        check_settings("erase()", locals(), principal=instance_of(Principal))
+        return erase_person(self._database, principal)
+
+    def export(self, principal: Principal) -> dict[str, Any]:
+        """Return a person's `threads` and `decisions` as JSON values, with nothing redacted."""
+        check_settings("export()", locals(), principal=instance_of(Principal))
+        return export_person(self._database, principal)
+
+    def _delete(self, thread: str, idle_for: float | None = None) -> bool:
         database = self._database
         with database.transaction():
             if not lock_if_stored(database, thread):

@@ -3,8 +3,20 @@ from dataclasses import replace
 import pytest
 from hypothesis import strategies as st
 from machine.faults import Crash
-from machine.machine import explore
-from machine.moves import Call, Decide, Idle, Prune, Recover, Resume, Say, TryAgain
+from machine.machine import explore, moves
+from machine.moves import (
+    Call,
+    Decide,
+    EraseApprover,
+    EraseOwner,
+    Idle,
+    Prune,
+    Recover,
+    RedeliverErased,
+    Resume,
+    Say,
+    TryAgain,
+)
 from machine.world import Ask
 from support.postgres import empty_database
 
@@ -20,6 +32,13 @@ def test_nothing_is_lost_or_repeated_on_sqlite():
 @pytest.mark.real
 def test_nothing_is_lost_or_repeated_on_postgres():
     explore(8, 2, new_location=empty_database, shrink=False)
+
+
+def test_nothing_is_lost_or_repeated_with_a_key_while_people_are_erased(monkeypatch):
+    monkeypatch.setenv("CHECKREIN_KEY", "a key of some length")
+    erasing = [Call("grant"), Call("spend"), Decide(), EraseOwner(), EraseApprover()]
+    often = moves | st.sampled_from([*erasing, RedeliverErased()])
+    assert explore(6, 3, shrink=False, moves=often)["erased requests refused"]
 
 
 def duplicates_are_never_found(patch):
@@ -111,6 +130,10 @@ def an_erased_business_action_is_forgotten(patch):
     patch(calls, "same_business", lambda *given: [*filter(None, same(*given))])
 
 
+def an_erased_request_is_forgotten(patch):
+    patch("checkrein.state.requests.mark_all", lambda *_: 0)
+
+
 LOST_REPLY = Say([[Ask("pay", luck="reply lost")]])
 ACTIONS = [Call("refund"), Decide(), Decide(verdict="reject")]
 # What each is reported as, and the moves to draw from, which are few so that the test is quick.
@@ -128,14 +151,18 @@ PLANTED = {
     ),
     a_failed_write_keeps_its_share: ("the actions say", [Call("spend", "refused")]),
     an_erased_business_action_is_forgotten: ("held twice", [Call("hold"), Prune()]),
+    an_erased_request_is_forgotten: (
+        "a second time",
+        [Call("pay"), EraseOwner(), RedeliverErased()],
+    ),
 }
 
 
 @pytest.mark.parametrize("plant", PLANTED)
 def test_a_planted_fault_is_found(plant, monkeypatch):
     report, few = PLANTED[plant]
-    moves = st.sampled_from([Idle(), *few])
+    drawn = st.sampled_from([Idle(), *few])
     crashes = st.sampled_from([None] * 8 + [*map(Crash, range(4, 24))])
     plant(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=report):
-        explore(100, 1, steps=12, shrink=False, moves=moves, faults=crashes)
+        explore(100, 1, steps=12, shrink=False, moves=drawn, faults=crashes)

@@ -25,7 +25,7 @@ from checkrein.state.records import Ending, Started, dump_update
 from checkrein.state.schema import Update
 from checkrein.state.store import end_task
 from checkrein.state.tasks import NewTask, TaskInfo
-from checkrein.state.threads import check_owner, lock_thread, note_roles
+from checkrein.state.threads import check_owner, dropped_if_erased, lock_thread, note_roles
 
 _SUPERSEDED = "A new message took its place. The model was told what became of its calls."
 
@@ -48,13 +48,14 @@ def open_task(
     `tell` gives the change to the conversation, given the open tasks before this one.
     """
     database, data = config.database, started.data(redact)
-    with database.transaction():
+    with dropped_if_erased(database, new.thread), database.transaction():
         is_first = handle.thread_is_new
         if not handle.lease:
             is_first = not check_owner(database, new.thread, new.principal, create=True)
         thread = lock_thread(database, new.thread, handle.lease)
         new, found = (new, None) if is_first else _find(database, new)
-        task = found or tasks.create(database, new)
+        new = replace(new, release=started.pinned.get("release", ""))
+        task = found or tasks.create(database, new, is_first=is_first)
         if not found and not above and thread.roles != new.principal.roles:
             note_roles(database, new.thread, new.principal.roles)
         more: Any = {"above": above, "redact": redact, "hears_user": hears_user}
