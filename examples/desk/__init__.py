@@ -1,1 +1,1 @@
-"""A support desk for two shops: a chat for customers, and an inbox for supervisors."""
+"""A support desk for two shops: a chat for customers, and the console for their staff."""

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from checkrein import Agent, Budget, Principal, SpendCap, ToolContext, ToolError, tool
+from checkrein import Agent, Budget, Principal, Quota, SpendCap, ToolContext, ToolError, tool
 from checkrein.models import default_model
 from checkrein.tools.builtin import ask_user
 from examples.database import state_file
@@ -21,7 +21,7 @@ def instructions(user: Principal, shop: Shop) -> str:
     )
 
 
-@tool(effect="read", outside=False)
+@tool(effect="read", outside=False, trusted_fields={"id": ["order"]})
 def list_orders(ctx: ToolContext[Shop]) -> list[dict[str, str]]:
     """List the customer's orders, each with its item, price and status."""
     return [*ctx.deps.orders(ctx.principal.id).values()]
@@ -38,10 +38,15 @@ def refundable(args: dict[str, Any], ctx: ToolContext[Shop]) -> str | None:
     rule=refundable,
     approvers=["supervisor"],
     expires_in=24 * 3600,
+    targets=["order"],
+    once_per=["order"],
+    quotas=[Quota("daily refunds", most=20, period="day")],
+    undo=lambda action, ctx: ctx.deps.take_back(action.args["order"]),
     reconcile=lambda key, ctx: ctx.deps.receipt(key),
 )
 def refund(order: str, reason: str, ctx: ToolContext[Shop]) -> str:
     """Pay back the price of a delivered order. Only when the customer asks for a refund."""
+    ctx.progress("正在联系银行…" if ctx.deps.language == "zh" else "Contacting the bank…")
     if receipt := ctx.deps.refund(order, key=ctx.idempotency_key):
         return receipt
     raise ToolError("rejected", "The order has been refunded already.")

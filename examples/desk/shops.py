@@ -13,6 +13,7 @@ from examples.database import opened
 
 SAMPLE = yaml.safe_load(Path(__file__).with_name("sample.yaml").read_text(encoding="utf-8"))
 BANK_SECONDS = float(os.getenv("DESK_BANK_SECONDS", "1"))
+BANK_IS_SILENT = bool(os.getenv("DESK_BANK_SILENT"))  # it pays, and then answers nothing
 
 
 def _fill(db: sqlite3.Connection) -> None:
@@ -25,6 +26,11 @@ def _fill(db: sqlite3.Connection) -> None:
 
 
 database = partial(opened, "shops", _fill)
+
+
+def _hear_from_bank() -> None:
+    if BANK_IS_SILENT:
+        raise TimeoutError("The bank did not answer.")
 
 
 @dataclass(frozen=True)
@@ -52,10 +58,18 @@ class Shop:
             receipt = f"{row['price']} was paid back for order {order}."
             db.execute("INSERT INTO refunds VALUES (?, ?)", (key, receipt))
         time.sleep(BANK_SECONDS)  # as at a real bank, the money moves before the answer comes
+        _hear_from_bank()
         return receipt
+
+    def take_back(self, order: str) -> str:
+        query = "UPDATE orders SET status = 'delivered' WHERE shop = ? AND id = ?"
+        with database() as db:
+            db.execute(query, (self.id, order))
+        return f"The refund of order {order} was taken back."
 
     def receipt(self, key: str) -> str | None:
         """Of the refund that was made under this key, if there was one."""
+        _hear_from_bank()
         with database() as db:
             row = db.execute("SELECT receipt FROM refunds WHERE key = ?", (key,)).fetchone()
         return row["receipt"] if row else None

@@ -1,16 +1,17 @@
-"""A STAND-IN for sign-in. It believes whatever name the browser sends, and checks no password.
+"""A STAND-IN for sign-in. It believes the name in the address, and checks no password.
 
-Put your own authentication in `signed_in` before anyone else can reach the server.
+That lets each tab be another person. Read your own session in `signed_in` before anyone else can
+reach the server.
 """
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends, Header, HTTPException
+from fastapi import Request
 
 from checkrein import Principal
 from examples.desk.shops import SAMPLE, SHOPS
 
-PEOPLE: dict[str, dict[str, str]] = SAMPLE["people"]
+PEOPLE: dict[str, dict[str, Any]] = SAMPLE["people"]
 
 
 def directory() -> dict[str, Any]:
@@ -18,19 +19,6 @@ def directory() -> dict[str, Any]:
     return {"shops": SHOPS, "people": PEOPLE}
 
 
-def signed_in(x_stand_in_user: Annotated[str, Header()] = "") -> Principal:
-    if not (person := PEOPLE.get(x_stand_in_user)):
-        raise HTTPException(401, "Sign in first.")
-    return Principal(x_stand_in_user, tenant=person["shop"], roles=[person["role"]])
-
-
-User = Annotated[Principal, Depends(signed_in)]
-
-
-def supervisor(user: User) -> Principal:
-    if "supervisor" not in user.roles:
-        raise HTTPException(403, "The inbox is for supervisors.")
-    return user
-
-
-Supervisor = Annotated[Principal, Depends(supervisor)]
+def signed_in(request: Request) -> Principal | None:
+    person = PEOPLE.get(name := request.path_params["name"])
+    return Principal(name, tenant=person.get("shop"), roles=person["roles"]) if person else None
