@@ -1,10 +1,10 @@
 """What a server needs of the library: searching, watching, and going on in the background."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.serving import until
 
 from checkrein import Agent, CheckreinError, Guard, Later, Principal, ToolContext, tool
 from checkrein.testing import ScriptedModel, call
@@ -22,14 +22,6 @@ def pay(amount: int) -> str:
 def close(account: str) -> str:
     """Close an account."""
     return "closed"
-
-
-def until(condition):
-    for _ in range(3000):
-        if found := condition():
-            return found
-        time.sleep(0.01)
-    raise AssertionError("It never happened.")
 
 
 def test_actions_are_listed_newest_first_by_user_tool_and_time(location):

@@ -1,129 +1,119 @@
-"""The support desk's routes. Its pages are in `test_desk_pages.py`."""
+"""The support desk over HTTP. Its pages are in `test_desk_pages.py`."""
 
 import importlib
-import json
 import re
-import secrets
 from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
-from support.agents import results
 
-import checkrein
-from checkrein import Principal, SpendCap
+from checkrein import SpendCap
 from checkrein.testing import call
+from examples.desk import shops
 
 REFUND = call("refund", order="N-1001", reason="It leaks.")
 
 
-class Visitor:
-    def __init__(self, client, name):
-        self.client, self.headers = client, {"X-Stand-In-User": name}
-
-    def get(self, path):
-        return self.client.get(f"/api/{path}", headers=self.headers)
-
-    def post(self, path, **body):
-        return self.client.post(f"/api/{path}", headers=self.headers, json=body)
-
-    def says(self, text, thread="t", **more):
-        """The events of the task that this starts."""
-        sent = self.post(f"threads/{thread}", **{"id": secrets.token_hex(4), "text": text} | more)
+class Visitor(TestClient):
+    def says(self, text, thread="t"):
+        """Return the thread once it has stopped."""
+        sent = self.post(f"threads/{thread}/messages", json={"text": text})
         assert sent.status_code == 202, sent.text
-        return [*map(json.loads, self.get(f"threads/{thread}/events").text.splitlines())]
+        self.wait(thread)
+        return self.get(f"threads/{thread}").json()
+
+    def decides(self, action, approve=True):
+        return self.post(f"actions/{action['id']}/decision", json={"approve": approve})
 
     @property
     def inbox(self):
-        return self.get("inbox").json()["pending"]
+        return self.get("actions?status=pending").json()["items"]
 
     def status(self, order):
-        return self.get("overview").json()["orders"][order]["status"]
+        return self.get("orders").json()[order]["status"]
 
 
 @pytest.fixture
-def desk(example, monkeypatch, location):
-    """Serves a script, and gives the agent and then a visitor for each name."""
+def desk(example, monkeypatch, tmp_path):
+    """Serves a script, and gives a visitor for each name."""
 
     def serve(script, *names, **changes):
-        agent = example("desk", script, storage=location, **changes)
-        module = importlib.import_module("examples.desk.app")
-        monkeypatch.setattr(module, "agent", agent)
-        monkeypatch.setattr("examples.desk.shops.BANK_SECONDS", 0)
-        client = TestClient(module.app, base_url="http://localhost")
-        return agent, *(Visitor(client, name) for name in names)
+        agent = example("desk", script, storage=tmp_path / "runs.db", **changes)
+        app = importlib.import_module("examples.desk.app").create_desk(agent)
+        monkeypatch.setattr(shops, "BANK_SECONDS", 0)
+
+        def wait(thread):
+            list(agent.attach(thread, principal=agent.storage.tasks(thread)[0].principal))
+
+        monkeypatch.setattr(Visitor, "wait", staticmethod(wait), raising=False)
+        return [Visitor(app, base_url=f"http://localhost/as/{name}/") for name in names]
 
     return serve
 
 
-def test_a_refund_waits_for_a_supervisor_of_the_same_shop(desk):
-    script = [REFUND, "Within a day.", "It is refunded."]
-    agent, ann, nora, wang = desk(script, "ann", "nora", "wang")
-    ann.says("Refund my kettle.")
-    ann.says("How long will it take?")
+def test_an_order_has_one_request_which_a_supervisor_of_its_shop_decides(desk):
+    again = [call("refund", order="N-1001", reason=why) for why in ("Broken.", "Cracked.")]
+    script = [REFUND, again[0], "It is pending.", again[1], "It is pending.", "It is refunded."]
+    ann, nora, wang = desk(script, "ann", "nora", "wang")
+    for text, thread in (("Refund my kettle.", "t"), ("Money back!", "t"), ("Please.", "u")):
+        ann.says(text, thread)
     [request] = nora.inbox
-    path = f"inbox/{request['id']}"
-    assert (request["order"]["price"], wang.inbox) == ("$49.00", [])
-    assert [who.post(path, approve=True).status_code for who in (ann, wang)] == [403, 404]
-    assert [who.get(path).status_code for who in (ann, wang, nora)] == [403, 404, 200]
+    assert (request["facts"], wang.inbox) == ({"Item": "Glass kettle", "Price": "$49.00"}, [])
+    assert [who.decides(request).status_code for who in (ann, wang)] == [403, 404]
     assert ann.status("N-1001") == "delivered"
-
-    assert nora.post(path, approve=True).json() == {"status": "done"}
-    assert nora.post(path, approve=True).status_code == 404
-    assert (ann.status("N-1001"), agent.storage.actions()[0].approver) == ("refunded", "nora")
-    assert ann.get("threads/t").json()[-1]["text"] == "It is refunded."
+    assert nora.decides(request).json()["status"] == "done"
+    assert (ann.status("N-1001"), nora.inbox) == ("refunded", [])
+    assert ann.get("threads/t").json()["messages"][-1]["text"] == "It is refunded."
 
 
-def test_two_requests_for_one_order_pay_once(desk):
-    _, ann, nora = desk([REFUND, REFUND, "Done.", "It was done before."], "ann", "nora")
-    ann.says("Refund it.", "one")
-    ann.says("Refund it.", "two")
-    decided = [nora.post(f"inbox/{each['id']}", approve=True).json() for each in nora.inbox]
-    assert [each["status"] for each in decided] == ["done", "not_done"]
+@pytest.mark.parametrize(("approve", "second"), [(True, "done"), (False, "rejected")])
+def test_two_refunds_of_one_message_are_decided_apart_while_the_customer_writes(
+    desk, approve, second
+):
+    both = [REFUND, call("refund", order="N-1004", reason="Chipped.")]
+    ann, nora = desk([both, "Soon.", "That is settled."], "ann", "nora")
+    ann.says("Refund both.")
+    kettle, teapot = nora.inbox
+    nora.decides(kettle)
+    ann.says("How long?")
+    nora.decides(teapot, approve)
+    assert [each["status"] for each in ann.get("threads/t").json()["actions"]] == ["done", second]
+
+
+def test_a_deleted_order_spoils_only_its_own_card(desk):
+    ann, ben, nora = desk(
+        [REFUND, call("refund", order="N-1003", reason="Blunt.")], "ann", "ben", "nora"
+    )
+    ann.says("Refund it.", "a")
+    ben.says("Refund it.", "b")
+    with shops.database() as db:
+        db.execute("DELETE FROM orders WHERE id = 'N-1001'")
+    odd, other = nora.inbox
+    assert (odd["facts"], other["facts"]["Item"]) == (None, "Bread knife")
+    assert nora.decides(odd).json()["status"] == "not_done"
 
 
 def test_a_customer_reaches_nothing_of_another(desk):
-    script = [call("list_orders"), REFUND, "That is not your order."]
-    agent, ben, ann, nora, nobody = desk(script, "ben", "ann", "nora", "eve")
-    events = ben.says("Refund N-1001.")
-    orders, refusal = results(agent.resume("t", principal=Principal("ben", "north")).messages)
-    assert [order["id"] for order in orders["data"]] == ["N-1003"]
-    assert ("no such order" in refusal["error"]["message"], nora.inbox) == (True, [])
-    assert "N-1003" not in json.dumps(events)
-    for who, status in ((ann, 404), (nobody, 401)):
-        tries = [who.get("threads/t"), who.get("threads/t/events"), who.post("threads/t/stop")]
-        tries.append(who.post("threads/t", id="1", text="Hello."))
-        assert {each.status_code for each in tries} == {status}
-    assert ann.get("overview").json()["threads"] == []
-    assert ann.client.get("/", headers={"Host": "desk.example"}).status_code == 400
-
-
-def test_a_message_that_is_sent_again_is_taken_once_and_a_bad_one_is_refused(desk):
-    _, li = desk(["您好！"], "li")
-    li.says("你好", id="1")
-    li.says("你好", id="1")
-    photo = {"base64": "not base64!", "mime_type": "image/png"}
-    for message, cause in (({"text": " "}, "empty"), ({"text": "看", "photo": photo}, "base64")):
-        refusal = li.post("threads/t", id="2", **message)
-        assert (refusal.status_code, cause in refusal.json()["detail"]) == (400, True)
-    assert [each["text"] for each in li.get("threads/t").json()] == ["你好", "您好！"]
+    ben, ann, nora, eve = desk([REFUND, "That is not your order."], "ben", "ann", "nora", "eve")
+    assert (ben.says("Refund N-1001.")["stop"], nora.inbox) == ("answered", [])
+    assert [who.get("threads/t").status_code for who in (ann, eve)] == [404, 401]
+    assert (eve.get("orders").status_code, [*ben.get("orders").json()]) == (401, ["N-1003"])
+    assert ann.get("me", headers={"Host": "desk.example"}).status_code == 400
 
 
 def test_one_shops_spending_does_not_stop_the_other(desk):
-    caps = [SpendCap(tokens=3000, per="tenant")]
-    _, ann, ben, li, nora = desk(lambda _: "Hi.", "ann", "ben", "li", "nora", caps=caps)
-    ann.says("word " * 1500, "a")
-    for who, thread, stop in ((ben, "b", "spend_cap"), (li, "c", "answered")):
-        who.says("word " * 1500, thread)
-        assert who.get("overview").json()["threads"][0]["stop"] == stop
-    assert 1500 < nora.get("inbox").json()["tokens"]["spent"] < 3000
+    visitors = desk(lambda _: "Hi.", "ann", "ben", "li", caps=[SpendCap(tokens=3000, per="tenant")])
+    stops = [
+        who.says("word " * 1500, thread)["stop"]
+        for who, thread in zip(visitors, "abc", strict=True)
+    ]
+    assert stops == ["answered", "spend_cap", "answered"]
 
 
 def test_the_desk_imports_only_public_names_and_its_pages_never_write_html():
     folder = Path(__file__).parents[2] / "examples" / "desk"
     source = "".join(file.read_text(encoding="utf-8") for file in folder.glob("*.py"))
-    public = {"checkrein.models": {"default_model"}, "checkrein.tools.builtin": {"ask_user"}}
     for module, names in re.findall(r"from (checkrein\S*) import (.*)", source):
-        assert {*names.split(", ")} <= ({"checkrein": {*checkrein.__all__}} | public)[module]
+        assert {*names.split(", ")} <= {*importlib.import_module(module).__all__}
     for file in folder.glob("pages/*.js"):
         assert not re.search(r"\.\w+HTML|document\.write", file.read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""The routes for those who run the agent: what needs attention, figures, halts and personal data."""
+"""The operators' routes: what needs attention, figures, halts and personal data."""
 
 from dataclasses import asdict
 from datetime import date, datetime, time, timedelta

@@ -1,0 +1,150 @@
+"""Deciding, settling, undoing, searching and operating, over HTTP."""
+
+import csv
+import io
+from concurrent.futures import ThreadPoolExecutor
+from typing import get_args, get_type_hints
+
+from checkrein import Action, Storage
+from checkrein.server import search, views
+from checkrein.testing import call
+
+YES = {"approve": True}
+
+
+def ids(response):
+    return [each["id"] for each in response.json()["items"]]
+
+
+def test_one_of_two_racing_approvers_decides_and_the_model_hears(site, location):
+    site = site([call("refund", order="A", amount=5), "It was paid."], storage=location)
+    assert site.says()["stop"] == "awaiting_approval"
+    [action] = ids(site.nora.get("/actions?status=pending"))
+    with ThreadPoolExecutor() as pool:
+        answers = pool.map(
+            lambda c: c.post(f"/actions/{action}/decision", json=YES), [site.nora, site.sam]
+        )
+    assert sorted(each.json().get("code", "won") for each in answers) == ["decided", "won"]
+    thread = site.ann.get("/threads/t").json()
+    assert (thread["stop"], thread["messages"][-1]["text"], site.bank) == (
+        "answered",
+        "It was paid.",
+        [5],
+    )
+    story = site.nora.get(f"/actions/{action}/story").json()["changes"]
+    assert [each["status"] for each in story] == ["pending", "approved", "started", "done"]
+
+
+def test_an_edit_needs_another_approver_who_has_seen_it(site):
+    site = site()
+    path = f"/actions/{site.calls('refund', order='A', amount=50)}/decision"
+    assert site.nora.post(path, json=YES | {"edit": {"amount": "x"}}).status_code == 400
+    edited = site.nora.post(path, json=YES | {"edit": {"amount": 20}, "revision": 0}).json()
+    assert (edited["status"], edited["args"]) == ("pending", {"order": "A", "amount": 20})
+    assert site.nora.post(path, json=YES | {"revision": 1}).status_code == 403
+    assert site.sam.post(path, json=YES | {"revision": 0}).json()["code"] == "changed"
+    assert site.sam.post(path, json={"approve": "false"}).status_code == 422
+    assert site.sam.post(path, json=YES | {"revision": 1}).json()["status"] == "done"
+    assert site.bank == [20]
+
+
+def test_several_are_decided_together_or_not_at_all_and_the_quota_is_current(site):
+    site = site()
+    a, b, c, d = (site.calls("refund", order=name, amount=100) for name in "ABCD")
+    assert site.ann.post(f"/actions/{d}/withdrawal").json()["status"] == "withdrawn"
+    assert site.nora.post("/decisions", json=YES | {"revisions": {a: 0, d: 0}}).status_code == 409
+    decided = site.nora.post("/decisions", json=YES | {"revisions": {a: 0, b: 0}}).json()
+    assert ([each["status"] for each in decided], site.bank) == (["done", "done"], [100, 100])
+    assert site.nora.get(f"/actions/{c}").json()["quotas"][0]["left"] == "300"
+
+
+def test_an_undo_waits_for_a_second_person(site):
+    site = site()
+    path = f"/actions/{site.calls('refund', order='A', amount=5)}"
+    site.nora.post(f"{path}/decision", json=YES)
+    assert "is pending" in site.otto.post(f"{path}/undo").json()[0]["reason"]
+    [undo] = site.sam.get("/actions?status=pending").json()["items"]
+    assert [each["text"] for each in undo["arguments"]] == ["A", "5"]
+    site.sam.post(f"/actions/{undo['id']}/decision", json=YES)
+    assert (site.ann.get(path).json()["status"], site.bank) == ("undone", [5, -5])
+
+
+def test_a_write_that_is_settled_as_not_done_is_carried_out(site):
+    site = site([call("wire", account=12345678901234567891), "Wired."])
+    assert site.says()["stop"] == "outcome_unknown"
+    [action] = site.otto.get("/unsettled").json()["items"]
+    assert action["arguments"][0]["text"] == "12345678901234567891"
+    assert site.otto.post("/people/erasure", json={"id": "ann"}).status_code in (400, 409)
+    site.otto.post(f"/actions/{action['id']}/settlement", json={"done": False})
+    thread = site.ann.get("/threads/t").json()
+    assert (thread["stop"], thread["actions"][0]["status"]) == ("answered", "done")
+    assert "Wired." in site.otto.post("/people/export", json={"id": "ann"}).text
+    assert site.otto.post("/people/erasure", json={"id": "ann"}).json()["threads"] == 1
+    assert site.ann.get("/threads/t").status_code == 404
+
+
+def test_what_was_approved_or_asked_during_a_halt_goes_on_when_it_is_lifted(site):
+    site = site(["Hello."])
+    path = f"/actions/{site.calls('refund', order='A', amount=5)}"
+    assert site.root.post("/halts", json={"halted": True, "tool": "refunds"}).status_code == 400
+    assert site.root.post("/halts", json={"halted": True, "reason": "Audit"}).json() == {
+        "*": "Audit"
+    }
+    assert site.nora.post(f"{path}/decision", json=YES).json()["status"] == "approved"
+    assert (site.says()["stop"], site.bank) == ("halted", [])
+    site.root.post("/halts", json={"halted": False})
+    assert (site.ann.get("/threads/t").json()["stop"], site.bank) == ("answered", [5])
+
+
+def test_a_failed_task_is_listed_counted_and_tried_again(site):
+    site = site([ValueError("key sk-internal"), "Hello."])
+    assert "sk-internal" not in str(site.says())
+    assert [each["stop"] for each in site.otto.get("/stalled").json()["items"]] == ["model_error"]
+    assert site.otto.get("/overview?timezone=Asia/Shanghai").json()["total"]["stops"] == {
+        "model_error": 1
+    }
+    assert site.otto.get("/overview?timezone=../etc").status_code == 400
+    site.otto.post("/threads/t/resume")
+    assert (site.ann.get("/threads/t").json()["stop"], ids(site.otto.get("/stalled"))) == (
+        "answered",
+        [],
+    )
+
+
+def test_search_pages_through_encrypted_actions_and_misses_none(site, location, monkeypatch):
+    monkeypatch.setattr(search, "SCANNED", 4)
+    with Storage(location, key="a key of some length") as storage:
+        site = site(storage=storage)
+        texts = ["Kettle", *"abcdef", "a kettle"]
+        every = [site.calls("sign", text=text) for text in texts]
+        refund = site.calls("refund", "ben", order="A", amount=5)
+
+        def found(client, **query):
+            page = client.get("/actions", params=query)
+            after = page.json()["next"]
+            return ids(page) + (found(client, **query | {"after": after}) if after else [])
+
+        assert found(site.lex, limit=3) == found(site.ann, limit=3) == every
+        assert found(site.nora, limit=1) == found(site.otto, q="BEN", limit=1) == [refund]
+        assert found(site.otto, q="kettle", order="newest", limit=1) == [every[-1], every[0]]
+        assert (
+            found(site.otto, q=storage.action(refund).thread_id)
+            == found(site.otto, q=refund)
+            == [refund]
+        )
+        assert found(site.lex, q=refund) == found(site.otto, status="done") == []
+        assert len(site.otto.get("/actions.csv?tool=sign").text.splitlines()) == 9
+
+
+def test_the_export_keeps_text_as_text(site):
+    site = site()
+    reasons = ["=1+1", " @SUM(A1)", "\t-2", '茶壶, "碎了"\nagain']
+    for place, reason in enumerate(reasons):
+        path = f"/actions/{site.calls('sign', text=str(place))}/decision"
+        site.lex.post(path, json={"approve": False, "reason": reason})
+    rows = csv.DictReader(io.StringIO(site.otto.get("/actions.csv").content.decode("utf-8-sig")))
+    assert [row["reason"] for row in rows] == [*(f"'{each}" for each in reasons[:3]), reasons[3]]
+
+
+def test_the_server_knows_every_status():
+    assert get_args(get_type_hints(Action)["status"]) == views.STATUSES
