@@ -4,7 +4,7 @@ import base64
 import binascii
 from typing import Annotated, Any
 
-import filetype
+import filetype  # type: ignore[import-untyped]
 from fastapi import Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
