@@ -130,7 +130,9 @@ class Scene(ExitStack):
             if start.data["request"].startswith("Call undo"):
                 return Request(-1, task.thread_id, None, "", task.overrides.budget, is_call=True)
             number = re.search(r'"(?:number": |order": "r)(\d+)', start.data["request"])[1]
-            self.origins[task.id] = next(r for r in self.requests if r.number == int(number))
+            found = [each for each in self.requests if each.number == int(number)]
+            assert found, f"An erased request was taken a second time: {task}"
+            self.origins[task.id] = found[0]
         return self.origins[task.id]
 
     def forget(self, thread):

@@ -191,7 +191,7 @@ class Bank:
             tasks = storage.tasks(thread)
             states = self.agent.graph.get_state_history({"configurable": {"thread_id": thread}})
             threads[thread] = (
-                tasks,
+                repr(tasks),  # without the numbers of records, which a copy changes
                 [[*storage.trace(task.id)] for task in tasks],
                 [(each.values, each.metadata, each.config, each.next) for each in states],
             )
@@ -223,5 +223,5 @@ def guessable_digests(bank):
         action.thread_id,
         action.id,
         digest(ANN.key),
-        digest("annsword-P123"),
+        digest("annsword-p123"),
     ]

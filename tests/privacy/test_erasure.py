@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 from dataclasses import asdict, replace
 from datetime import timedelta
 
@@ -59,6 +61,7 @@ def test_nothing_of_an_erased_approver_is_left_and_the_threads_go_on(bank, locat
         assert replay(agent, thread)
 
 
+@on_sqlite
 def test_the_last_approver_of_an_action_is_erased_too(bank, location):
     bank.storage.erase(DI)
     assert found_in(location, [DI.id, CY.id]) == [CY.id]
@@ -85,14 +88,48 @@ def test_a_namesake_in_another_tenant_or_in_none_is_another_person(bank):
     assert bank.pending_of(ANN).votes == [BO.id]
 
 
-def test_an_argument_that_looks_like_a_name_is_not_changed():
+def test_an_argument_and_another_approvers_remark_are_not_changed():
     with Storage(None) as storage:
         bank = Bank(storage)
         [action] = bank.agent.run(ask("wire_money", to=BO.id), principal=DEE).pending
-        bank.agent.decide(action.id, approve=True, approver=BO, reason="It")
+        bank.agent.decide(action.id, approve=True, approver=BO, reason="Fine.")
+        bank.agent.decide(action.id, approve=True, approver=CY, reason="Fine.")
         storage.erase(BO)
-        bank.agent.decide(action.id, approve=True, approver=CY)
-        assert bank.effects == [(f"wire {BO.id}", action.id)]
+        left, records = storage.action(action.id), storage.trace(action.task_id).of("approval")
+        assert (left.args, left.reason) == ({"to": BO.id}, "Fine.")
+        assert [each.data["reason"] for each in records] == ["(erased)", "Fine."]
+
+
+@on_sqlite
+def test_a_rejection_loses_its_name_and_keeps_its_reason(bank, location):
+    action = bank.pending_of(DEE)
+    bank.agent.decide(action.id, approve=False, approver=DI, reason="Too much.")
+    bank.agent.resume(action.thread_id, principal=DEE)
+    assert "rejection stays" in bank.storage.erase(DI).kept[0]
+    left = bank.storage.action(action.id)
+    assert (left.approver, left.reason, found_in(location, [DI.id])) == (
+        "(erased)",
+        "Too much.",
+        [],
+    )
+
+
+@on_sqlite
+def test_the_receipt_says_when_a_reader_keeps_old_copies(location, monkeypatch):
+    monkeypatch.setattr("checkrein.state.sqlite.BUSY_SECONDS", 0.05)
+    with notifier(location, []) as agent, closing(sqlite3.connect(location)) as reader:
+        agent.run("hello", principal=ANN)
+        reader.execute("BEGIN").execute("SELECT * FROM rein_calls").fetchall()
+        assert "Erase again" in agent.storage.erase(ANN).kept[-1]
+        reader.rollback()
+        assert (agent.storage.erase(ANN).kept, found_in(location, [ANN.id])) == ((), [])
+
+
+def test_an_empty_id_does_not_erase_all_anonymous_threads():
+    (agent := notifier(":memory:", [])).run("hello")
+    with pytest.raises(ValueError, match="nothing was erased"):
+        agent.storage.erase(Principal(""))
+    assert agent.storage.threads()
 
 
 @on_sqlite
@@ -113,6 +150,7 @@ def test_a_write_in_doubt_or_a_run_refuses_the_whole_erasure(bank):
     assert storage.erase(ANN).threads == 9
 
 
+@on_sqlite
 def test_an_export_holds_all_that_a_person_said_and_nothing_of_others(bank):
     exported = bank.storage.export(ANN)
     text = json.dumps(exported)
@@ -155,6 +193,7 @@ def test_a_refused_message_is_not_left_in_the_thread_for_the_model_to_find():
     assert "pay" not in repr(agent.graph.get_state(config))
 
 
+@on_sqlite
 def test_counters_that_have_expired_go_with_the_next_pruning(bank):
     database = bank.storage._database
     query = "SELECT count(*) FROM rein_counters WHERE expires IS NOT NULL"

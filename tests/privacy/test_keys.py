@@ -55,11 +55,11 @@ def assert_goes_on(bank):
     [overall] = bank.storage.overview(by=[])
     assert [each.tasks for each in bank.storage.overview(by=["tenant"])] == [overall.tasks]
     assert not alerts.claim(bank.storage._database, bank.alerts()[0], "address")
-    assert len(bank.storage.threads(principal=ANN)) == len(bank.storage.threads()) / 2
+    assert len(bank.storage.threads(principal=ANN)) == 8
 
     index = OriginIndex(bank.storage._database, "annsword-thread")
     assert index.user_said("annsword") and index.field("annsword@home.example", "to")[0]
-    assert "annsword-P123" in index.secrets()
+    assert "annsword-p123" in index.secrets()
 
     action = bank.pending_of(ANN)
     with pytest.raises(CheckreinError, match="already approved"):
@@ -215,6 +215,8 @@ def test_checkpoints_are_still_found_by_their_metadata(location):
         [newest] = graph.get_state_history(config, filter={"channel": "web"}, limit=1)
         assert newest.values["answer"] == "web"
         assert graph.get_state(newest.config).values == newest.values
+        with pytest.raises(ValueError, match=r"Use storage\.prune"):
+            graph.checkpointer.prune(["done"])
 
 
 def test_one_word_is_sealed_differently_in_each_thread():

@@ -5,6 +5,7 @@ thread's owner, and a pending action must still run with the values that were ap
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ _NAMES = ("approver", "by", "settled_by")
 _HOLDERS = ("verdict", "calls", "update", "pending", "decisions", "action_requests")
 _TEXTS = ("reason", "remark", "message", "what", "ask", "detail", "description")
 _NAMING = ("{} has edited this, so", ", and was decided by {}.")  # see guard/rulings.py
+_IN_STORY = r"^(It was [a-z ]+\. ){}(?=( That is \d+ of \d+\.)?$)"
 _RECORDS = f"""SELECT j.seq, t.thread, t.tenant, j.kind, j.at, j.data, j.raw FROM rein_journal AS j
     JOIN rein_tasks AS t ON t.id = j.task WHERE j.kind IN (?, ?) AND j.seq > ?
     ORDER BY j.seq LIMIT {_PAGE}"""
@@ -93,7 +95,7 @@ def remove_name(
     for task, ending in database.rows(
         "SELECT id, ending FROM rein_tasks WHERE thread = ?", [thread]
     ):
-        journal.reword(database, task, eraser.from_json)
+        journal.reword(database, task, eraser.from_record)
         if ending and (new_ending := json.dumps(eraser.from_json(json.loads(ending)))) != ending:
             database.rows("UPDATE rein_tasks SET ending = ? WHERE id = ?", (new_ending, task))
     for address in addresses_of(database, thread):
@@ -128,12 +130,19 @@ class _Eraser:
     def _from_text(self, text: str) -> str:
         for phrase in _NAMING:
             text = text.replace(phrase.format(self.person.id), phrase.format(ERASED))
-        for remark in self.remarks:  # alone, or as a sentence behind one of ours
-            text = ERASED if text == remark else text.replace(f". {remark.strip()}", f". {ERASED}")
+        for remark in self.remarks:  # alone, or in an action's story
+            told = _IN_STORY.format(re.escape(remark.rstrip()))
+            text = ERASED if text == remark else re.sub(told, rf"\1{ERASED}", text)
         return text
 
+    def from_record(self, parts: list[Any]) -> Any:
+        """Another person may have made the same remark, and their record keeps it."""
+        names = {(parts[0] or {}).get(name) for name in _NAMES}
+        return self.from_json(parts) if names <= {None, self.person.id} else parts
+
     def from_call(self, row: calls.CallRow) -> calls.CallRow:
-        key, fields = self.person.key, ("approver", "settled_by", "verdict", "reason", "remark")
+        key, fields = self.person.key, ["approver", "settled_by", "verdict", "reason"]
+        fields += ["remark"] if row.approver == self.person.id else []
         changes = {name: self.from_field(name, getattr(row, name)) for name in fields}
         # While the action can be voted on again, the person must still be recognised.
         may_reopen = row.status in calls.OPEN or row.settled_by

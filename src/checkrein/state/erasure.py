@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from checkrein.errors import UsageError
+from checkrein.errors import StorageError, UsageError
 from checkrein.state import calls, counters, tasks
 from checkrein.state.actions import is_action
 from checkrein.state.database import Database
@@ -24,8 +24,8 @@ _DECISIONS = (
     "so that they cannot approve it again."
 )
 _OLD_PAGES = (
-    "Old copies in the SQLite log, because another program is reading the file. "
-    "Erase again when it has finished."
+    "Old copies in unused parts of the files, because another program is using them or the disk "
+    "is full. Erase again when that is over."
 )
 
 
@@ -50,6 +50,11 @@ class Receipt:
 
 def erase_person(database: Database, person: Principal) -> Receipt:
     """Erase all or nothing."""
+    if not person.id:
+        raise UsageError(
+            "An empty id stands for every caller who gave none, so nothing was erased. "
+            "Name a person, or delete such threads one by one."
+        )
     decided = find_decisions(database, person)  # it reads much, so no transaction waits for it
     with database.transaction(durable=True):
         owned = owned_by(database, person)
@@ -69,13 +74,21 @@ def erase_person(database: Database, person: Principal) -> Receipt:
         marks = sum(erase_thread(database, thread) for thread in own)
         for thread in others:
             remove_name(database, thread, person, decided[thread])
-    counters.remove_expired(database)
     kept = [
         *([_MARKS.format(marks)] if marks else []),
         *([_LIMITS] if own else []),
         *([_DECISIONS.format(len(others))] if others else []),
-        *([] if database.scrub(rebuild=True) else [_OLD_PAGES]),
+        *([] if _tidy(database) else [_OLD_PAGES]),
     ]
     actions = sum(map(is_action, rows))
     decisions = sum(len(decided[thread]) for thread in others)
     return Receipt(len(own), task_count, actions, decisions, (*kept,))
+
+
+def _tidy(database: Database) -> bool:
+    """Return whether no old copy is left. The erasure has been committed, and needs its receipt."""
+    try:
+        counters.remove_expired(database)
+        return database.scrub(rebuild=True)
+    except StorageError:
+        return False

@@ -164,12 +164,14 @@ def free_result(database: Database, task: str, step: int, source: str) -> None:
         database.rows(query, (task, step, key))
 
 
-def reword(database: Database, task: str, change: Callable[[Json], Json]) -> None:
-    """Change what a task's records say. Only erasing a person may do that."""
+def reword(database: Database, task: str, change: Callable[[list[Any]], list[Any]]) -> None:
+    """Change each record's `[data, raw]`. Only erasing a person may do that."""
     query = "SELECT seq, data, raw FROM rein_journal WHERE task = ?"
-    for seq, *old in database.rows(query, (task,)):
-        if (new := [text and json.dumps(change(json.loads(text))) for text in old]) != old:
-            database.rows("UPDATE rein_journal SET data = ?, raw = ? WHERE seq = ?", (*new, seq))
+    for seq, *stored in database.rows(query, (task,)):
+        old = [text and json.loads(text) for text in stored]
+        if (new := change(old)) != old:
+            texts = [None if each is None else json.dumps(each) for each in new]
+            database.rows("UPDATE rein_journal SET data = ?, raw = ? WHERE seq = ?", (*texts, seq))
 
 
 def reply_key(step: int) -> str:

@@ -5,7 +5,7 @@ metadata as it gets them, so here it gets them sealed.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, get_checkpoint_metadata
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 
+from checkrein.errors import UsageError
 from checkrein.state.cipher import Cipher
 
 if TYPE_CHECKING:
@@ -94,13 +95,20 @@ class Sealing(BaseCheckpointSaver[str]):
     def delete_thread(self, thread_id: str) -> None:
         super().delete_thread(self.stored_name(thread_id))
 
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        if self.cipher:  # a saver reads the metadata to see which checkpoints it must keep
+            raise UsageError("With a key, the checkpointer cannot prune. Use storage.prune.")
+        super().prune(thread_ids, strategy=strategy)
+
     def _sealed(self, config: RunnableConfig) -> RunnableConfig:
         """Return the address alone, since a saver adds the rest of a config to the metadata."""
         if not self.cipher:
             return config
         settings = config["configurable"]
         place = {name: settings[name] for name in _PLACE if name in settings}
-        return {"configurable": place | {"thread_id": self.stored_name(settings["thread_id"])}}
+        if "thread_id" in settings:
+            place["thread_id"] = self.stored_name(settings["thread_id"])
+        return {"configurable": place}
 
     def _opened_config(self, config: RunnableConfig) -> RunnableConfig:
         if not self.cipher:
