@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, init, operations, privacy, replay, serve, show, tasks
+from checkrein.cli import (
+    copy,
+    evaluation,
+    init,
+    operations,
+    privacy,
+    replay,
+    rollout,
+    serve,
+    show,
+    tasks,
+)
 from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
@@ -30,6 +41,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "replay": replay.replay,
     "eval": evaluation.evaluate,
     "add-case": evaluation.add_case,
+    "rollout": rollout.rollout,
     "threads": operations.threads,
     "pending": operations.pending,
     "actions": operations.actions,
