@@ -3,7 +3,17 @@
 import os
 from typing import Any
 
-from checkrein import Agent, Budget, Principal, Quota, SpendCap, ToolContext, ToolError, tool
+from checkrein import (
+    Agent,
+    Budget,
+    CheckreinError,
+    Principal,
+    Quota,
+    SpendCap,
+    ToolContext,
+    ToolError,
+    tool,
+)
 from checkrein.models import default_model
 from checkrein.tools.builtin import ask_user
 from examples.database import state_file
@@ -11,7 +21,9 @@ from examples.desk.shops import SHOPS, Shop
 
 
 def shop_of(user: Principal) -> Shop:
-    return SHOPS[str(user.tenant)]
+    if user.tenant not in SHOPS:
+        raise CheckreinError("Only the people of a shop can chat.")
+    return SHOPS[user.tenant]
 
 
 def instructions(user: Principal, shop: Shop) -> str:

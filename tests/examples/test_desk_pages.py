@@ -26,7 +26,7 @@ from examples.database import state_file
 from examples.desk import shops
 
 pytestmark = pytest.mark.real
-expect.set_options(timeout=int(os.getenv("T",40_000)))
+expect.set_options(timeout=40_000)
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; {{ 7 * 7 }}'
 KETTLE = calls(("refund", {"order": "N-1001", "reason": "The kettle arrived cracked."}))

@@ -138,6 +138,23 @@ def test_open_streams_share_one_look_at_the_storage(site, monkeypatch):
     assert (looks[-1], reads) == (["a", "b"], [])
 
 
+def test_the_timer_lets_a_request_expire_and_its_stream_says_so(site, monkeypatch):
+    @tool(effect="write", approvers=["finance"], expires_in=0.3)
+    def pay() -> None:
+        """Pay."""
+
+    monkeypatch.setattr("checkrein.server.upkeep._IDLE", 0)
+    site = site([call("pay"), "Nobody decided."], tools=[pay], every=0.1).listen()
+    site.ann.post("/threads/t/messages", json={"text": "Pay."})
+    with connect_sse(site.ann, "GET", "/threads/t/events?follow=true") as source:
+        told = {}
+        for event in source.iter_sse():
+            told[event.event] = event.json()
+            if told.get("state", {}).get("stop") == "answered":
+                break
+    assert (told["action"]["status"], told["message"]["text"]) == ("expired", "Nobody decided.")
+
+
 def test_a_mounted_server_recovers_and_lets_a_started_write_finish_at_shutdown(site):
     began, gate = threading.Event(), threading.Event()
 

@@ -29,11 +29,12 @@ AT_ONCE = 16  # threads that one worker recovers at a time
 log = logging.getLogger("checkrein")
 
 
-def unfinished(runner: Runner, idle_for: float = 0) -> list[TaskInfo]:
+def unfinished(runner: Runner, idle_for: float = 0, thread: str | None = None) -> list[TaskInfo]:
     """Return a task for each thread that has work. It is one with `deps`, if there is any."""
     database, name = runner.config.database, runner.config.name
-    found = [*filter(runner.is_mine, tasks.due_for(database, name, idle_for))]
-    found += [t for t in tasks.owing(database, name, idle_for) if relation(runner.config, t)]
+    due, owing = tasks.due_for(database, name, idle_for), tasks.owing(database, name, idle_for)
+    found = [t for t in due if thread in (None, t.thread_id) and runner.is_mine(t)]
+    found += [t for t in owing if thread in (None, t.thread_id) and relation(runner.config, t)]
     return [*{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()]
 
 
@@ -69,8 +70,7 @@ async def recover(
     config, places = runner.config, asyncio.Semaphore(AT_ONCE)
     if also:
         await config.database.threads.run(make_due, runner, also, thread)
-    found = await config.database.threads.run(unfinished, runner, idle_for)
-    found = [task for task in found if thread in (None, task.thread_id)]
+    found = await config.database.threads.run(unfinished, runner, idle_for, thread)
     for task in () if deps_for else found:
         check_deps(task, RunRequest(task.principal, task.thread_id, config.deps))
     # By then, the lease of any process that is dead now has lapsed.

@@ -10,17 +10,21 @@ import { label, phrase, words } from "./words.js";
 
 const OPEN = ["pending", "approved", "started", "unknown"];
 
+function value(name, text, notes = []) {
+  const made = pair(name, element("bdi", {}, revealed(text) || "—"), notes);
+  made.classList.toggle("wide", text.length > 18);
+  return made;
+}
+
 function argument(action, { name, text, origins }) {
-  const sources = origins.map(({ value, origin }) =>
+  const sources = origins.map(({ value: target, origin }) =>
     part(
       origin ? "origin" : "origin strange",
-      value !== text && `${revealed(value)}: `,
+      target !== text && `${revealed(target)}: `,
       origin ? words.from(phrase(origin)) : words.noOrigin,
     ),
   );
-  const made = pair(labelOf(action, name), element("bdi", {}, revealed(text) || "—"), sources);
-  made.classList.toggle("wide", text.length > 40);
-  return made;
+  return value(labelOf(action, name), text, sources);
 }
 
 const quota = ({ name, used, most, left }) =>
@@ -84,11 +88,11 @@ export class Card {
     this.state = part("state");
     this.quotas = part("quotas", action.quotas.map(quota));
     this.notice = element("div", { className: "notice", role: "status", tabIndex: -1 });
-    const times = [words.askedBy(person(action), when(action.created)), isPending && expires && words.expires(when(expires))];
+    const times = [(action.undoes ? words.reverses : words.askedBy)(person(action), when(action.created)), isPending && expires && words.expires(when(expires))];
     const rows = [
       ...action.arguments.map((each) => argument(action, each)),
-      ...Object.entries(facts ?? {}).map(([name, value]) => pair(name, element("bdi", {}, revealed(value)))),
-      result !== null && pair(words.result, typeof result === "string" ? result : JSON.stringify(result)),
+      ...Object.entries(facts ?? {}).map(([name, text]) => value(name, text)),
+      result !== null && value(words.result, typeof result === "string" ? result : JSON.stringify(result)),
     ];
     const links = part(
       "links",
@@ -103,7 +107,7 @@ export class Card {
       facts === null && part("warning", words.noFacts),
       isPending && reason && part("why", element("b", {}, words.why), phrase(reason)),
       this.quotas,
-      action.can.includes("settle") && (!this.full || status !== "done") && keyOf(action),
+      action.can.includes("settle") && OPEN.includes(status) && keyOf(action),
       element("footer", {}, this.notice, links, part("buttons", (this.buttons = this.makeButtons()).map(([made]) => made))),
     );
     this.update(action);

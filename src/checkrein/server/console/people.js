@@ -2,7 +2,7 @@
 import { api } from "./api.js";
 import { button, dialog, element, field, fill, part } from "./dom.js";
 import { heading, pair, panel, session } from "./parts.js";
-import { label, words } from "./words.js";
+import { words } from "./words.js";
 
 function download(name, data) {
   const href = URL.createObjectURL(new Blob([JSON.stringify(data, null, 2)], { type: "application/json" }));
@@ -10,10 +10,11 @@ function download(name, data) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-const inWords = (value) =>
-  value && typeof value === "object"
-    ? Object.entries(value).map(([name, each]) => part("", !Array.isArray(value) && `${label(name)}: `, inWords(each)))
-    : String(value ?? "—");
+function receiptOf({ kept, ...counts }) {
+  const rows = Object.entries(counts).map(([name, count]) => pair(words.counts[name] ?? name, count));
+  const rest = Object.assign(pair(words.counts.kept, kept.map((each) => part("", each))), { className: "wide" });
+  return panel(words.receipt, element("dl", {}, rows, rest));
+}
 
 export function people(page) {
   const id = element("input", { required: true, maxLength: 256 });
@@ -29,8 +30,7 @@ export function people(page) {
     const again = element("input", { required: true });
     const run = async () => {
       if (again.value !== id.value) throw new Error(words.idsDiffer);
-      const receipt = await api("people/erasure", who());
-      fill(outcome, panel(words.receipt, element("dl", {}, Object.entries(receipt).map(([name, value]) => pair(label(name), inWords(value))))));
+      fill(outcome, receiptOf(await api("people/erasure", who())));
     };
     dialog(words.erase, [element("p", { className: "help" }, words.eraseHelp(id.value)), field(words.typeId, again)], { confirm: words.erase, danger: true, run });
   }

@@ -31,11 +31,13 @@ export default {
 
   undoOf: (what) => `Undo: ${what}`,
   askedBy: (name, time) => `Asked by ${name} on ${time}`,
+  reverses: (name, time) => `Reverses an action of ${name}. Asked on ${time}`,
+  onBehalf: (name) => `For ${name}`,
   expires: (time) => `Expires ${time}`,
   why: "Why it needs a decision", quota: "Quota", result: "Result", key: "Idempotency key",
   quotaLeft: (left, most) => `${left} of ${most} left`,
   from: (origin) => `From ${origin}`,
-  noOrigin: "No trusted source. Check this value.",
+  noOrigin: "Source unknown. Check it.",
   noFacts: "The details from your own system could not be read. Check them before you decide.",
   votes: (names, quorum) => `${names.length} of ${quorum} approvals${names.length ? `: ${names.join(", ")}` : ""}.`,
   waitsFor: (roles) => `Waiting for another person${roles.length ? ` with the role ${roles.join(" or ")}` : ""}.`,
@@ -85,6 +87,7 @@ export default {
 
   personId: "The person's ID", exportData: "Download their data", erase: "Erase",
   eraseHelp: (id) => `This erases the conversations of ${id}, and their name wherever they decided. It cannot be undone.`,
+  counts: { threads: "Threads", tasks: "Tasks", actions: "Actions", decisions: "Decisions", kept: "What is kept" },
   typeId: "Type the ID again", idsDiffer: "The two IDs differ.", receipt: "Receipt",
 
   newThread: "New conversation", photo: "Attachment", attach: "Attach", remove: "Remove", send: "Send", stop: "Stop",
