@@ -23,16 +23,19 @@ from checkrein.runtime.settings import (
     check_settings,
     instance_of,
 )
-from checkrein.state import actions, calls, halts, tasks
+from checkrein.state import actions, calls, counters, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
+from checkrein.state.erasure import Receipt, erase_person
+from checkrein.state.export import export_person
 from checkrein.state.lease import check_free, release_all
 from checkrein.state.overview import GROUPS, Figures, read_figures, report_violation
 from checkrein.state.principal import Principal, as_names, tenant_key
 from checkrein.state.settlement import settle
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import erase_thread, lock_if_stored
+from checkrein.state.watching import Progress, progress, revisions
 from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
 
@@ -48,10 +51,18 @@ class Storage:
     Args:
         location: A SQLite path, a `postgresql://` address, or `None` for a temporary storage.
         create: Whether to create a storage that does not exist.
+        key: The secret that encrypts it, of at least 16 characters. By default it is read from
+            `CHECKREIN_KEY`. A storage that has data in clear needs `checkrein encrypt` first.
     """
 
-    def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
-        self._database = open_database(location, create=create)
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | None,
+        *,
+        create: bool = True,
+        key: str | bytes | None = None,
+    ) -> None:
+        self._database = open_database(location, create=create, key=key)
 
     def threads(
         self,
@@ -107,6 +118,10 @@ class Storage:
         tool: str | None = None,
         limit: int | None = None,
         after: str | None = None,
+        principal: Principal | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        newest_first: bool = False,
     ) -> list[Action]:
         """Return actions, oldest first.
 
@@ -118,15 +133,19 @@ class Storage:
             tool: Only those of one tool.
             limit: The size of a page.
             after: The `id` of the last action on the page before.
+            principal: Only those that one user asked for.
+            since: Only those asked for at or after this time, in seconds since the epoch.
+            until: Only those asked for before this time.
+            newest_first: Turn the order round.
         """
         wanted: Any = [status] if isinstance(status, str) else status
         if wanted is not None and (
             not isinstance(wanted, Collection) or {*wanted} - {*get_args(Status)}
         ):
             raise UsageError(f"status is a list of {', '.join(get_args(Status))}, not {status!r}.")
-        page = _listing(
-            "actions()", thread=thread_id, tenant=tenant, tool=tool, limit=limit, after=after
-        )
+        which = {"thread": thread_id, "tenant": tenant, "tool": tool, "principal": principal}
+        part = {"limit": limit, "after": after, "since": since, "until": until}
+        page = _listing("actions()", **which, **part, newest_first=newest_first)
         return (
             []
             if wanted is not None and not wanted
@@ -198,6 +217,18 @@ class Storage:
         check_settings("report_violation()", locals(), task_id=TEXT)
         report_violation(self._database, task_id)
 
+    def revisions(self, thread_ids: Collection[str]) -> dict[str, str]:
+        """Return a value for each of these threads that exists. It changes when the thread does.
+
+        One statement covers 1,000 threads, so one loop can watch every page that is open.
+        """
+        check_settings("revisions()", locals(), thread_ids=NAMES)
+        return revisions(self._database, sorted(as_names(thread_ids)))
+
+    def progress(self, thread_id: str) -> Progress | None:
+        """Return the `tool` and `text` of the last `ctx.progress`, if nothing has followed it."""
+        return progress(self._database, str(thread_id))
+
     def trace(self, task_id: str) -> Trace:
         """Return the trace of a task."""
         if trace := load_trace(self._database, task_id):
@@ -256,8 +287,9 @@ class Storage:
     def delete(self, thread_id: str) -> None:
         """Erase a thread with everything that belongs to it, unless it has an unsettled action."""
         self.tasks(thread_id)
-        if not self._erase(thread_id):
+        if not self._delete(thread_id):
             raise UsageError(f"Thread {thread_id!r} has an unsettled action. Settle it first.")
+        counters.remove_expired(self._database)
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
@@ -266,15 +298,30 @@ class Storage:
         seconds, erased = older_than.total_seconds(), []
         for thread in tasks.idle_threads(self._database, seconds):
             try:
-                if self._erase(thread, idle_for=seconds):
+                if self._delete(thread, idle_for=seconds):
                     erased.append(thread)
             except ThreadBusy:
                 continue
+        counters.remove_expired(self._database)
         if erased:
             self._database.scrub()
         return erased
 
-    def _erase(self, thread: str, idle_for: float | None = None) -> bool:
+    def erase(self, principal: Principal) -> Receipt:
+        """Erase a person's threads, and their name wherever they have decided or settled.
+
+        It changes nothing and raises a `CheckreinError` while they have a write whose outcome is
+        not known, or while a run holds one of those threads.
+        """
+        check_settings("erase()", locals(), principal=instance_of(Principal))
+        return erase_person(self._database, principal)
+
+    def export(self, principal: Principal) -> dict[str, Any]:
+        """Return a person's `threads` and `decisions` as JSON values, with nothing redacted."""
+        check_settings("export()", locals(), principal=instance_of(Principal))
+        return export_person(self._database, principal)
+
+    def _delete(self, thread: str, idle_for: float | None = None) -> bool:
         database = self._database
         with database.transaction():
             if not lock_if_stored(database, thread):
@@ -286,6 +333,10 @@ class Storage:
                 return False
             erase_thread(database, thread)
         return True
+
+    def drain(self) -> None:
+        """Wait up to 25 seconds for this process's started writes. No other starts meanwhile."""
+        shutdown.pause(self._database)
 
     def close(self) -> None:
         """Let started writes finish, for up to 25 seconds, and leave their tasks to `recover`."""
@@ -303,5 +354,7 @@ class Storage:
 def _listing(owner: str, **given: Any) -> Listing:
     page = Listing(**given)
     kinds = {"tenant": _TENANT, "tool": TEXT | NONE, "limit": COUNT | NONE, "after": TEXT | NONE}
+    kinds |= {"principal": instance_of(Principal) | NONE, "newest_first": FLAG}
+    kinds |= dict.fromkeys(("since", "until"), SECONDS | NONE)
     check_settings(owner, vars(page), **kinds)
     return page

@@ -12,6 +12,7 @@ from machine.scene import BOSSES, Request, deps_for
 from machine.world import DAY, LUCK, OWNERS, WRITES, Ask, Release, receipt, wording
 
 from checkrein import Budget, ToolError
+from checkrein.state.requests import RequestErased
 
 MOVES = []  # each kind of move with its strategy, as often as its weight says
 BUDGETS = {
@@ -182,6 +183,24 @@ class Redeliver(Picking):
         _send(self.picked(scene), worker, "run")
 
 
+@move(pick=picks)
+class RedeliverErased(Picking):
+    """A queue delivers a request whose thread has been erased or pruned."""
+
+    pick: int = 0
+
+    def choices(self, scene):
+        return scene.erased_requests[::-1]
+
+    def make(self, scene, worker):
+        try:
+            _send(self.picked(scene), worker, "run")
+        except RequestErased:
+            scene.tally["erased requests refused"] += 1
+        else:
+            scene.world.complaints.append("An erased request was taken a second time.")
+
+
 @move(2, thread=threads, with_deps=st.sampled_from([True] * 5 + [False]))
 class Resume(InThread):
     thread: str = "a"
@@ -269,6 +288,7 @@ class Decide(Picking):
     def make(self, scene, worker):
         action = self.picked(scene)
         used = {*action.votes, *scene.editors[action.id]}
+        used |= scene.erased_votes[action.id, action.revision]
         boss = next((each for each in BOSSES if each.id not in used), None)
         verdict = (
             self.verdict if boss and not (action.undoes and self.verdict == "edit") else "reject"
@@ -370,6 +390,14 @@ class Deploy(Move):
         scene.stop_workers()
 
 
+def _forget(scene, before, thread):
+    scene.forget(thread)
+    for action in map(before.actions.get, scene.mistaken & before.actions.keys()):
+        if action.thread_id == thread:
+            scene.mistaken.remove(action.id)
+            scene.erased_in_error += action.args["amount"] * (action.tool == "spend")
+
+
 @move()
 class Prune(Move):
     interruptible = interrupts = False
@@ -380,13 +408,46 @@ class Prune(Move):
             worker.storage.prune(timedelta(0))
         finally:
             for thread in {*stored} - {*scene.threads()}:
-                scene.forget(thread)
-                for action in map(before.actions.get, scene.mistaken & before.actions.keys()):
-                    if action.thread_id == thread:
-                        scene.mistaken.remove(action.id)
-                        scene.erased_in_error += action.args["amount"] * (action.tool == "spend")
+                _forget(scene, before, thread)
                 for each in (*before.unfinished_actions(), *before.unfinished_tasks()):
                     assert each.thread_id != thread, f"It was pruned unfinished: {each}"
+
+
+@move(thread=threads)
+class EraseOwner(InThread):
+    interruptible = interrupts = False
+    thread: str = "a"
+
+    def make(self, scene, worker):
+        before = View(scene)
+        try:
+            worker.storage.erase(OWNERS[self.thread])
+        finally:
+            if self.thread not in scene.threads():
+                _forget(scene, before, self.thread)
+                for each in before.actions.values():
+                    is_open = each.thread_id == self.thread and each.unsettled
+                    assert not is_open, f"It was erased in doubt: {each}"
+
+    def check(self, scene):
+        assert self.thread not in scene.threads()
+
+
+@move(pick=picks)
+class EraseApprover(Picking):
+    interruptible = interrupts = False
+    pick: int = 0
+
+    def choices(self, scene):
+        named = {name for each in scene.actions() for name in (each.approver, *each.votes)}
+        return [each for each in BOSSES if each.id in named]
+
+    def make(self, scene, worker):
+        boss = self.picked(scene)
+        for action in scene.storage.pending():
+            scene.erased_votes[action.id, action.revision] |= {boss.id} & {*action.votes}
+        worker.storage.erase(boss)
+        assert boss not in self.choices(scene), "An approver is still named."
 
 
 # Clocks

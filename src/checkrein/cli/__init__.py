@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, init, operations, replay, rollout, show, tasks
+from checkrein.cli import (
+    copy,
+    evaluation,
+    init,
+    operations,
+    privacy,
+    replay,
+    rollout,
+    serve,
+    show,
+    tasks,
+)
 from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
@@ -21,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "init": init.init,
     "run": tasks.run,
     "chat": tasks.chat,
+    "serve": serve.serve,
     "resume": tasks.resume,
     "decide": tasks.decide,
     "recover": tasks.recover,
@@ -38,6 +50,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "unhalt": operations.unhalt,
     "delete": operations.delete,
     "prune": operations.prune,
+    "erase": privacy.erase,
+    "export": privacy.export,
+    "encrypt": privacy.encrypt,
+    "change-key": privacy.change_key,
     "copy": copy.copy,
 }
 for name, command in COMMANDS.items():
