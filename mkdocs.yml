@@ -7,31 +7,35 @@ hooks: [docs/commands.py]
 nav:
   - Home: index.md
   - quickstart.md
+  - Guard your agent:
+      - create-agent.md
+      - tool-node.md
+      - langchain-tools.md
   - Build an agent:
       - tools.md
-      - writes.md
-      - limits.md
-      - budgets.md
       - models.md
       - local-model.md
       - documents.md
       - builtin-tools.md
       - context.md
       - attachments.md
-      - security.md
       - delegation.md
-  - Run it in production:
-      - apps.md
+      - studio.md
+  - Set the rules:
+      - writes.md
       - actions.md
+      - limits.md
+      - budgets.md
+      - security.md
+  - Operate it:
+      - server.md
+      - apps.md
       - deploy.md
+      - operate.md
+      - privacy.md
       - traces.md
       - evaluation.md
-  - Work with LangChain:
-      - create-agent.md
-      - langchain-tools.md
-      - tool-node.md
-      - studio.md
-  - Reference:
+  - Look it up:
       - reference.md
       - commands.md
       - case-files.md
