@@ -152,6 +152,18 @@ def test_an_old_storage_refuses_a_key_unchanged_and_is_whole_once_encrypted(samp
     assert_whole(sample)
 
 
+@pytest.mark.real
+@in_old_format("threads.db")
+@pytest.mark.parametrize("key", [None, "a key of some length"])
+def test_an_old_file_is_copied_whole(sample, key, address, monkeypatch):
+    if key:
+        monkeypatch.setenv("CHECKREIN_KEY", key)
+        CliRunner().invoke(app, ["encrypt", "--storage", sample.location])
+    assert CliRunner().invoke(app, ["copy", sample.location, address]).exit_code == 0
+    sample.location = address
+    assert_whole(sample)
+
+
 def is_upgraded(location):
     return execute(location, "SELECT max(version) FROM rein_format") == [(FORMAT,)]
 
