@@ -32,7 +32,7 @@ from checkrein.state.actions import status_of
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.calls import CallRow, Cause, State
 from checkrein.state.database import Database
-from checkrein.state.deciders import keys_of
+from checkrein.state.deciders import DECIDED_BY, EDITED_BY, keys_of
 from checkrein.state.journal import Draft
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.records import Decided
@@ -73,8 +73,8 @@ def match_decisions(rows: Sequence[CallRow], given: Decisions) -> list[tuple[Cal
 
 
 def not_awaiting(action: str, row: CallRow | None, others: Sequence[str] = ()) -> UsageError:
-    by = f", and was decided by {row.approver}" if row and row.approver else ""
-    now = f" It is {status_of(row)}{by}." if row else ""
+    by = DECIDED_BY.format(row.approver) if row and row.approver else "."
+    now = f" It is {status_of(row)}{by}" if row else ""
     if not others:
         return UsageError(
             f"Action {action[:64]!r} awaits no decision, so nothing was changed.{now}"
@@ -115,7 +115,7 @@ async def check_decision(
             verdict = await _edited(verdict, row, decision.edited_action, contract, context)
     status: State = "withdrawn" if withdraws else "rejected" if rejects else "approved"
     if roles and approver and decision.type == "edit":  # nobody approves values of their own
-        status, why = "pending", f"{name} has edited this, so another person must approve it."
+        status, why = "pending", EDITED_BY.format(name)
         verdict = awaiting(verdict, explained([why], verdict.shown))
         changes: dict[str, Any] = {"reason": verdict.reason, "votes": ()}
         changes |= {"editors": [*row.editors, approver.key], "revision": (row.revision or 0) + 1}

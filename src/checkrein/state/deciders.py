@@ -24,7 +24,9 @@ _PAGE = 1000
 _NAMES = ("approver", "by", "settled_by")
 _HOLDERS = ("verdict", "calls", "update", "pending", "decisions", "action_requests")
 _TEXTS = ("reason", "remark", "message", "what", "ask", "detail", "description")
-_NAMING = ("{} has edited this, so", ", and was decided by {}.")  # see guard/rulings.py
+# The only sentences of checkrein's own that name a person, so that erasing can find the name.
+EDITED_BY = "{} has edited this, so another person must approve it."
+DECIDED_BY = ", and was decided by {}."
 _IN_STORY = r"^(It was [a-z ]+\. ){}(?=( That is \d+ of \d+\.)?$)"
 _RECORDS = f"""SELECT j.seq, t.thread, t.tenant, j.kind, j.at, j.data, j.raw FROM rein_journal AS j
     JOIN rein_tasks AS t ON t.id = j.task WHERE j.kind IN (?, ?) AND j.seq > ?
@@ -128,7 +130,7 @@ class _Eraser:
         return self.from_json(value) if name.startswith("__") else self.from_field(name, value)
 
     def _from_text(self, text: str) -> str:
-        for phrase in _NAMING:
+        for phrase in (EDITED_BY, DECIDED_BY):
             text = text.replace(phrase.format(self.person.id), phrase.format(ERASED))
         for remark in self.remarks:  # alone, or in an action's story
             told = _IN_STORY.format(re.escape(remark.rstrip()))
