@@ -167,6 +167,8 @@ def test_two_approvers_race_and_no_card_moves_under_the_pointer(desk):
     sam.get_by_role("dialog").get_by_role("button", name="Approve").press("Enter")
     expect(sam.locator(".card .tag")).to_have_text(["Done"] * 3)
 
+    nora.reload()
+    expect(nora.locator(".line")).to_contain_text(["N-1003", "N-1001", "N-1004"])
     go(nora, "History")
     expect(nora.locator("tbody tr")).to_have_count(3)
     desk.shoot(nora, "history")

@@ -10,6 +10,11 @@ import { label, phrase, words } from "./words.js";
 
 const OPEN = ["pending", "approved", "started", "unknown"];
 
+// The ids of the last few actions that were decided in this tab. They outlast a reload.
+const memory = () => `checkrein.decided.${location.pathname}.${session.me.id}`;
+export const decidedHere = () => JSON.parse(sessionStorage.getItem(memory()) ?? "[]");
+export const remember = (ids) => sessionStorage.setItem(memory(), JSON.stringify([...new Set([...ids, ...decidedHere()])].slice(0, 5)));
+
 function value(name, text, notes = []) {
   const made = pair(name, element("bdi", {}, revealed(text) || "—"), notes);
   made.classList.toggle("wide", text.length > 18);
@@ -143,6 +148,7 @@ export class Card {
   async decide(decision) {
     const hadFocus = this.node.contains(document.activeElement);
     this.busy = true;
+    remember([this.shown.id]);
     this.tell(null);
     if (hadFocus) this.notice.focus({ preventScroll: true }); // its button has been disabled
     try {

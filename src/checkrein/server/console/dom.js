@@ -48,7 +48,8 @@ export const when = (seconds) =>
   });
 
 // A decimal stays a string, so that no digit is rounded away.
-export const number = (value) => new Intl.NumberFormat(language, { maximumFractionDigits: 20 }).format(value);
+export const number = (value) =>
+  new Intl.NumberFormat(language, { minimumFractionDigits: value % 1 ? 2 : 0, maximumFractionDigits: 20 }).format(value);
 
 // Shows the characters that are invisible, or that turn the order of the others round.
 export const revealed = (text) =>

@@ -1,12 +1,13 @@
 // The actions that await a decision, and what became of the last few.
-import { api, collect, complain, keepFresh } from "./api.js";
-import { Stack } from "./card.js";
+import { actionPath, api, collect, complain, keepFresh } from "./api.js";
+import { decidedHere, remember, Stack } from "./card.js";
 import { askToDecide } from "./dialogs.js";
 import { button, element, fill, part } from "./dom.js";
 import { empty, heading, line, panel } from "./parts.js";
 import { words } from "./words.js";
 
 const PAGE = 50;
+const RECENT = 8;
 const MOST = 200; // that the server decides at once
 const DECIDED = Object.keys(words.statuses).filter((each) => each !== "pending").map((each) => `status=${each}`).join("&");
 
@@ -40,6 +41,7 @@ export function inbox(page, signal) {
     const actions = chosen().map((card) => card.shown);
     const revisions = Object.fromEntries(actions.map(({ id, revision }) => [id, revision]));
     askToDecide(actions, approve, async (reason) => {
+      remember(Object.keys(revisions));
       for (const action of await api("decisions", { approve, reason, revisions })) {
         const card = stack.cards.get(action.id);
         card.box.checked = false;
@@ -49,14 +51,22 @@ export function inbox(page, signal) {
     });
   }
 
+  // The reader's own decisions come first, however long ago their actions were asked for.
+  async function lastOutcomes() {
+    const { items } = await api(`actions?order=newest&limit=${RECENT}&${DECIDED}`);
+    const read = (id) => items.find((each) => each.id === id) ?? api(actionPath(id)).catch(() => null);
+    const own = (await Promise.all(decidedHere().map(read))).filter((each) => each && each.status !== "pending");
+    return [...new Set([...own, ...items])].slice(0, RECENT);
+  }
+
   async function refresh() {
-    const [pending, decided] = await Promise.all([collect("actions?status=pending", wanted), api(`actions?order=newest&limit=8&${DECIDED}`)]);
+    const [pending, decided] = await Promise.all([collect("actions?status=pending", wanted), lastOutcomes()]);
     await stack.show(pending.items);
     more.hidden = !pending.next;
     nothing.hidden = stack.cards.size > 0;
     drawBar();
-    if (outcomes !== (outcomes = JSON.stringify(decided.items))) {
-      fill(recent, decided.items.length ? decided.items.map((each) => line(each)) : part("small", words.none));
+    if (outcomes !== (outcomes = JSON.stringify(decided))) {
+      fill(recent, decided.length ? decided.map((each) => line(each)) : part("small", words.none));
     }
   }
 
