@@ -5,4 +5,10 @@ import uvicorn
 from examples.desk.agent import agent
 from examples.desk.app import PORT, create_desk
 
-uvicorn.run(create_desk(agent), host="127.0.0.1", port=PORT, access_log=False)
+uvicorn.run(
+    create_desk(agent),
+    host="127.0.0.1",
+    port=PORT,
+    access_log=False,
+    timeout_graceful_shutdown=3,
+)

@@ -113,7 +113,7 @@ def test_one_shops_spending_does_not_stop_the_other(desk):
 def test_the_desk_imports_only_public_names_and_its_pages_never_write_html():
     folder = Path(__file__).parents[2] / "examples" / "desk"
     source = "".join(file.read_text(encoding="utf-8") for file in folder.glob("*.py"))
-    for module, names in re.findall(r"from (checkrein\S*) import (.*)", source):
-        assert {*names.split(", ")} <= {*importlib.import_module(module).__all__}
+    for module, names in re.findall(r"from (checkrein\S*) import (\([^)]*|.*)", source):
+        assert {*re.findall(r"\w+", names)} <= {*importlib.import_module(module).__all__}
     for file in folder.glob("pages/*.js"):
         assert not re.search(r"\.\w+HTML|document\.write", file.read_text(encoding="utf-8"))
