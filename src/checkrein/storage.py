@@ -264,10 +264,13 @@ class Storage:
         name = by.id if isinstance(by, Principal) else by
         settle(self._database, action_id, status, plain(result), name, announce)
 
-    def halt(self, tool: str | None = None, *, reason: str = "") -> None:
-        """Stop all work, or one tool, in every process on this storage before its next call."""
-        check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT)
-        halts.halt(self._database, tool or halts.EVERYTHING, reason)
+    def halt(self, tool: str | None = None, *, reason: str = "", tenant: Tenant = ...) -> None:
+        """Stop all work, or one tool, in every process on this storage before its next call.
+
+        With a `tenant`, the others go on.
+        """
+        check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT, tenant=_TENANT)
+        halts.halt(self._database, halts.name_of(tool, tenant), reason)
         if tool and tool not in (known := halts.known_tools(self._database, tool)):
             warnings.warn(
                 f"No task in this storage has had a tool {tool!r}, so halting it may stop nothing. "
@@ -275,14 +278,20 @@ class Storage:
                 stacklevel=2,
             )
 
-    def unhalt(self, tool: str | None = None) -> None:
-        """Lift the halt of all work, or of one tool."""
-        check_settings("unhalt()", locals(), tool=TEXT | NONE)
-        halts.unhalt(self._database, tool or halts.EVERYTHING)
+    def unhalt(self, tool: str | None = None, *, tenant: Tenant = ...) -> None:
+        """Lift the halt that was set with this tool and tenant, or that has this name in `halts`."""
+        check_settings("unhalt()", locals(), tool=TEXT | NONE, tenant=_TENANT)
+        halts.unhalt(self._database, halts.name_of(tool, tenant))
 
-    def halts(self) -> dict[str, str]:
-        """Return the reason for each halt, by tool. `*` stands for all work."""
-        return halts.halts(self._database)
+    def halts(self, *, tenant: Tenant = ...) -> dict[str, str]:
+        """Return the reason for each halt, by tool. `*` stands for all work.
+
+        A halt of one tenant has a name like `refund in tenant "north"`. With a `tenant`, only its
+        own halts are returned, by tool.
+        """
+        check_settings("halts()", locals(), tenant=_TENANT)
+        found = halts.halts(self._database)
+        return found if tenant is ... else halts.of_tenant(found, tenant)
 
     def delete(self, thread_id: str) -> None:
         """Erase a thread with everything that belongs to it, unless it has an unsettled action."""

@@ -97,6 +97,20 @@ def test_recover_tries_stopped_tasks_again_only_when_asked_and_free(location):
             guard.recover(also=["answered"])
 
 
+@pytest.mark.filterwarnings("ignore:No task in this storage")
+@pytest.mark.parametrize("name", [None, "pay"])
+def test_a_tenants_halt_stops_no_other_tenant(name):
+    with Guard([pay], writes="allow") as guard:
+        guard.storage.halt(name, reason="Audit.", tenant="north")
+        stops = [guard.call("pay", {"amount": 1}, principal=who).stop for who in (ANN, LI, None)]
+        assert stops == ["halted", "answered", "answered"]
+        assert guard.storage.halts(tenant="north") == {name or "*": "Audit."}
+        guard.storage.unhalt(name)
+        assert (guard.recover(also=["halted"]), guard.storage.halts(tenant="south")) == ([], {})
+        guard.storage.unhalt(*guard.storage.halts())
+        assert [each.output for each in guard.recover(also=["halted"])] == ["paid"]
+
+
 def test_a_result_is_stored_before_a_background_resume_returns(tmp_path):
     @tool(effect="write")
     def export() -> Later:

@@ -76,7 +76,7 @@ class AgentAsTool:
     async def serve(self, job: Job) -> Any:
         """Return the answer. A stop that can be resumed is raised as the parent's own."""
         store, outcome = job.context.store, job.outcome
-        await store.run(check_halt, store.database, job.call.tool)
+        await store.run(check_halt, store.database, store.task.principal, job.call.tool)
         task = await self._run(job, self.runner_for(job.context.config))
         if await store.run(store.read_outside):
             outcome.served_by = replace(job.contract, outside=True)

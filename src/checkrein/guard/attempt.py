@@ -74,7 +74,7 @@ class Attempt:
 
         def pay_alone() -> None:
             with store.event():
-                check_halt(store.database, contract.name)
+                check_halt(store.database, store.task.principal, contract.name)
                 store.meter.reserve(Usage(attempts=1))
 
         try:

@@ -190,7 +190,7 @@ async def carry_out(
     if is_foreign or (needs_graph and (state is None or owed[0].via)):
         return False
     try:
-        await store.run(check_halt, store.database, owed[0].tool)
+        await store.run(check_halt, store.database, store.task.principal, owed[0].tool)
     except Stopped:
         return False
     shown = NoConversation(held.limit, held.page) if held.limit else NoConversation()

@@ -41,7 +41,7 @@ class Reads:
         key = await _key(job)
         age, data = self._recall(key)
         if age < contract.fresh_for:
-            await store.run(check_halt, store.database, contract.name)
+            await store.run(check_halt, store.database, store.task.principal, contract.name)
             outcome.notes["cached_seconds"] = round(age)
             return _served(job, data)
         try:

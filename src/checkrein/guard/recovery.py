@@ -48,7 +48,8 @@ def make_due(runner: Runner, stops: Collection[str], thread: str | None) -> None
         found = [t for t in tasks.current(database, thread) if t.latest and t.stop in stops]
     halted = halts.halts(database) if found else {}
     for task in found:
-        is_free = task.stop != Stop.halted or halts.is_lifted(halted, task.ending["detail"])
+        detail = task.ending.get("detail") or ""
+        is_free = task.stop != Stop.halted or halts.is_lifted(halted, task.principal, detail)
         if is_free and runner.is_mine(task):
             with database.transaction():
                 if (

@@ -134,7 +134,7 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
 def _admit(job: Job, needs: Needs, row: CallRow) -> None:
     """Check what only the claim's transaction can know for certain, and pay for the attempt."""
     database, intent = job.context.store.database, job.verdict.intent
-    check_halt(database, job.contract.name)
+    check_halt(database, job.context.store.task.principal, job.contract.name)
     if row.status != "unknown":  # or else it has been counted, and may have happened
         if needs.once:
             database.serialise(needs.once)

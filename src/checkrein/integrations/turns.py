@@ -83,7 +83,7 @@ class ModelTurn:
             if recorded := self._recorded():
                 return recorded
             try:
-                check_halt(store.database)
+                check_halt(store.database, store.task.principal)
                 store.meter.reserve(Usage(steps=1))
                 if store.meter.left("tokens") <= 0:
                     raise exhausted(self._context.budget, "tokens")

@@ -150,7 +150,7 @@ class Model:
         cost = self.prices.most_cost(prompt, LEAST_REPLY) if capped else 0.0
         reserved = Usage(steps=1, input_tokens=prompt, output_tokens=LEAST_REPLY, cost=cost)
         with self.store.event():
-            check_halt(self.store.database)
+            check_halt(self.store.database, self.store.task.principal)
             meter.reserve(reserved)
             affordable = self.prices.affordable(prompt, meter.share("cost")) if capped else math.inf
             left = min(meter.share("tokens"), affordable) + LEAST_REPLY

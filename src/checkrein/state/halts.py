@@ -4,8 +4,24 @@ import json
 
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.database import Database
+from checkrein.state.principal import Principal, tenant_key
 
 EVERYTHING = "*"
+
+
+def name_of(tool: str | None, tenant: object = ...) -> str:
+    """Return the name under which a halt is stored. With no `tenant`, it holds for them all."""
+    return (tool or EVERYTHING) + ("" if tenant is ... else _only(tenant))
+
+
+def _only(tenant: object) -> str:
+    return f" in tenant {tenant_key(tenant)}"
+
+
+def of_tenant(found: dict[str, str], tenant: object) -> dict[str, str]:
+    """Return those of the halts `found` that hold for this tenant alone, by tool."""
+    parts = ((name.partition(" "), reason) for name, reason in found.items())
+    return {tool: reason for (tool, _, rest), reason in parts if f" {rest}" == _only(tenant)}
 
 
 def halt(database: Database, tool: str, reason: str) -> None:
@@ -35,16 +51,18 @@ def halts(database: Database) -> dict[str, str]:
     return dict(database.rows("SELECT tool, reason FROM rein_halts"))
 
 
-def check_halt(database: Database, tool: str = EVERYTHING) -> None:
+def check_halt(database: Database, principal: Principal, tool: str = EVERYTHING) -> None:
     """Stop the task if an operator has halted all work, or this tool."""
     found = halts(database)
+    found |= of_tenant(found, principal.tenant)
     for name in (EVERYTHING, tool):
         if name in found:
             raise Stopped(Stop.halted, f"{_said(name)} {found[name]}".strip())
 
 
-def is_lifted(found: dict[str, str], detail: str) -> bool:
+def is_lifted(found: dict[str, str], principal: Principal, detail: str) -> bool:
     """Return whether none of the halts `found` holds up a task that was halted with `detail`."""
+    found = found | of_tenant(found, principal.tenant)
     return EVERYTHING not in found and not any(_said(name) in detail for name in found)
 
 
