@@ -279,7 +279,7 @@ class Storage:
             )
 
     def unhalt(self, tool: str | None = None, *, tenant: Tenant = ...) -> None:
-        """Lift the halt that was set with this tool and tenant, or that has this name in `halts`."""
+        """Lift the halt that has this tool and tenant, or this name in `halts`."""
         check_settings("unhalt()", locals(), tool=TEXT | NONE, tenant=_TENANT)
         halts.unhalt(self._database, halts.name_of(tool, tenant))
 

@@ -48,7 +48,7 @@ def routes(pending, unknown, wait):
         "GET /stalled": (None, None, (LISTS, OPERATORS)),
         "GET /overview": (None, None, (LISTS, OPERATORS)),
         "GET /halts": (None, None, {"wang", *OPERATORS}),
-        "POST /halts": (None, {"halted": True}, {"root"}),
+        "POST /halts": (None, {"halted": True}, {"wang", *OPERATORS}),
         "POST /people/export": (None, {"id": "ann", "tenant": "north"}, OPERATORS),
         "POST /people/erasure": (None, {"id": "ann", "tenant": "north"}, OPERATORS),
     }
@@ -121,6 +121,23 @@ def test_an_action_with_no_approvers_is_for_its_user_and_their_tenants_operator(
         for who in EVERYONE - {"ann", "otto"}:
             assert getattr(site, who).post(path, json={"approve": True}).status_code in (403, 404)
         assert getattr(site, right).post(path, json={"approve": True}).json()["status"] == "done"
+
+
+def test_an_operator_halts_and_unhalts_no_other_tenant(site):
+    site = site(lambda _: "Hello.")
+    site.wang.post("/halts", json={"halted": True, "reason": "secret"})
+    assert [site.says(thread=who, who=who)["stop"] for who in ("ann", "wang")] == [
+        "answered",
+        "halted",
+    ]
+    [theirs] = site.root.get("/halts").json()
+    site.root.post("/halts", json={"halted": True, "tool": "refund"})
+    for tool in (None, "refund", theirs["tool"]):
+        told = site.otto.post("/halts", json={"halted": False, "tool": tool}).json()
+        assert told == [{"tool": "refund", "reason": "", "can_lift": False}]
+    assert len(site.agent.storage.halts()) == 2
+    site.root.post("/halts", json={"halted": False, "tool": theirs["tool"]})
+    assert site.wang.get("/threads/wang").json()["stop"] == "answered"
 
 
 def test_own_pages_and_trusted_origins_may_change_things(site):

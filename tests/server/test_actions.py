@@ -87,9 +87,7 @@ def test_what_was_approved_or_asked_during_a_halt_goes_on_when_it_is_lifted(site
     site = site(["Hello."])
     path = f"/actions/{site.calls('refund', order='A', amount=5)}"
     assert site.root.post("/halts", json={"halted": True, "tool": "refunds"}).status_code == 400
-    assert site.root.post("/halts", json={"halted": True, "reason": "Audit"}).json() == {
-        "*": "Audit"
-    }
+    site.root.post("/halts", json={"halted": True, "reason": "Audit"})
     assert site.nora.post(f"{path}/decision", json=YES).json()["status"] == "approved"
     assert (site.says()["stop"], site.bank) == ("halted", [])
     site.root.post("/halts", json={"halted": False})

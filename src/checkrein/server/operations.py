@@ -82,6 +82,12 @@ class Halt(Body):
     reason: Reason = ""
 
 
+class HaltView(BaseModel):
+    tool: str = Field(description="`*` stands for all work.")
+    reason: str
+    can_lift: bool
+
+
 class Person(Body):
     id: Name
     tenant: Name | None = Field(None, description="By default, your own.")
@@ -172,25 +178,35 @@ def read_overview(
 
 
 @router.get("/halts")
-def list_halts(host: Hosted, user: Operator) -> dict[str, str]:
-    """Give the reason for each halt, by tool. `*` stands for all work."""
-    return host.storage.halts()
+def list_halts(host: Hosted, user: Operator) -> list[HaltView]:
+    """List the halts that hold for your tenant, or all of them if you have none."""
+    own = host.storage.halts(tenant=access.tenants_of(user))
+    shared = {} if access.runs_installation(user) else host.storage.halts()
+    return [
+        *(
+            HaltView(tool=tool, reason=why, can_lift=False)
+            for tool, why in shared.items()
+            if tool in ("*", *host.tools)
+        ),
+        *(HaltView(tool=tool, reason=why, can_lift=True) for tool, why in own.items()),
+    ]
 
 
 @router.post("/halts")
-def set_halt(host: Hosted, user: Operator, body: Halt, later: BackgroundTasks) -> dict[str, str]:
-    """Halt all work or one tool, or lift a halt. It holds for every tenant and every worker."""
-    if not access.runs_installation(user):
-        raise forbidden("A halt holds for every tenant, so it needs an operator who has no tenant.")
-    if body.halted and body.tool and body.tool not in host.tools:
+def set_halt(host: Hosted, user: Operator, body: Halt, later: BackgroundTasks) -> list[HaltView]:
+    """Set or lift a halt. It holds for your tenant, or for every tenant if you have none."""
+    tenant = access.tenants_of(user)
+    if body.halted and body.tool not in (None, "*", *host.tools):
         raise Refusal(400, "invalid", f"There is no tool {body.tool}.")
     log.warning("Operator %r set halted=%s for %r.", user.id, body.halted, body.tool or "all work")
     if body.halted:
-        host.storage.halt(body.tool, reason=body.reason)
+        host.storage.halt(
+            None if body.tool == "*" else body.tool, reason=body.reason, tenant=tenant
+        )
     else:
-        host.storage.unhalt(body.tool)
+        host.storage.unhalt(body.tool, tenant=tenant)
         later.add_task(host.recover, also=["halted"])
-    return host.storage.halts()
+    return list_halts(host, user)
 
 
 def _principal(person: Person, user: Principal) -> Principal:

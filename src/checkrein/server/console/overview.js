@@ -40,15 +40,15 @@ function chart(groups, days) {
 }
 
 function killSwitch(signal) {
-  const [body, may] = [part("halts"), session.me.runs_installation];
-  const nameOf = (tool) => (tool === "*" ? words.allWork : label(tool));
-  const send = async (halted, tool, reason = "") => draw(await api("halts", { halted, tool: tool === "*" ? null : tool, reason }));
+  const body = part("halts");
+  const nameOf = (tool) => (tool.startsWith("*") ? tool.replace("*", words.allWork) : tool.replace(/^\S+/, (name) => label(name)));
+  const send = async (halted, tool, reason = "") => draw(await api("halts", { halted, tool, reason }));
   let seen = "";
 
   function halt() {
     const what = choice(["*", ...Object.keys(session.me.tools)].map((tool) => [tool, nameOf(tool)]));
     const why = element("input", { maxLength: 1000, required: true });
-    const content = [element("p", { className: "help" }, words.haltHelp), field(words.action, what), field(words.reason, why)];
+    const content = [element("p", { className: "help" }, words.haltHelp(session.me.tenant)), field(words.action, what), field(words.reason, why)];
     dialog(words.killSwitch, content, { confirm: words.halt, danger: true, run: () => send(true, what.value, why.value) });
   }
 
@@ -57,9 +57,9 @@ function killSwitch(signal) {
 
   function draw(halts) {
     if (seen === (seen = JSON.stringify(halts))) return;
-    const rows = Object.entries(halts).map(([tool, why]) =>
-      part("halt", tag("unknown", words.halted(nameOf(tool))), element("span", {}, why), may && button(words.lift, () => lift(tool))));
-    fill(body, part("", rows.length ? rows : words.running), may ? button(`${words.halt}…`, halt, "danger") : part("small", words.cannotHalt));
+    const rows = halts.map(({ tool, reason, can_lift }) =>
+      part("halt", tag("unknown", words.halted(nameOf(tool))), element("span", {}, reason), can_lift ? button(words.lift, () => lift(tool)) : part("small", words.cannotLift)));
+    fill(body, part("", rows.length ? rows : words.running), button(`${words.halt}…`, halt, "danger"));
   }
 
   keepFresh(async () => draw(await api("halts")), signal, 5000);

@@ -81,9 +81,9 @@ export default {
   groups: { day: "Day", tenant: "Tenant", release: "Release" }, breakdown: "Breakdown",
   leftOut: (n) => `${n} smaller groups are left out.`, noFigures: "No task has ended in this period.",
   killSwitch: "Kill switch", running: "Nothing is halted.", allWork: "All work", halt: "Halt", lift: "Lift the halt",
-  haltHelp: "This stops new calls for every tenant. A write that has started still finishes.",
+  haltHelp: (tenant) => `This stops new calls for ${tenant ?? "every tenant"}. A write that has started still finishes.`,
   liftHelp: "Approved actions are then carried out, and halted tasks go on.",
-  halted: (what) => `Halted: ${what}`, cannotHalt: "Only an operator of the whole installation can halt it.",
+  halted: (what) => `Halted: ${what}`, cannotLift: "Only an operator of the whole installation can lift this.",
 
   personId: "The person's ID", exportData: "Download their data", erase: "Erase",
   eraseHelp: (id) => `This erases the conversations of ${id}, and their name wherever they decided. It cannot be undone.`,

@@ -79,9 +79,9 @@ export default {
   groups: { day: "日期", tenant: "租户", release: "版本" }, breakdown: "明细",
   leftOut: (n) => `另有 ${n} 个较小的分组未显示。`, noFigures: "这段时间内没有已结束的任务。",
   killSwitch: "紧急开关", running: "当前没有暂停项。", allWork: "全部工作", halt: "暂停", lift: "恢复",
-  haltHelp: "将停止所有租户的新调用。已经开始的写操作仍会完成。",
+  haltHelp: (tenant) => `将停止${tenant === null ? "所有租户" : `租户 ${tenant} `}的新调用。已经开始的写操作仍会完成。`,
   liftHelp: "恢复后，已批准的操作会被执行，暂停的任务会继续。",
-  halted: (what) => `已暂停：${what}`, cannotHalt: "只有整个系统的运维人员才能暂停。",
+  halted: (what) => `已暂停：${what}`, cannotLift: "只有整个系统的运维人员才能恢复。",
 
   personId: "用户 ID", exportData: "下载其数据", erase: "清除",
   eraseHelp: (id) => `将清除 ${id} 的全部对话，以及其在审批记录中的名字。此操作无法撤销。`,
