@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.serving import until
 
-from checkrein import Agent, CheckreinError, Guard, Later, Principal, ToolContext, tool
+from checkrein import Agent, CheckreinError, Guard, Later, Principal, Storage, ToolContext, tool
+from checkrein.evals import replay
 from checkrein.testing import ScriptedModel, call
 
 ANN, BEN, LI = Principal("ann", "north"), Principal("ben", "north"), Principal("li", "south")
@@ -109,6 +110,25 @@ def test_a_tenants_halt_stops_no_other_tenant(name):
         assert (guard.recover(also=["halted"]), guard.storage.halts(tenant="south")) == ([], {})
         guard.storage.unhalt(*guard.storage.halts())
         assert [each.output for each in guard.recover(also=["halted"])] == ["paid"]
+
+
+def test_progress_after_a_late_decision_is_encrypted_and_does_not_disturb_replay(tmp_path):
+    @tool(effect="write")
+    def ship(ctx: ToolContext) -> str:
+        """Ship."""
+        ctx.progress("Marked words")
+        until(lambda: storage.progress("t"))
+        return "shipped"
+
+    with Storage(tmp_path / "runs.db", key="a key of some length") as storage:
+        agent = Agent(ScriptedModel([call("ship"), "Done."]), [ship], writes="ask", storage=storage)
+        [action] = agent.run("Ship.", thread_id="t").pending
+        assert agent.decide(action.id, approve=True).status == "done"
+        assert agent.resume("t").answer == "Done."
+        assert replay(agent, "t").same
+        assert not any(
+            b"Marked" in file.read_bytes() for file in tmp_path.glob("runs.db*") if file.is_file()
+        )
 
 
 def test_a_result_is_stored_before_a_background_resume_returns(tmp_path):
