@@ -125,7 +125,7 @@ def test_progress_after_a_late_decision_is_encrypted_and_does_not_disturb_replay
         [action] = agent.run("Ship.", thread_id="t").pending
         assert agent.decide(action.id, approve=True).status == "done"
         assert agent.resume("t").answer == "Done."
-        assert replay(agent, "t").same
+        assert replay(agent, "t").divergence is None
         assert not any(
             b"Marked" in file.read_bytes() for file in tmp_path.glob("runs.db*") if file.is_file()
         )
