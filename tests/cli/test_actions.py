@@ -145,6 +145,15 @@ def test_an_approval_during_a_halt_is_paid_by_recover():
     assert (invoke("recover", *AGENT, *DEPS).exit_code, paid()) == (0, "A")
 
 
+def test_a_halt_of_one_tenant_is_named_until_it_is_lifted():
+    [action] = say("Refund A")
+    assert "all work of the tenant north" in invoke("halt", "--tenant", "north").stderr
+    assert "is approved" in approve(action, *DEPS).stderr
+    assert 'Still halted: all work in tenant "north"' in invoke("unhalt").stderr
+    assert "Nothing is halted" in invoke("unhalt", "--tenant", "north").stderr
+    assert (invoke("recover", *AGENT, *DEPS).exit_code, paid()) == (0, "A")
+
+
 def test_actions_and_settle_name_the_user_the_thread_and_the_next_command(unknown):
     [row] = as_json("actions")
     assert (row["id"], row["user"], row["tenant"], row["thread"]) == (unknown, "ann", "north", "t")

@@ -137,11 +137,13 @@ def test_a_supervisors_answer_to_the_pause_does_not_wake_a_stopped_task(host, sh
 
 
 @needs("its own loop")
-def test_a_halted_task_goes_on_once_the_halt_is_lifted(host, shop):
-    host.storage.halt("refund", reason="audit")
+@pytest.mark.parametrize("tenant", [..., "north"], ids=["everywhere", "in its tenant"])
+def test_a_halted_task_goes_on_once_the_halt_is_lifted(host, shop, tenant):
+    host.storage.halt(tenant="south")
+    host.storage.halt("refund", reason="audit", tenant=tenant)
     host.ask(REFUND)
     assert (host.held_by, shop.done) == ("halted", [])
-    host.storage.unhalt("refund")
+    host.storage.unhalt("refund", tenant=tenant)
     host.go_on()
     assert (host.held_by, shop.done, host.heard()) == (None, ["refund A"], ["paid 10"])
 

@@ -69,7 +69,7 @@ def threads(
     if len(tasks) == limit:
         note(f"For the next page, add: --after {tasks[-1].id}")
     for tool, reason in opened.halts().items():
-        note(f"halted: {'all work' if tool == '*' else tool} {reason}", "yellow")
+        note(f"halted: {tool.replace('*', 'all work', 1)} {reason}", "yellow")
 
 
 def pending(
@@ -236,22 +236,24 @@ def settle(
 
 def halt(
     tool: Tool = None,
+    tenant: Tenant = None,
     reason: Annotated[str, typer.Option(help="Shown with each halted run.")] = "",
     storage: flag.Location = None,
 ) -> None:
     """Stop every run on this storage before its next call."""
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as doubts:
-        flag.open_storage(storage).halt(tool, reason=reason)
+        flag.open_storage(storage).halt(tool, reason=reason, tenant=tenant or ...)
     for doubt in doubts:
         note(visible(str(doubt.message)), "yellow")
-    note(f"Halted {tool or 'all work'}{_where(storage)}.")
+    whose = f" of the tenant {tenant}" if tenant else ""
+    note(f"Halted {tool or 'all work'}{whose}{_where(storage)}.")
 
 
-def unhalt(tool: Tool = None, storage: flag.Location = None) -> None:
+def unhalt(tool: Tool = None, tenant: Tenant = None, storage: flag.Location = None) -> None:
     """Lift a halt. Halted threads go on with `resume`, and approved actions with `recover`."""
     opened = flag.open_storage(storage)
-    opened.unhalt(tool)
-    still = ", ".join("all work" if name == "*" else name for name in opened.halts())
+    opened.unhalt(tool, tenant=tenant or ...)
+    still = ", ".join(name.replace("*", "all work", 1) for name in opened.halts())
     note(f"Still halted: {still}." if still else f"Nothing is halted{_where(storage)}.")
 
 

@@ -98,7 +98,7 @@ def find_replacement(
     `replied` is the journal's number for its reply.
     """
     since = (old.queued or old.started or 0) if _was_warned(old) else replied
-    is_settled = old.status == "retry" and old.settled_by
+    is_settled = old.status == "retry" and bool(old.settled_by)
     later = [row for row in begun if row.id != old.id and (row.started or 0) > since]
     for row in reversed(later):
         if old.occasion and row.occasion:  # a lost checkpoint lets a host's model reply twice

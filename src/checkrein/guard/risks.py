@@ -15,6 +15,7 @@ from checkrein.state import calls, journal
 from checkrein.state.actions import status_of
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
+from checkrein.state.records import Kind
 from checkrein.tools.arguments import Values
 from checkrein.tools.declaration.contract import Contract
 from checkrein.tools.toolbox import Toolbox
@@ -85,7 +86,8 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
         return None
     database = context.store.database
     begun = calls.named(database, calls.begun_lately(database, old))
-    kinds = ("model", "host") if begun else ()  # one of these records is the first of a reply
+    # One of these records is the first of a reply.
+    kinds: Sequence[Kind] = ("model", "host") if begun else ()
     records = (r for k in kinds for r in journal.of_kind(database, old.own_task, k, old.own_step))
     replied = min((each.number for each in records), default=old.queued or old.started or 0)
     if not (row := find_replacement(old, replied, begun, contract.targets)):
