@@ -358,12 +358,13 @@ class Settle(Picking):
                 scene.mistaken.discard(action.id)
 
 
-@move(tool=st.sampled_from([None, "pay", "refund", "wire"]))
+@move(tool=st.sampled_from([None, "pay", "refund", "wire"]), in_tenant=st.booleans())
 class Halt(Move):
     tool: str | None = None
+    in_tenant: bool = False
 
     def make(self, scene, worker):
-        worker.storage.halt(self.tool)
+        worker.storage.halt(self.tool, tenant="north" if self.in_tenant else ...)
 
 
 @move(4)
