@@ -45,6 +45,7 @@ nav:
   - Benchmarks:
       - benchmarks.md
       - benchmarks/crashes.md
+      - benchmarks/operations.md
       - benchmarks/quality.md
       - benchmarks/documents.md
       - benchmarks/embedded-model.md
