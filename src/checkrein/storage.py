@@ -1,29 +1,48 @@
 """What an operator does with stored threads. It needs no agent, and asks for no principal."""
 
+import math
 import os
 import warnings
 from collections.abc import Collection
 from datetime import timedelta
 from types import EllipsisType
 from typing import Any, Self, get_args
+from zoneinfo import ZoneInfo
 
 from checkrein.errors import ThreadBusy, UsageError, suggestion
 from checkrein.runtime import shutdown
-from checkrein.runtime.settings import COUNT, FLAG, NONE, TEXT, Kind, check_settings, instance_of
-from checkrein.state import actions, calls, halts, tasks
+from checkrein.runtime.settings import (
+    COUNT,
+    FLAG,
+    NAMES,
+    NONE,
+    SECONDS,
+    TEXT,
+    ZONE,
+    Kind,
+    check_settings,
+    instance_of,
+)
+from checkrein.state import actions, calls, counters, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
+from checkrein.state.erasure import Receipt, erase_person
+from checkrein.state.export import export_person
 from checkrein.state.lease import check_free, release_all
-from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.overview import GROUPS, Figures, read_figures, report_violation
+from checkrein.state.principal import Principal, as_names, tenant_key
 from checkrein.state.settlement import settle
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import erase_thread, lock_if_stored
+from checkrein.state.watching import Progress, progress, revisions
 from checkrein.tools.values import plain
 from checkrein.trace.records import Trace, announce, load_trace
 
 Tenant = str | EllipsisType | None
 _TENANT = Kind("a principal's tenant", lambda value: not isinstance(value, Principal))
+_TIME = Kind("a time in seconds since the epoch", SECONDS.fits)
+_GROUPS = Kind(f"some of {GROUPS}", lambda by: NAMES.fits(by) and as_names(by) <= {*GROUPS})
 
 
 class Storage:
@@ -32,10 +51,18 @@ class Storage:
     Args:
         location: A SQLite path, a `postgresql://` address, or `None` for a temporary storage.
         create: Whether to create a storage that does not exist.
+        key: The secret that encrypts it, of at least 16 characters. By default it is read from
+            `CHECKREIN_KEY`. A storage that has data in clear needs `checkrein encrypt` first.
     """
 
-    def __init__(self, location: str | os.PathLike[str] | None, *, create: bool = True) -> None:
-        self._database = open_database(location, create=create)
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | None,
+        *,
+        create: bool = True,
+        key: str | bytes | None = None,
+    ) -> None:
+        self._database = open_database(location, create=create, key=key)
 
     def threads(
         self,
@@ -91,6 +118,10 @@ class Storage:
         tool: str | None = None,
         limit: int | None = None,
         after: str | None = None,
+        principal: Principal | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        newest_first: bool = False,
     ) -> list[Action]:
         """Return actions, oldest first.
 
@@ -102,15 +133,19 @@ class Storage:
             tool: Only those of one tool.
             limit: The size of a page.
             after: The `id` of the last action on the page before.
+            principal: Only those that one user asked for.
+            since: Only those asked for at or after this time, in seconds since the epoch.
+            until: Only those asked for before this time.
+            newest_first: Turn the order round.
         """
         wanted: Any = [status] if isinstance(status, str) else status
         if wanted is not None and (
             not isinstance(wanted, Collection) or {*wanted} - {*get_args(Status)}
         ):
             raise UsageError(f"status is a list of {', '.join(get_args(Status))}, not {status!r}.")
-        page = _listing(
-            "actions()", thread=thread_id, tenant=tenant, tool=tool, limit=limit, after=after
-        )
+        which = {"thread": thread_id, "tenant": tenant, "tool": tool, "principal": principal}
+        part = {"limit": limit, "after": after, "since": since, "until": until}
+        page = _listing("actions()", **which, **part, newest_first=newest_first)
         return (
             []
             if wanted is not None and not wanted
@@ -133,6 +168,66 @@ class Storage:
         """Return the writes whose outcome is unknown, but not those that are still running."""
         page = _listing("unsettled()", tenant=tenant, limit=limit, after=after)
         return actions.list_unsettled(self._database, page)
+
+    def stalled(
+        self,
+        *,
+        tenant: Tenant = ...,
+        idle_for: float = 120,
+        limit: int | None = None,
+        after: str | None = None,
+    ) -> list[TaskInfo]:
+        """Return the tasks that need `recover` or `resume`, oldest first.
+
+        They have stopped with `model_error`, `halted` or `spend_cap`, or they should go on and
+        nobody has been at work on them for `idle_for` seconds. The rest is as for `threads`.
+        """
+        _listing("stalled()", tenant=tenant, limit=limit, after=after)
+        check_settings("stalled()", locals(), idle_for=SECONDS)
+        whose = None if tenant is ... else tenant_key(tenant)
+        found = tasks.stalled(self._database, whose, idle_for, limit, after)
+        return tasks.with_calls(self._database, found)
+
+    def overview(
+        self,
+        since: float = 0,
+        until: float | None = None,
+        *,
+        tenant: Tenant = ...,
+        by: Collection[str] = GROUPS,
+        timezone: str | None = None,
+    ) -> list[Figures]:
+        """Return how the tasks went that began in some period, even if they were deleted since.
+
+        Args:
+            since: Its start in seconds since the epoch, rounded down to a quarter of an hour.
+            until: Its end, rounded up in the same way. By default it has none.
+            tenant: Only the tasks of one tenant. `None` selects principals who have none.
+            by: Which of `day`, `tenant` and `release` to group by. Empty groups are left out.
+            timezone: The one in which days begin. By default it is this machine's.
+        """
+        kinds = {"since": _TIME, "until": _TIME | NONE, "tenant": _TENANT, "by": _GROUPS}
+        check_settings("overview()", locals(), **kinds, timezone=ZONE | NONE)
+        end, zone = math.inf if until is None else until, ZoneInfo(timezone) if timezone else None
+        whose = None if tenant is ... else tenant_key(tenant)
+        return read_figures(self._database, since, end, whose, as_names(by), zone)
+
+    def report_violation(self, task_id: str) -> None:
+        """Record that a task made an unauthorised write or leaked data. It counts only once."""
+        check_settings("report_violation()", locals(), task_id=TEXT)
+        report_violation(self._database, task_id)
+
+    def revisions(self, thread_ids: Collection[str]) -> dict[str, str]:
+        """Return a value for each of these threads that exists. It changes when the thread does.
+
+        One statement covers 1,000 threads, so one loop can watch every page that is open.
+        """
+        check_settings("revisions()", locals(), thread_ids=NAMES)
+        return revisions(self._database, sorted(as_names(thread_ids)))
+
+    def progress(self, thread_id: str) -> Progress | None:
+        """Return the `tool` and `text` of the last `ctx.progress`, if nothing has followed it."""
+        return progress(self._database, str(thread_id))
 
     def trace(self, task_id: str) -> Trace:
         """Return the trace of a task."""
@@ -169,10 +264,13 @@ class Storage:
         name = by.id if isinstance(by, Principal) else by
         settle(self._database, action_id, status, plain(result), name, announce)
 
-    def halt(self, tool: str | None = None, *, reason: str = "") -> None:
-        """Stop all work, or one tool, in every process on this storage before its next call."""
-        check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT)
-        halts.halt(self._database, tool or halts.EVERYTHING, reason)
+    def halt(self, tool: str | None = None, *, reason: str = "", tenant: Tenant = ...) -> None:
+        """Stop all work, or one tool, in every process on this storage before its next call.
+
+        With a `tenant`, the others go on.
+        """
+        check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT, tenant=_TENANT)
+        halts.halt(self._database, halts.name_of(tool, tenant), reason)
         if tool and tool not in (known := halts.known_tools(self._database, tool)):
             warnings.warn(
                 f"No task in this storage has had a tool {tool!r}, so halting it may stop nothing. "
@@ -180,20 +278,27 @@ class Storage:
                 stacklevel=2,
             )
 
-    def unhalt(self, tool: str | None = None) -> None:
-        """Lift the halt of all work, or of one tool."""
-        check_settings("unhalt()", locals(), tool=TEXT | NONE)
-        halts.unhalt(self._database, tool or halts.EVERYTHING)
+    def unhalt(self, tool: str | None = None, *, tenant: Tenant = ...) -> None:
+        """Lift the halt that has this tool and tenant, or this name in `halts`."""
+        check_settings("unhalt()", locals(), tool=TEXT | NONE, tenant=_TENANT)
+        halts.unhalt(self._database, halts.name_of(tool, tenant))
 
-    def halts(self) -> dict[str, str]:
-        """Return the reason for each halt, by tool. `*` stands for all work."""
-        return halts.halts(self._database)
+    def halts(self, *, tenant: Tenant = ...) -> dict[str, str]:
+        """Return the reason for each halt, by tool. `*` stands for all work.
+
+        A halt of one tenant has a name like `refund in tenant "north"`. With a `tenant`, only its
+        own halts are returned, by tool.
+        """
+        check_settings("halts()", locals(), tenant=_TENANT)
+        found = halts.halts(self._database)
+        return found if tenant is ... else halts.of_tenant(found, tenant)
 
     def delete(self, thread_id: str) -> None:
         """Erase a thread with everything that belongs to it, unless it has an unsettled action."""
         self.tasks(thread_id)
-        if not self._erase(thread_id):
+        if not self._delete(thread_id):
             raise UsageError(f"Thread {thread_id!r} has an unsettled action. Settle it first.")
+        counters.remove_expired(self._database)
         self._database.scrub()
 
     def prune(self, older_than: timedelta) -> list[str]:
@@ -202,15 +307,30 @@ class Storage:
         seconds, erased = older_than.total_seconds(), []
         for thread in tasks.idle_threads(self._database, seconds):
             try:
-                if self._erase(thread, idle_for=seconds):
+                if self._delete(thread, idle_for=seconds):
                     erased.append(thread)
             except ThreadBusy:
                 continue
+        counters.remove_expired(self._database)
         if erased:
             self._database.scrub()
         return erased
 
-    def _erase(self, thread: str, idle_for: float | None = None) -> bool:
+    def erase(self, principal: Principal) -> Receipt:
+        """Erase a person's threads, and their name wherever they have decided or settled.
+
+        It changes nothing and raises a `CheckreinError` while they have a write whose outcome is
+        not known, or while a run holds one of those threads.
+        """
+        check_settings("erase()", locals(), principal=instance_of(Principal))
+        return erase_person(self._database, principal)
+
+    def export(self, principal: Principal) -> dict[str, Any]:
+        """Return a person's `threads` and `decisions` as JSON values, with nothing redacted."""
+        check_settings("export()", locals(), principal=instance_of(Principal))
+        return export_person(self._database, principal)
+
+    def _delete(self, thread: str, idle_for: float | None = None) -> bool:
         database = self._database
         with database.transaction():
             if not lock_if_stored(database, thread):
@@ -222,6 +342,10 @@ class Storage:
                 return False
             erase_thread(database, thread)
         return True
+
+    def drain(self) -> None:
+        """Wait up to 25 seconds for this process's started writes. No other starts meanwhile."""
+        shutdown.pause(self._database)
 
     def close(self) -> None:
         """Let started writes finish, for up to 25 seconds, and leave their tasks to `recover`."""
@@ -239,5 +363,7 @@ class Storage:
 def _listing(owner: str, **given: Any) -> Listing:
     page = Listing(**given)
     kinds = {"tenant": _TENANT, "tool": TEXT | NONE, "limit": COUNT | NONE, "after": TEXT | NONE}
+    kinds |= {"principal": instance_of(Principal) | NONE, "newest_first": FLAG}
+    kinds |= dict.fromkeys(("since", "until"), SECONDS | NONE)
     check_settings(owner, vars(page), **kinds)
     return page

@@ -18,7 +18,7 @@ from checkrein.state.actions import Status
 WORKERS = 2
 BOSSES = [Principal(name, "north", ["finance"]) for name in ("bo", "cy", "di")]
 # What the interface says to a move that comes too late, or from the wrong person.
-_TURNED_DOWN = re.compile("nothing was changed|nothing to settle|There is no thread")
+_TURNED_DOWN = re.compile("nothing was (changed|erased)|nothing to settle|There is no thread")
 
 
 def deps_for(principal):
@@ -52,6 +52,8 @@ class Scene(ExitStack):
         self.denied = set()  # and those whose rejection or withdrawal was
         self.mistaken = set()  # actions that an operator has wrongly settled as done
         self.erased_in_error = 0  # what pruned actions of that kind had taken from the quota
+        self.erased_requests = []  # those of erased threads in which a write had taken effect
+        self.erased_votes = defaultdict(set)  # by action and revision: who had approved it
         self.redeployed = set()  # threads that have seen more than one release
         self.spent = {}  # by task, when it was last looked at
         self.origins = {}  # the request of each task
@@ -128,10 +130,14 @@ class Scene(ExitStack):
             if start.data["request"].startswith("Call undo"):
                 return Request(-1, task.thread_id, None, "", task.overrides.budget, is_call=True)
             number = re.search(r'"(?:number": |order": "r)(\d+)', start.data["request"])[1]
-            self.origins[task.id] = next(r for r in self.requests if r.number == int(number))
+            found = [each for each in self.requests if each.number == int(number)]
+            assert found, f"An erased request was taken a second time: {task}"
+            self.origins[task.id] = found[0]
         return self.origins[task.id]
 
     def forget(self, thread):
+        if any(each.thread == thread for each in self.world.effects):
+            self.erased_requests += [r for r in self.requests if r.thread == thread and r.taken]
         self.requests = [each for each in self.requests if each.thread != thread]
         self.redeployed.discard(thread)
         self.world.forget(thread)

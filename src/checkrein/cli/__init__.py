@@ -6,7 +6,18 @@ from typing import Annotated
 
 import typer
 
-from checkrein.cli import copy, evaluation, init, operations, replay, show, tasks
+from checkrein.cli import (
+    copy,
+    evaluation,
+    init,
+    operations,
+    privacy,
+    replay,
+    rollout,
+    serve,
+    show,
+    tasks,
+)
 from checkrein.cli.console import guarded, say
 
 app = typer.Typer(
@@ -21,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "init": init.init,
     "run": tasks.run,
     "chat": tasks.chat,
+    "serve": serve.serve,
     "resume": tasks.resume,
     "decide": tasks.decide,
     "recover": tasks.recover,
@@ -29,6 +41,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "replay": replay.replay,
     "eval": evaluation.evaluate,
     "add-case": evaluation.add_case,
+    "rollout": rollout.rollout,
     "threads": operations.threads,
     "pending": operations.pending,
     "actions": operations.actions,
@@ -37,6 +50,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "unhalt": operations.unhalt,
     "delete": operations.delete,
     "prune": operations.prune,
+    "erase": privacy.erase,
+    "export": privacy.export,
+    "encrypt": privacy.encrypt,
+    "change-key": privacy.change_key,
     "copy": copy.copy,
 }
 for name, command in COMMANDS.items():

@@ -32,6 +32,7 @@ from checkrein.state.actions import status_of
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.calls import CallRow, Cause, State
 from checkrein.state.database import Database
+from checkrein.state.deciders import DECIDED_BY, EDITED_BY, keys_of
 from checkrein.state.journal import Draft
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.records import Decided
@@ -72,8 +73,8 @@ def match_decisions(rows: Sequence[CallRow], given: Decisions) -> list[tuple[Cal
 
 
 def not_awaiting(action: str, row: CallRow | None, others: Sequence[str] = ()) -> UsageError:
-    by = f", and was decided by {row.approver}" if row and row.approver else ""
-    now = f" It is {status_of(row)}{by}." if row else ""
+    by = DECIDED_BY.format(row.approver) if row and row.approver else "."
+    now = f" It is {status_of(row)}{by}" if row else ""
     if not others:
         return UsageError(
             f"Action {action[:64]!r} awaits no decision, so nothing was changed.{now}"
@@ -114,7 +115,7 @@ async def check_decision(
             verdict = await _edited(verdict, row, decision.edited_action, contract, context)
     status: State = "withdrawn" if withdraws else "rejected" if rejects else "approved"
     if roles and approver and decision.type == "edit":  # nobody approves values of their own
-        status, why = "pending", f"{name} has edited this, so another person must approve it."
+        status, why = "pending", EDITED_BY.format(name)
         verdict = awaiting(verdict, explained([why], verdict.shown))
         changes: dict[str, Any] = {"reason": verdict.reason, "votes": ()}
         changes |= {"editors": [*row.editors, approver.key], "revision": (row.revision or 0) + 1}
@@ -263,12 +264,13 @@ def store_rulings(rulings: Sequence[Ruling]) -> None:
 
 def _counted(ruling: Ruling, row: CallRow, vote: list[str]) -> Ruling:
     """Add a vote to those that `row` has now. Until there are enough, the action stays pending."""
-    if vote[0] in row.editors:
+    own = keys_of(row.id, vote[0])
+    if any(key in own for key in row.editors):
         raise NotApprover(
             f"This approver has edited action {row.id}, so nothing was changed. "
             "Another person must approve it."
         )
-    if any(key == vote[0] for key, _ in row.votes):
+    if any(key in own for key, _ in row.votes):
         raise UsageError(
             f"This approver has already approved action {row.id}, so nothing was changed. "
             "It needs another person."
