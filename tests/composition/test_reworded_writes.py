@@ -7,6 +7,7 @@ from langchain_core.messages import HumanMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
+from langgraph.types import Command
 
 from checkrein import Agent, tool, tool_node
 from checkrein.evals import replay
@@ -116,3 +117,15 @@ def test_a_thread_replays_although_its_host_has_lost_the_first_task_of_it():
         outer.compile(InMemorySaver()).invoke({"messages": [("user", "Tell them.")]}, CONFIG)
     assert (post.sent, len(agent.storage.pending())) == (["A"], 1)
     replay(agent, "t").check()
+
+
+def test_an_answer_to_an_older_question_does_not_approve_what_came_back_with_a_warning():
+    guard = (post := Post()).start("ask")
+    post.lose_the_reply()
+    [asked] = post.graph.get_state(CONFIG).interrupts[0].value["action_requests"]
+    for action in guard.storage.pending():
+        guard.decide(action.id, approve=True)
+    stale = {"type": "approve", "action_id": asked["id"], "revision": asked["revision"]}
+    [pause] = post.graph.invoke(Command(resume={"decisions": [stale]}), CONFIG)["__interrupt__"]
+    [again] = pause.value["action_requests"]
+    assert (post.sent, again["revision"]) == (["A"], 1) and WARNING in again["description"]

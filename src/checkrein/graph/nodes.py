@@ -249,7 +249,9 @@ async def approve(state: State, run: Run) -> Update:
     if not now.pending:  # they have been decided elsewhere, or have expired
         await store.run(store.reopen)
         return await _pause_if_asked(state, verdicts, run)
-    answer = interrupt(question(now.pending, state["detail"]), response_schema=_DECISIONS)
+    answer = interrupt(
+        question(now.pending, now.revisions, state["detail"]), response_schema=_DECISIONS
+    )
     try:
         if run.invocation.chat_ui:
             answer = await chat.named(answer, now.pending, state["task"], run)

@@ -30,9 +30,11 @@ class Standing:
 
     verdicts: list[Verdict]
     rows: list[CallRow]  # their own, those that they duplicate, and those of their sub-agents
-    pending: list[
-        dict[str, Any]
-    ]  # the `id`, `tool`, `args` and `reason` of each that needs a person
+    pending: list[dict[str, Any]]  # the `id`, `tool`, `args` and `reason` of each that is asked
+
+    @property
+    def revisions(self) -> dict[str, int]:
+        return {row.id: row.revision or 0 for row in self.rows}
 
 
 def standing(context: CallContext, verdicts: Sequence[Verdict], step: int) -> Standing:

@@ -41,11 +41,14 @@ _ADVICE = {
 }
 
 
-def question(actions: Sequence[dict[str, Any]], detail: str | None) -> dict[str, Any]:
+def question(
+    actions: Sequence[dict[str, Any]], revisions: Mapping[str, int], detail: str | None
+) -> dict[str, Any]:
     """Return the pending actions in the shape that LangChain's clients read from an interrupt."""
     return {
         "action_requests": [
             {"id": a["id"], "name": a["tool"], "args": a["args"], "description": a["reason"]}
+            | {"revision": revisions.get(a["id"], 0)}
             for a in actions
         ],
         "review_configs": [

@@ -209,4 +209,5 @@ def _question(now: approval.Standing, detail: str | None) -> dict[str, Any]:
         {"id": wait.id, "tool": wait.tool, "args": wait.args, "note": wait.note}
         for wait in waiting_among(now.rows)
     ]
-    return question(now.pending, detail) | ({"waiting": waiting} if waiting else {})
+    asked = question(now.pending, now.revisions, detail)
+    return asked | ({"waiting": waiting} if waiting else {})
