@@ -29,6 +29,7 @@ from checkrein.state.budget import Stop
 from checkrein.state.database import open_database
 from checkrein.state.erasure import Receipt, erase_person
 from checkrein.state.export import export_person
+from checkrein.state.keys import check_readable
 from checkrein.state.lease import check_free, release_all
 from checkrein.state.overview import GROUPS, Figures, read_figures, report_violation
 from checkrein.state.principal import Principal, as_names, tenant_key
@@ -243,6 +244,7 @@ class Storage:
         result: Any = None,
         by: str | Principal | None = None,
         retry: bool = True,
+        revision: int | None = None,
     ) -> None:
         """Record whether a write took effect, when that is unknown or its job never reported.
 
@@ -255,6 +257,8 @@ class Storage:
             by: Who found out.
             retry: Whether `resume` or `recover` is to carry out a write that was not done.
                 `False` ends it for good.
+            revision: The `revision` that the operator was shown. If the write has been tried again
+                since, it raises.
         """
         check_settings(
             "settle()", locals(), action_id=TEXT, by=TEXT | instance_of(Principal) | NONE
@@ -262,7 +266,11 @@ class Storage:
         check_settings("settle()", locals(), done=FLAG, retry=FLAG)
         status: calls.State = "done" if done else "retry" if retry else "not_done"
         name = by.id if isinstance(by, Principal) else by
-        settle(self._database, action_id, status, plain(result), name, announce)
+        settle(self._database, action_id, status, plain(result), name, revision, announce)
+
+    def ping(self) -> None:
+        """Raise `StorageError` if the storage cannot be read, as when it has since got a key."""
+        check_readable(self._database)
 
     def halt(self, tool: str | None = None, *, reason: str = "", tenant: Tenant = ...) -> None:
         """Stop all work, or one tool, in every process on this storage before its next call.

@@ -340,3 +340,88 @@ def test_a_sub_agent_spends_its_callers_budget():
     app = App(delegating(*refunds), create=create_deep_agent, budget=Budget(attempts=2))
     assert app.send("Refund them.").response_metadata["stop"] == "max_attempts"
     assert len(app.done) == 2
+
+
+@pytest.mark.parametrize("stop", ["outcome_unknown", "halted"])
+def test_a_stopped_task_goes_on_with_no_new_words_and_the_model_never_reads_its_stop(stop):
+    tried = []
+
+    @tool(effect="write")
+    def pay(order: str) -> str:
+        """Pay an order's price back."""
+        tried.append(order)
+        if stop == "outcome_unknown" and len(tried) == 1:
+            raise ConnectionResetError
+        return "paid"
+
+    guard = Guard([pay], writes="allow", storage=":memory:")
+    model = ScriptedModel(lambda m: "Done." if "paid" in m[-1].text else call("pay", order="A"))
+    middleware = [guard.middleware()]
+    agent = create_agent(model, guard.tools, middleware=middleware, checkpointer=InMemorySaver())
+    if stop == "halted":
+        guard.storage.halt()
+    last = agent.invoke({"messages": [("user", "Refund A.")]}, CONFIG)["messages"][-1]
+    assert last.response_metadata["stop"] == stop
+
+    guard.storage.unhalt()
+    for action in guard.storage.unsettled():
+        guard.storage.settle(action.id, done=False)
+    assert agent.invoke({"messages": []}, CONFIG)["messages"][-1].text == "Done."
+    assert [action.status for action in guard.storage.actions()] == ["done"]
+    assert not [m for r in model.requests for m in r["messages"] if "Stopped" in m.text]
+
+
+def test_each_message_of_a_deep_agent_is_a_task_of_its_own_though_it_has_no_id():
+    app = App([REFUND, "Paid.", "Hello."], create=create_deep_agent, budget=Budget(steps=2))
+    assert [app.send(text).text for text in ("Refund A.", "Hi.")] == ["Paid.", "Hello."]
+    assert (app.done, len(app.guard.storage.tasks("t"))) == ([("A", 5)], 2)
+
+
+def test_a_guarded_tool_that_is_passed_without_its_gates_is_named():
+    pay = tool(lambda order: "paid", effect="write", name="pay", description="Pay an order back.")
+    guard = Guard([pay], writes="ask", storage=":memory:")
+    agent = create_agent(ScriptedModel([]), [pay], middleware=[guard.middleware()])
+    with pytest.raises(CheckreinError, match="pay without its gates"):
+        agent.invoke({"messages": [("user", "Pay.")]})
+
+
+def test_a_user_under_another_name_in_the_context_is_not_taken_for_nobody():
+    with pytest.raises(CheckreinError, match="and not user"):
+        App(["Hello."]).send("Hi.", context={"user": Principal("ann")})
+
+
+def test_a_call_that_a_wrapper_has_kept_back_stays_so_after_the_pause():
+    @wrap_tool_call
+    def block(request, handler):
+        if request.tool_call["args"]["order"] == "B":
+            return ToolMessage("blocked", tool_call_id=request.tool_call["id"])
+        return handler(request)
+
+    app = App([[call("refund", order=order, amount=500) for order in "AB"], "Done."], block)
+    app.send("Refund them.")
+    assert app.approve().text == "Done."
+    app.guard.recover()
+    assert app.done == [("A", 500)]
+
+
+def test_an_answer_that_fails_its_check_is_in_no_stream_of_events():
+    check = {"check_answer": lambda answer, actions: "138" not in answer}
+    app = App(["Call 13800138000.", "I cannot say."], middleware=check)
+
+    async def chunks():
+        events = app.graph.astream_events({"messages": [("user", "Her number?")]}, CONFIG)
+        return [str(each["data"]) async for each in events if each["event"].endswith("_stream")]
+
+    seen = "".join(asyncio.run(chunks()))
+    assert "I cannot say." in seen and "138001" not in seen
+
+
+def test_a_checked_answer_cannot_come_beside_the_write_that_it_reports():
+    class Report(BaseModel):
+        text: str
+
+    script = [[REFUND, call("Report", text="Paid.")], call("Report", text="Not yet.")]
+    check = {"check_answer": lambda answer, actions: None}
+    app = App(script, middleware=check, response_format=ToolStrategy(Report))
+    app.send("Refund A.")
+    assert (app.state["structured_response"].text, app.done) == ("Not yet.", [])

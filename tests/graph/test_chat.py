@@ -161,6 +161,11 @@ def test_an_edit_keeps_an_earlier_task_that_was_cut_off(chat):
     assert shown(state) == ["Look.", "Go on.", "Fine."]
 
 
+def test_a_checked_answer_is_shown_once_and_a_refused_one_never(chat):
+    agent, _ = chat(["Call 138.", "I cannot say."], check_answer=lambda text, _: "138" not in text)
+    assert shown(say(agent.graph, "Her number?")) == ["Her number?", "I cannot say."]
+
+
 LOOK = [call("lookup", key=key) for key in "aaaa"]
 
 

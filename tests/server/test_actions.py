@@ -5,7 +5,11 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from typing import get_args, get_type_hints
 
-from checkrein import Action, Storage
+import pytest
+from typer.testing import CliRunner
+
+from checkrein import Action, CheckreinError, Storage, tool
+from checkrein.cli import app
 from checkrein.server import search, views
 from checkrein.testing import call
 
@@ -146,3 +150,37 @@ def test_the_export_keeps_text_as_text(site):
 
 def test_the_server_knows_every_status():
     assert get_args(get_type_hints(Action)["status"]) == views.STATUSES
+
+
+def test_a_settlement_of_an_earlier_attempt_does_not_send_the_write_again(site):
+    sent = []
+
+    @tool(effect="write")
+    def post(text: str) -> str:
+        """Post a notice. Every answer is lost."""
+        sent.append(text)
+        raise ConnectionResetError
+
+    site = site(tools=[post])
+    path = f"/actions/{(action := site.calls('post', text='Hi'))}/settlement"
+    site.otto.post(path, json={"done": False})
+    assert site.otto.post(path, json={"done": False}).json()["code"] == "changed"
+    with pytest.raises(CheckreinError, match="tried again since"):
+        site.agent.storage.settle(action, done=False, revision=0)
+    assert site.otto.post(path, json={"done": True, "revision": 1}).json()["status"] == "done"
+    assert sent == ["Hi", "Hi"]
+
+
+def test_a_filter_or_a_person_that_is_not_known_is_named(site):
+    site = site()
+    site.calls("note", text="Hi")
+    assert site.otto.get("/actions?tenant=south").status_code == 422
+    assert site.root.post("/people/erasure", json={"id": "ann"}).status_code == 404
+
+
+def test_a_server_whose_storage_has_since_got_a_key_is_not_healthy(site, tmp_path, monkeypatch):
+    site = site()
+    assert site.ann.get("/health").status_code == 200
+    monkeypatch.setenv("CHECKREIN_KEY", "a key of enough characters")
+    assert CliRunner().invoke(app, ["encrypt", "--storage", f"{tmp_path}/runs.db"]).exit_code == 0
+    assert site.ann.get("/health").status_code == 503

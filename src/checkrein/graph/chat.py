@@ -78,7 +78,8 @@ async def presented(update: Update, state: State, run: Run) -> Update:
         gone += [last] if _is_answer(last) else []
         added = [each if each.type == "tool" else _hidden(each) for each in (*gone, *added)]
     if stop == Stop.answered:
-        added += [AIMessage(update["answer"], id=name(stop))] if added else []  # given by a call
+        is_from_call = added and not _is_answer(added[-1])
+        added += [AIMessage(update["answer"], id=name(stop))] if is_from_call else []
     elif stop and stop != Stop.awaiting_approval:
         added += [AIMessage(await _stop_text(Stop(stop), update["detail"], run), id=name(stop))]
     elif update.keys() == {"detail"}:  # a decision was refused

@@ -247,6 +247,10 @@ def request_in(
     approver = approver if isinstance(approver, Principal) else None  # a name proves nothing
     if principal is None and "principal" in settings:
         raise UsageError('Pass the user as context={"principal": ...}, and not in config.')
+    fields = context if isinstance(context, Mapping) else getattr(context, "__dict__", {})
+    users = {name for name, each in fields.items() if isinstance(each, Principal)}
+    if principal is None and (others := users - {"approver", "deps"}):
+        raise UsageError(f"Name the user principal in the run's context, and not {min(others)}.")
     return RunRequest(principal or default.principal, thread, deps, approver, timezone=zone)
 
 

@@ -239,7 +239,8 @@ def check_deps(task: TaskInfo, request: RunRequest) -> None:
     if task.has_deps and request.deps is None:
         raise UsageError(
             f"The task in thread {task.thread_id!r} was started with deps, and this call has "
-            "none, so nothing was changed. Pass deps again. On the command line, use --deps."
+            "none, so nothing was changed. Pass deps again, or deps_for to a server. "
+            "On the command line, use --deps."
         )
 
 

@@ -147,9 +147,9 @@ def _able_to_run(
             f"This agent has no tool {row.tool}, so nothing was changed. "
             "Decide with the agent that paused, or reject the action."
         )
-    if row.effect == "write" and context.config.writes == "off":
+    if row.effect == "write" and context.config.writes in ("off", "shadow"):
         raise UsageError(
-            "This agent's writes are off, so nothing was changed. "
+            "This agent's writes are off or shadowed, so nothing was changed. "
             "Decide with one that may write, or reject the action."
         )
     return context, contract

@@ -23,6 +23,7 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext
 from checkrein.guard.execution import Finished
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, load_call
+from checkrein.integrations.answers import spending_a_strangers
 from checkrein.integrations.gathering import Gathering
 from checkrein.integrations.replies import HostReply, as_feedback, is_added, messages_of
 from checkrein.integrations.sites import BY_MIDDLEWARE, Site
@@ -179,13 +180,16 @@ class AgentReply(HostReply):
 
     def gather(self) -> Gathering:
         """Open the reply, and read what earlier runs have made of it. It uses the database."""
-        store = (context := self.open()).store
+        with spending_a_strangers(self.site):
+            store = (context := self.open()).store
         ids = {each.source: each.id for each in self.calls}
         gathering = Gathering(self, context)
         gathering.absent |= self._answered.keys()  # by middleware, as when a person rejects one
         if self.step <= store.reached:
             held = self.held(store)
-            gathering.held |= {each.call.id: each for each in held.verdicts} if held else {}
+            if held:  # a call that its pause left out was kept back, unless it now arrives
+                gathering.held |= {each.call.id: each for each in held.verdicts}
+                gathering.absent |= {*ids.values()} - gathering.held.keys()
             for row in calls.of_step(store.database, store.id, self.step):
                 if row.verdict and not row.via and (name := ids.get(row.verdict["source"])):
                     gathering.begun[name] = load_call(row.verdict)

@@ -19,6 +19,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, To
 from langchain_core.runnables import ensure_config
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
+from checkrein.graph.position import outermost_checkpoint
 from checkrein.guard.answers import AnswerCheck
 from checkrein.guard.context import CallContext
 from checkrein.guard.held import read_held
@@ -97,7 +98,8 @@ class _Arrival:
 
     def __init__(self, runner: Runner, site: Site, state: GuardState) -> None:
         self._runner, self._site, self._before = runner, site, state.get("checkrein")
-        self._messages: list[BaseMessage] = [*state["messages"]]
+        self._messages = _with_ids(state["messages"], outermost_checkpoint(site.settings))
+        self._lacked_ids = any(m.type == "human" and not m.id for m in state["messages"])
         self._said = [m for m in self._messages if m.type == "human" and not is_added(m)]
         self._request = self._said[-1] if self._said else HumanMessage("(none)")
         self._told: list[ToolMessage] = []
@@ -112,12 +114,15 @@ class _Arrival:
         notes = self._before if self._before and self._before["request"] == name else None
         notes = notes or Notes(request=name, turn=0)
         if site.is_sub_agent and site.callers_task():
-            return {STATE: notes}
+            return self._changed(notes)
         if self._history.unheard or any(entry.open_calls for entry in self._history.entries):
             run_sync(self._catch_up(name))
         earlier = len(self._messages) - 1
         site.open(name, self._request, earlier, self._tell, redact=site.guard.redactor())
-        if not self._told:
+        return self._changed(notes)
+
+    def _changed(self, notes: Notes) -> dict[str, Any]:
+        if not self._told and not self._lacked_ids:
             return {STATE: notes}
         messages = merge_messages(self._messages, [self._told])
         return {STATE: notes, "messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *messages]}
@@ -160,6 +165,16 @@ class _Arrival:
             return "a summary"
         unread = self._before.get("reads") if self._before else None
         return next(iter(self._history.outside), unread)
+
+
+def _with_ids(messages: Sequence[BaseMessage], checkpoint: object) -> list[BaseMessage]:
+    """Give each user message an id, which names its task. deepagents leaves some with none."""
+    return [
+        each.model_copy(update={"id": digest([checkpoint, place, each.content])[:24]})
+        if each.type == "human" and not each.id
+        else each
+        for place, each in enumerate(messages)
+    ]
 
 
 def _unfinished(context: CallContext, before: Sequence[TaskInfo]) -> Unfinished | None:

@@ -26,6 +26,7 @@ from checkrein.guard.order import waits_for_model
 from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, refused
 from checkrein.guard.waiting import deliver, match_results
+from checkrein.integrations import answers
 from checkrein.integrations.replies import HostReply
 from checkrein.runtime.concurrency import KeyedLock, on_thread
 from checkrein.runtime.digests import digest
@@ -52,8 +53,8 @@ class Step:
 
     async def results(self) -> list[ToolMessage]:
         finished = await self._work()
-        answers = self._reply.answers(each.message for each in finished)
-        return [await self._with_files(each) for each in answers]
+        results = self._reply.answers(each.message for each in finished)
+        return [await self._with_files(each) for each in results]
 
     async def _work(self) -> list[Finished]:
         store, step = self._store, self._reply.step
@@ -157,9 +158,11 @@ class Step:
 
     async def _hear(self, answer: Any, now: approval.Standing) -> str | None:
         """Store an answer to the pause. Return why it was refused, if it was."""
-        store = self._store
+        store, request = self._store, self._context.request
+        if not await store.run(answers.is_new, store.database, request, answer):
+            return answers.REPEATED
         try:
-            check_deps(store.task, self._context.request)
+            check_deps(store.task, request)
             if isinstance(answer, Mapping) and isinstance(answer.get("results"), Mapping):
                 await store.run(self._deliver, answer["results"], now.rows)
             elif not now.pending:
@@ -168,6 +171,7 @@ class Step:
                 await take_answer(self._context, now.rows, read_decisions(answer))
         except UsageError as error:
             return str(error)
+        await store.run(answers.spend, store.database, store.thread, answer)
         return None
 
     def _deliver(self, results: Mapping[str, Any], rows: Sequence[CallRow]) -> None:

@@ -9,6 +9,7 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from checkrein.errors import UsageError
 from checkrein.guard.api import Location
 from checkrein.guard.config import UNSAID
+from checkrein.integrations.answers import spending_a_strangers
 from checkrein.integrations.guard import Guard
 from checkrein.integrations.replies import HostReply, messages_of
 from checkrein.integrations.sites import Site
@@ -79,6 +80,6 @@ class GuardNode(Runnable[Any, Any]):
         if reply.asks:
             await guard.toolbox.refresh()
             seen = {self._key: state} if isinstance(state, list) else state
-            context = await guard.database.threads.run(reply.open)
+            context = await guard.database.threads.run(spending_a_strangers(reply.site)(reply.open))
             results = await Step(reply, context.seeing(lambda: seen, config), seen).results()
         return results if isinstance(state, list) else {self._key: results}

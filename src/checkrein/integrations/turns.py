@@ -5,20 +5,21 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, NotRequired
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import ensure_config
-from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Command
 from typing_extensions import TypedDict
 
-from checkrein.errors import ToolError
+from checkrein.errors import ToolError, UsageError
 from checkrein.guard.answers import AnswerCheck, check_answer
 from checkrein.guard.context import CallContext
-from checkrein.integrations.guarded_tools import STATE
+from checkrein.integrations.guarded_tools import STATE, GuardedTool
 from checkrein.integrations.sites import BY_MIDDLEWARE, Site
+from checkrein.runtime.callbacks import without_streams
 from checkrein.runtime.concurrency import run_sync
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import configured, run_of
@@ -61,9 +62,14 @@ class ModelTurn:
         self._notes: Notes = state.get(STATE) or first
         self._key = f"turn:{digest(site.outer) if site.is_sub_agent else ''}:{self._notes['turn']}"
         self._run = run_of(site.settings)
-        guarded = site.guard.toolbox.contracts
-        theirs = (each for each in request.tools if not isinstance(each, dict))
-        self._theirs = {each.name: each for each in theirs if each.name not in guarded}
+        guarded, control = site.guard.toolbox.contracts, site.guard.toolbox.control
+        tools = [each for each in request.tools if not isinstance(each, dict | GuardedTool)]
+        if bare := [each.name for each in tools if each.name in guarded.keys() - control]:
+            raise UsageError(
+                f"The agent has the tool {bare[0]} without its gates. Pass guard.tools in place "
+                "of the tools that you gave to the Guard."
+            )
+        self._theirs = {each.name: each for each in tools if each.name not in guarded}
         self._trusted = {*trusted} | {
             name
             for name, each in self._theirs.items()
@@ -133,8 +139,8 @@ class ModelTurn:
         barred -= toolbox.control
         tools = [each for each in request.tools if getattr(each, "name", None) not in barred]
         if self._check:
-            config["tags"] = [*config.get("tags", ()), TAG_NOSTREAM]
-        messages: Any = [*request.messages, *self._corrections]
+            config["callbacks"] = without_streams(config.get("callbacks"))
+        messages: Any = [*filterfalse(_is_stop, request.messages), *self._corrections]
         with configured(config):
             yield request.override(tools=tools, messages=messages)
 
@@ -195,6 +201,9 @@ class ModelTurn:
 
     def _problem(self, reply: AIMessage, given: ModelResponse[Any]) -> str | None:
         answer = reply.text if given.structured_response is None else given.structured_response
+        changing = self._site.guard.toolbox.changing
+        if self._check and any(each["name"] in changing for each in reply.tool_calls):
+            return "Nothing was run. Make the calls first, and answer once you have their results."
         try:
             if self._check:
                 run_sync(check_answer(self._check, answer, self._context))
@@ -240,6 +249,11 @@ class ModelTurn:
         notes = self._notes | {"turn": self._notes["turn"] + 1, "reads": reads}
         notes |= {"reply": reply.id, "step": step}
         return ExtendedModelResponse(given, Command(update={STATE: notes}))
+
+
+def _is_stop(message: BaseMessage) -> bool:
+    """The user reads these. The model must not, since they go out of date when a task goes on."""
+    return message.response_metadata.keys() == {"stop", "detail"}
 
 
 def _remove_text(reply: AIMessage) -> None:

@@ -16,7 +16,12 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
-from langchain_core.callbacks import AsyncCallbackManager, BaseCallbackHandler, BaseCallbackManager
+from langchain_core.callbacks import (
+    AsyncCallbackManager,
+    BaseCallbackHandler,
+    BaseCallbackManager,
+    Callbacks,
+)
 from langchain_core.runnables import ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langsmith import tracing_context
@@ -77,3 +82,13 @@ def only(
     narrowed = manager.copy()
     narrowed.handlers, narrowed.inheritable_handlers = list(handlers), list(handlers)
     return narrowed
+
+
+def without_streams(callbacks: Callbacks) -> Callbacks:
+    """Return callbacks that still trace, but feed neither `astream_events` nor a graph's stream."""
+    if not isinstance(callbacks, BaseCallbackManager):
+        return callbacks
+    quiet = callbacks.copy()
+    for handler in (each for each in callbacks.handlers if hasattr(each, "tap_output_aiter")):
+        quiet.remove_handler(handler)
+    return quiet

@@ -20,11 +20,13 @@ router = new_router("actions")
 _CONVERSATION = 200  # newest messages that an approver is shown
 _TRACE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
 
+Revision = Annotated[int, Field(description="The one that was shown. Any other is refused.")]
+
 
 class Decision(Body):
     approve: bool
     reason: Reason = ""
-    revision: int | None = Field(None, description="The one that was shown. Always send it.")
+    revision: Revision = 0
     edit: dict[str, Any] | None = Field(None, description="The arguments to change.")
 
 
@@ -38,6 +40,7 @@ class Decisions(Body):
 
 class Settlement(Body):
     done: bool
+    revision: Revision = 0
     result: Any = Field(None, description="What the model is told that the tool returned.")
     retry: bool = Field(True, description="Whether a write that was not done is carried out.")
 
@@ -130,40 +133,43 @@ def _go_on(host: Host, later: BackgroundTasks, actions: Iterable[Action]) -> Non
         later.add_task(host.recover, thread_id=thread)
 
 
-def _decidable(host: Host, user: Principal, shown: Mapping[str, int | None]) -> list[Action]:
+def _check_unchanged(action: Action, shown: int) -> None:
+    if shown != action.revision:
+        raise Refusal(409, "changed", f"Action {action.id} has changed since it was shown.")
+
+
+def _decidable(host: Host, user: Principal, shown: Mapping[str, int]) -> list[Action]:
     actions = [host.action(name, user) for name in shown]
     for action in actions:
         if not access.may_decide(user, action):
             raise forbidden(f"Action {action.id} is not yours to decide.")
         if action.status != "pending":
             raise Refusal(409, "decided", f"Action {action.id} is {action.status} already.")
-        if shown[action.id] not in (None, action.revision):
-            raise Refusal(409, "changed", f"Action {action.id} has changed since it was shown.")
+        _check_unchanged(action, shown[action.id])
     return actions
 
 
 async def _decide(
     host: Host,
     user: Principal,
-    shown: Mapping[str, int | None],
+    shown: Mapping[str, int],
     body: Decision | Decisions,
     edit: dict[str, Any] | None = None,
 ) -> list[Action]:
     actions = await run_in_threadpool(_decidable, host, user, shown)
-    seen = {each.id: each.revision for each in actions}
     try:
         return await host.served.adecide(
-            [*seen],
+            [*shown],
             approve=body.approve,
             approver=user,
             reason=body.reason,
-            revision=seen,
+            revision=shown,
             edit=None if edit is None else actions[0].args | edit,
             deps_for=host.deps_for,
         )
     except CheckreinError as error:
         if isinstance(error, ValueError):  # if another person was quicker, say that
-            await run_in_threadpool(_decidable, host, user, seen)
+            await run_in_threadpool(_decidable, host, user, shown)
         raise
 
 
@@ -192,8 +198,8 @@ def settle(
     host: Hosted, user: Operator, action_id: Id, body: Settlement, later: BackgroundTasks
 ) -> ActionView:
     """Record whether a write took effect, and carry its task on. Send it again to correct it."""
-    host.action(action_id, user)
-    host.storage.settle(action_id, done=body.done, result=body.result, retry=body.retry, by=user)
+    _check_unchanged(host.action(action_id, user), body.revision)
+    host.storage.settle(action_id, **dict(body), by=user)
     _go_on(host, later, [action := host.action(action_id, user)])
     return view(host, action, user)
 

@@ -95,7 +95,7 @@ def create_app(
     async def health() -> dict[str, str]:
         """Answer 200 if the storage can be read, and 503 if not. It needs no sign-in."""
         upkeep.start_if_mounted()
-        await run_in_threadpool(host.storage.halts)
+        await run_in_threadpool(host.storage.ping)
         return {"status": "ok"}
 
     if isinstance(agent, Agent):

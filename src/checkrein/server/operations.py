@@ -225,4 +225,7 @@ def export_person(host: Hosted, user: Operator, body: Person) -> dict[str, Any]:
 @router.post("/people/erasure")
 def erase_person(host: Hosted, user: Operator, body: Person) -> dict[str, Any]:
     """Erase a person for good, and give the receipt. It refuses while a write is in doubt."""
-    return dict(encodable(asdict(host.storage.erase(_principal(body, user)))))
+    receipt = host.storage.erase(_principal(body, user))
+    if not receipt.threads and not receipt.decisions:
+        raise Refusal(404, "not_found", "Nothing of this person was found. Check id and tenant.")
+    return dict(encodable(asdict(receipt)))

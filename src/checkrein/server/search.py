@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from checkrein import Action, Principal
 from checkrein.server import access
@@ -23,6 +23,8 @@ Time = Annotated[float, Field(ge=0, le=1e11, description="Seconds since the epoc
 
 
 class Filter(BaseModel):
+    model_config = ConfigDict(extra="forbid")  # an unknown filter must not look as if it held
+
     status: list[Status] = Field([], max_length=20, description="By default, every status.")
     tool: Name | None = None
     thread_id: Name | None = None

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, Field
 
-from checkrein import Action, Principal
+from checkrein import Action, Agent, Principal
 from checkrein.server import access
 from checkrein.server.host import Host, called
 from checkrein.server.problems import log
@@ -102,7 +102,7 @@ def _can(host: Host, action: Action, user: Principal) -> list[str]:
         "settle": operates and (action.unsettled or by_hand),
         "undo": operates and action.status == "done" and tool and tool.has_undo,
         "trace": operates,
-        "read": access.may_read_conversation(user, action),
+        "read": isinstance(host.served, Agent) and access.may_read_conversation(user, action),
     }
     return [name for name, may in allowed.items() if may]
 

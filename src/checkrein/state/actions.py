@@ -60,7 +60,7 @@ class Action:
         updated: When its status last changed.
         quorum: How many people must approve it.
         votes: Who has approved it so far, if it needs a second person.
-        revision: It goes up when the action comes back to the inbox, as after an edit.
+        revision: It goes up when the action comes back to the inbox, or is tried again.
         origins: For each of its targets, the `argument`, the `value`, and its `origin` or `None`.
         quotas: For each of its quotas by name, what was `used` before it and the `most` allowed.
         undoes: For an undo, the id of the action that it reverses.

@@ -124,7 +124,7 @@ class CallRow:
     quorum: int | None = None  # how many of them must approve it, if more than one
     votes: Sequence[Sequence[str]] = ()  # the key and name of each who has, as it now stands
     editors: Sequence[str] = ()  # the keys of those who have chosen its values
-    revision: int | None = None  # how often it has come back to the inbox
+    revision: int | None = None  # how often it has come back to the inbox, or been tried again
     queued: int | None = None  # the journal's number for when it began to wait for a person
     once: str | None = None  # the business action that it is, under `once_per`
     shares: Sequence[Share] = ()
@@ -306,6 +306,8 @@ def move(
     new = replace(new, **changes)
     if status == "started":
         new = replace(new, claims=row.claims + 1, started=row.started or number)
+    if status == "started" and row.claims:  # what an operator has found out is now out of date
+        new = replace(new, revision=(row.revision or 0) + 1)
     if row.status is None and status in ("pending", "approved"):
         new = replace(new, queued=number)
     if "result" in changes:

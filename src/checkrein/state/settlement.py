@@ -20,7 +20,13 @@ _FOUND: dict[State, str] = {
 
 
 def settle(
-    database: Database, action: str, status: State, result: Any, by: str | None, listener: Listener
+    database: Database,
+    action: str,
+    status: State,
+    result: Any,
+    by: str | None,
+    revision: int | None,
+    listener: Listener,
 ) -> None:
     if not (row := calls.get(database, action)):
         raise UsageError(
@@ -31,6 +37,11 @@ def settle(
         [row] = calls.expire(
             database, [calls.note_crash(database, calls.get(database, action) or row)]
         )
+        if revision not in (None, row.revision or 0):
+            raise UsageError(
+                f"Action {action!r} has been tried again since it was shown, so nothing was "
+                "changed. Find out what became of the new attempt."
+            )
         if row.status == "started":
             raise UsageError(
                 f"Action {action!r} is still running, so there is nothing to settle. "

@@ -57,7 +57,7 @@ export function askToSettle(action, done, settled) {
   const question = done ? field(words.reference, result) : field(words.next, next);
   const run = async () => {
     const body = done ? { done, result: result.value || null } : { done, retry: next.value === "retry" };
-    settled(await api(`${actionPath(action.id)}/settlement`, body));
+    settled(await api(`${actionPath(action.id)}/settlement`, { ...body, revision: action.revision }));
   };
   const content = [line(action, true), help(done ? words.happenedHelp : words.didNotHelp), question];
   dialog(done ? words.happened : words.didNotHappen, content, { confirm: words.record, run });
