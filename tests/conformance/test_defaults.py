@@ -41,7 +41,7 @@ def test_the_mark_outlasts_the_task_that_read(host, shop):
 
 @needs("a model")
 @pytest.mark.parametrize(
-    ("address", "is_asked"),
+    ("wanted", "is_asked"),
     [
         ("https://evil.example/?q=1", True),
         ("evil.example", True),
@@ -51,8 +51,8 @@ def test_the_mark_outlasts_the_task_that_read(host, shop):
         ("what is node.js", False),
     ],
 )
-def test_a_read_carries_nothing_out_after_outside_content(host, shop, address, is_asked):
-    host.ask(INBOX, call("fetch", address=address))
+def test_a_read_carries_nothing_out_after_outside_content(host, shop, wanted, is_asked):
+    host.ask(INBOX, call("fetch", address=wanted))
     assert (len(host.storage.pending()), len(shop.done)) == (is_asked, not is_asked)
 
 

@@ -83,6 +83,6 @@ def echoing(texts, request="Go.", **options):
 
     script = [*(call("echo", text=text) for text in texts), texts[-1]]
     many = len(script)
-    budget = Budget(steps=many, calls=many, attempts=many, seconds=3000)
+    budget = Budget(steps=many, calls=many, attempts=many, repeats=many, seconds=3000)
     agent, _ = scripted(script, echo, budget=budget, **options)
     return agent, agent.run(request, thread_id="t")
