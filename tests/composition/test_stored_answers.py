@@ -47,9 +47,9 @@ class Paused:
         state = self.graph.invoke(given, CONFIG, context={"principal": ANN} | context)
         return [each.value["detail"] for each in state.get("__interrupt__", ())]
 
-    def answer(self, type="approve", named=None, **more):
+    def answer(self, type="approve", id=None, **more):
         decision = {"type": type, "action_id": self.action.id, **more}
-        return Command(resume={"decisions": [decision], "approver": named})
+        return Command(resume={"decisions": [decision], "id": id})
 
 
 @pytest.fixture(params=[in_create_agent, in_a_graph])
@@ -63,7 +63,7 @@ def test_an_answer_is_not_the_vote_of_whoever_continues_the_thread(build, first,
     app.go_on(app.answer(), approver=first)
     [detail] = app.go_on(approver=WANG)
     assert app.paid == [] and "was given before" in detail
-    assert app.go_on(app.answer(named="wang"), approver=WANG) == [] and app.paid == [10]
+    assert app.go_on(app.answer(id="second"), approver=WANG) == [] and app.paid == [10]
 
 
 def test_the_owner_does_not_inherit_a_strangers_answer(build):

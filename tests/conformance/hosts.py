@@ -217,7 +217,7 @@ class InGraph(Host):
             ),
         ]
         named = {"approver": approver} if isinstance(approver, str) else {}
-        self._answer_pause({"decisions": decisions, **named}, approver)
+        self._answer_pause({"id": next(self._ids), "decisions": decisions, **named}, approver)
 
     def go_on(self):
         if self.graph.get_state(self.config).next:

@@ -21,8 +21,7 @@ from checkrein.state.database import Database
 
 REPEATED = (
     "This very answer was given before, so nothing was changed. LangGraph repeats the last answer "
-    'when a thread is continued. To give it anew, make it differ: add the action\'s "revision" to '
-    'each decision, or "approver" with your name beside "decisions".'
+    'when a thread is continued. To give it anew, add an "id" with a value that is new.'
 )
 
 
