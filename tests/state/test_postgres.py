@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 from benchmarks.workers.processes import Servers
 from checkrein import CheckreinError, NotOwner, Principal, Storage, StorageError
 from checkrein.cli import app
+from checkrein.guard import writes
 from checkrein.state import connections, lease
 from checkrein.state.database import open_database
 
@@ -204,7 +205,8 @@ def test_no_write_runs_while_the_server_is_down_and_the_task_goes_on_afterwards(
 
 
 @real
-def test_the_outcome_of_a_write_is_stored_once_the_server_is_back(server):
+def test_the_outcome_of_a_write_is_stored_once_the_server_is_back(server, monkeypatch):
+    monkeypatch.setattr(writes, "_SILENT_WAIT", 12.0)  # the resumed run now comes before the retry
     sent = []
     agent = notifier(server.postgres, sent, on_send=lambda: server.do("crash"))
     with pytest.raises(StorageError):

@@ -5,6 +5,7 @@ knows whether it committed, so the caller gets a `StorageError`. Every commit is
 worker outlives a crash of the server and must not go on from what the server has forgotten.
 """
 
+import os
 import re
 import threading
 import time
@@ -49,6 +50,7 @@ class PostgresDatabase:
         self.identity = self.name
         self._transactions, self._local = Transactions(), threading.local()
         self._locks: WeakKeyDictionary[Connection[Any], set[str]] = WeakKeyDictionary()
+        self._ours: set[tuple[int, str]] = set()  # by process. A server forgets them in a restart
         self.saver: Saver = _Saver(self)
         try:
             with self._connections.bare() as connection:
@@ -110,8 +112,10 @@ class PostgresDatabase:
                 holder.execute(_HOLD)
             holder.execute(_on_lock("pg_advisory_lock", name), prepare=False)
             held.add(name)
+        self._ours.add(ours := (os.getpid(), name))
 
         def unlock() -> None:
+            self._ours.discard(ours)
             with suppress(StorageError), self._connections.lasting() as now:
                 if now is holder:  # a connection that broke holds nothing any more
                     held.discard(name)
@@ -122,6 +126,8 @@ class PostgresDatabase:
         return unlock
 
     def is_locked(self, name: str) -> bool:
+        if (os.getpid(), name) in self._ours:
+            return True
         with self.connection() as connection:
             query = _on_lock("pg_try_advisory_xact_lock_shared", name)
             return not connection.execute(query).fetchall()[0][0]
