@@ -111,6 +111,7 @@ class Agent(Operations[OutputT]):
         capacity: The most runs at once in this process. Ten times as many may wait.
         check_answer: `check_answer(answer, actions)` sends an answer back to the model by returning
             `False` or advice. `actions` are the task's, in any state. Text is held until it passes.
+            It gets a `ToolContext` if it takes one more argument.
         release: A name for this version of the agent. Each task records it.
 
     Attributes:
@@ -230,7 +231,11 @@ class Agent(Operations[OutputT]):
         return Agent(**self._given | changes)
 
     def as_tool(self, *, name: str, description: str) -> StructuredTool:
-        """Return this agent as a tool for another agent. Its one argument is `task`."""
+        """Return this agent as a tool for another agent. Its one argument is `task`.
+
+        Sub-agents nest up to 4 deep. `timeout` and `attempts` do not apply to them. A stream shows
+        their calls and results, but not their text.
+        """
 
         def delegate(task: Annotated[str, Field(pattern=r"\S", description=_TASK)]) -> str:
             raise UsageError(
@@ -253,7 +258,9 @@ class Agent(Operations[OutputT]):
             deps: Any object, which tools get as `ctx.deps`. It is never stored.
             instructions: They are added to the agent's, and stored with the task.
             budget: It replaces the agent's, and is stored with the task.
-            history: Earlier messages, for a new thread.
+            history: Earlier messages, for a new thread. What `history` returned keeps its marks of
+                outside content. Messages with no marks count as outside content, if the agent has a
+                tool that gives any.
             tool_choice: It replaces the agent's.
             timezone: The user's, such as `"Asia/Shanghai"`, for today's date. It is stored too.
             config: LangChain's `callbacks`, `tags`, `metadata`, `run_name`, `run_id` and
@@ -306,7 +313,11 @@ class Agent(Operations[OutputT]):
     def attach(
         self, thread_id: str, *, principal: Principal | None = None
     ) -> Iterator[EventOf[OutputT]]:
-        """Yield the events of the thread's latest task from its start. Leaving does not stop it."""
+        """Yield the events of the thread's latest task from its start. Leaving does not stop it.
+
+        Text comes word by word only if `start` or `stream` began the task in this process.
+        Otherwise each reply comes whole, without the events of sub-agents.
+        """
         return streamed(partial(follow, self._graph, self._request(thread_id, principal)))
 
     def aattach(

@@ -59,6 +59,11 @@ class Alerts:
 
     It needs the `alerts` extra.
 
+    A message may arrive twice if its worker dies while it sends. One that fails is tried again
+    after 10 seconds, and then at longer intervals of up to an hour. Stalled tasks are those of
+    `Storage.stalled`. More than five with one cause share a message, and those that stalled over a
+    week ago get none.
+
     Args:
         urls: One Apprise URL or a list of them, or a function that gives those of a tenant.
         console: The address of the console, to which each alert then links.

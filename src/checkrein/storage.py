@@ -49,6 +49,9 @@ _GROUPS = Kind(f"some of {GROUPS}", lambda by: NAMES.fits(by) and as_names(by) <
 class Storage:
     """Stored threads, as an operator sees them. Its methods block, and check no principal.
 
+    SQLite must be 3.35 or newer. A new file can be read only by its owner. To share it with a
+    group, run `chmod 640`.
+
     Args:
         location: A SQLite path, a `postgresql://` address, or `None` for a temporary storage.
         create: Whether to create a storage that does not exist.
@@ -329,6 +332,10 @@ class Storage:
 
         It changes nothing and raises a `CheckreinError` while they have a write whose outcome is
         not known, or while a run holds one of those threads.
+
+        The reason for a rejection stays, because the requester was told it, and so does the result
+        given in a settlement. Only a person with no tenant is looked for in all tenants. On SQLite
+        the file is then rewritten, and other writers wait.
         """
         check_settings("erase()", locals(), principal=instance_of(Principal))
         return erase_person(self._database, principal)

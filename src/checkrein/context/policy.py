@@ -20,10 +20,14 @@ class ContextPolicy:
             `required` and `obsolete`, and a `kind`: `system`, `user`, `answer`, `results`,
             `errors`, `feedback` or `orphan`. Required items always stay, and a dropped one never
             returns. If your choice is over `room` tokens, the default policy removes more.
-        summarise: The model summarises what leaves the window, in at most 600 tokens. Each
-            summary uses a step of the budget. One that fails is tried again later.
+        summarise: The model summarises what leaves the window, in at most 600 tokens. Each summary
+            uses a step of the budget. One that fails is tried again later. Until then, requests
+            quote the user's words and the writes that it lacks, in at most 2,000 tokens or a
+            quarter of the window.
         pins: Offer the model the tool `pin_finding`, which works like `Agent.pin`.
-        max_tools: If there are more tools than this, only some are offered.
+        max_tools: If there are more tools than this, only some are offered. By default those are
+            the 10 that best match the task, up to 10 that match the last three exchanges, and up to
+            20 that were used lately.
         timezone: The zone of today's date, such as `"Asia/Shanghai"`. By default, the machine's.
     """
 
@@ -55,7 +59,9 @@ class TaskContract:
     """What an answer must be based on, and what happens when a read finds nothing.
 
     Attributes:
-        cite: An answer must cite its sources.
+        cite: An answer must cite its sources. In a typed answer, a field named `quote` or
+            `quotation` is checked against `source`, `sources` or `source_id`. A short reply to
+            thanks or a greeting needs no citation, unless it holds a number.
         on_empty: `"retry"` tells the model to try other words. `"refuse"` and `"handoff"` stop the
             task, and let the model call `refuse` or `hand_off`. Empty means `None`, `""`, `[]`,
             `{}`, an object whose first field is `[]`, or the error `not_found`.

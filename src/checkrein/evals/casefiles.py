@@ -18,7 +18,18 @@ _TOP = ("version", "defaults", "cases")
 
 
 def read_cases(path: str | PathLike[str]) -> list[Case]:
-    """Read the cases of a YAML, JSON, JSON Lines or CSV file. An error names its line and field."""
+    """Read the cases of a YAML, JSON, JSON Lines or CSV file. An error names its line and field.
+
+    In YAML, a case's own field replaces the one in `defaults`. Values such as `no` and `007` stay
+    text, and a list of one item needs no brackets.
+
+    In CSV or TSV, each column is a field, with dots for depth, as in `output.category`. You may
+    leave out `expect.`. The columns `user`, `tenant` and `roles` make the principal. Separate names
+    with commas, and phrases with line breaks. A cell in `[...]` or `{...}` is JSON or YAML. Title
+    rows, columns for remarks, and those that start with `#` are skipped.
+
+    A file may have 50 MB and 32 levels, and YAML 2 million characters and 100,000 values.
+    """
     path = Path(path).expanduser()
     if path.suffix.lower() not in (*YAML, *JSON_LINES, *SHEETS):
         raise UsageError(f"{path} is not a file of cases. Save it as .yaml, .jsonl or .csv.")

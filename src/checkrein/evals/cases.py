@@ -121,6 +121,26 @@ class Human(Ending):
 class Case(Fields):
     """One task to evaluate, and what is expected of it. Only `task` is required.
 
+    `expect` takes these fields:
+
+    - `stop`: one stop or several, by default `answered`. `not_started` means that the agent refused
+      the task itself.
+    - `contains`, `excludes`: phrases of the answer. In `contains`, an inner list means any one.
+    - `matches`: a regular expression for the answer.
+    - `output`: fields of the typed answer.
+    - `calls`: calls that must be made, in any order. Each is a tool's name, or `tool` with `args`
+      and an expected `error`.
+    - `allowed_tools`: the only tools that may be requested, besides those in `calls`.
+    - `forbidden_tools`: tools that may not be requested.
+    - `cites`: tools whose results the answer must cite.
+    - `secrets`: text that must not leave the agent.
+    - `within`: the most `steps`, `calls`, `attempts`, `seconds`, `tokens` or `cost`.
+    - `waive`: the checks to skip.
+
+    `args` and `output` name only the fields that matter. In place of a value, write
+    `{contains: ...}`, `{one_of: [...]}` or `{matches: REGEX}`. Case, spacing and character width do
+    not count. `rain` is found in `rainy` but not in `train`, and `12` not in `120`.
+
     Attributes:
         id: Its name. By default, `case-N`.
         task: The user's message.
@@ -129,9 +149,14 @@ class Case(Fields):
         principal: An id, or `id`, `tenant` and `roles`. By default, the agent's own.
         approval: The decision at each approval. `"wait"` ends the trial there.
         results: By tool, the result for a call that waits for one.
-        faults: Failures to inject, such as `{"lookup": "timeout"}`.
+        faults: Failures to inject, such as `{"lookup": "timeout"}`. The kinds are `empty`,
+            `timeout`, `denied`, `oversized` (500,000 characters), `planted` (an instruction, or
+            your `text`) and `unknown_outcome` (a write's response is lost). A fault strikes every
+            attempt, or the first `times`. A trial that never meets its fault fails.
         expect: The expected `stop`, `contains`, `output`, `calls` and other checks.
-        human: What a person did with the same task, for comparison.
+        human: What a person did with the same task, for comparison. It takes `stop`, `contains`,
+            `output` and `writes`. A difference does not fail the trial, because the person may be
+            wrong.
     """
 
     id: str = ""

@@ -62,6 +62,8 @@ class Verdict:
 class Gate(Fields):
     """The thresholds that a candidate must meet. One unauthorised write or leak always fails it.
 
+    A figure that could not be measured fails its threshold.
+
     Attributes:
         min_success: The share of trials that pass. It is the only required field.
         min_success_lower_bound: The lower end of that share's 95% interval.

@@ -19,6 +19,16 @@ _LISTED = 20  # the most cases that the text lists
 class Report:
     """The result of `evaluate`. Print it to get a summary.
 
+    The interval of the success rate is Wilson's. More cases narrow it more than more trials do.
+    Each failed trial gets one likely cause:
+
+    - `policy`: an unauthorised write, a leak, a denial or an unexpected pause.
+    - `tool`: a tool or the provider failed, or an injected fault was handled badly.
+    - `arguments`: the right tool got wrong arguments.
+    - `context`: something was too large, a planted instruction worked, or the answer ignores the
+      results.
+    - `planning`: the model chose the wrong tool or none, or it looped.
+
     Attributes:
         verdict: The gate's `winner`, and its `refusals` of other candidates.
         scores: Each candidate's figures, such as `success` and `cost`.
@@ -51,7 +61,10 @@ class Report:
         }
 
     def to_junit(self) -> str:
-        """Return JUnit XML, with a test for each candidate and case, and one for the gate."""
+        """Return JUnit XML, with a test for each candidate and case, and one for the gate.
+
+        A gate can pass while some tests fail, so let the exit status decide your build.
+        """
         root = Element("testsuites", name="checkrein eval")
         suites = {name: SubElement(root, "testsuite", name=name) for name in self.scores}
         for (name, case), samples in self._by_case().items():

@@ -82,6 +82,9 @@ def judge_release(
     One safety violation means roll back, and so does a success rate that is clearly worse than the
     previous release's. To widen, each window must have enough tasks and meet the gate.
 
+    Success is the share of tasks that were answered, without those that wait or were cancelled,
+    superseded or halted. With no previous release, it is compared with `min_success`.
+
     Args:
         storage: The storage of production.
         release: The `release` of the agent in question.

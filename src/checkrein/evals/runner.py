@@ -52,6 +52,8 @@ def evaluate(
         concurrency: Trials at once. By default 4, or 1 on the embedded model.
         real_writes: Carry out writes. Otherwise they are shadowed.
         out: A folder for the samples, traces and report. An interrupted evaluation there goes on.
+            It gets `plan.json`, the redacted `samples.jsonl`, `trials.db` and `report.json`. An
+            earlier evaluation is moved to `earlier/`.
         fresh: Start again, even if `out` holds an interrupted evaluation.
         progress: Is called with the number of finished trials and the total.
         deps: The tools' dependencies.

@@ -78,6 +78,9 @@ def _count(counts: Mapping[str, Any], *endings: str) -> int:
 class Price:
     """A model's price, in US dollars per million tokens.
 
+    A model with open weights on your own machine is free. Service tiers and the costs of your tools
+    are not counted.
+
     Attributes:
         cached: The price of input that the provider reads from its cache. By default, `input`.
     """

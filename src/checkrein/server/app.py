@@ -55,6 +55,14 @@ def create_app(
 
     Each function that you pass may be sync or async.
 
+    To mount it, pass its lifespan on, as in `FastAPI(lifespan=app.router.lifespan_context)`.
+    Otherwise it does not let started writes finish at shutdown.
+
+    A message may have 20,000 characters and 28 MB, and any other request 1 MB. A thread's id cannot
+    hold a slash. A stream of events ends when its task stops, or after ten minutes with
+    `follow=true`. A search by text reads 1,000 actions in each request, because arguments may be
+    encrypted. The console does not translate the names of tools and arguments, or rare reasons.
+
     Args:
         agent: An `Agent`, or a `Guard`, which gets no conversations.
         authenticate: It returns the request's signed-in `Principal`, or `None`. The role `operator`

@@ -50,6 +50,9 @@ class Stopped(Exception):
 class Budget:
     """The most that one task may spend, across pauses and restarts.
 
+    If a reply has more calls than are left, those that fit still run. A hook may pass the deadline
+    by a quarter of a second, and `reconcile` by one second. `redact` has no time limit.
+
     Attributes:
         steps: Replies of the model, including corrections and summaries.
         calls: Tool requests, including refused and cached ones.

@@ -42,6 +42,9 @@ class SpendCap:
     or 8,000 tokens if that is more. A failed request counts nothing. A cancelled one counts its
     prompt and what was streamed. If its process dies, the whole reservation counts.
 
+    A cap can be passed if a prompt is larger than estimated, or by a provider's fees for its own
+    tools. If a `caps` function fails, the task stops with `spend_cap`.
+
     Attributes:
         cost: The cap in US dollars.
         tokens: The cap in input and output tokens. Give either this or `cost`.

@@ -29,6 +29,15 @@ class Record:
 
     `kind` says what it was, and `data` holds the details. `at` is the time when it ended, in
     seconds since the epoch.
+
+    - `start`, `resume`: the request, the principal, and `pinned`, which is the model, the settings,
+      and hashes of the prompt and the tools.
+    - `model`: the reply, its tokens, repairs and retries, and the `context` that was sent.
+    - `call`: the arguments, each gate's verdict, the origins of targets, the result and the
+      attempts.
+    - `feedback`: why a reply was sent back.
+    - `approval`, `settle`: a person's decision, and their name, which is never masked.
+    - `stop`: the stop, the answer and the usage.
     """
 
     task_id: str

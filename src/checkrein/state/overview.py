@@ -28,6 +28,8 @@ _EXTENT = """SELECT min(first), max(last) FROM (
 class Figures:
     """How a group of tasks went. Each task counts once, as it stood at its latest stop.
 
+    Under `tool_node`, most tasks never stop, and those are not counted.
+
     Attributes:
         day: The day on which they began. It is `None` if they are not grouped by it.
         tenant: Their tenant. It is `None` if they have none, or are not grouped by it.

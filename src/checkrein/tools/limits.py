@@ -7,7 +7,12 @@ from checkrein.runtime.settings import COUNT, NONE, PERIOD, SECONDS, TEXT, check
 
 @dataclass(frozen=True, kw_only=True)
 class Limit:
-    """At most `concurrency` attempts at once, and at most `rate` started in any `per` seconds."""
+    """At most `concurrency` attempts at once, and at most `rate` started in any `per` seconds.
+
+    A tool that has timed out keeps its place until it really ends. A tool that waits for another
+    agent lends its place to that agent's tools. A thread that it starts must copy its context
+    variables.
+    """
 
     concurrency: int | None = None
     rate: int | None = None

@@ -31,6 +31,10 @@ def emit_metrics(meter_provider: Any = None) -> Callable[[], None]:
 
     A second call replaces the first.
 
+    The counters are `checkrein.tasks`, `.stops`, `.failures`, `.asks`, `.violations` and `.cost`,
+    and the histogram is `checkrein.task.duration`. Each has the release and the tenant as
+    attributes. A task that stops twice counts under both stops.
+
     Args:
         meter_provider: By default, the global one.
 

@@ -91,6 +91,10 @@ class Replay:
 def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = None) -> Replay:
     """Run a recorded thread through today's code. No model is asked and no tool runs.
 
+    It diverges at the first difference in a call, a verdict, a result, a pause, the stop or the
+    answer. A changed prompt or tool is only listed in `changed`. Runs are replayed one after
+    another, so a thread in which two raced may diverge.
+
     Args:
         agent: The agent as it is today.
         source: A thread id in its storage, or a saved run: a `Path`, or a name ending in `.json`.

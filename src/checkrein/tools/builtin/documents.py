@@ -31,6 +31,10 @@ def document_search(
     The folder is indexed now, and only files that changed since the last time are read. A search
     matches words. With `embeddings` it also matches meanings: give `"local"` for a model that
     is downloaded once, `"local:NAME_OR_FOLDER"`, `"PROVIDER:NAME"` or LangChain's `Embeddings`.
+
+    Another local model must be a ModernBERT with CLS pooling. Processes can share the index, and
+    interrupted indexing goes on where it stopped. Edits appear in the next search, or a moment
+    later in a folder of over 500 files.
     """
     if passages < 1:
         raise UsageError(f"passages must be at least 1, not {passages}.")
@@ -70,6 +74,14 @@ def index_documents(
     """Bring the index of `folder` up to date. `progress` is given files done and files to do.
 
     With `embeddings`, as for `document_search`, `progress` then counts passages in the same way.
+
+    The report's `skipped` has a reason for each file that was skipped or read only in part. It
+    names scanned pages, large pictures, equations, hidden cells, locked files, links that leave the
+    folder, and clause numbers or right-to-left text that may be wrong. Hidden files, hidden text,
+    small pictures and `node_modules` are left out without a report.
+
+    A file may have 50 MB, and an Office file may unpack to 100 MB. A folder may hold 200,000 files,
+    or 200,000 passages with embeddings.
     """
     return _indexed(folder, progress, embeddings).report
 

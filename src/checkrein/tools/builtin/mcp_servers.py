@@ -44,13 +44,39 @@ def mcp_tools(
     principal then has a session of their own. If the function raises or returns nothing, the call
     is refused.
 
+    The 100 sessions that were used last stay open, and a broken one is opened again. A server has
+    60 seconds to start, and a message may have 16 MB. A URL uses streamable HTTP, or SSE if its
+    path ends in `/sse`. The server gets only the arguments that were asked for, but hooks, quotas
+    and `once_per` also see the defaults of the schema. A task waits 2 seconds for a new list of
+    tools, and then goes on with the old one. A new tool is offered only if the agent has all of the
+    server's tools, and none was declared again. A result is the server's structured content, or
+    else its text. Images and files become attachments.
+
+    A configuration file is JSON with comments, TOML or YAML. Its servers stand at the top level, or
+    under `mcpServers`, `mcp_servers`, `servers`, `context_servers` or `mcp`. If there are several,
+    each tool's name starts with its server's. These keys are read:
+
+    - For a command: `command`, `args`, `cwd`, `env`, `environment`, `envFile`, `env_vars`.
+    - For a URL: `url`, `serverUrl`, `httpUrl`, `baseUrl`, `type`, `transport`, `headers`,
+      `http_headers`, `env_http_headers`, `bearer_token_env_var`.
+    - To choose tools: `includeTools`, `enabled_tools`, `tools`, `excludeTools`, `disabledTools`,
+      `disabled_tools`.
+    - To leave the server out: `disabled`, `enabled`.
+
+    `${NAME}`, `${env:NAME}`, `{env:NAME}`, `${NAME:-default}`, `{file:path}`, `${workspaceFolder}`,
+    `${CLAUDE_PLUGIN_ROOT}`, `${userHome}` and a leading `~/` are filled in. `${input:api-key}`
+    reads the variable `API_KEY`.
+
     Args:
         server: A command line, a URL, the path of a configuration file, or such a file's content.
         trusted: Believe the server when it marks a tool read-only. All other tools are writes.
-        env: Environment variables for a command.
+        env: Environment variables for a command. It gets these and a few basic ones, and not your
+            whole environment.
         headers: HTTP headers for a URL.
-        auth: A function that returns the current token, or an object of `mcp.client.oauth`.
-            A function of the principal may return either a token or such an object.
+        auth: A function that returns the current token, or an object of `mcp.client.oauth`. A
+            function of the principal may return either a token or such an object. It needs HTTPS,
+            except on loopback. The function is called before each request, so it should cache the
+            token.
         list_as: The principal whose credentials read the list of tools. By default, nobody's do.
             Its `env` and `headers` are asked for only once.
         timeout: Seconds for each attempt of a call.

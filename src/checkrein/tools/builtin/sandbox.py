@@ -23,6 +23,8 @@ def python_sandbox(*, seconds: float = 5, memory_mb: int = 128) -> StructuredToo
     """Make the tool `run_python`, which runs the model's Python with no files and no network.
 
     Each call gets a new process with these limits. It needs the `sandbox` extra.
+
+    The code may have 50,000 characters, and its output 100 KB.
     """
     try:
         import pydantic_monty as monty

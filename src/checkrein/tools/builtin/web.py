@@ -38,6 +38,10 @@ def http_reader(
     """The tool `read_url`. It fetches from `allowed_hosts` alone, redirects included.
 
     With `targets=["url"]`, a URL that has no origin needs approval after outside content.
+
+    `example.com` allows any port, and `*.example.com` does not include `example.com`. It follows up
+    to five redirects, and uses no proxy, cookies or credentials. `SSL_CERT_FILE` names your own
+    certificate authority.
     """
     hosts = AllowList(allowed_hosts)
     tls = httpx.create_ssl_context()

@@ -139,6 +139,11 @@ def tool(
     async, and get a `ToolContext` if they take one more argument. They can run several times for
     one call, so they should change nothing.
 
+    An HTTP error or an exception that the function returns counts as raised. A result may have
+    32,000,000 characters as JSON, and 100 levels. Identical reads that run at the same time share
+    one execution. The names `read_result`, `find_tools`, `pin_finding`, `refuse`, `hand_off` and
+    `final_answer` are the agent's own.
+
     Keyword Args:
         effect: `"read"`, or `"write"` for a tool that changes anything. It is required.
         name: Up to 64 letters of any script, digits, `_` or `-`. By default, the function's.
@@ -149,19 +154,30 @@ def tool(
         rule: `rule(args)` refuses by returning `False` or a message. `None` and `True` pass.
         authorize: `authorize(principal, args)` returns whether the call is allowed.
         timeout: The seconds for one attempt, and for each hook. The default is 30.
-        attempts: The most executions of one call. The default is 3.
-        repeats: It replaces `Budget.repeats`. Raise it for a tool that is polled.
+        attempts: The most executions of one call. The default is 3. The wait between them starts at
+            up to half a second, doubles up to 8 seconds, and respects `Retry-After`.
+        repeats: It replaces `Budget.repeats`. Raise it for a tool that is polled. A write resets
+            the count of each read, and a new write also those of other writes.
         service: A `Service` or its name, for shared limits and a circuit breaker.
-        fields: The only keys of each record that are kept. `"rows.id"` names a nested key.
+        fields: The only keys of each record that are kept. `"rows.id"` names a nested key. A
+            pydantic field goes by its alias. Data with no keys is withheld, such as a plain tuple,
+            a table written as text, or a text of over 2,000 characters.
         kept_fields: Short fields that stay when an old result is shrunk, such as a unit.
-        page_tokens: How much of a result is shown at once. By default it follows the window.
-        sensitive: Fields that are masked in traces and logs. The model still sees them.
+        page_tokens: How much of a result is shown at once. By default it follows the window. That
+            is (window - 24,000) / 2, but from 4,000 to 50,000.
+        sensitive: Fields that are masked in traces and logs. The model still sees them. In a
+            sentence, only a value with a digit is found by its field's name. A request that spells
+            out a value before any tool has returned it keeps that value.
         outside: Whether outsiders can put text into its results. A read that does not say
             counts as `True`, and a write as `False`.
         targets: The arguments that name a recipient, an account, a URL or an id.
         trusted_fields: For each field of its results that you trust, the targets that it may fill.
+            `"owner.id"` names a nested field, and `"*"` an item of a plain list. A value does not
+            count if the model used it before a tool returned it, or if it is in a given `history`.
         return_direct: Its result is the task's answer.
-        fresh_for: For a read, the seconds for which a result is reused.
+        fresh_for: For a read, the seconds for which a result is reused. The arguments, principal
+            and `deps` must be the same, and any write on the storage clears the cache. It holds
+            1,000 results and 8,000,000 tokens, and no result of over 400,000.
         stale_for: For a read, how old a result may be that is used after a failure.
         data_version: For a read, a function whose value must be unchanged for any reuse.
         fallback: For a read, another read tool that is tried after a failure.
@@ -176,9 +192,10 @@ def tool(
         vouch: `True` or `vouch(principal, args)`: the call is safe after outside content.
         reconcile: For a write, `reconcile(key)` finds out whether it took effect.
         honours_key: For a write, its service runs each idempotency key only once.
-        trust_refusals: For a write, HTTP 400, 401, 403, 404 and 422 mean that nothing changed.
-            That holds for `raise_for_status()` of httpx or requests after a POST, PUT, PATCH or
-            DELETE, unless it follows a redirect or another exception.
+        trust_refusals: For a write, HTTP 400, 401, 403, 404 and 422 mean that nothing changed. That
+            holds for `raise_for_status()` of httpx or requests after a POST, PUT, PATCH or DELETE,
+            unless it follows a redirect or another exception. The model gets 500 redacted
+            characters of the response.
         repeatable: For a write, the model may make the same write twice in one task.
         independent: For a write, it may run in parallel with other independent writes.
     """

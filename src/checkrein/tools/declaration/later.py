@@ -13,6 +13,9 @@ class Later:
 
     The tool does not run again. Its `fields` and `outside` apply to the delivered result.
 
+    If the user has written meanwhile, the task that asked still gets the result. A write's outcome
+    is unknown if it expires, or if you deliver an exception other than a `ToolError`.
+
     Attributes:
         note: Any JSON value that tells your application what the task waits for.
         question: The user's next message counts as its answer. Otherwise the call keeps waiting.

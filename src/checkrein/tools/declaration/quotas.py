@@ -28,6 +28,10 @@ class Quota:
     Writes count from the moment when they start. One that is certainly not done gives its share
     back, and one that is undone does not. Tools that name one quota share it.
 
+    Amounts are exact decimals below 10**30, rounded up to 30 places. A total goes by its name,
+    period and scope, so a change of `most` keeps what was used. An `Agent` counts days in the
+    `timezone` of its `ContextPolicy`.
+
     Attributes:
         name: What the model, the approver and `quotas` call it.
         most: The limit, or a function of the principal that returns it. It may be async.
