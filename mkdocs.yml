@@ -38,7 +38,6 @@ nav:
   - Look it up:
       - reference.md
       - commands.md
-      - case-files.md
       - details.md
       - glossary.md
       - architecture.md
