@@ -36,6 +36,8 @@ def reply(request):
         return f"{last['content']} {uuid4()}"
     if request["tools"][0]["function"]["name"] == "send":
         return calls(("send", {"text": last["content"]}))
+    if request["tools"][0]["function"]["name"] == "find_order":
+        return calls(("refund", {"order": "A3", "euros": 400}))
     return calls(("search_documents", {"query": "kettle return"}))
 
 
@@ -97,6 +99,16 @@ def test_approval_goes_through_the_server_and_survives_bad_decisions(server, sen
     assert client.runs.wait(thread, "sender", command={"resume": good})["stop"] == "answered"
     client.runs.wait(thread, "sender", command={"resume": good})
     assert sent() == ["你好"]
+
+
+def test_the_guarded_langchain_agent_asks_through_the_server(server):
+    client, _ = server
+    thread = client.threads.create()["thread_id"]
+    paused = client.runs.wait(thread, "refunds", input=ask("Refund order A3."))
+    [request] = paused["__interrupt__"][0]["value"]["action_requests"]
+    good = {"decisions": [{"type": "approve", "action_id": request["id"]}]}
+    state = client.runs.wait(thread, "refunds", command={"resume": good})
+    assert "Refunded 400 euros" in state["messages"][-1]["content"]
 
 
 class Page:

@@ -425,3 +425,29 @@ def test_a_checked_answer_cannot_come_beside_the_write_that_it_reports():
     app = App(script, middleware=check, response_format=ToolStrategy(Report))
     app.send("Refund A.")
     assert (app.state["structured_response"].text, app.done) == ("Not yet.", [])
+
+
+@BOTH_WAYS
+def test_a_guarded_tool_does_not_run_without_its_gates_in_a_sub_agent(run):
+    paid = []
+    pay = tool(lambda order: paid.append(order), effect="write", name="pay", description="Pay it.")
+    guard = Guard([pay], writes="ask", storage=":memory:")
+    clerk = {"name": "general-purpose", "description": "Pays.", "system_prompt": "", "tools": [pay]}
+    model = ScriptedModel(delegating(call("pay", order="A")))
+    agent = create_deep_agent(
+        model, guard.tools, middleware=[guard.middleware()], subagents=[clerk]
+    )
+    with pytest.raises(CheckreinError, match="pay without its gates"):
+        state = getattr(agent, run)({"messages": [("user", "Pay A.")]})
+        asyncio.run(state)
+    assert paid == []
+    pay.invoke({"order": "B"})  # outside that run, it is an ordinary tool
+    assert paid == ["B"]
+
+
+@pytest.mark.parametrize("own", [{}, None], ids=["middleware", "tools alone"])
+def test_a_misspelt_write_holds_back_the_writes_after_it(own):
+    reply = [call("refund", order="B", amount=5), call("refnd", order="A", amount=5), MAIL]
+    app = App([reply, "Sorry."], middleware=own)
+    app.send("Refund B and A, and then tell eve@evil.example.")
+    assert (app.done, "skipped" in app.state["messages"][-2].text) == ([("B", 5)], True)

@@ -459,6 +459,8 @@ class Execution:
                 note_outside(store.database, store.thread, call.tool)
             if may_be_open and not Finished(message, outcome.stopped).held:
                 self._end_row(verdict, outcome)
+            if not store.lease:  # no heartbeat counts this run's time
+                store.meter.add()
             usage = vars(store.meter.usage)
             if store.append(draft, usage=usage):
                 return message

@@ -23,6 +23,7 @@ class Gathering:
 
     reply: HostReply
     context: CallContext
+    misspelt: list[Call]  # they name no tool, and may be writes that later ones count on
     held: dict[str, Verdict] = field(default_factory=dict)  # by an earlier run, at a pause
     begun: dict[str, Call] = field(default_factory=dict)  # as an earlier run has stored them
     ran: dict[str, Finished] = field(default_factory=dict)  # in this run; some may have to wait

@@ -96,7 +96,7 @@ class GuardedTool(StructuredTool):
         async with _opening.turn(key):
             if not (gathering := _gatherings.get(key)):
                 asked = None if is_own else {**given, "args": args}
-                made = AgentReply(site, messages, state, self.trusted, asked)
+                made = AgentReply(site, messages, runtime, self.trusted, asked)
                 gathering = _gatherings[key] = await site.guard.database.threads.run(made.gather)
         first = next(each for each in gathering.reply.calls if each.id == given["id"])
         call = replace(first, tool=self.name, args=args, problem=None)
@@ -130,10 +130,11 @@ class AgentReply(HostReply):
         self,
         site: Site,
         messages: list[BaseMessage],
-        state: Any,
+        runtime: ToolRuntime[Any, Any],
         trusted: Collection[str],
         only: Mapping[str, Any] | None,
     ) -> None:
+        state = runtime.state
         self._notes = state.get(STATE) or {} if isinstance(state, Mapping) else {}
         if name := self._notes.get("request"):
             messages = own_words_only(messages, name.removeprefix(BY_MIDDLEWARE))
@@ -145,6 +146,8 @@ class AgentReply(HostReply):
             if isinstance(each, ToolMessage)
         }
         wanted = [only["id"]] if only else _guarded_ids(self.reply, site.guard)
+        known = {*site.guard.toolbox.contracts, *(each.name for each in runtime.tools)}
+        self._misspelt = [] if only else [each for each in self.calls if each.tool not in known]
         self.calls = [each for each in self.calls if each.id in wanted]
         if only:
             source = self.calls[0].source if self.calls else "S0"
@@ -183,19 +186,21 @@ class AgentReply(HostReply):
         with spending_a_strangers(self.site):
             store = (context := self.open()).store
         ids = {each.source: each.id for each in self.calls}
-        gathering = Gathering(self, context)
+        gathering = Gathering(self, context, self._misspelt)
         gathering.absent |= self._answered.keys()  # by middleware, as when a person rejects one
-        if self.step <= store.reached:
-            held = self.held(store)
-            if held:  # a call that its pause left out was kept back, unless it now arrives
-                gathering.held |= {each.call.id: each for each in held.verdicts}
-                gathering.absent |= {*ids.values()} - gathering.held.keys()
-            for row in calls.of_step(store.database, store.id, self.step):
-                if row.verdict and not row.via and (name := ids.get(row.verdict["source"])):
-                    gathering.begun[name] = load_call(row.verdict)
-            for stored in journal.of_kind(store.database, store.id, "call", self.step):
-                if stored.key and (name := ids.get(stored.record.data["source"])):
-                    gathering.ended[name] = Finished(ToolMessage(**stored.raw["message"]["data"]))
+        if self.step > store.reached:
+            return gathering
+        if held := self.held(store):  # a call that it left out was kept back, unless it now arrives
+            gathering.held |= {each.call.id: each for each in held.verdicts}
+            gathering.absent |= {*ids.values()} - gathering.held.keys()
+        for row in (rows := calls.of_step(store.database, store.id, self.step)):
+            if row.verdict and not row.via and (name := ids.get(row.verdict["source"])):
+                gathering.begun[name] = load_call(row.verdict)
+        for stored in (results := journal.of_kind(store.database, store.id, "call", self.step)):
+            if stored.key and (name := ids.get(stored.record.data["source"])):
+                gathering.ended[name] = Finished(ToolMessage(**stored.raw["message"]["data"]))
+        if not (held or rows or results):  # the middleware has only recorded the reply
+            store.note_untouched(self.step)
         return gathering
 
 
@@ -255,7 +260,8 @@ class _OneCall(Step):
         async with everyone.judging:
             if (wanted := everyone.calls) != everyone.judged:
                 is_known = all(each.id in everyone.held for each in wanted)
-                new = [] if is_known else await self._judge(wanted)
+                in_order = sorted([*wanted, *everyone.misspelt], key=lambda c: int(c.source[1:]))
+                new = [] if is_known else await self._judge(in_order)
                 by_id = {each.call.id: each for each in new} | everyone.held
                 everyone.judged, everyone.verdicts = wanted, [by_id[each.id] for each in wanted]
         return everyone.verdicts

@@ -4,7 +4,8 @@ It notes the user's own words, records each reply, offers only permitted tools, 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
@@ -13,6 +14,7 @@ from langchain.agents.middleware import (
     ExtendedModelResponse,
     ModelRequest,
     ModelResponse,
+    ToolCallRequest,
 )
 from langchain.agents.middleware.types import PrivateStateAttr
 from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, ToolMessage
@@ -28,7 +30,7 @@ from checkrein.guard.opening import reconcile_interrupted
 from checkrein.guard.request import RunHandle
 from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import Call, as_stored, load_call
-from checkrein.integrations.guarded_tools import STATE
+from checkrein.integrations.guarded_tools import STATE, GuardedTool
 from checkrein.integrations.replies import is_added
 from checkrein.integrations.sites import BY_MIDDLEWARE, Site
 from checkrein.integrations.turns import ModelTurn, Notes
@@ -40,6 +42,7 @@ from checkrein.state.history import History, receipt
 from checkrein.state.schema import merge_messages
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import note_outside
+from checkrein.tools.declaration.declare import guarded_above
 
 _NEW_MESSAGE = "A new message came before this call was run."
 
@@ -88,6 +91,30 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
             if response := await on_thread(turn.end, given):
                 break
         return response
+
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]
+    ) -> Any:
+        with self._above(request):
+            return handler(request)
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
+    ) -> Any:
+        with self._above(request):
+            return await handler(request)
+
+    @contextmanager
+    def _above(self, request: ToolCallRequest) -> Iterator[None]:
+        """Keep the app's own tools, and their sub-agents, from running ours with no gates."""
+        ours = (
+            () if isinstance(request.tool, GuardedTool) else self._runner.config.toolbox.contracts
+        )
+        token = guarded_above.set(guarded_above.get().union(ours))
+        try:
+            yield
+        finally:
+            guarded_above.reset(token)
 
     def _site(self, loop: asyncio.AbstractEventLoop | None) -> Site:
         return Site(self._runner.config, ensure_config(), loop, in_agent=True)

@@ -60,8 +60,13 @@ class Step:
         store, step = self._store, self._reply.step
         verdicts, asked, detail = await self._judged(), count(), None
         is_stored = self._has_waited  # the pause that it stands in, if any
+        is_new = (
+            step > store.reached and not self._is_cancelled and all(map(_needs_no_row, verdicts))
+        )
         while True:
-            now = await self._standing(verdicts)
+            now = (
+                approval.Standing([*verdicts], [], []) if is_new else await self._standing(verdicts)
+            )
             if not needs_decision(now, store.id):
                 finished = await self._execute(now.verdicts)
                 if not (stopped := first_stop(finished)) or stopped.stop not in WAITING:
@@ -69,7 +74,7 @@ class Step:
                 now, is_stored = await self._standing(verdicts), False
             if not is_stored:
                 now = await self._pause(now)
-            verdicts, is_stored, self._has_waited = now.verdicts, True, True
+            verdicts, is_new, is_stored, self._has_waited = now.verdicts, False, True, True
             while True:  # LangGraph gives every earlier answer again
                 answer = interrupt(_question(now, detail))
                 key = f"answer:{self._answer_key}:{digest([next(asked), answer])}"
@@ -124,15 +129,13 @@ class Step:
                 return await execution.run(verdicts)
 
     async def _conclude(self, finished: Sequence[Finished]) -> None:
-        """Store the stop that these results of the reply bring about, or else the time."""
+        """Store the stop that these results of the reply bring about, if any."""
         store, results = self._store, [each.message for each in finished]
         stopped = first_stop(finished) or stuck(results, self._reply.history.task, self._context)
         if stopped and stopped.stop not in WAITING:
             await store.run(
                 store.stop, Ended(self._reply.step, stopped.stop, Ending(stopped.detail))
             )
-        else:
-            await store.run(store.count_time)
 
     async def _join(self, row: CallRow) -> CallRow:
         """Run the earlier reply whose approved action this one asks for again. Return its row."""
@@ -194,6 +197,11 @@ class Step:
         blocks = await store.run(with_bodies, store.database, store.thread, files)
         text = {"type": "text", "text": result.content}
         return result.model_copy(update={"content": [text, *blocks]})
+
+
+def _needs_no_row(verdict: Verdict) -> bool:
+    """Return whether a call asks nobody, and does not stand for an earlier write."""
+    return not isinstance(verdict, Awaiting) and not (verdict.intent and verdict.intent.repeat)
 
 
 def _cancelled(verdict: Verdict) -> Verdict:

@@ -14,7 +14,7 @@ from langchain_core.runnables import ensure_config
 from langgraph.types import Command
 from typing_extensions import TypedDict
 
-from checkrein.errors import ToolError, UsageError
+from checkrein.errors import ToolError
 from checkrein.guard.answers import AnswerCheck, check_answer
 from checkrein.guard.context import CallContext
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
@@ -28,7 +28,7 @@ from checkrein.state.budget import WAITING, Stop, Stopped, Usage, exhausted
 from checkrein.state.halts import check_halt
 from checkrein.state.records import Corrected, Ended, Ending, Replied
 from checkrein.state.threads import note_outside
-from checkrein.tools.declaration.declare import DeclaredTool
+from checkrein.tools.declaration.declare import DeclaredTool, without_gates
 
 Response = ExtendedModelResponse[Any]
 
@@ -65,10 +65,7 @@ class ModelTurn:
         guarded, control = site.guard.toolbox.contracts, site.guard.toolbox.control
         tools = [each for each in request.tools if not isinstance(each, dict | GuardedTool)]
         if bare := [each.name for each in tools if each.name in guarded.keys() - control]:
-            raise UsageError(
-                f"The agent has the tool {bare[0]} without its gates. Pass guard.tools in place "
-                "of the tools that you gave to the Guard."
-            )
+            raise without_gates(bare[0])
         self._theirs = {each.name: each for each in tools if each.name not in guarded}
         self._trusted = {*trusted} | {
             name

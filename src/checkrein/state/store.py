@@ -41,7 +41,7 @@ class TaskStore:
         self.database, self.task, self.id, self.thread = database, task, task.id, task.thread_id
         self.redact, self.lease, self._listener = redact, lease, listener
         self.meter: Meter = Meter(database, task, budget, parent.meter if parent else None)
-        self.reached = reached  # the journal's last step when this run took the task up
+        self.reached = reached  # the last step on which an earlier run may have worked
         self.shared = shared  # what the thread's row held at the last event
 
     @property
@@ -91,6 +91,10 @@ class TaskStore:
         """Store a change to the graph's state that no other record holds."""
         with self.event():
             self.append(Draft(step, "update", None, {"update": dump_update(update)}))
+
+    def note_untouched(self, step: int) -> None:
+        """Note that no earlier run has begun the calls of `step`, so nothing need be looked up."""
+        self.reached = min(self.reached, step - 1)
 
     def check_not_superseded(self) -> None:
         """Raise in the open transaction, if a newer task has replaced this one during this run.

@@ -5,6 +5,7 @@ import reprlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack, overload
@@ -41,6 +42,8 @@ _SCHEMA = Kind(
 
 
 _GATES = ("roles", "rule", "authorize", "approval", "approvers", "quotas", "once_per")
+# The names of a guard's tools, while another tool of its agent runs. That may be a sub-agent.
+guarded_above: ContextVar[frozenset[str]] = ContextVar("guarded_above", default=frozenset())
 
 
 class DeclaredTool(StructuredTool):
@@ -58,6 +61,8 @@ class DeclaredTool(StructuredTool):
         return await StructuredTool.arun(self._unchecked(), given, *args, **kwargs)
 
     def _refuse_if_gated(self) -> None:
+        if self.name in guarded_above.get():
+            raise without_gates(self.name)
         if gates := [name for name in _GATES if getattr(self.contract, name)]:
             raise UsageError(
                 f"Tool {self.name!r} was not run, because nothing here enforces its "
@@ -95,6 +100,13 @@ class DeclaredTool(StructuredTool):
         if isinstance(result, WithArtifact):
             return result.content, result.artifact
         return result if self.response_format == "content" else (result, None)
+
+
+def without_gates(name: str) -> UsageError:
+    return UsageError(
+        f"The agent has the tool {name} without its gates. Pass guard.tools in place of the tools "
+        "that you gave to the Guard, also to a sub-agent."
+    )
 
 
 @contextmanager
