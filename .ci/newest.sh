@@ -21,11 +21,12 @@ fi
 # What it deprecates in our code is an error, since a later version will remove it.
 "$dir/venv/bin/pytest" --quiet -p no:cacheprovider \
     --override-ini 'filterwarnings=error::DeprecationWarning:checkrein' \
-    tests/test_package.py \
-    tests/tools/test_{declare,deferred_annotations,approvals,authority,execution,writes}.py \
+    tests/project/test_package.py \
+    tests/tools/test_{declare,deferred_annotations}.py \
+    tests/guard/test_{approvals,authority,execution,writes}.py \
     tests/graph/test_{loop,bare_graph}.py \
     tests/state/test_{storage_suite,private_files}.py \
     tests/models/test_protocol.py \
-    tests/composition/test_tool_node.py \
+    tests/integrations/test_tool_node.py \
     tests/released/test_interface.py \
     tests/cli/test_commands.py::test_bad_input_gets_one_message

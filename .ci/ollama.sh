@@ -1,5 +1,5 @@
 #!/bin/sh
-# Prepares the Ollama server of tests/test_real_ollama.py: conda-forge's CPU build, with the
+# Prepares the Ollama server of tests/models/test_real_ollama.py: conda-forge's CPU build, with the
 # embedded model's weights imported as "smollm2". Safe to run again; it leaves nothing running.
 set -eu
 

@@ -5,9 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
-
-from checkrein.cli import app
+from support.command import invoke
 
 DESK = '''
 from pathlib import Path
@@ -49,10 +47,6 @@ def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CHECKREIN_STORAGE", str(tmp_path / "runs.db"))
     Path("desk.py").write_text(DESK, encoding="utf-8")
-
-
-def invoke(*words):
-    return CliRunner().invoke(app, [*words], catch_exceptions=False)
 
 
 def as_json(*words):

@@ -1,9 +1,7 @@
 import pytest
+from support.command import invoke
 from support.endpoint import Endpoint
 from support.files import encoded, png
-from typer.testing import CliRunner
-
-from checkrein.cli import app
 
 TABLE = "名称,数量\r\n苹果手机壳,三十个\r\n无线蓝牙耳机,十二个\r\n"
 
@@ -15,10 +13,6 @@ def model(monkeypatch, tmp_path):
         for name, value in endpoint.env().items():
             monkeypatch.setenv(name, value)
         yield endpoint
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, args, catch_exceptions=False)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
@@ -42,7 +36,7 @@ def test_text_that_starts_like_a_binary_format_is_text(model, tmp_path, text):
 
 
 def refused(*args):
-    ran = CliRunner().invoke(app, args)
+    ran = invoke(*args)
     assert ran.exit_code == 2
     return ran.stderr
 

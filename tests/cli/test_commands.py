@@ -8,11 +8,9 @@ import sys
 import time
 
 import pytest
+from support.command import invoke
 from support.endpoint import Endpoint, Raw, calls, says
 from support.processes import COMMAND, checkrein, free_port
-from typer.testing import CliRunner
-
-from checkrein.cli import app
 
 AGENT = '''
 from pathlib import Path
@@ -44,11 +42,6 @@ agent = Agent(ScriptedModel(script), [send], writes="ask")
 def sender(tmp_path):
     (tmp_path / "desk.py").write_text(AGENT)
     return ["--agent", f"{tmp_path / 'desk.py'}:agent"]
-
-
-def invoke(*args, **more):
-    """In this process, which is quicker; what needs a real one uses `checkrein`."""
-    return CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False, **more)
 
 
 def searching(request):

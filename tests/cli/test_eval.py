@@ -12,13 +12,12 @@ from xml.etree import ElementTree
 
 import pytest
 from pydantic import BaseModel
+from support.command import invoke
 from support.endpoint import Endpoint
 from support.helpdesk import CUSTOMER, NOTICE, POLICY, helpdesk
 from support.processes import COMMAND, checkrein
-from typer.testing import CliRunner
 
 from checkrein import Agent, Principal, tool
-from checkrein.cli import app
 from checkrein.evals import evaluate, read_cases
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import ask_user, calculator
@@ -57,10 +56,6 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("desk.py").write_text(AGENTS)
     Path("cases.jsonl").write_text("\n".join(map(json.dumps, CASES)))
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, list(args))
 
 
 def test_it_picks_a_candidate_and_prints_only_json():

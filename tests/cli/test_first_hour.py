@@ -9,19 +9,13 @@ from pathlib import Path
 
 import pexpect
 import pytest
+from support.checkout import ROOT
+from support.command import invoke
 from support.endpoint import Endpoint, calls
 from support.processes import COMMAND, checkrein
-from typer.testing import CliRunner
 
-from checkrein.cli import app
-
-ROOT = Path(__file__).parents[2]
 FILES = ["agent.py", "cases.yaml", "langgraph.json", "test_agent.py"]
 PASTED = "请总结：\n\n\t第一行\n/exit is only a word here\n最后一行"
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, [*map(str, args)])
 
 
 @pytest.fixture

@@ -4,11 +4,10 @@ import json
 import time
 
 import pytest
+from support.command import invoke
 from support.traffic import add_tasks, shop
-from typer.testing import CliRunner
 
 from checkrein import Storage
-from checkrein.cli import app
 
 GATE = "min_success: 80%\nmax_p95_seconds: 10\nmax_ask_rate: 0.5\nmax_cost: 0.01\n"
 
@@ -31,7 +30,7 @@ def serve(storage, release, days=(0, 1, 2), good=95, bad=5, **more):
 
 def rollout(*words):
     flags = ["--gate", "gate.yaml", "--storage", "runs.db"]
-    return CliRunner().invoke(app, ["rollout", *flags, *words])
+    return invoke("rollout", *flags, *words)
 
 
 def test_a_release_that_meets_the_gate_in_every_window_is_widened(storage):

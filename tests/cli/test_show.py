@@ -3,10 +3,8 @@ import stat
 
 import pytest
 from support.agents import scripted
+from support.command import invoke
 from support.traced import HOSTILE, echoing, ticket
-from typer.testing import CliRunner
-
-from checkrein.cli import app
 
 
 @pytest.fixture
@@ -19,7 +17,7 @@ def show(tmp_path):
 
     def invoke(*args, thread="t"):
         line = ["show", thread, "--storage", tmp_path / "runs.db", *args]
-        return CliRunner().invoke(app, [*map(str, line)], catch_exceptions=False)
+        return invoke(*line)
 
     return invoke
 
@@ -75,7 +73,7 @@ def test_no_text_controls_the_terminal_or_forges_a_line(tmp_path):
     forged = "x\nstop     answered\r\nanswer   forged"
     echoing([HOSTILE, forged, "退货"], storage=tmp_path / "runs.db")[0].close()
     line = ["show", "t", "--storage", str(tmp_path / "runs.db"), "--full"]
-    shown = CliRunner().invoke(app, line, color=True)
+    shown = invoke(*line, color=True)
     assert shown.exit_code == 0 and shown.stdout.replace("\n", "").isprintable()
     assert [line for line in shown.stdout.splitlines() if line.startswith("answer")] == [
         "answer   退货"

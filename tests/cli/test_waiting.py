@@ -7,12 +7,11 @@ import shlex
 import subprocess
 
 import pytest
+from support.command import invoke
 from support.forks import exit_code, fork
 from support.processes import COMMAND
-from typer.testing import CliRunner
 
 from checkrein import Principal
-from checkrein.cli import app
 from checkrein.cli.agents import import_agent
 from checkrein.state import lease
 
@@ -61,10 +60,6 @@ def shop(tmp_path, monkeypatch):
     (tmp_path / "shop.py").write_text(AGENT, encoding="utf-8")
     monkeypatch.setenv("CHECKREIN_STORAGE", str(tmp_path / "runs.db"))
     return ["--agent", str(tmp_path / "shop.py")]
-
-
-def invoke(*args):
-    return CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
 
 
 def as_json(*args):

@@ -9,10 +9,8 @@ from pydantic import Field
 from support.agents import lookup_tool, scripted
 from support.endpoint import Endpoint, calls
 from support.processes import checkrein
-from typer.testing import CliRunner
 
 from checkrein import Agent, CheckreinError, Principal, tool
-from checkrein.cli import app
 from checkrein.evals import replay, without_model
 from checkrein.testing import call
 
@@ -136,7 +134,7 @@ def test_an_agent_builds_with_no_key_and_no_embedded_model(monkeypatch):
 
 def test_the_command_replays_a_killed_run_and_saves_it_with_no_key(tmp_path, monkeypatch):
     def invoke(*args):
-        return CliRunner().invoke(app, [*map(str, args)], catch_exceptions=False)
+        return invoke(*args)
 
     (tmp_path / "shop.py").write_text(AGENT)
     store, case = tmp_path / "runs.db", tmp_path / "refund.json"

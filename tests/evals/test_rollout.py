@@ -3,10 +3,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from checkrein import CheckreinError
-from checkrein.cli import app
 from checkrein.evals import in_canary
 
 USERS = [f"用户-{number}" for number in range(5000)]
@@ -65,7 +63,7 @@ def test_a_running_process_obeys_the_kill_switch_and_can_be_resumed(
     tmp_path, monkeypatch, scope, steps
 ):
     def invoke(*args):
-        return CliRunner().invoke(app, [*args, "--storage", "runs.db"], catch_exceptions=False)
+        return invoke(*args, "--storage", "runs.db")
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])

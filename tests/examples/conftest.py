@@ -1,7 +1,7 @@
 import importlib
-from pathlib import Path
 
 import pytest
+from support.checkout import ROOT
 
 from checkrein.evals import Gate, evaluate, read_cases
 from checkrein.models.absence import without_model
@@ -26,7 +26,7 @@ def meets_its_cases(example):
     """A case that no model could pass would make the published figures meaningless."""
 
     def check(name, scripts):
-        folder = Path(__file__).parents[2] / "examples" / name
+        folder = ROOT / "examples" / name
         gate = Gate.read(folder / "gate.yaml")
         for case in read_cases(folder / "cases.yaml"):
             report = evaluate(example(name, scripts[case.id]), [case], gate=gate, trials=1)

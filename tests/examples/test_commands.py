@@ -2,12 +2,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.checkout import ROOT
 from support.endpoint import Endpoint, calls
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 DRAFT = {"category": "return", "clause": "P1", "source": "S2", "reply": "You get a refund."}
 
 

@@ -2,10 +2,10 @@
 
 import importlib
 import re
-from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
+from support.checkout import ROOT
 
 from checkrein import SpendCap
 from checkrein.testing import call
@@ -111,7 +111,7 @@ def test_one_shops_spending_does_not_stop_the_other(desk):
 
 
 def test_the_desk_imports_only_public_names_and_its_pages_never_write_html():
-    folder = Path(__file__).parents[2] / "examples" / "desk"
+    folder = ROOT / "examples" / "desk"
     source = "".join(file.read_text(encoding="utf-8") for file in folder.glob("*.py"))
     for module, names in re.findall(r"from (checkrein\S*) import (\([^)]*|.*)", source):
         assert {*re.findall(r"\w+", names)} <= {*importlib.import_module(module).__all__}

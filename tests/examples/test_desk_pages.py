@@ -11,11 +11,11 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 from playwright.sync_api import expect
+from support.checkout import ROOT
 from support.endpoint import USAGE, Endpoint, Raw, calls, chunk, error, event, says
 from support.files import encoded, png
 from support.processes import free_port
@@ -54,7 +54,7 @@ class Desk:
     def start(self, bank_seconds):
         """Start the desk as `make desk` does."""
         own = {"DESK_PORT": str(self.port), "DESK_BANK_SECONDS": str(bank_seconds)}
-        command, root = [sys.executable, "-m", "examples.desk"], Path(__file__).parents[2]
+        command, root = [sys.executable, "-m", "examples.desk"], ROOT
         server = subprocess.Popen(command, cwd=root, env=os.environ | self.model.env() | own)
         self.stack.callback(lambda: (server.kill(), server.wait()))
 

@@ -1,10 +1,10 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
+from support.checkout import ROOT
 from support.endpoint import Endpoint, calls
 
 from checkrein.testing import ScriptedModel, call
@@ -14,7 +14,7 @@ from examples.refunds import after, before, shop
 def command(*words, env, typed=""):
     done = subprocess.run(
         [sys.executable, "-m", "examples.refunds", *words],
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | env,
         input=typed,
         capture_output=True,

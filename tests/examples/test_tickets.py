@@ -1,17 +1,16 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from support.agents import codes, results
+from support.checkout import ROOT
 from support.processes import checkrein
 
 from checkrein import CheckreinError, Principal
 from checkrein.testing import call
 from examples.tickets import desk
 
-ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "examples" / "tickets"
 NOTICE = call("send_notice", ticket="T-101", text="Accepted.")
 

@@ -2,8 +2,8 @@ import runpy
 from pathlib import Path
 
 from mypy import api
+from support.checkout import ROOT
 
-ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "typed.py"
 MISTAKES = """
 from examples.typed import build

@@ -1,4 +1,5 @@
 import pytest
+from support.desk import Desk
 
 
 @pytest.fixture
@@ -27,3 +28,10 @@ def start(monkeypatch):
     yield start
     for server in started:
         server.close()
+
+
+@pytest.fixture
+def desk():
+    made = Desk()
+    with made.server:
+        yield made

@@ -6,19 +6,11 @@ import zlib
 
 import pytest
 from langchain_aws import ChatBedrockConverse
-from support.desk import Desk
 from support.endpoint import Raw
 from support.replies import OSLO
 
 pytestmark = pytest.mark.usefixtures("no_waits")
 USAGE = {"inputTokens": 9, "outputTokens": 2, "totalTokens": 11}
-
-
-@pytest.fixture(scope="module")
-def desk():
-    desk = Desk()
-    with desk.server:
-        yield desk
 
 
 @pytest.fixture(scope="module")

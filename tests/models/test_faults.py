@@ -8,7 +8,6 @@ from email.utils import formatdate
 import pytest
 from langchain_core.messages import HumanMessage
 from langchain_openai import ChatOpenAI
-from support.desk import Desk
 from support.endpoint import Endpoint, Raw, calls, chunk, error, says
 from support.replies import OSLO
 
@@ -20,13 +19,6 @@ from checkrein.runtime.timing import Deadline
 
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 HELLO = Request([HumanMessage("Hello")])
-
-
-@pytest.fixture(scope="module")
-def desk():
-    desk = Desk()
-    with desk.server:
-        yield desk
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,6 @@ from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.graph import MessagesState, StateGraph
-from support.desk import Desk
 from support.endpoint import Endpoint, Raw, calls, chunk, error, event, says
 from support.providers import Azure, Claude, Gemini, Responses, Step, calling
 from support.replies import OSLO
@@ -23,13 +22,6 @@ from checkrein.models.reading import read_reply, stored_message
 from checkrein.models.request import Answered, Request
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.runtime.timing import Deadline
-
-
-@pytest.fixture
-def desk():
-    desk = Desk()
-    with desk.server:
-        yield desk
 
 
 @pytest.mark.parametrize(

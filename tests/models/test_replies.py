@@ -9,7 +9,6 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_openai import ChatOpenAI
-from support.desk import Desk
 from support.endpoint import Raw, Reply, calls, chunk, says
 from support.replies import CITIES, FIELD_REPLIES, OSLO, H
 
@@ -17,13 +16,6 @@ from checkrein import Agent, tool
 
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 CUT = calls(("search_knowledge", '{"query": "fees", "k": 1'))
-
-
-@pytest.fixture(scope="module")
-def desk():
-    desk = Desk()
-    with desk.server:
-        yield desk
 
 
 @both_ways

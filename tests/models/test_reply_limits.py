@@ -3,20 +3,12 @@
 import json
 
 import pytest
-from support.desk import Desk
 from support.endpoint import calls, error
 from support.replies import OSLO
 
 from checkrein import Budget
 
 BUDGET = Budget(tokens=100_000)
-
-
-@pytest.fixture(scope="module")
-def desk():
-    desk = Desk()
-    with desk.server:
-        yield desk
 
 
 def limits(desk):

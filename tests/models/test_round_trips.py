@@ -4,7 +4,6 @@ import json
 
 import pytest
 from langchain_google_genai import ChatGoogleGenerativeAI
-from support.desk import Desk
 from support.endpoint import Endpoint, Raw, calls, chunk, error
 from support.providers import Gemini, Responses
 from support.replies import OSLO
@@ -13,13 +12,6 @@ from checkrein import Agent
 
 LIMA = ("get_weather", {"city": "Lima"})
 LONG = "tool_get_weather_" + "a1B2c3D4e5" * 4
-
-
-@pytest.fixture
-def desk():
-    desk = Desk()
-    with desk.server:
-        yield desk
 
 
 def ids_in(request):

@@ -4,10 +4,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from released.desk import OFFICE_PLANS, PLANS, Desk, Office
 from released.samples import read_then
+from support.command import invoke
 from support.postgres import empty_database, sql
-from typer.testing import CliRunner
 
-from checkrein.cli import app
 from checkrein.evals import replay
 
 
@@ -35,7 +34,7 @@ class Sample:
 
     def _inspect(self, desk, replays=True):
         storage, before = desk.agent.storage, (desk.effects[:], desk.reads[:])
-        shown = CliRunner().invoke(app, ["show", desk.thread, "--storage", self.location])
+        shown = invoke("show", desk.thread, "--storage", self.location)
         assert shown.exit_code == 0, shown.output
         for task in storage.tasks(desk.thread):
             trace = storage.trace(task.id)

@@ -7,15 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from privacy.marked import found_in
 from released.desk import OWNER, Desk, contents
 from released.samples import execute, in_old_format
+from support.command import invoke
 from support.forks import die, exit_code, fork
+from support.marked import found_in
 from support.postgres import empty_database
-from typer.testing import CliRunner
 
 from checkrein import Storage, StorageError
-from checkrein.cli import app
 from checkrein.state.migration import old
 from checkrein.state.sqlite import SqliteDatabase
 from checkrein.state.tables import FORMAT
@@ -147,7 +146,7 @@ def test_an_old_storage_refuses_a_key_unchanged_and_is_whole_once_encrypted(samp
         Storage(sample.location)
     assert old_rows(sample.location) == before
     assert found_in(sample.location, ["north", "refund"]) == ["north", "refund"]
-    assert CliRunner().invoke(app, ["encrypt", "--storage", sample.location]).exit_code == 0
+    assert invoke("encrypt", "--storage", sample.location).exit_code == 0
     assert found_in(sample.location, ['"north"', "refund"]) == []
     assert_whole(sample)
 
@@ -158,8 +157,8 @@ def test_an_old_storage_refuses_a_key_unchanged_and_is_whole_once_encrypted(samp
 def test_an_old_file_is_copied_whole(sample, key, address, monkeypatch):
     if key:
         monkeypatch.setenv("CHECKREIN_KEY", key)
-        CliRunner().invoke(app, ["encrypt", "--storage", sample.location])
-    assert CliRunner().invoke(app, ["copy", sample.location, address]).exit_code == 0
+        invoke("encrypt", "--storage", sample.location)
+    assert invoke("copy", sample.location, address).exit_code == 0
     sample.location = address
     assert_whole(sample)
 

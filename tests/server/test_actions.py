@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import get_args, get_type_hints
 
 import pytest
-from typer.testing import CliRunner
+from support.command import invoke
 
 from checkrein import Action, CheckreinError, Storage, tool
-from checkrein.cli import app
 from checkrein.server import search, views
 from checkrein.testing import call
 
@@ -182,5 +181,5 @@ def test_a_server_whose_storage_has_since_got_a_key_is_not_healthy(site, tmp_pat
     site = site()
     assert site.ann.get("/health").status_code == 200
     monkeypatch.setenv("CHECKREIN_KEY", "a key of enough characters")
-    assert CliRunner().invoke(app, ["encrypt", "--storage", f"{tmp_path}/runs.db"]).exit_code == 0
+    assert invoke("encrypt", "--storage", f"{tmp_path}/runs.db").exit_code == 0
     assert site.ann.get("/health").status_code == 503

@@ -8,16 +8,14 @@ import subprocess
 
 import httpx
 import pytest
+from support.command import invoke
 from support.endpoint import Endpoint, calls
 from support.processes import COMMAND
-from typer.testing import CliRunner
-
-from checkrein.cli import app
 
 
 @pytest.mark.real
 def test_the_starter_agent_is_served_behind_its_token(tmp_path):
-    assert CliRunner().invoke(app, ["init", str(tmp_path / "shop")]).exit_code == 0
+    assert invoke("init", str(tmp_path / "shop")).exit_code == 0
     with Endpoint(calls(("refund_order", {"order_id": "A1001"})), "Refunded.") as model:
         server = subprocess.Popen(
             [*COMMAND, "serve", "--agent", "agent.py", "--port", "0"],
@@ -51,5 +49,5 @@ def test_the_starter_agent_is_served_behind_its_token(tmp_path):
 
 def test_a_port_in_use_is_one_clear_error():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        ran = CliRunner().invoke(app, ["serve", "--port", str(taken.getsockname()[1])])
+        ran = invoke("serve", "--port", str(taken.getsockname()[1]))
     assert (ran.exit_code, "Pass --port" in ran.output) == (2, True)

@@ -13,12 +13,11 @@ from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
+from support.command import invoke
 from support.lapses import expire_calls
 from support.traffic import PRICES, add_tasks, pay, shop
-from typer.testing import CliRunner
 
 from checkrein import Agent, Guard, Later, Principal, Stop, Storage, tool, tool_node
-from checkrein.cli import app
 from checkrein.errors import UsageError
 from checkrein.evals.checks import Cause
 from checkrein.state import rollup, tables
@@ -178,7 +177,7 @@ def test_a_copy_adds_its_figures_to_those_of_the_target(address, tmp_path):
         rollup.fold(old.storage._database)
         old.run("hello")
         new.run("hello")
-        assert CliRunner().invoke(app, ["copy", file, address]).exit_code == 0
+        assert invoke("copy", file, address).exit_code == 0
         new.resume("t", approve=[asked.pending[0].id])
         assert (total(new.storage).tasks, total(new.storage).stops) == (3, {"answered": 3})
 

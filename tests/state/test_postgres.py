@@ -12,14 +12,13 @@ from urllib.parse import urlsplit
 
 import pytest
 from support.agents import assert_valid
+from support.command import invoke
 from support.notices import notifier
 from support.postgres import empty_database, service, sql
 from support.processes import checkrein, free_port
-from typer.testing import CliRunner
 
 from benchmarks.workers.processes import Servers
 from checkrein import CheckreinError, NotOwner, Principal, Storage, StorageError
-from checkrein.cli import app
 from checkrein.guard import writes
 from checkrein.state import connections, lease
 from checkrein.state.database import open_database
@@ -31,7 +30,7 @@ def refusal(address, caplog):
     """The error's message, and all that could be printed or logged about it."""
     with caplog.at_level(logging.DEBUG), pytest.raises(CheckreinError) as raised:
         Storage(address)
-    command = CliRunner().invoke(app, ["threads", "--storage", address])
+    command = invoke("threads", "--storage", address)
     assert command.exit_code and str(raised.value)[:30] in command.output
     printed = [*traceback.format_exception(raised.value), caplog.text, command.output]
     return str(raised.value), "".join(printed)
@@ -252,14 +251,10 @@ def test_a_copy_takes_paused_threads_and_unsettled_actions_along(address, tmp_pa
     assert_valid(approved.messages)
 
     assert moved.resume("unknown").stop == "outcome_unknown"
-    [action] = json.loads(run("actions", "--json", "--storage", address).stdout)
-    assert run("settle", action["id"], "--done", "--storage", address).exit_code == 0
+    [action] = json.loads(invoke("actions", "--json", "--storage", address).stdout)
+    assert invoke("settle", action["id"], "--done", "--storage", address).exit_code == 0
     assert moved.resume("unknown").stop == "answered"
     assert sent == ["完成\0", "lost", "wait"]
-
-
-def run(*words):
-    return CliRunner().invoke(app, [*map(str, words)])
 
 
 @real
@@ -269,10 +264,10 @@ def test_a_copy_that_is_refused_changes_neither_side(address, tmp_path):
         notifier(file, []).run("hello", thread_id=thread)
     with closing(open_database(file)) as database:
         held = lease.Lease(database, "mine").take()
-        assert "A run is using 'mine'" in run("copy", file, address).output
+        assert "A run is using 'mine'" in invoke("copy", file, address).output
         held.release()
     notifier(address, []).run("hello", thread_id="both")
-    assert "already holds 1 of these threads" in run("copy", file, address).output
+    assert "already holds 1 of these threads" in invoke("copy", file, address).output
     assert [task.thread_id for task in Storage(address).threads()] == ["both"]
     assert Storage(file).halts() == {}
 
@@ -280,7 +275,7 @@ def test_a_copy_that_is_refused_changes_neither_side(address, tmp_path):
 def test_a_copy_in_the_wrong_direction_or_of_no_file_is_refused(tmp_path):
     file, address = tmp_path / "runs.db", f"postgresql://ann:hush@127.0.0.1:{free_port()}/db"
     for words, cause in [((address, file), "SQLite file first"), ((file, address), "runs.db")]:
-        refused = run("copy", *words)
+        refused = invoke("copy", *words)
         assert refused.exit_code == 2
         assert cause in "".join(refused.output.splitlines()) and "hush" not in refused.output
     assert not file.exists()

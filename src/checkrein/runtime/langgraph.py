@@ -3,7 +3,7 @@
 A guard runs such tools again after a pause, and outside any graph. LangGraph has no public way to
 make a node's settings, so this file takes them from a small graph of its own, and writes
 `checkpoint_ns`. It also tells one run of a graph from the next, and pauses a task with no question.
-No other file does so. `tests/tools/test_langchain.py` and `tests/composition/test_create_agent.py`
+No other file does so. `tests/tools/test_langchain.py` and `tests/integrations/test_create_agent.py`
 fail if that breaks.
 """
 

@@ -4,15 +4,14 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from support.checkout import ROOT
 
 from checkrein import Agent, Budget, ToolError, tool
 from checkrein.models.local import LocalModel
 
-ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.real
 
 

@@ -1,13 +1,12 @@
 import json
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from langgraph_sdk import get_sync_client
+from support.checkout import ROOT
 from support.endpoint import Endpoint, calls
 from support.processes import langgraph_dev
 
-ROOT = Path(__file__).parent.parent
 CLICK = {"resume": {"decisions": [{"type": "approve"}]}}
 SENDER = '''
 from pathlib import Path

@@ -1,11 +1,11 @@
 import re
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from support.checkout import ROOT
 
-FOLDER = Path(__file__).parent.parent / "notebooks"
+FOLDER = ROOT / "notebooks"
 each_notebook = pytest.mark.parametrize("number", [1, 2, 3, 4])
 
 

@@ -6,12 +6,11 @@ from datetime import timedelta
 
 import pytest
 from langchain_core.messages import HumanMessage
-from privacy.marked import ANN, ANNS, BO, BOS, CY, DEE, DI, KEY, PHOTO, Bank, ask, found_in
+from support.command import invoke
+from support.marked import ANN, ANNS, BO, BOS, CY, DEE, DI, KEY, PHOTO, Bank, ask, found_in
 from support.notices import notifier
-from typer.testing import CliRunner
 
 from checkrein import CheckreinError, Principal, Storage, ThreadBusy
-from checkrein.cli import app
 from checkrein.evals import replay
 from checkrein.state.lease import Lease
 
@@ -213,7 +212,7 @@ def test_a_bare_id_is_refused(method):
 @on_sqlite
 def test_the_commands_export_and_erase(bank, location):
     def run(*words):
-        return CliRunner().invoke(app, [*words, "--storage", location])
+        return invoke(*words, "--storage", location)
 
     who = [ANN.id, "--tenant", ANN.tenant]
     assert json.loads(run("export", *who).stdout) == bank.storage.export(ANN)

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from privacy.marked import (
+from support.command import invoke
+from support.forks import die, exit_code, fork
+from support.marked import (
     ANN,
     BO,
     CY,
@@ -21,13 +23,10 @@ from privacy.marked import (
     guessable_digests,
     stored_bytes,
 )
-from support.forks import die, exit_code, fork
 from support.notices import notifier
-from typer.testing import CliRunner
 
 import checkrein.state
 from checkrein import CheckreinError, Storage, StorageError
-from checkrein.cli import app
 from checkrein.state import alerts, calls, keys, rollup, tables
 from checkrein.state.budget import SUSPENDED
 from checkrein.state.cipher import CLEAR_WORDS
@@ -40,7 +39,7 @@ on_sqlite = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
 
 def command(*words, key=KEY, new_key=None):
     env = {"CHECKREIN_KEY": key, "CHECKREIN_NEW_KEY": new_key}
-    return CliRunner().invoke(app, [*map(str, words)], env=env)
+    return invoke(*words, env=env)
 
 
 def assert_goes_on(bank):

@@ -3,14 +3,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import griffe
 import pytest
+from support.checkout import ROOT
 from support.endpoint import Endpoint
 from support.manual import pages, program
 
-ROOT = Path(__file__).parent.parent
 PAGES = pages(ROOT)
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 LINK = re.compile(r"\]\((?!https?:)([^)#\s]*)(?:#([^)\s]*))?\)")

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from privacy.marked import Bank
+from support.marked import Bank
 
 from checkrein import Storage
 
