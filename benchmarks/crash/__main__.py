@@ -1,6 +1,7 @@
 """Usage: python -m benchmarks.crash [--postgres] [--every N] [--seed N] [HOST ...]
 
 Prints a table, and exits with 1 if checkrein failed a trial or the control passed them all.
+The host `dbos` runs only if it is named.
 """
 
 import argparse
@@ -8,9 +9,11 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
+from importlib.util import find_spec
 from itertools import product
 from typing import Any, get_args
 
+from benchmarks.crash.child import preload
 from benchmarks.crash.faults import Fault
 from benchmarks.crash.plans import (
     at_boundaries,
@@ -107,8 +110,12 @@ def main() -> int:
     possible = OURS if given.postgres else get_args(Host)
     if unknown := set(given.hosts) - set(possible):
         parser.error(f"{min(unknown)!r} is not one of {', '.join(possible)}")
+    if "dbos" in given.hosts:
+        if not find_spec("dbos"):
+            parser.error("dbos is not installed. Run `pip install -r benchmarks/requirements.txt`.")
+        preload("benchmarks.crash.dbos_host")
     print("| host | faults |", " | ".join(COLUMNS), "|\n|---|---|" + "--:|" * len(COLUMNS))
-    sound, hosts = True, given.hosts or possible
+    sound, hosts = True, given.hosts or [host for host in possible if host != "dbos"]
     with Service() as service, ExitStack() as stack:
         postgres = stack.enter_context(Servers("postgres")).postgres if given.postgres else None
         for host in hosts:

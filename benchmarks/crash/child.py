@@ -22,8 +22,16 @@ PATIENCE = 20.0  # seconds after which a thread that is not answered counts as s
 
 _reaping = threading.Lock()  # starting one process reaps the others, and that is not thread-safe
 _forks = multiprocessing.get_context("forkserver")
-# Each child imports the parent's main script again, which under pytest is pytest.
-_forks.set_forkserver_preload(["benchmarks.crash.warm", *({"pytest"} & sys.modules.keys())])
+
+
+def preload(*modules: str) -> None:
+    """Have these imported once for all children. Call it before the first child starts."""
+    # Each child imports the parent's main script again, which under pytest is pytest.
+    main = {"pytest"} & sys.modules.keys()
+    _forks.set_forkserver_preload([*modules, "benchmarks.crash.warm", *main])
+
+
+preload()
 
 
 @dataclass(frozen=True)

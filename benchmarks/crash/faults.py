@@ -84,6 +84,13 @@ class Boundaries:
         self._pass(f"after {name}")
         return result
 
+    def around_store(
+        self, name: str, function: Callable[..., Any], *args: Any, **keywords: Any
+    ) -> Any:
+        """The same as `around`, for something that a slow disk delays."""
+        time.sleep(self._fault.lag)
+        return self.around(name, function, *args, **keywords)
+
     def watch_saver(self, saver: Any, prefix: str = "") -> None:
         """Watch the methods that store: `put` and `put_writes`, with `prefix` before each."""
 
@@ -95,8 +102,7 @@ class Boundaries:
             def save(*args: Any, **keywords: Any) -> Any:
                 if self._transaction:  # a runner stores all that it has collected at once
                     return method(*args, **keywords)
-                time.sleep(self._fault.lag)
-                return self.around(name, store, *args, **keywords)
+                return self.around_store(name, store, *args, **keywords)
 
             return save
 

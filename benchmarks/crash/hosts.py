@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import takewhile
 from typing import Any
@@ -404,7 +405,13 @@ class CreateAgent(LangChainApp):
         return "__interrupt__" not in output
 
 
-HOSTS: dict[str, type[Host]] = {
+def _dbos(job: Job) -> Host:
+    from benchmarks.crash.dbos_host import DurableLoop
+
+    return DurableLoop(job)
+
+
+HOSTS: dict[str, Callable[[Job], Host]] = {
     "facade": Facade,
     "job": RepeatedJob,
     "decide": Inbox,
@@ -424,4 +431,5 @@ HOSTS: dict[str, type[Host]] = {
     "no-ledger": NoLedger,
     "create_agent": CreateAgent,
     "create_agent-sync": CreateAgent,
+    "dbos": _dbos,
 }

@@ -18,6 +18,8 @@ AT_ONCE = 4  # a trial mostly waits for a lease to lapse
 def run_all(trials: Sequence[Trial], service: Service) -> list[Finding]:
     # A `tool_node`'s guard has no name, so its `recover` would take up another trial's tasks.
     alone = any(t.scenario.postgres and t.scenario.host.startswith("tool-node") for t in trials)
+    # DBOS waits for no lease. Its trials would slow each other, and random kills would come early.
+    alone |= any(t.scenario.host == "dbos" for t in trials)
     with ThreadPoolExecutor(1 if alone else AT_ONCE) as pool:
         return list(pool.map(partial(run_trial, service=service), trials))
 

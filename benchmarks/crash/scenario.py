@@ -27,7 +27,7 @@ Ours = Literal[
     "guarded-sync",
     "deepagents",
 ]
-Host = Literal[Ours, "no-ledger", "create_agent", "create_agent-sync"]
+Host = Literal[Ours, "no-ledger", "create_agent", "create_agent-sync", "dbos"]
 Kind = Literal["plain", "reconcile", "honours_key"]
 Shape = Literal["single", "parallel", "approval"]
 
@@ -49,7 +49,7 @@ class Scenario:
 
     @property
     def has_ledger(self) -> bool:
-        return not self.host.startswith("create_agent")
+        return not self.host.startswith(("create_agent", "dbos"))
 
     @property
     def replays(self) -> bool:
