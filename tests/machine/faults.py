@@ -19,7 +19,7 @@ from machine.world import model, process, tools
 
 from checkrein import Agent, Budget, Guard, Storage, StorageError
 from checkrein.graph.wiring import build_graph
-from checkrein.guard import execution
+from checkrein.guard import one_call
 from checkrein.state import lease
 
 LEASE = 1000.0  # seconds, so that no lease lapses by the real clock
@@ -182,7 +182,7 @@ class Worker:
 @contextmanager
 def simulated_time():
     """Give each worker its own wall clock, and take out all that waits for the real one."""
-    ticks, await_rival = count(step=int(10 * LEASE)), execution.await_rival
+    ticks, await_rival = count(step=int(10 * LEASE)), one_call.await_rival
 
     def now():
         return time.time() + getattr(process.get(None), "skew", 0)
@@ -206,7 +206,7 @@ def simulated_time():
         "checkrein.guard.holding.time": impatient,
         "checkrein.runtime.shutdown.SECONDS": 0,  # a worker is only closed when it is idle or dead
         "checkrein.guard.attempt.backoff": lambda *_: 0,
-        "checkrein.guard.execution.await_rival": lambda c, row, _: await_rival(c, row, 0),
+        "checkrein.guard.one_call.await_rival": lambda c, row, _: await_rival(c, row, 0),
         "checkrein.guard.writes._SILENT_WAIT": 0,
         "checkrein.guard.writes._GRACE": 30,  # every tool here returns at once
         "checkrein.guard.writes.spawn": lambda job: process.get().background.append(job),

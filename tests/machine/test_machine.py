@@ -22,6 +22,7 @@ from support.postgres import empty_database
 
 from checkrein.guard import deciding, writes
 from checkrein.state import calls, tasks
+from checkrein.state import moves as call_moves
 
 
 def test_nothing_is_lost_or_repeated_on_sqlite():
@@ -88,7 +89,7 @@ def resuming_refills_the_budget(patch):
 
 
 def a_decision_frees_its_task_in_a_second_transaction(patch):
-    update = calls._update_tasks
+    update = call_moves._update_tasks
 
     def later(database, moved):
         def second():
@@ -97,7 +98,7 @@ def a_decision_frees_its_task_in_a_second_transaction(patch):
 
         database.after_commit(second)
 
-    patch(calls, "_update_tasks", later)
+    patch(call_moves, "_update_tasks", later)
 
 
 def a_rejection_is_stored_as_an_approval(patch):

@@ -4,7 +4,8 @@ from typing import get_args
 
 import pytest
 
-from checkrein.state.calls import MOVES, OPEN, State
+from checkrein.state.calls import OPEN, State
+from checkrein.state.moves import MOVES
 
 STATES = {*get_args(State)}
 

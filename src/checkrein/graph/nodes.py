@@ -22,11 +22,12 @@ from checkrein.graph.run import Run
 from checkrein.guard import approval
 from checkrein.guard.decisions import Decisions, question, read_decisions
 from checkrein.guard.direct import direct_ending
-from checkrein.guard.execution import Execution, first_stop
+from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held
 from checkrein.guard.loops import stuck
 from checkrein.guard.news import News, Unfinished
+from checkrein.guard.order import first_stop
 from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import (
     Awaiting,

@@ -14,10 +14,11 @@ from checkrein.guard.verdicts import (
     as_stored,
     dump,
 )
-from checkrein.state import calls
+from checkrein.state import calls, moves
 from checkrein.state.actions import as_action
 from checkrein.state.budget import Stop
-from checkrein.state.calls import CallRow, Cause
+from checkrein.state.calls import CallRow
+from checkrein.state.moves import Cause
 from checkrein.state.records import Ended, Ending
 from checkrein.state.schema import Update
 
@@ -51,7 +52,7 @@ def standing(context: CallContext, verdicts: Sequence[Verdict], step: int) -> St
     rows = read()
     if any(row.overdue for row in rows):
         with store.event():
-            rows = calls.expire(store.database, read())
+            rows = moves.expire(store.database, read())
     by_id = {row.id: row for row in rows}
     now = [updated(each, by_id.get(name)) for each, name in zip(verdicts, tickets, strict=True)]
     pending: list[dict[str, Any]] = [
@@ -140,8 +141,8 @@ def _store_unrun(
     database, contract = context.store.database, context.contracts.get(row.tool)
     if not isinstance(verdict, Awaiting):
         cause = Cause("It needs no approval, and waits for the rest of its reply.", args=args)
-        return calls.move(database, row, "approved", cause)
-    return calls.move(
+        return moves.move(database, row, "approved", cause)
+    return moves.move(
         database,
         row,
         "pending",

@@ -13,14 +13,16 @@ from checkrein.errors import UsageError
 from checkrein.events import CallEvent
 from checkrein.guard import approval
 from checkrein.guard.context import CallContext, context_of
-from checkrein.guard.execution import Execution, NoConversation, first_stop
+from checkrein.guard.conversation import NoConversation
+from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held, read_held
+from checkrein.guard.order import first_stop
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, load_verdict
 from checkrein.runtime.concurrency import on_thread
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import configured, outside_graph
-from checkrein.state import calls, journal
+from checkrein.state import calls, journal, moves
 from checkrein.state.budget import RESUMABLE, Stop, Stopped
 from checkrein.state.calls import RUNNABLE, UNDO, CallRow
 from checkrein.state.database import Database
@@ -215,6 +217,6 @@ def open_rows(database: Database, thread: str) -> list[CallRow]:
     if any(row.overdue for row in rows):
         with database.transaction():
             lock_thread(database, thread)
-            calls.expire(database, calls.open_in(database, thread))
+            moves.expire(database, calls.open_in(database, thread))
         return calls.open_in(database, thread)
     return rows

@@ -7,98 +7,32 @@ journal and the table of calls come first.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from langchain_core.messages import ToolMessage
 
-from checkrein.errors import Code, ToolError
 from checkrein.events import ResultEvent
-from checkrein.guard import recheck
 from checkrein.guard.approval import updated
-from checkrein.guard.context import CallContext, Job, Outcome, check_deps
-from checkrein.guard.gates import LATER, check_in_turn
-from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
+from checkrein.guard.context import CallContext, Outcome, check_deps
+from checkrein.guard.conversation import Conversation
 from checkrein.guard.loops import note_gist
-from checkrein.guard.order import SKIPPED, Upset, upset_by, waits_for_model
+from checkrein.guard.one_call import OneCall
+from checkrein.guard.order import Earlier, Finished
 from checkrein.guard.results import recorded_result, shape
-from checkrein.guard.undoing import for_action
-from checkrein.guard.verdicts import Refused, Verdict, still_waiting, unknown
-from checkrein.guard.waiting import begin_wait
-from checkrein.guard.writes import NeedsApproval, Overtaken, await_rival
-from checkrein.runtime.digests import digest
-from checkrein.state import calls, journal
-from checkrein.state.budget import RESUMABLE, WAITING, Stop, Stopped
-from checkrein.state.calls import RUNNABLE, CallRow, Cause, State
+from checkrein.guard.verdicts import Verdict
+from checkrein.state import calls, journal, moves
+from checkrein.state.calls import RUNNABLE, CallRow
 from checkrein.state.history import TaskProgress, receipt
 from checkrein.state.journal import Draft
 from checkrein.state.lease import Lease
+from checkrein.state.moves import Cause
 from checkrein.state.records import Called, dump_message
 from checkrein.state.threads import note_outside
 from checkrein.tools.arguments import Values
-from checkrein.tools.declaration.later import Later
 from checkrein.tools.observers import observed
-from checkrein.tools.values import LARGEST_RESULT
-
-_CODES: dict[Stop, Code] = {
-    Stop.outcome_unknown: "outcome_unknown",
-    **dict.fromkeys((Stop.halted, Stop.model_error, Stop.cancelled), "unavailable"),
-    Stop.deadline: "timeout",
-    **dict.fromkeys(WAITING, "pending"),
-}
-
-
-class Conversation(Protocol):
-    """What calls need from the conversation in which they were asked for."""
-
-    @property
-    def limit(self) -> int:
-        """The tokens that one result may show."""
-
-    @property
-    def page(self) -> int | None:
-        """How many of them may be text, unless the tool says otherwise. None means all."""
-
-    def control(self, tool: str, values: dict[str, Any]) -> Outcome:
-        """Run one of the program's own tools. It may use the database."""
-
-    def advise(self, tool: str, outcome: Outcome) -> None:
-        """Add what the model should know about the outcome of a read."""
-
-
-@dataclass(frozen=True)
-class NoConversation:
-    """Stands in where no model of ours is waiting. By default, results are shown whole."""
-
-    limit: int = 2 * LARGEST_RESULT
-    page: int | None = None
-
-    def control(self, tool: str, values: dict[str, Any]) -> Outcome:
-        raise ToolError("unknown_tool")
-
-    def advise(self, tool: str, outcome: Outcome) -> None:
-        pass
-
-
-@dataclass(frozen=True)
-class Finished:
-    message: ToolMessage
-    stopped: Stopped | None = None
-
-    @property
-    def held(self) -> bool:
-        """A held call keeps its place, and gets its real result when the task is resumed."""
-        return self.stopped is not None and self.stopped.stop in RESUMABLE
-
-
-def first_stop(finished: Sequence[Finished]) -> Stopped | None:
-    """Return the reply's stop: for a decision, or a write in doubt, or else any other."""
-    ranks = ({Stop.awaiting_approval}, {Stop.outcome_unknown}, RESUMABLE)
-    stops = [each.stopped for each in finished if each.stopped]
-    return min(stops, key=lambda each: [each.stop not in rank for rank in ranks], default=None)
 
 
 @dataclass
@@ -113,9 +47,7 @@ class Execution:
     join: Callable[[CallRow], Awaitable[CallRow]] | None = None
     sign: Callable[[ToolMessage], ToolMessage] | None = None  # a result, before anyone sees it
     progress: TaskProgress = field(default_factory=TaskProgress)  # before this reply
-    _after_write: bool = False  # an earlier call of this reply was a write
-    _held_by: Stopped | None = None  # an earlier call of this reply must be resumed first
-    _upsets: set[Upset | None] = field(default_factory=set)  # by earlier results of this reply
+    earlier: Earlier = field(default_factory=Earlier)
 
     async def run(self, verdicts: Sequence[Verdict]) -> list[Finished]:
         """Return one result for each call, in order. A call that is held holds those after it."""
@@ -133,20 +65,8 @@ class Execution:
         for batch in self._batches(verdicts):
             store.meter.sharers = len(batch)
             finished += (ended := await _together([*map(self._finish, batch)]))
-            self.follow(ended)
+            self.earlier.follow(context.config.toolbox, ended)
         return finished
-
-    def follow(self, earlier: Sequence[Finished]) -> None:
-        """Take in the results of calls that come before the ones that are still to run."""
-        toolbox = self.context.config.toolbox
-        for each in earlier:
-            self._held_by = self._held_by or (each.stopped if each.held else None)
-            self._after_write |= each.message.name in toolbox.changing
-            self._upsets.add(None if each.held else upset_by(toolbox, each.message))
-
-    def follow_absent_write(self) -> None:
-        """Take in that an earlier write of the reply has been kept from its tool by the host."""
-        self._upsets.add("failure")
 
     def may_write(self, verdict: Verdict) -> bool:
         return bool(verdict.intent) or verdict.call.tool in self.context.config.toolbox.sub_agents
@@ -180,7 +100,7 @@ class Execution:
         store = self.context.store
         with store.event():
             rows = calls.named(store.database, [verdict.ticket(store.id)])
-            row = next(iter(calls.expire(store.database, rows)), None)
+            row = next(iter(moves.expire(store.database, rows)), None)
             verdict = updated(verdict, row)
             recorded = journal.find(store.database, store.id, self._key(verdict))
             if not recorded or (row and row.is_owed):
@@ -197,39 +117,9 @@ class Execution:
         self, verdict: Verdict, row: CallRow | None, values: Values | None
     ) -> Finished:
         """Bring one call to its outcome, and record it. `values` are those that this run judged."""
-        context, started, outcome = self.context, time.monotonic(), Outcome()
-        try:
-            async with self._turn(verdict):
-                while True:
-                    try:
-                        outcome = await self._advance(verdict, row, values, outcome)
-                        break
-                    except Overtaken as overtaken:
-                        row = overtaken.row
-                        verdict = _standing_for(verdict, row)
-                    except CheckFailed:
-                        if not (row and row.asked and verdict.intent and not verdict.intent.repeat):
-                            raise
-                        row = await recheck.return_unchecked(context, row, verdict)
-                        verdict = updated(verdict, row)
-        except ToolError as error:
-            outcome.error = error
-        except Stopped as stopped:
-            if stopped.stop in WAITING:
-                outcome = Outcome(
-                    waiting=verdict.ticket(context.store.id),
-                    notes=outcome.notes if outcome.wrote else {},  # a sub-agent's writes so far
-                    attempts=outcome.attempts,
-                    later=outcome.later,
-                )
-            outcome.stopped = stopped
-            outcome.error = ToolError(_CODES.get(stopped.stop, "budget_exhausted"), stopped.detail)
-        if isinstance(verdict, Refused) and verdict.stop:
-            outcome.stopped = verdict.stop
-        if outcome.served_by and not verdict.intent and not outcome.stopped:
-            self.conversation.advise(verdict.call.tool, outcome)
-        if row and row.is_owed and outcome.stopped and not outcome.attempts:
-            outcome.owed = row.id
+        context, started = self.context, time.monotonic()
+        one = OneCall(context, self.step, self.conversation, self.earlier, self.join)
+        verdict, row, outcome = await one.outcome(verdict, row, values)
         may_be_open = row is not None or bool(verdict.intent and outcome.error)
         seconds, call = time.monotonic() - started, verdict.call
         message = await context.store.run(self._record, verdict, outcome, seconds, may_be_open)
@@ -239,185 +129,6 @@ class Execution:
                 ResultEvent(self.step, call.id, call.tool, message.text, error_code)
             )
         return Finished(message, outcome.stopped)
-
-    def _turn(self, verdict: Verdict) -> Any:
-        """Let agents that share a task write in turn, so that each sees the others' writes."""
-        contract, writing = self.context.contracts.get(verdict.call.tool), self.context.writing
-        if not (writing and verdict.intent and contract):
-            return nullcontext()
-        return writing.turn(verdict.fingerprint if contract.independent else None)
-
-    async def _advance(
-        self, verdict: Verdict, row: CallRow | None, values: Values | None, outcome: Outcome
-    ) -> Outcome:
-        """Take the call on from the state of its row, if it has one."""
-        context, contract = self.context, self.context.contracts.get(verdict.call.tool)
-        if isinstance(verdict, Refused):
-            raise verdict.error
-        is_duplicate = verdict.intent and verdict.intent.repeat
-        if row and row.status == "approved" and is_duplicate and self.join and not self._held_by:
-            row = await self.join(row)
-        if row and row.status == "started":
-            row = await await_rival(context, row, contract.timeout if contract else 0)
-            verdict = updated(verdict, row)
-        if row and await self._has_result(verdict, row, outcome):
-            return outcome
-        if not (row and row.claims):
-            self._check_still_wanted(verdict.call.tool, is_approved=bool(row and row.asked))
-        if verdict.intent:
-            outcome.data = await self._write(verdict, row, values, outcome)
-        else:
-            outcome = await self._read(await self._job(verdict, values, outcome), row)
-        if isinstance(later := outcome.data, Later):
-            context.config.warn_of_pause()
-            outcome.later = later.kind
-            raise Stopped(
-                Stop.awaiting_result, f"The result of {verdict.call.tool} is not there yet."
-            )
-        return outcome
-
-    def _check_still_wanted(self, tool: str, *, is_approved: bool) -> None:
-        """A person who approves one write of a reply and rejects another means both."""
-        if waits_for_model(self.context.config.toolbox, tool):
-            for upset, error in SKIPPED.items():
-                if upset in self._upsets and not (is_approved and upset == "rejection"):
-                    raise ToolError(error.code, error.message)
-
-    async def _has_result(self, verdict: Verdict, row: CallRow, outcome: Outcome) -> bool:
-        """Return whether the row gives the result, or raise the error or stop that it gives."""
-        context, is_duplicate = self.context, bool(verdict.intent and verdict.intent.repeat)
-        outcome.answers = [*row.answers]
-        outcome.was_question = row.later in ("question", "interrupt") and not is_duplicate
-        outcome.settled = row.id if row.settled_by else ""
-        if row.lapsed:
-            outcome.notes["expired"] = True
-        match row.status:
-            case "pending" | "waiting" | "paused" | "approved" if is_duplicate:
-                if self.join and row.status == "pending":
-                    raise still_waiting(row)
-                raise ToolError(
-                    "pending", f"The same was asked before. {still_waiting(row).detail}"
-                )
-            case "pending" | "waiting" | "paused":
-                raise still_waiting(row)
-            case "started":
-                raise unknown(row)
-            case "shadowed" if context.config.writes != "shadow":
-                raise ToolError("rejected", "This was recorded in shadow mode, and is never run.")
-            case "not_done" | "rejected" | "expired" | "withdrawn" | "undone":
-                outcome.served_by = context.contracts.get(row.tool) if row.later else None
-                raise row.failure
-            case "done" if row.later in ("result", "question") and not is_duplicate:
-                outcome.served_by, outcome.data = context.contracts.get(row.tool), row.result
-                if row.later == "question" and row.tool not in context.config.toolbox.outside:
-                    await context.store.run(context.origins.note_answer, row.result)
-                return True
-            case "done" if row.effect == "write":
-                outcome.served_by = context.contracts.get(row.tool)
-                outcome.data = await self._done_before(verdict, row, outcome)
-                return True
-        return False
-
-    async def _job(self, verdict: Verdict, values: Values | None, outcome: Outcome) -> Job:
-        context, call = self.context, verdict.call
-        if self._held_by:
-            outcome.stopped = self._held_by
-            raise ToolError("unavailable", "This was not run, since an earlier call is held up.")
-        if (contract := context.contracts.get(call.tool)) is None:
-            raise ToolError("unknown_tool", f"{call.tool} no longer exists.")
-        if (contract.effect == "write") != bool(verdict.intent):
-            raise ToolError("forbidden", f"{call.tool} has changed. Request it again.")
-        values = values or await validate(contract, verdict.values or call.args, context)
-        if contract.sensitive:  # an edit or a validator may have made what no message holds
-            context.store.redact.learn(values.shown)
-        if LATER in verdict.gates.values():
-            await check_in_turn(contract, values, context, verdict.gates)
-        elif self._after_write:
-            await check_rule(contract, values, context)
-        if contract.is_undo:
-            contract = for_action(contract, context.store.database)
-        return Job(verdict, self.step, contract, values, context, outcome)
-
-    async def _read(self, job: Job, row: CallRow | None) -> Outcome:
-        context, store = self.context, self.context.store
-        if job.contract.name in context.config.toolbox.control:
-            return await store.run(self.conversation.control, job.contract.name, job.values.copy())
-        await authorise(job.contract, job.values, context)
-        job.outcome.served_by = job.contract
-        job.outcome.data = later = await context.config.backend.read(job)
-
-        def wait() -> None:
-            with store.event(durable=True):
-                now = calls.get(store.database, job.ticket)
-                if not now or now.status in RUNNABLE:
-                    begin_wait(
-                        store.database, now or context.new_row(job.verdict, self.step), later
-                    )
-
-        if isinstance(later, Later):
-            await store.run(wait)
-        return job.outcome
-
-    async def _write(
-        self, verdict: Verdict, row: CallRow | None, values: Values | None, outcome: Outcome
-    ) -> Any:
-        context = self.context
-        row = row or context.new_row(verdict, self.step)
-        try:
-            job = await self._job(verdict, values, outcome)
-            if row.claims:
-                job = await recheck.as_begun(job, row)
-            await recheck.check_again(
-                job, row, resumed=values is None, after_write=self._after_write
-            )
-        except (ToolError, Stopped):
-            if row.in_doubt:
-                raise unknown(row) from None
-            raise
-        outcome.served_by = job.contract
-        if context.config.writes == "shadow":
-            if row.in_doubt:
-                raise unknown(row)
-            await self._note(row, "shadowed", "Recorded, but not carried out.")
-            outcome.notes["shadow"] = "Recorded, but not carried out."
-            return {"would_call": job.call.tool, "with": job.call.args}
-        try:
-            result = await context.config.backend.write(job, row)
-        except NeedsApproval as needed:
-            raise Overtaken(await recheck.send_to_inbox(job, needed)) from None
-        return (
-            result
-            if outcome.attempts
-            else await self._done_before(verdict, replace(row, result=result), outcome)
-        )
-
-    async def _done_before(self, verdict: Verdict, first: CallRow, outcome: Outcome) -> Any:
-        """Return the first result, unless that would make a write that never ran look done."""
-        store, intent = self.context.store, verdict.intent
-        if intent and intent.repeat and await store.run(calls.was_followed, store.database, first):
-            why = (
-                "This was not done. The same write was made earlier, and another came after it. "
-                "It is made twice in one task only if its tool is declared repeatable."
-            )
-            name = digest([store.id, self.step, verdict.call.source, first.id])
-            row = replace(self.context.new_row(verdict, self.step), id=name, verdict=None)
-            await self._note(row, "not_done", why)
-            raise ToolError("rejected", why)
-        outcome.notes["already_done"] = "This was done before, and was not done again."
-        return first.result
-
-    async def _note(self, row: CallRow, status: State, why: str) -> None:
-        """Store a write that never starts, unless it has ended before."""
-        store = self.context.store
-
-        def note() -> None:
-            cause = Cause(why, args=store.redact(row.args))
-            with store.event(durable=True):
-                now = calls.get(store.database, row.id) or row
-                if now.status is None or now.status in RUNNABLE:
-                    calls.move(store.database, now, status, cause, reason=why)
-
-        await store.run(note)
 
     def _record(
         self, verdict: Verdict, outcome: Outcome, seconds: float, may_be_open: bool
@@ -480,17 +191,9 @@ class Execution:
             return
         if error:
             cause = Cause(f"It was not carried out: {error.code}.")
-            calls.refuse(store.database, row, "not_done", cause, error.message, error.code)
+            moves.refuse(store.database, row, "not_done", cause, error.message, error.code)
         elif row.effect == "read":
-            calls.move(store.database, row, "done", Cause("Its tool returned."))
-
-
-def _standing_for(verdict: Verdict, row: CallRow) -> Verdict:
-    """Return the verdict of a write that has been overtaken by `row`: its own, or its duplicate."""
-    assert verdict.intent
-    if row.id == verdict.intent.action:
-        return updated(verdict, row)
-    return replace(verdict, intent=replace(verdict.intent, action=row.id, repeat=True))
+            moves.move(store.database, row, "done", Cause("Its tool returned."))
 
 
 async def _together(work: Sequence[Coroutine[Any, Any, Finished]]) -> list[Finished]:

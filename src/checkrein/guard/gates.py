@@ -29,7 +29,7 @@ from checkrein.guard.verdicts import (
 )
 from checkrein.redaction import hidden_in
 from checkrein.runtime.digests import digest
-from checkrein.state import calls
+from checkrein.state import calls, moves
 from checkrein.state.budget import Stop, Stopped, exhausted
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
@@ -278,7 +278,7 @@ class Gates:
         rows = [] if context.config.writes == "shadow" else calls.alike(database, new)
         if any(row.overdue for row in rows):
             with context.store.event():
-                rows = calls.expire(database, calls.alike(database, new))
+                rows = moves.expire(database, calls.alike(database, new))
         proposal = Proposal(
             row=new,
             spellings=[values.args],

@@ -16,11 +16,12 @@ from checkrein.guard.held import Held, read_held
 from checkrein.guard.news import News
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.redaction import Redactor
-from checkrein.state import calls, journal, tasks
+from checkrein.state import calls, journal, moves, tasks
 from checkrein.state.budget import WAITING, Stop
-from checkrein.state.calls import CallRow, Cause
+from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft
+from checkrein.state.moves import Cause
 from checkrein.state.records import Ending, Started, dump_update
 from checkrein.state.schema import Update
 from checkrein.state.store import end_task
@@ -116,7 +117,7 @@ def _withdraw(
     """End the calls that a new message ends. Return them for the trace, and those that expired."""
     names, ended = {task.id for task in earlier}, []
     rows = [row for row in calls.open_in(database, thread) if row.task in names] if names else []
-    ended += [row for row in calls.expire(database, rows) if row.lapsed and row not in rows]
+    ended += [row for row in moves.expire(database, rows) if row.lapsed and row not in rows]
     rows = [row for row in rows if not row.overdue]
     for _, group in groupby(
         sorted(rows, key=lambda r: (r.task, r.step)), lambda r: (r.task, r.step)
@@ -126,16 +127,16 @@ def _withdraw(
             cause = Cause("The user sent a new message.")
             if row.status == "paused" or (row.status, row.later) == ("waiting", "question"):
                 why = "A new message came before this call had its answer."
-                ended.append(calls.end_wait(database, row, "withdrawn", cause, why))
+                ended.append(moves.end_wait(database, row, "withdrawn", cause, why))
             elif row.status in ("pending", "approved") and not stays:
                 why = "A new message came before this call was run."
-                ended.append(calls.refuse(database, row, "withdrawn", cause, why))
+                ended.append(moves.refuse(database, row, "withdrawn", cause, why))
             elif row.status == "retry" and not stays:
-                calls.refuse(
+                moves.refuse(
                     database, row, "not_done", cause, row.failure.message, row.failure.code
                 )
             elif row.status == "started":
-                calls.note_crash(database, row)
+                moves.note_crash(database, row)
     lost = [
         {
             "source": r.verdict["source"],
@@ -166,7 +167,7 @@ def leave_behind(context: CallContext, task: TaskInfo) -> None:
         still = News(context).still_needed(task.id, held.verdicts)
         if len(still) < len(held.verdicts):
             journal.append(database, task.id, replace(held, verdicts=still).draft())
-    if not task.stop and (stop := calls.held_up_by(rows, task.id)):
+    if not task.stop and (stop := moves.held_up_by(rows, task.id)):
         tasks.set_stop(database, task.id, stop[0], Ending(stop[1]), due=False)
 
 
@@ -187,7 +188,7 @@ async def reconcile_interrupted(
         with database.transaction():
             lock_thread(database, request.thread_id, handle.lease)
             rows = [
-                calls.note_crash(database, r) for r in calls.open_in(database, request.thread_id)
+                moves.note_crash(database, r) for r in calls.open_in(database, request.thread_id)
             ]
         return [
             (

@@ -1,14 +1,17 @@
-"""When a write must wait for the model, because its reply did not go as it was planned.
+"""What the results of a reply's earlier calls mean for its later ones.
 
 The model wrote all calls of a reply before it had any result. After a write has failed, or a person
 has answered a question, the later writes may no longer be wanted.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from langchain_core.messages import ToolMessage
 
 from checkrein.errors import ToolError
+from checkrein.state.budget import RESUMABLE, Stop, Stopped
 from checkrein.state.history import receipt
 from checkrein.tools.toolbox import Toolbox
 
@@ -22,6 +25,45 @@ SKIPPED: dict[Upset, ToolError] = {
         "skipped", f"This was not run, since an earlier write was not approved. {_AGAIN}"
     ),
 }
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A call's result, and the stop that it brings about."""
+
+    message: ToolMessage
+    stopped: Stopped | None = None
+
+    @property
+    def held(self) -> bool:
+        """A held call keeps its place, and gets its real result when the task is resumed."""
+        return self.stopped is not None and self.stopped.stop in RESUMABLE
+
+
+def first_stop(finished: Sequence[Finished]) -> Stopped | None:
+    """Return the reply's stop: for a decision, or a write in doubt, or else any other."""
+    ranks = ({Stop.awaiting_approval}, {Stop.outcome_unknown}, RESUMABLE)
+    stops = [each.stopped for each in finished if each.stopped]
+    return min(stops, key=lambda each: [each.stop not in rank for rank in ranks], default=None)
+
+
+@dataclass
+class Earlier:
+    """What has become of the calls of a reply that come before the ones still to run."""
+
+    has_write: bool = False
+    held_by: Stopped | None = None  # one of them must be resumed first
+    upsets: set[Upset | None] = field(default_factory=set)
+
+    def follow(self, toolbox: Toolbox, finished: Sequence[Finished]) -> None:
+        for each in finished:
+            self.held_by = self.held_by or (each.stopped if each.held else None)
+            self.has_write |= each.message.name in toolbox.changing
+            self.upsets.add(None if each.held else upset_by(toolbox, each.message))
+
+    def follow_absent_write(self) -> None:
+        """Take in that the host has kept one of the writes from its tool."""
+        self.upsets.add("failure")
 
 
 def may_have_written(toolbox: Toolbox, tool: str) -> bool:

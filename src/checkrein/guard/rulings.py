@@ -27,13 +27,14 @@ from checkrein.guard.verdicts import (
     refused,
 )
 from checkrein.guard.waiting import has_expired
-from checkrein.state import calls, journal, tasks
+from checkrein.state import calls, journal, moves, tasks
 from checkrein.state.actions import status_of
 from checkrein.state.budget import Stop, Stopped
-from checkrein.state.calls import CallRow, Cause, State
+from checkrein.state.calls import CallRow, State
 from checkrein.state.database import Database
 from checkrein.state.deciders import DECIDED_BY, EDITED_BY, keys_of
 from checkrein.state.journal import Draft
+from checkrein.state.moves import Cause
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.records import Decided
 from checkrein.state.threads import lock_thread
@@ -257,7 +258,7 @@ def store_rulings(rulings: Sequence[Ruling]) -> None:
         stays = {"stays": True} if each.status == "pending" else {}
         record = replace(each.record, data=(each.record.data or {}) | stays)
         journal.append(config.database, row.own_task, record, config.listener)
-        calls.move(config.database, row, each.status, each.cause, decision=True, **each.changes)
+        moves.move(config.database, row, each.status, each.cause, decision=True, **each.changes)
         if each.status == "withdrawn":
             _withdraw_rest(config.database, row)
 
@@ -309,7 +310,7 @@ def withdraw(config: GuardConfig, asked: CallRow, reason: str) -> None:
         cause = Cause(f"It was withdrawn. {data.get('reason', '')}".strip(), user.id)
         error = ["rejected", f"The user withdrew this. {reason}".strip()]
         why = reason or error[1]
-        calls.move(database, row, "withdrawn", cause, decision=True, reason=why, error=error)
+        moves.move(database, row, "withdrawn", cause, decision=True, reason=why, error=error)
         _withdraw_rest(database, row)
 
 
@@ -320,4 +321,4 @@ def _withdraw_rest(database: Database, withdrawn: CallRow) -> None:
         why = "The user withdrew the action for which this was waiting."
         for row in rest:
             if row.status == "approved":
-                calls.refuse(database, row, "withdrawn", Cause(why), why)
+                moves.refuse(database, row, "withdrawn", Cause(why), why)

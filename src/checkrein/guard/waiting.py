@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from checkrein.errors import IN_DOUBT, ThreadBusy, ToolError, UsageError
-from checkrein.state import calls
+from checkrein.state import calls, moves
 from checkrein.state.actions import wait_id
-from checkrein.state.calls import CallRow, Cause
+from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
+from checkrein.state.moves import Cause
 from checkrein.tools.declaration.later import Interrupted, Later
 from checkrein.tools.faults import classify, failure_in
 from checkrein.tools.toolbox import Toolbox
@@ -20,7 +21,7 @@ _DELIVERED = Cause("Its result was delivered.")
 def begin_wait(database: Database, row: CallRow, later: Later) -> CallRow:
     """Store that a call waits, in the open transaction."""
     asks = isinstance(later, Interrupted)
-    return calls.move(
+    return moves.move(
         database,
         row,
         "paused" if asks else "waiting",
@@ -93,11 +94,11 @@ def _deliver(database: Database, delivery: Delivery) -> None:
         return
     if isinstance(value, ToolError):
         status: Any = "unknown" if row.in_doubt and value.code in IN_DOUBT else "not_done"
-        calls.refuse(database, row, status, _DELIVERED, value.message, value.code)
+        moves.refuse(database, row, status, _DELIVERED, value.message, value.code)
     elif row.status == "paused":
         answers = [*row.answers, value]
-        calls.move(
+        moves.move(
             database, row, "retry", Cause("It was answered."), decision=True, answers=answers
         )
     else:
-        calls.move(database, row, "done", _DELIVERED, result=value)
+        moves.move(database, row, "done", _DELIVERED, result=value)

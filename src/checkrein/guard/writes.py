@@ -27,12 +27,13 @@ from checkrein.guard.waiting import begin_wait
 from checkrein.runtime import shutdown
 from checkrein.runtime.concurrency import WIND_DOWN, on_thread, spawn, wait_done
 from checkrein.runtime.timing import Deadline
-from checkrein.state import calls, quotas
+from checkrein.state import calls, moves, quotas
 from checkrein.state.actions import status_of
 from checkrein.state.budget import Stopped, Usage
-from checkrein.state.calls import CallRow, Cause, State
+from checkrein.state.calls import CallRow, State
 from checkrein.state.halts import check_halt
 from checkrein.state.lease import Lease, living
+from checkrein.state.moves import Cause
 from checkrein.state.schema import Facts
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration.contract import Contract
@@ -177,10 +178,10 @@ def claim(job: Job, before: CallRow, needs: Needs, admit: Callable[[CallRow], No
         proposal = replace(proposal, overtaking=calls.overtaking(store.database, new, rows))
         if not (duplicate := None if before.claims else find_duplicate(proposal, rows)):
             admit(stored or new)
-            return calls.move(store.database, stored or new, "started", cause, **changes)
+            return moves.move(store.database, stored or new, "started", cause, **changes)
         if stored:
             why = f"It is the same write as action {duplicate.id}."
-            calls.refuse(store.database, stored, "not_done", Cause(why), why)
+            moves.refuse(store.database, stored, "not_done", Cause(why), why)
     raise Overtaken(duplicate)
 
 
@@ -257,11 +258,11 @@ def conclude(
     with store.event(durable=True, fenced=False):
         row = calls.get(store.database, claimed.id) or claimed
         is_open = row.status in ("started", "unknown") and row.claims == claimed.claims
-        if status not in calls.MOVES.get(row.status, ()) or not (is_open or status == "done"):
+        if status not in moves.MOVES.get(row.status, ()) or not (is_open or status == "done"):
             return row
         said = changes["error"][1] if "error" in changes else cause.what
         changes = {"reason": None if status == "done" else said, "settled_by": cause.by} | changes
-        return calls.move(store.database, row, status, cause, **changes)
+        return moves.move(store.database, row, status, cause, **changes)
 
 
 async def await_rival(context: CallContext, row: CallRow, timeout: float) -> CallRow:
@@ -281,7 +282,7 @@ async def await_rival(context: CallContext, row: CallRow, timeout: float) -> Cal
         if silent.left() > 0 and calls.is_running(database, now):
             return now, True
         with store.event(durable=True):
-            return calls.note_crash(database, calls.get(database, row.id) or row), False
+            return moves.note_crash(database, calls.get(database, row.id) or row), False
 
     while (found := await store.run(look))[1]:
         await asyncio.sleep(_POLL)

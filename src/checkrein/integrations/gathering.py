@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from checkrein.guard.context import CallContext
-from checkrein.guard.execution import Finished
+from checkrein.guard.order import Finished
 from checkrein.guard.verdicts import Call, Verdict
 from checkrein.integrations.replies import HostReply
 

@@ -21,7 +21,7 @@ from checkrein.graph.position import outermost_checkpoint
 from checkrein.guard import approval
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext
-from checkrein.guard.execution import Finished
+from checkrein.guard.order import Finished
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, load_call
 from checkrein.integrations.answers import spending_a_strangers
 from checkrein.integrations.gathering import Gathering
@@ -101,7 +101,7 @@ class GuardedTool(StructuredTool):
         first = next(each for each in gathering.reply.calls if each.id == given["id"])
         call = replace(first, tool=self.name, args=args, problem=None)
         try:
-            return await _OneCall(gathering, call, state, config).result()
+            return await _ToolTask(gathering, call, state, config).result()
         finally:
             if gathering.ended.keys() >= {each.id for each in gathering.reply.calls}:
                 _gatherings.pop(key, None)
@@ -204,7 +204,7 @@ class AgentReply(HostReply):
         return gathering
 
 
-class _OneCall(Step):
+class _ToolTask(Step):
     """One task's part in its reply. The first call that has to wait pauses for all of them."""
 
     def __init__(
@@ -274,10 +274,10 @@ class _OneCall(Step):
             everyone.is_reopened = True
             await store.run(store.reopen)
         earlier = everyone.before(self._call)
-        execution.follow([everyone.ended[each.id] for each in earlier if each.id in everyone.ended])
-        changing = self._context.config.toolbox.changing
-        if any(each.id in everyone.absent and each.tool in changing for each in earlier):
-            execution.follow_absent_write()
+        ended = [everyone.ended[each.id] for each in earlier if each.id in everyone.ended]
+        execution.earlier.follow(toolbox := self._context.config.toolbox, ended)
+        if any(each.id in everyone.absent and each.tool in toolbox.changing for each in earlier):
+            execution.earlier.follow_absent_write()
         finished = await self._run(execution, [v for v in verdicts if v.call.id == self._call.id])
         everyone.ran[self._call.id] = finished[0]
         is_last = all(each.id in everyone.ran | everyone.ended for each in everyone.calls)

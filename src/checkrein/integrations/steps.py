@@ -17,12 +17,13 @@ from langgraph.types import interrupt
 from checkrein.errors import ToolError, UsageError
 from checkrein.guard import approval, direct
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
+from checkrein.guard.conversation import NoConversation
 from checkrein.guard.decisions import question, read_decisions
-from checkrein.guard.execution import Execution, Finished, NoConversation, first_stop
+from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
 from checkrein.guard.held import Held
 from checkrein.guard.loops import stuck
-from checkrein.guard.order import waits_for_model
+from checkrein.guard.order import Finished, first_stop, waits_for_model
 from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, refused
 from checkrein.guard.waiting import deliver, match_results

@@ -1,6 +1,6 @@
 """What writes have taken from their quotas. Each total is one item, however many writes it holds.
 
-`calls.move` takes and returns the shares, so a total always agrees with the table of calls.
+`moves.move` takes and returns the shares, so a total always agrees with the table of calls.
 """
 
 from collections.abc import Sequence

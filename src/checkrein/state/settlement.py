@@ -4,11 +4,12 @@ from typing import Any
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.redaction import Redactor
-from checkrein.state import calls, journal, lease
+from checkrein.state import calls, journal, lease, moves
 from checkrein.state.actions import status_of
-from checkrein.state.calls import CallRow, Cause, State
+from checkrein.state.calls import CallRow, State
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft, Listener
+from checkrein.state.moves import Cause
 from checkrein.state.records import Settled
 from checkrein.state.threads import lock_thread
 
@@ -34,8 +35,8 @@ def settle(
         )
     with database.transaction(durable=True):
         lock_thread(database, row.thread)
-        [row] = calls.expire(
-            database, [calls.note_crash(database, calls.get(database, action) or row)]
+        [row] = moves.expire(
+            database, [moves.note_crash(database, calls.get(database, action) or row)]
         )
         if revision not in (None, row.revision or 0):
             raise UsageError(
@@ -69,7 +70,7 @@ def settle(
             "reason": why,
             "error": error,
         }
-        calls.move(database, row, status, Cause(why, by), decision=True, settled_by=by, **changes)
+        moves.move(database, row, status, Cause(why, by), decision=True, settled_by=by, **changes)
 
 
 def _is_open_to(row: CallRow, status: State) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from checkrein.errors import ThreadBusy
 from checkrein.redaction import Redactor
 from checkrein.runtime.timing import Deadline
-from checkrein.state import calls, failures, journal, rollup, tasks
+from checkrein.state import calls, failures, journal, moves, rollup, tasks
 from checkrein.state.budget import WAITING, Budget, Stop, Stopped
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft, Listener
@@ -145,7 +145,7 @@ class TaskStore:
         if (stop in WAITING or stop == Stop.outcome_unknown) and not self.task.parent:
             rows = calls.open_in(self.database, self.thread)
             in_doubt = stop == Stop.outcome_unknown and any(row.in_doubt for row in rows)
-            due = not in_doubt and not calls.held_up_by(rows, self.id)
+            due = not in_doubt and not moves.held_up_by(rows, self.id)
         tasks.set_stop(self.database, self.id, stop, ending, due=due)
 
 

@@ -25,12 +25,13 @@ from checkrein.guard.verdicts import unknown
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.models.request import Answered, ModelFailure
 from checkrein.runtime.concurrency import run_sync
-from checkrein.state import calls, journal, tasks
+from checkrein.state import calls, journal, moves, tasks
 from checkrein.state.actions import as_wait
 from checkrein.state.budget import RESUMABLE, Stop, Stopped, Usage, exhausted
-from checkrein.state.calls import UNDO, CallRow, Cause
+from checkrein.state.calls import UNDO, CallRow
 from checkrein.state.caps import SpendCap
 from checkrein.state.history import GIVEN
+from checkrein.state.moves import Cause
 from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
 from checkrein.state.schema import Facts
@@ -151,8 +152,8 @@ class Player:
                 # If it was refused, a different write had come after the one that it repeats.
                 other = replace(row, id=secrets.token_hex(8), args={}, fingerprint="")
                 for each in (row, other) if call.error else (row,):
-                    begun = calls.move(self.database, each, "started", _AS_RECORDED)
-                    calls.move(self.database, begun, "done", _AS_RECORDED, result=call.data)
+                    begun = moves.move(self.database, each, "started", _AS_RECORDED)
+                    moves.move(self.database, begun, "done", _AS_RECORDED, result=call.data)
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
         """Resume a task. Each waiting call gets its recorded decision, result or expiry."""
@@ -174,9 +175,9 @@ class Player:
             elif call and call.withdrawn and row.status in calls.RUNNABLE:
                 rulings.withdraw(self._graph.runner.config, row, "")
             elif call and self._leg.detached and row.status == "unknown":
-                calls.move(self.database, row, "retry", _AS_RECORDED, decision=True)
+                moves.move(self.database, row, "retry", _AS_RECORDED, decision=True)
             elif self._leg.detached and row.task == task and row.via and row.via[0][0] in called:
-                calls.move(self.database, row, "withdrawn", _AS_RECORDED)  # its sub-agent went on
+                moves.move(self.database, row, "withdrawn", _AS_RECORDED)  # its sub-agent went on
         return self._continue(task, request, results)
 
     async def _continue(self, task: str, request: RunRequest, results: dict[str, Any]) -> None:
@@ -268,13 +269,13 @@ class Player:
                 w for w in task.open_writes if (w.tool, row.args | w.args) == (row.tool, row.args)
             ]
             if same and same[-1].status == "unknown" and row.status in calls.RUNNABLE:
-                row = calls.move(self.database, row, "started", _AS_RECORDED)  # and then a crash
-            if (row := calls.note_crash(self.database, row)).status != "unknown":
+                row = moves.move(self.database, row, "started", _AS_RECORDED)  # and then a crash
+            if (row := moves.note_crash(self.database, row)).status != "unknown":
                 continue
             status: Any
             status, result = (same[-1].status, same[-1].result) if same else ("not_done", None)
             if status != "unknown":
-                calls.move(self.database, row, status, _AS_RECORDED, decision=True, result=result)
+                moves.move(self.database, row, status, _AS_RECORDED, decision=True, result=result)
 
     async def _caps(self, _: Principal) -> list[SpendCap]:
         """Reach a spend cap where the recording did. Replay does not see what other tasks spent."""
@@ -345,13 +346,13 @@ class Player:
             meter.add(Usage(calls=max(0, asked), steps=max(0, steps)))
             for row in calls.open_in(self.database, THREAD):
                 if row.via and row.via[0][1] == job.ticket:
-                    calls.move(self.database, row, "withdrawn", _AS_RECORDED)
+                    moves.move(self.database, row, "withdrawn", _AS_RECORDED)
             if call.stop in RESUMABLE:  # one row stands for the sub-agent's, so that its task waits
                 row = job.context.new_row(job.verdict, job.step)
                 row = replace(
                     row, id=secrets.token_hex(8), via=[[call.tool, job.ticket]], verdict=None
                 )
-                calls.move(self.database, row, "pending", _AS_RECORDED, approvers=["anyone"])
+                moves.move(self.database, row, "pending", _AS_RECORDED, approvers=["anyone"])
                 raise Stopped(call.stop, call.message)
 
     def _write(self, job: Job, row: CallRow, needs: Needs) -> Any:

@@ -7,11 +7,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from checkrein.state.budget import WAITING, Stop
-from checkrein.state.calls import CallRow, held_up_by
+from checkrein.state.calls import CallRow
 from checkrein.state.migration.old import SPENT, OldTask, OldThread
 from checkrein.state.migration.records import is_before_its_calls
 from checkrein.state.migration.replies import Reply, sender_of
 from checkrein.state.migration.rows import OldCall
+from checkrein.state.moves import held_up_by
 from checkrein.state.principal import tenant_key
 from checkrein.state.tasks import Host
 
