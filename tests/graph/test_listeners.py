@@ -152,7 +152,7 @@ def test_cancelling_lets_a_started_write_finish_and_records_it(slow):
 
 
 def test_a_stream_that_nobody_reads_rests_and_gives_way(monkeypatch):
-    monkeypatch.setattr("checkrein.guard.holding._ABANDONED", 0)
+    monkeypatch.setattr("checkrein.guard.leasing._ABANDONED", 0)
     seen = []
 
     def script(messages):

@@ -14,7 +14,7 @@ from support.forks import when_free
 from support.lapses import expire_calls, lapse_leases, wrong_clock
 
 from checkrein import Budget, CheckreinError, Principal, Storage, StorageError, ThreadBusy
-from checkrein.guard import holding, writes
+from checkrein.guard import leasing, writes
 from checkrein.state import lease
 from checkrein.testing import call
 
@@ -338,7 +338,7 @@ def test_run_and_the_bare_graph_turn_each_other_away(location, kind, second):
 @pytest.mark.parametrize("second", [by_run, by_graph, by_async_graph])
 @pytest.mark.parametrize("first", ["agent", "graph"])
 def test_a_stream_whose_reader_has_walked_away_gives_way(host, shop, monkeypatch, first, second):
-    monkeypatch.setattr(holding, "_ABANDONED", 0.05)
+    monkeypatch.setattr(leasing, "_ABANDONED", 0.05)
     agent, shop.replies = host.guard, [LOOKUP]
     if first == "agent":
         stream = agent.stream("Wait.", **HERS)

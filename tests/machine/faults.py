@@ -203,7 +203,7 @@ def simulated_time():
         "checkrein.state.lease._keeper": keeper,
         "checkrein.guard.recovery.time": impatient,
         "checkrein.guard.recovery.AT_ONCE": 1,  # so that the points come in one order
-        "checkrein.guard.holding.time": impatient,
+        "checkrein.guard.leasing.time": impatient,
         "checkrein.runtime.shutdown.SECONDS": 0,  # a worker is only closed when it is idle or dead
         "checkrein.guard.attempt.backoff": lambda *_: 0,
         "checkrein.guard.one_call.await_rival": lambda c, row, _: await_rival(c, row, 0),

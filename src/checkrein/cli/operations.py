@@ -114,12 +114,12 @@ def _waiting(
 
 def cancel(thread: flag.Thread, storage: flag.Location = None) -> None:
     """Stop a thread's tasks, whether they run or wait. A started write still finishes."""
-    from checkrein.guard import holding
+    from checkrein.guard import leasing
     from checkrein.runtime.concurrency import run_sync
 
     opened = flag.open_storage(storage)
     before = _latest_stop(opened, thread)
-    run_sync(holding.cancel(opened._database, thread))
+    run_sync(leasing.cancel(opened._database, thread))
     if not (stop := _latest_stop(opened, thread)):
         raise ThreadBusy(f"The run of thread {thread!r} has not stopped yet. Try again.")
     cancelled = stop == "cancelled" and stop != before

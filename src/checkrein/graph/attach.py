@@ -9,7 +9,7 @@ from checkrein.errors import UsageError
 from checkrein.graph.runner import GraphRunner
 from checkrein.graph.transcript import task_events
 from checkrein.guard.direct import call_messages
-from checkrein.guard.holding import POLL, Holder, local_holder
+from checkrein.guard.leasing import POLL, LocalHolder, local_holder
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.runner import Reached
 from checkrein.result import Result
@@ -32,9 +32,9 @@ async def follow(graph: GraphRunner, request: RunRequest, handle: RunHandle) -> 
     relayed, told, seen = await _relay(local_holder(database, thread), feed), set[str](), None
     give_up = time.monotonic() + lease.SECONDS
     while True:
-        held = await run(holder_of, database, thread)
+        is_leased = await run(holder_of, database, thread)
         task = next((t for t in await run(tasks.current, database, thread) if t.latest), None)
-        if task and not relayed and (task != seen or (task.stop and not held)):
+        if task and not relayed and (task != seen or (task.stop and not is_leased)):
             seen, read = task, partial(call_messages, database, task.id, task.opening)
             for event in task_events(
                 await run(read if task.host == "call" else partial(graph.messages, thread))
@@ -43,7 +43,7 @@ async def follow(graph: GraphRunner, request: RunRequest, handle: RunHandle) -> 
                     told.add(repr(event))
                     feed.put(event)
         is_queued = task and not task.stop and task.host == "agent" and not task.usage.steps
-        if held or is_queued:  # an accepted task waits for its worker, however long that takes
+        if is_leased or is_queued:  # an accepted task waits for its worker, however long that takes
             give_up = time.monotonic() + lease.SECONDS
         elif task and task.stop:
             return await run(graph.runner.result, Reached(task.id))
@@ -52,7 +52,7 @@ async def follow(graph: GraphRunner, request: RunRequest, handle: RunHandle) -> 
         await asyncio.sleep(POLL)
 
 
-async def _relay(holder: Holder | None, feed: Feed) -> bool:
+async def _relay(holder: LocalHolder | None, feed: Feed) -> bool:
     """Copy the events of a run of this process, if it has them all. Return whether it had."""
     if not holder or not (source := holder.handle.feed):
         return False

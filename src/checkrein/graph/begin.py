@@ -14,9 +14,9 @@ from checkrein.events import CallEvent
 from checkrein.graph.run import Invocation, all_instructions, task_overrides
 from checkrein.guard import direct
 from checkrein.guard.context import CallContext, open_context
-from checkrein.guard.held import Held, read_held
+from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.news import News, Unfinished
-from checkrein.guard.opening import hold, leave_behind, open_task, reconcile_interrupted
+from checkrein.guard.opening import keep_held, leave_behind, open_task, reconcile_interrupted
 from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import Awaiting, Judged, Ready, Refused, dump, load
 from checkrein.runtime.digests import digest
@@ -169,8 +169,8 @@ def _close(
         judged = [
             each for each in news.judged(left) if isinstance(each, Ready | Refused | Awaiting)
         ]
-        held = Held(left.step, judged, 500, 500, {"task": state["task"]})
-        hold(context.store.database, left.task, held)
+        held = HeldReply(left.step, judged, 500, 500, {"task": state["task"]})
+        keep_held(context.store.database, left.task, held)
     return [*news.results(history, left, why, older=older)]
 
 

@@ -23,7 +23,7 @@ from checkrein.graph.position import (
 )
 from checkrein.graph.run import Invocation
 from checkrein.graph.uploads import check_input
-from checkrein.guard import holding
+from checkrein.guard import leasing
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
@@ -75,7 +75,7 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
 
     def stream(self, input: Any, config: Any = None, **more: Any) -> Iterator[Any]:
         entrance, input = self._entrance(input, config, more.get("context"))
-        if entrance.request and holding.local_holder(
+        if entrance.request and leasing.local_holder(
             self.agent.guard.database, entrance.request.thread_id
         ):
             run_sync(self._make_way(entrance))
@@ -155,11 +155,11 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
 
     async def _make_way(self, entrance: _Entrance) -> None:
         if entrance.request and not entrance.is_nested:
-            await holding.make_way(self.agent.guard.database, entrance.request)
+            await leasing.make_way(self.agent.guard.database, entrance.request)
 
     def _enter(
         self, entrance: _Entrance, given: Any, config: Any
-    ) -> tuple[holding.Holder | None, Any]:
+    ) -> tuple[leasing.LocalHolder | None, Any]:
         """Admit a call, or raise. Return its hold on the thread, and the config for its nodes."""
         guard, request, holder = self.agent.guard, entrance.request, None
         if request and entrance.is_nested:
@@ -169,21 +169,21 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
             for last in _messages(given)[-1:]:  # or the model would find it there, unanswered
                 whose = (request.principal.key, request.thread_id)
                 check_not_erased(guard.database, *whose, str(last.id))
-            holder = holding.take(guard, request, entrance.handle, True)
+            holder = leasing.take(guard, request, entrance.handle, True)
             try:
                 if self.checkpointer is guard.database.saver and not entrance.handle.thread_is_new:
                     self.catch_up(request.thread_id, holder.lease)
             except BaseException:
-                holding.give_back(holder)
+                leasing.give_back(holder)
                 raise
         own = {INVOCATION: entrance, SAVING: Saving(entrance.handle.lease)}
         config = config or {}
         return holder, {**config, "configurable": config.get("configurable", {}) | own}
 
 
-def _leave(entrance: _Entrance, holder: holding.Holder | None) -> None:
+def _leave(entrance: _Entrance, holder: leasing.LocalHolder | None) -> None:
     if holder:
-        holding.give_back(holder)
+        leasing.give_back(holder)
     else:
         with suppress(StorageError):
             entrance.handle.count_time()

@@ -24,7 +24,7 @@ from checkrein.guard.decisions import Decisions, question, read_decisions
 from checkrein.guard.direct import direct_ending
 from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
-from checkrein.guard.held import Held
+from checkrein.guard.held import HeldReply
 from checkrein.guard.loops import stuck
 from checkrein.guard.news import News, Unfinished
 from checkrein.guard.order import first_stop
@@ -237,10 +237,10 @@ async def _pause_if_asked(
     return update | {"stop": Stop.awaiting_approval.value, "detail": detail}
 
 
-def _held(state: State, verdicts: list[Verdict], run: Run) -> Held:
+def _held(state: State, verdicts: list[Verdict], run: Run) -> HeldReply:
     history, task = run.history(state["messages"]), state["task"]
     limit = result_limit(state["context"], run.window.size, history, len(verdicts))
-    return Held(task["step"], verdicts, limit, run.window.page, {"task": task})
+    return HeldReply(task["step"], verdicts, limit, run.window.page, {"task": task})
 
 
 async def approve(state: State, run: Run) -> Update:
@@ -276,7 +276,7 @@ async def execute_tools(state: State, run: Run) -> Update:
         verdicts
     )
     results = [each.message for each in finished]
-    held = [verdict for verdict, each in zip(verdicts, finished, strict=True) if each.held]
+    held = [verdict for verdict, each in zip(verdicts, finished, strict=True) if each.is_held]
     update: Update = {"messages": results, "calls": [*map(dump, held)]}
     stopped = first_stop(finished) or controls.found_nothing(results)
     stopped = stopped or stuck(results, history.task, context)

@@ -17,7 +17,7 @@ from checkrein.graph.restore import read_unsaved
 from checkrein.graph.run import Invocation, Opening, task_overrides, window_for
 from checkrein.graph.uploads import admit
 from checkrein.graph.wiring import build_graph
-from checkrein.guard import holding
+from checkrein.guard import leasing
 from checkrein.guard.context import Delegation, check_deps, stored_task
 from checkrein.guard.held import read_held
 from checkrein.guard.request import RunHandle, RunRequest
@@ -64,7 +64,7 @@ class GraphRunner:
 
     async def start(self, request: RunRequest, handle: RunHandle, new: NewMessage) -> Result[Any]:
         opening, files = await self._checked(request, handle, new)
-        async with holding.holding(self.config.guard, request, handle, create=True):
+        async with leasing.leased_and_queued(self.config.guard, request, handle, create=True):
             if task := await self._seen_before(request, handle, opening, new):
                 await self._database.threads.run(self.catch_up, request.thread_id, handle.lease)
                 return await self.runner.redeliver(task, request, handle)
@@ -75,7 +75,7 @@ class GraphRunner:
     async def accept(self, request: RunRequest, handle: RunHandle, new: NewMessage) -> str:
         """Store a task, and leave it due, as a crash just after its opening would."""
         opening, files = await self._checked(request, handle, new)
-        async with holding.leased(self.config.guard, request, handle, create=True):
+        async with leasing.leased(self.config.guard, request, handle, create=True):
             if not await self._seen_before(request, handle, opening, new):
                 found = await self._database.threads.run(
                     tasks.current, self._database, request.thread_id

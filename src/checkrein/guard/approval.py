@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from checkrein.guard.context import CallContext
-from checkrein.guard.held import Held
+from checkrein.guard.held import HeldReply
 from checkrein.guard.hooks import call_hook
 from checkrein.guard.verdicts import (
     Awaiting,
@@ -77,7 +77,7 @@ def updated(verdict: Verdict, row: CallRow | None) -> Verdict:
 
 async def pause(
     context: CallContext,
-    held: Held,
+    held: HeldReply,
     pending: Sequence[dict[str, Any]],
     update: Update | None = None,
 ) -> str:

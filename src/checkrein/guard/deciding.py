@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from checkrein.errors import NotApprover, NotOwner, ThreadBusy, UsageError
-from checkrein.guard import holding, rulings, undoing
+from checkrein.guard import leasing, rulings, undoing
 from checkrein.guard.context import check_deps, stored_task
 from checkrein.guard.decisions import Decisions
 from checkrein.guard.request import RunHandle, RunRequest
@@ -103,7 +103,7 @@ async def _after_decision(
     if task.host == "call" and task.due and (request.deps is not None or not task.has_deps):
         with suppress(ThreadBusy):  # it is then left to `recover`
             (ending := RunHandle(handle.loop)).leave_to_recover()
-            async with holding.leased(config, request, ending):
+            async with leasing.leased(config, request, ending):
                 task = await run(stored_task, config, row.task)
                 await runner.go_on(request, ending, [task] if task.due else [], task.id)
 
@@ -131,7 +131,7 @@ async def undo(
     if config.writes == "off":
         raise UsageError("This agent's writes are off, so nothing was changed.")
     request = replace(request, thread_id=task.thread_id)
-    async with holding.holding(config, request, handle):
+    async with leasing.leased_and_queued(config, request, handle):
         check_deps(task, request)
         name, unfinished = await run(undoing.next_task, database, task)
         if unfinished:

@@ -16,7 +16,7 @@ from checkrein.guard.context import CallContext, context_of
 from checkrein.guard.conversation import NoConversation
 from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
-from checkrein.guard.held import Held, read_held
+from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.order import first_stop
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, load_verdict
 from checkrein.runtime.concurrency import on_thread
@@ -90,7 +90,7 @@ async def run_call(context: CallContext) -> None:
     store = context.store
     try:
         now = await store.run(approval.standing, context, await _judged(context), _STEP)
-        held, stopped = Held(_STEP, now.verdicts), None
+        held, stopped = HeldReply(_STEP, now.verdicts), None
         if not any(isinstance(each, Awaiting) for each in now.verdicts):
             async with _outside_graph(context, lambda: {"messages": []}) as seeing:
                 finished = await Execution(seeing, _STEP, NoConversation()).run(now.verdicts)
@@ -128,7 +128,7 @@ async def _judged(context: CallContext) -> Sequence[Verdict]:
     def keep() -> None:
         with store.event():
             store.meter.take_calls(len(given))
-            store.append(Held(_STEP, verdicts).draft())
+            store.append(HeldReply(_STEP, verdicts).draft())
 
     await store.run(keep)
     return verdicts
@@ -183,7 +183,7 @@ async def carry_out(
     store, (task, step) = root.store, owed[0].reply
     if not (context := await store.run(context_of, root, owed[0])):
         return False
-    held = await store.run(read_held, store.database, task, step) or Held(step, ())
+    held = await store.run(read_held, store.database, task, step) or HeldReply(step, ())
     verdicts = _up_to_last(held, owed, task)
     verdicts = [each for each in verdicts if each.call.tool not in context.config.toolbox.control]
     contracts = [context.contracts.get(each.call.tool) for each in verdicts]
@@ -203,7 +203,7 @@ async def carry_out(
     return not (stopped and stopped.stop in RESUMABLE)
 
 
-def _up_to_last(held: Held, owed: Sequence[CallRow], task: str) -> list[Verdict]:
+def _up_to_last(held: HeldReply, owed: Sequence[CallRow], task: str) -> list[Verdict]:
     """Return a reply's calls in order, as far as the last that is owed."""
     tickets = [each.ticket(task) for each in held.verdicts]
     last = max((tickets.index(row.id) for row in owed if row.id in tickets), default=-1)

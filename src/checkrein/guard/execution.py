@@ -168,7 +168,7 @@ class Execution:
         with store.event():
             if receipt(message).get("outside"):
                 note_outside(store.database, store.thread, call.tool)
-            if may_be_open and not Finished(message, outcome.stopped).held:
+            if may_be_open and not Finished(message, outcome.stopped).is_held:
                 self._end_row(verdict, outcome)
             if not store.lease:  # no heartbeat counts this run's time
                 store.meter.add()

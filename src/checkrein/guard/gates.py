@@ -11,7 +11,7 @@ from typing import Any
 from checkrein.errors import ToolError
 from checkrein.guard.context import CallContext
 from checkrein.guard.duplicates import Proposal, find_duplicate
-from checkrein.guard.hooks import authorise, check_rule, holds, validate
+from checkrein.guard.hooks import ask_predicate, authorise, check_rule, validate
 from checkrein.guard.order import SKIPPED, may_have_written, waits_for_model
 from checkrein.guard.policies import Needs, Planned, check_limits, needs_of, read_facts
 from checkrein.guard.risks import injection_risk, outside_source, unknown_before, unseen_before
@@ -321,7 +321,7 @@ async def why_ask(
     reasons = []
     if context.config.writes == "ask" and not contract.is_undo:
         reasons.append("Every write needs approval.")
-    elif await holds(contract.approval, contract, values, context, safe=True):
+    elif await ask_predicate(contract.approval, contract, values, context, safe=True):
         reasons.append(f"{contract.name} demands approval for these arguments.")
     reasons += [risk] if risk else []
     return explained(reasons, values.shown) if reasons else None

@@ -11,7 +11,7 @@ from checkrein.state.journal import Draft
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldReply:
     step: int
     verdicts: Sequence[Verdict]
     limit: int | None = None  # the tokens that one result may show; None shows it whole
@@ -23,10 +23,10 @@ class Held:
         return Draft(self.step, "held", None, raw | {"limit": self.limit, "page": self.page})
 
 
-def read_held(database: Database, task: str, step: int | None = None) -> Held | None:
+def read_held(database: Database, task: str, step: int | None = None) -> HeldReply | None:
     """Return the calls that a task last held, at `step` or at any."""
     for stored in journal.of_kind(database, task, "held", step)[-1:]:
         raw = stored.raw
         verdicts = [*map(load_verdict, raw["calls"])]
-        return Held(stored.record.step, verdicts, raw["limit"], raw["page"], raw["host"])
+        return HeldReply(stored.record.step, verdicts, raw["limit"], raw["page"], raw["host"])
     return None

@@ -108,7 +108,7 @@ async def check_rule(contract: Contract, values: Values, context: CallContext) -
 
 
 async def authorise(contract: Contract, values: Values, context: CallContext) -> None:
-    allowed = contract.open_to(context.principal) and await _ask_judge(
+    allowed = contract.open_to(context.principal) and await _predicate_answer(
         contract.authorize or True, contract, values, context
     )
     if not allowed:
@@ -124,15 +124,15 @@ async def admit(contract: Contract, args: dict[str, Any], context: CallContext) 
     return values
 
 
-async def holds(
+async def ask_predicate(
     judge: bool | Judge, contract: Contract, values: Values, context: CallContext, *, safe: bool
 ) -> bool:
     """Return a judge's verdict, or the `safe` one if it gives none."""
-    verdict = await _ask_judge(judge, contract, values, context)
+    verdict = await _predicate_answer(judge, contract, values, context)
     return safe if verdict is None else verdict
 
 
-async def _ask_judge(
+async def _predicate_answer(
     judge: bool | Judge, contract: Contract, values: Values, context: CallContext
 ) -> bool | None:
     """Return a judge's verdict, or None if it raises, hangs or answers in words."""

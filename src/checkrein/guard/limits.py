@@ -23,7 +23,7 @@ from checkrein.state.lease import Lease, living
 from checkrein.state.store import TaskStore
 from checkrein.tools.limits import Limit, Service
 
-_HELD = 10.0  # seconds for which a permit that is not yet stamped keeps its place
+_UNSTAMPED = 10.0  # seconds for which a permit that is not yet stamped keeps its place
 _TICK = 0.002  # SQLite's clock counts whole milliseconds, so a stamp could be early by one
 _POLL = 0.02  # seconds between two looks at a service's queue
 POOL = "threads"
@@ -187,7 +187,7 @@ class RatePermit:
                 return wait
             self._item = secrets.token_hex(8)
             for counter, limit in found:
-                counter.put(self._item, 1, counter.now + _HELD + limit.per)
+                counter.put(self._item, 1, counter.now + _UNSTAMPED + limit.per)
         return 0.0
 
     def _end_all(self, used: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from checkrein.errors import UsageError
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, Delegation, context_of, open_context, stored_task
-from checkrein.guard.held import Held, read_held
+from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.news import News
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.redaction import Redactor
@@ -171,7 +171,7 @@ def leave_behind(context: CallContext, task: TaskInfo) -> None:
         tasks.set_stop(database, task.id, stop[0], Ending(stop[1]), due=False)
 
 
-def hold(database: Database, task: str, held: Held) -> None:
+def keep_held(database: Database, task: str, held: HeldReply) -> None:
     """Keep the calls of a task that was cut off before it could do so itself."""
     known = read_held(database, task)
     if held.verdicts and (not known or known.step != held.step):

@@ -35,7 +35,7 @@ class Finished:
     stopped: Stopped | None = None
 
     @property
-    def held(self) -> bool:
+    def is_held(self) -> bool:
         """A held call keeps its place, and gets its real result when the task is resumed."""
         return self.stopped is not None and self.stopped.stop in RESUMABLE
 
@@ -57,9 +57,9 @@ class Earlier:
 
     def follow(self, toolbox: Toolbox, finished: Sequence[Finished]) -> None:
         for each in finished:
-            self.held_by = self.held_by or (each.stopped if each.held else None)
+            self.held_by = self.held_by or (each.stopped if each.is_held else None)
             self.has_write |= each.message.name in toolbox.changing
-            self.upsets.add(None if each.held else upset_by(toolbox, each.message))
+            self.upsets.add(None if each.is_held else upset_by(toolbox, each.message))
 
     def follow_absent_write(self) -> None:
         """Take in that the host has kept one of the writes from its tool."""

@@ -135,13 +135,13 @@ async def _key(job: Job) -> Any:
 class _Same:
     """Equal only for one and the same object, which it keeps alive so that its id stays its own."""
 
-    held: object
+    value: object
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.held is self.held
+        return isinstance(other, _Same) and other.value is self.value
 
     def __hash__(self) -> int:
-        return id(self.held)
+        return id(self.value)
 
 
 async def _ask(job: Job) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from checkrein.errors import ThreadBusy
-from checkrein.guard import holding
+from checkrein.guard import leasing
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import check_deps
 from checkrein.guard.hooks import awaited_hook
@@ -75,14 +75,14 @@ async def recover(
     for task in () if deps_for else found:
         check_deps(task, RunRequest(task.principal, task.thread_id, config.deps))
     # By then, the lease of any process that is dead now has lapsed.
-    give_up = time.monotonic() + lease.SECONDS + 2 * holding.POLL
+    give_up = time.monotonic() + lease.SECONDS + 2 * leasing.POLL
 
     deps_of = partial(made_deps, config, deps_for, loop)
 
     async def one(task: TaskInfo) -> list[Result[Any]]:
         try:
             request = RunRequest(task.principal, task.thread_id, await deps_of(task.principal))
-            while not holding.local_holder(config.database, task.thread_id):
+            while not leasing.local_holder(config.database, task.thread_id):
                 (handle := RunHandle(loop)).leave_to_recover()
                 try:
                     async with places:

@@ -131,7 +131,7 @@ class RunHandle:
         child.lease, child._root = lease, self._root
         return child
 
-    def hold(self, lease: Lease, *, thread_is_new: bool) -> None:
+    def note_lease(self, lease: Lease, *, thread_is_new: bool) -> None:
         self.lease, self.thread_is_new = lease, thread_is_new
 
     def work_on(self, store: TaskStore, *, began: bool = False) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from checkrein.guard.context import CallContext
 from checkrein.guard.duplicates import Proposal, find_replacement, find_unseen
-from checkrein.guard.hooks import holds
+from checkrein.guard.hooks import ask_predicate
 from checkrein.guard.origins import SENSITIVE, urls_in
 from checkrein.guard.verdicts import Ready
 from checkrein.state import calls, journal
@@ -56,7 +56,7 @@ async def injection_risk(
             doubts.append("It fills none of its targets.")
         if not doubts:
             return ready, None
-    if SENSITIVE not in doubts and await holds(
+    if SENSITIVE not in doubts and await ask_predicate(
         contract.vouch, contract, values, context, safe=False
     ):
         return ready, None

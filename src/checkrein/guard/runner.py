@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 from langchain_core.messages import BaseMessage
 
 from checkrein.errors import UsageError
-from checkrein.guard import direct, holding, rulings
+from checkrein.guard import direct, leasing, rulings
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, check_deps, open_context, stored_task
 from checkrein.guard.decisions import Decisions
@@ -69,7 +69,7 @@ class Runner:
         self, request: RunRequest, handle: RunHandle, call: Mapping[str, Any], name: str
     ) -> Result[Any]:
         """Run a task that is one call. `name` is what it is known by in its thread."""
-        async with holding.holding(self.config, request, handle, create=True):
+        async with leasing.leased_and_queued(self.config, request, handle, create=True):
             if task := await self.seen_before(request, handle, direct.call_request(call, name)):
                 return await self.redeliver(task, request, handle)
             return await self.open_call(request, handle, call, name)
@@ -131,7 +131,7 @@ class Runner:
 
     async def resume(self, request: RunRequest, handle: RunHandle) -> Result[Any]:
         """Go on with the thread's latest task, and with each that is due."""
-        async with holding.holding(self.config, request, handle):
+        async with leasing.leased_and_queued(self.config, request, handle):
             if self._conversations and (
                 lost := await self._conversations.open_lost(request, handle)
             ):
@@ -144,7 +144,7 @@ class Runner:
 
     async def resume_task(self, task: str, request: RunRequest, handle: RunHandle) -> Result[Any]:
         """Go on with one task, whether or not it still waits."""
-        async with holding.holding(self.config, request, handle):
+        async with leasing.leased_and_queued(self.config, request, handle):
             found = await self._run(stored_task, self.config, task)
             return await self.go_on(request, handle, [replace(found, due=True)], task)
 
@@ -153,7 +153,7 @@ class Runner:
     ) -> Result[Any]:
         """Store decisions, and go on with the tasks that asked."""
         handle.commit()
-        async with holding.holding(self.config, request, handle):
+        async with leasing.leased_and_queued(self.config, request, handle):
             rows = await self._run(calls.of_thread, self.config.database, request.thread_id)
             pairs = rulings.match_decisions(rows, given)
             contexts = await self.contexts(request, handle, [row for row, _ in pairs])
@@ -184,7 +184,7 @@ class Runner:
         """Store results, and go on with the tasks that waited for them."""
         config, database = self.config, self.config.database
         handle.commit()
-        async with holding.holding(config, request, handle):
+        async with leasing.leased_and_queued(config, request, handle):
             rows = await self._run(calls.of_thread, database, request.thread_id)
             fresh, before = await self._run(match_results, rows, results, config.toolbox)
             names = dict.fromkeys(row.task for row in (*(each.row for each in fresh), *before))
@@ -357,14 +357,14 @@ class Runner:
         await self._run(
             partial(check_owner, create=False), database, request.thread_id, request.principal
         )
-        await holding.cancel(database, request.thread_id)
+        await leasing.cancel(database, request.thread_id)
 
     # Recovering
 
     async def recover(self, request: RunRequest, handle: RunHandle) -> list[Result[Any]]:
         """Go on with each due task of one thread, under the roles with which it began."""
         results, tried = [], set[str]()
-        async with holding.holding(self.config, request, handle):
+        async with leasing.leased_and_queued(self.config, request, handle):
             for _ in range(3):  # a task or a write that goes on can make other tasks due
                 due = [
                     t for t in await self._run(self._due, request.thread_id) if t.id not in tried

@@ -23,7 +23,7 @@ from langchain_core.messages import (
 from checkrein.errors import UsageError
 from checkrein.graph.position import branch_of, levels_of, line_of
 from checkrein.guard.context import CallContext, HostView
-from checkrein.guard.held import Held, read_held
+from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.verdicts import Call, dump
 from checkrein.integrations.sites import Site
 from checkrein.redaction import Redactor
@@ -181,7 +181,7 @@ class HostReply:
             store.append(Draft(self.step, "host", None, {"allowed": allowed}, key))
         self.calls[allowed:] = [replace(call, over_budget=True) for call in self.calls[allowed:]]
 
-    def held(self, store: TaskStore) -> Held | None:
+    def held(self, store: TaskStore) -> HeldReply | None:
         """Return this reply's calls as they were kept at its pause, if it has had one."""
         held = read_held(store.database, store.id, self.step)
         return held if held and held.host.get("mark") == self.mark else None

@@ -21,7 +21,7 @@ from checkrein.guard.conversation import NoConversation
 from checkrein.guard.decisions import question, read_decisions
 from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
-from checkrein.guard.held import Held
+from checkrein.guard.held import HeldReply
 from checkrein.guard.loops import stuck
 from checkrein.guard.order import Finished, first_stop, waits_for_model
 from checkrein.guard.rulings import take_answer
@@ -152,7 +152,7 @@ class Step:
         return await store.run(calls.get, store.database, row.id) or row
 
     async def _pause(self, now: approval.Standing) -> approval.Standing:
-        held = Held(self._reply.step, now.verdicts, host={"mark": self._reply.mark})
+        held = HeldReply(self._reply.step, now.verdicts, host={"mark": self._reply.mark})
         if now.pending:
             await approval.pause(self._context, held, now.pending)
         elif not self._is_cancelled:

@@ -22,7 +22,7 @@ from checkrein.state.threads import addresses_of
 ERASED = "(erased)"  # stands in place of the name
 _PAGE = 1000
 _NAMES = ("approver", "by", "settled_by")
-_HOLDERS = ("verdict", "calls", "update", "pending", "decisions", "action_requests")
+_NESTED = ("verdict", "calls", "update", "pending", "decisions", "action_requests")
 _TEXTS = ("reason", "remark", "message", "what", "ask", "detail", "description")
 # The only sentences of checkrein's own that name a person, so that erasing can find the name.
 EDITED_BY = "{} has edited this, so another person must approve it."
@@ -123,7 +123,7 @@ class _Eraser:
             return ERASED
         if name in _TEXTS and isinstance(value, str):
             return self._from_text(value)
-        return self.from_json(value) if name in _HOLDERS else value
+        return self.from_json(value) if name in _NESTED else value
 
     def from_channel(self, name: str, value: Any) -> Any:
         """LangGraph's own channels hold the question of a pause, and its answer."""

@@ -30,7 +30,7 @@ _WAITING = 10  # runs that may wait, for each that may go on
 
 
 @dataclass(frozen=True)
-class Holder:
+class LocalHolder:
     """The run of this process that holds a thread."""
 
     principal: Principal
@@ -75,18 +75,18 @@ class _Queue:
             handle.admit()
 
 
-_holders: dict[tuple[Database, str], Holder] = {}
+_holders: dict[tuple[Database, str], LocalHolder] = {}
 _queues: WeakKeyDictionary[GuardConfig, _Queue] = WeakKeyDictionary()  # for the agent loop
 at_fork(after_in_child=_holders.clear)
 at_fork(after_in_child=_queues.clear)
 
 
-def local_holder(database: Database, thread: str) -> Holder | None:
+def local_holder(database: Database, thread: str) -> LocalHolder | None:
     return _holders.get((database, thread))
 
 
 @asynccontextmanager
-async def holding(
+async def leased_and_queued(
     config: GuardConfig, request: RunRequest, handle: RunHandle, *, create: bool = False
 ) -> AsyncIterator[None]:
     """Hold the thread for a run, and wait for its place in the queue.
@@ -128,25 +128,25 @@ def take(
     handle: RunHandle,
     create: bool,
     task: asyncio.Task[object] | None = None,
-) -> Holder:
+) -> LocalHolder:
     """Check the thread's owner and take its lease, as one event. `give_back` must follow."""
     database, stop = config.database, partial(agent_loop().call_soon_threadsafe, handle.stop)
-    held = Lease(database, request.thread_id, on_cancel=stop, take_time=handle.take_time)
-    existed = take_thread(database, held, request.principal, create=create)
-    handle.hold(held, thread_is_new=not existed)
-    holder = _holders[database, held.name] = Holder(request.principal, handle, held, task)
+    taken = Lease(database, request.thread_id, on_cancel=stop, take_time=handle.take_time)
+    existed = take_thread(database, taken, request.principal, create=create)
+    handle.note_lease(taken, thread_is_new=not existed)
+    holder = _holders[database, taken.name] = LocalHolder(request.principal, handle, taken, task)
     return holder
 
 
-def give_back(holder: Holder) -> None:
+def give_back(holder: LocalHolder) -> None:
     """Free a thread. It uses the database, unless the lease has been released."""
-    held = holder.lease
-    if not held.released:
+    taken = holder.lease
+    if not taken.released:
         with suppress(StorageError, ThreadBusy):
             holder.handle.count_time()
-        held.release()
-    if _holders.get((held.database, held.name)) is holder:
-        _holders.pop((held.database, held.name), None)
+        taken.release()
+    if _holders.get((taken.database, taken.name)) is holder:
+        _holders.pop((taken.database, taken.name), None)
     with suppress(InvalidStateError):
         holder.gone.set_result(None)
 
