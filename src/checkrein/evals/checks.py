@@ -145,7 +145,7 @@ def _traceable(trial: Trial) -> Iterator[str]:
             yield f"the answer cites no result of {tool}"
     today = datetime.fromtimestamp(result.trace.records[0].at)  # the model is told the date
     evidence = [
-        *(config.standing, *trial.case.before, trial.case.task),
+        *(config.fixed_instructions, *trial.case.before, trial.case.task),
         *(f"{today + timedelta(days):%Y-%m-%d}" for days in (-1, 0, 1)),
         *(f"{as_text(request.data)} {request.message}" for request in trial.requests),
         *(as_text(r.args) for r in trial.requests if not r.error and _is_lookup(r, trial)),

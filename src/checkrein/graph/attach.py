@@ -11,7 +11,7 @@ from checkrein.graph.transcript import task_events
 from checkrein.guard.direct import call_messages
 from checkrein.guard.leasing import POLL, LocalHolder, local_holder
 from checkrein.guard.request import RunHandle, RunRequest
-from checkrein.guard.runner import Reached
+from checkrein.guard.runner import RunEnd
 from checkrein.result import Result
 from checkrein.runtime.concurrency import wait_done
 from checkrein.runtime.feed import Feed
@@ -46,7 +46,7 @@ async def follow(graph: GraphRunner, request: RunRequest, handle: RunHandle) -> 
         if is_leased or is_queued:  # an accepted task waits for its worker, however long that takes
             give_up = time.monotonic() + lease.SECONDS
         elif task and task.stop:
-            return await run(graph.runner.result, Reached(task.id))
+            return await run(graph.runner.result, RunEnd(task.id))
         elif time.monotonic() > give_up:
             raise UsageError(f"Thread {thread!r} was interrupted, and nobody has resumed it.")
         await asyncio.sleep(POLL)

@@ -15,7 +15,7 @@ from checkrein.graph.run import Invocation, all_instructions, task_overrides
 from checkrein.guard import direct
 from checkrein.guard.context import CallContext, open_context
 from checkrein.guard.held import HeldReply, read_held
-from checkrein.guard.news import News, Unfinished
+from checkrein.guard.late_results import LateResults, Unfinished
 from checkrein.guard.opening import keep_held, leave_behind, open_task, reconcile_interrupted
 from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import Awaiting, Judged, Ready, Refused, dump, load
@@ -164,14 +164,14 @@ def _close(
 ) -> list[BaseMessage]:
     """Give each open call the result that it has now, and keep those that may yet go on."""
     is_answer = older and is_said_by_user(history.request) and history.request.text
-    news = News(context, history.request.text) if is_answer else News(context)
+    late = LateResults(context, history.request.text) if is_answer else LateResults(context)
     if left := _unfinished(state):
         judged = [
-            each for each in news.judged(left) if isinstance(each, Ready | Refused | Awaiting)
+            each for each in late.judged(left) if isinstance(each, Ready | Refused | Awaiting)
         ]
         held = HeldReply(left.step, judged, 500, 500, {"task": state["task"]})
         keep_held(context.store.database, left.task, held)
-    return [*news.results(history, left, why, older=older)]
+    return [*late.results(history, left, why, older=older)]
 
 
 def _calls_made(
@@ -190,7 +190,7 @@ def _calls_made(
             made = [replace(each, source=f"S{next(number)}") for each in made]
             told += [direct.the_request(database, task.id, task.opening)]
             told += [direct.asking(made, task.id[:12])]
-            told += map(partial(News(context).retold, task.id), judged, made)
+            told += map(partial(LateResults(context).retold, task.id), judged, made)
     return told
 
 

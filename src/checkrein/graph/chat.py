@@ -17,7 +17,7 @@ from langgraph.types import Command
 from checkrein.errors import UsageError
 from checkrein.graph.position import GraphPosition
 from checkrein.graph.run import Invocation, Run
-from checkrein.guard.approval import standing
+from checkrein.guard.approval import read_status
 from checkrein.guard.verdicts import load_verdict
 from checkrein.state import calls, tasks
 from checkrein.state.actions import waiting_among
@@ -93,7 +93,7 @@ async def _pause_noted(state: State, run: Run) -> Update:
     if state.get("stop") != Stop.awaiting_approval or "task" not in state:
         return {}
     verdicts = [*map(load_verdict, state["calls"])]
-    now = await run.store.run(standing, run.context, verdicts, state["task"]["step"])
+    now = await run.store.run(read_status, run.context, verdicts, state["task"]["step"])
     asked = _delegated(now.pending)
     return {"task": state["task"] | {"asked": asked}} if asked else {}
 

@@ -54,7 +54,7 @@ class AgentConfig:
             checked_caps(self.guard.caps, self.models)
         versions = {
             "model": self.models.described[0],
-            "prompt": digest([self.standing, vars(self.contract)])[:12],
+            "prompt": digest([self.fixed_instructions, vars(self.contract)])[:12],
             "window": self.window,
             "page": self.page,
             "tool_choice": self.checked_choice(None),
@@ -71,7 +71,7 @@ class AgentConfig:
         return self.guard.toolbox
 
     @property
-    def standing(self) -> str:
+    def fixed_instructions(self) -> str:
         """The instructions that are the same for every task."""
         return self.instructions if isinstance(self.instructions, str) else ""
 

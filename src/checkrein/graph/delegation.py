@@ -16,7 +16,7 @@ from checkrein.graph.run import Invocation, Opening, task_overrides
 from checkrein.graph.runner import GraphRunner
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import Delegation, Job, stored_task
-from checkrein.guard.news import writes_so_far
+from checkrein.guard.late_results import writes_so_far
 from checkrein.runtime.feed import SubFeed
 from checkrein.state import calls, journal, tasks
 from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped

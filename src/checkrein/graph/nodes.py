@@ -25,8 +25,8 @@ from checkrein.guard.direct import direct_ending
 from checkrein.guard.execution import Execution
 from checkrein.guard.gates import judge
 from checkrein.guard.held import HeldReply
+from checkrein.guard.late_results import LateResults, Unfinished
 from checkrein.guard.loops import stuck
-from checkrein.guard.news import News, Unfinished
 from checkrein.guard.order import first_stop
 from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import (
@@ -71,7 +71,7 @@ async def model(state: State, run: Run) -> Update:
     task = with_new_day(task, history, zone)
     await run.context.handle.before_step(store)
     found: Reply | Keeping = Keeping(partial(_changes, task, plan, history, run))
-    if step <= store.reached or not store.lease:
+    if step <= store.last_tried_step or not store.lease:
         found = await store.run(run.model.recorded, step, found)
     try:
         reply = found if isinstance(found, Reply) else await _ask(task, plan, history, run, found)
@@ -228,7 +228,7 @@ async def _pause_if_asked(
     state: State, verdicts: list[Verdict], run: Run, *, for_any: bool = False
 ) -> Update:
     """Pause while a call awaits its decision. With `for_any`, a sub-agent's call counts too."""
-    now = await run.store.run(approval.standing, run.context, verdicts, state["task"]["step"])
+    now = await run.store.run(approval.read_status, run.context, verdicts, state["task"]["step"])
     update: Update = {"task": state["task"], "calls": [*map(dump, now.verdicts)]}
     if not for_any and not any(isinstance(each, Awaiting) for each in now.verdicts):
         return update | {"stop": None, "detail": None}
@@ -246,7 +246,7 @@ def _held(state: State, verdicts: list[Verdict], run: Run) -> HeldReply:
 async def approve(state: State, run: Run) -> Update:
     """Wait for a person. LangGraph reruns this on resume, so no effect precedes the interrupt."""
     store, verdicts = run.store, [*map(load_verdict, state["calls"])]
-    now = await store.run(approval.standing, run.context, verdicts, state["task"]["step"])
+    now = await store.run(approval.read_status, run.context, verdicts, state["task"]["step"])
     if not now.pending:  # they have been decided elsewhere, or have expired
         await store.run(store.reopen)
         return await _pause_if_asked(state, verdicts, run)
@@ -299,7 +299,7 @@ async def finish(state: State, run: Run) -> Update:
     store, closed, summary = run.store, [], None
     if history.entries[-1].open_calls:
         left = Unfinished(task["id"], task["step"], [*map(load, state["calls"])])
-        tell = partial(News(run.context).results, older=False)
+        tell = partial(LateResults(run.context).results, older=False)
         closed = await store.run(tell, history, left, f"The task stopped: {stop}.")
     elif run.context.budget.summary and stop in _SUMMARISED:
         summary = await summarise_task(task, state["context"], history, run.window, run.model)

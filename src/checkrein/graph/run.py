@@ -216,7 +216,7 @@ def window_for(
 
 
 def all_instructions(config: AgentConfig, overrides: TaskOverrides) -> str:
-    return "\n\n".join(filter(None, (config.standing, overrides.instructions)))
+    return "\n\n".join(filter(None, (config.fixed_instructions, overrides.instructions)))
 
 
 async def task_overrides(
@@ -234,7 +234,10 @@ async def task_overrides(
             return text
         raise UsageError("The instructions function must return a string, within the deadline.")
 
-    texts = ("" if config.standing else await said(config.instructions), await said(added))
+    texts = (
+        "" if config.fixed_instructions else await said(config.instructions),
+        await said(added),
+    )
     return TaskOverrides("\n\n".join(filter(None, texts)), request.budget, request.timezone)
 
 

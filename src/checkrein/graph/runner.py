@@ -21,7 +21,7 @@ from checkrein.guard import leasing
 from checkrein.guard.context import Delegation, check_deps, stored_task
 from checkrein.guard.held import read_held
 from checkrein.guard.request import RunHandle, RunRequest
-from checkrein.guard.runner import Reached, Runner
+from checkrein.guard.runner import RunEnd, Runner
 from checkrein.result import Result
 from checkrein.runtime.concurrency import on_thread
 from checkrein.runtime.langgraph import configured
@@ -122,7 +122,7 @@ class GraphRunner:
         opening: Opening,
         files: Bodies,
         until: Sequence[str] = (),
-    ) -> Reached:
+    ) -> RunEnd:
         thread, run = request.thread_id, self._database.threads.run
         if not handle.thread_is_new:
             await run(self.catch_up, thread, handle.lease)
@@ -141,7 +141,7 @@ class GraphRunner:
         request: RunRequest,
         handle: RunHandle,
         above: tuple[Delegation, ...] = (),
-    ) -> Reached:
+    ) -> RunEnd:
         database, address = self._database, task.opening if above else request.thread_id
 
         def prepare() -> tuple[StateSnapshot, TaskInfo | None]:
@@ -171,16 +171,16 @@ class GraphRunner:
 
         found, first = await database.threads.run(prepare)
         if not first:
-            return Reached(task.id)
+            return RunEnd(task.id)
         invocation = Invocation(self.config, request, handle, address, continues=first, above=above)
-        reached = await self.invoke(invocation, _input_for(found, first.id))
+        end = await self.invoke(invocation, _input_for(found, first.id))
         return (
-            reached
+            end
             if first.id == task.id or handle.stopping
             else await self.go_on(task, request, handle)
         )
 
-    async def open_lost(self, request: RunRequest, handle: RunHandle) -> Reached | None:
+    async def open_lost(self, request: RunRequest, handle: RunHandle) -> RunEnd | None:
         def state() -> StateSnapshot:
             self.catch_up(request.thread_id, handle.lease)
             return self._state(request.thread_id)
@@ -195,7 +195,7 @@ class GraphRunner:
 
     async def invoke(
         self, invocation: Invocation, given: Any, is_new: bool = False, until: Sequence[str] = ()
-    ) -> Reached:
+    ) -> RunEnd:
         """Run the graph until it stops, and store its checkpoint. `is_new`: it has none yet."""
         saving = Saving(invocation.handle.lease, invocation.address, is_new)
         work = self._stream(invocation, given, saving, until)
@@ -203,7 +203,7 @@ class GraphRunner:
 
     async def _stream(
         self, invocation: Invocation, given: Any, saving: Saving, until: Sequence[str]
-    ) -> Reached:
+    ) -> RunEnd:
         asked, values = invocation.request.config, dict[str, Any]()
         own = {"thread_id": invocation.address, INVOCATION: invocation, SAVING: saving}
         config: RunnableConfig = {**asked, "configurable": asked.get("configurable", {}) | own}
@@ -222,7 +222,7 @@ class GraphRunner:
         if not values:
             values = (await self._database.threads.run(self._state, invocation.address)).values
         await self._database.threads.run(self._save, invocation, saving, values["task"]["id"])
-        return Reached(values["task"]["id"], values["messages"])
+        return RunEnd(values["task"]["id"], values["messages"])
 
     def _save(self, invocation: Invocation, saving: Saving, task: str) -> None:
         with self._database.transaction():
@@ -231,13 +231,13 @@ class GraphRunner:
                 store()
             tasks.mark_saved(self._database, [task])
 
-    async def _cut_off(self, invocation: Invocation) -> Reached:
+    async def _cut_off(self, invocation: Invocation) -> RunEnd:
         """Keep what the user has read, and the stop if one was asked for."""
         handle, thread = invocation.handle, invocation.request.thread_id
         task = invocation.run.store.task if invocation.run else invocation.continues
         assert task
 
-        def keep() -> Reached:
+        def keep() -> RunEnd:
             self.catch_up(thread, handle.lease)
             state = self._state(thread).values
             step = state["task"]["step"] if state["task"]["id"] == task.id else 0
@@ -253,7 +253,7 @@ class GraphRunner:
             elif handle.stopping and not now.stop:
                 listener = self.config.guard.listener
                 end_task(self._database, now, Stop.cancelled, handle.why_stopped, listener)
-            return Reached(task.id, state["messages"])
+            return RunEnd(task.id, state["messages"])
 
         return await self._database.threads.run(keep)
 

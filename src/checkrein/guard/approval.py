@@ -26,7 +26,7 @@ _NOTICE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Standing:
+class ReplyStatus:
     """How the calls of one reply stand now."""
 
     verdicts: list[Verdict]
@@ -38,7 +38,7 @@ class Standing:
         return {row.id: row.revision or 0 for row in self.rows}
 
 
-def standing(context: CallContext, verdicts: Sequence[Verdict], step: int) -> Standing:
+def read_status(context: CallContext, verdicts: Sequence[Verdict], step: int) -> ReplyStatus:
     """Bring verdicts up to date with the table of calls. It uses the database."""
     store, depth = context.store, len(context.above)
     tickets = [each.ticket(store.id) for each in verdicts]
@@ -66,7 +66,7 @@ def standing(context: CallContext, verdicts: Sequence[Verdict], step: int) -> St
         for r in rows
         if r.status == "pending" and r.id not in own
     ]
-    return Standing(now, rows, pending)
+    return ReplyStatus(now, rows, pending)
 
 
 def updated(verdict: Verdict, row: CallRow | None) -> Verdict:

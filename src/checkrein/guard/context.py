@@ -169,7 +169,7 @@ def open_context(
         listener=config.listener,
         lease=handle.lease,
         parent=parent.store if parent else None,
-        reached=-1 if fresh else journal.last_step(database, task.id),
+        last_tried_step=-1 if fresh else journal.last_step(database, task.id),
         shared=fresh or lock_thread(database, task.thread_id),
     )
     if not fresh:

@@ -89,7 +89,7 @@ async def run_call(context: CallContext) -> None:
     """Take a task that is one call as far as it can go, and stop it."""
     store = context.store
     try:
-        now = await store.run(approval.standing, context, await _judged(context), _STEP)
+        now = await store.run(approval.read_status, context, await _judged(context), _STEP)
         held, stopped = HeldReply(_STEP, now.verdicts), None
         if not any(isinstance(each, Awaiting) for each in now.verdicts):
             async with _outside_graph(context, lambda: {"messages": []}) as seeing:
@@ -101,7 +101,7 @@ async def run_call(context: CallContext) -> None:
                 await store.run(store.stop, Ended(_STEP, stop, ending))
                 return
         if stopped is None or stopped.stop == Stop.awaiting_approval:
-            now = await store.run(approval.standing, context, now.verdicts, _STEP)
+            now = await store.run(approval.read_status, context, now.verdicts, _STEP)
             await approval.pause(context, held, now.pending)
             return
         raise stopped

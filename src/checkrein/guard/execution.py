@@ -87,7 +87,11 @@ class Execution:
     async def _finish(self, verdict: Verdict) -> Finished:
         context, store = self.context, self.context.store
         values, row = context.validated.pop(verdict.call.id, None), None
-        if not values or self.step <= store.reached or (verdict.intent and verdict.intent.repeat):
+        if (
+            not values
+            or self.step <= store.last_tried_step
+            or (verdict.intent and verdict.intent.repeat)
+        ):
             verdict, row, message = await store.run(self._look_up, verdict)
             if message:
                 return Finished(message)

@@ -61,7 +61,7 @@ async def judge(
     if context.origins.tracked:
         await store.run(context.origins.note, history.messages)
     stored: dict[str, CallRow] = {}
-    if step <= store.reached:  # a crash or a rewind has brought this reply back
+    if step <= store.last_tried_step:  # a crash or a rewind has brought this reply back
         rows = await store.run(
             calls.of_step, store.database, context.root.id, context.root_step(step)
         )

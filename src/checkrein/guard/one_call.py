@@ -56,7 +56,7 @@ class OneCall:
                         break
                     except Overtaken as overtaken:
                         row = overtaken.row
-                        verdict = _standing_for(verdict, row)
+                        verdict = _overtaken_verdict(verdict, row)
                     except CheckFailed:
                         if not (row and row.asked and verdict.intent and not verdict.intent.repeat):
                             raise
@@ -268,7 +268,7 @@ class OneCall:
         await store.run(note)
 
 
-def _standing_for(verdict: Verdict, row: CallRow) -> Verdict:
+def _overtaken_verdict(verdict: Verdict, row: CallRow) -> Verdict:
     """Return the verdict of a write that has been overtaken by `row`: its own, or its duplicate."""
     assert verdict.intent
     if row.id == verdict.intent.action:

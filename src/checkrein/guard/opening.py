@@ -13,7 +13,7 @@ from checkrein.errors import UsageError
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, Delegation, context_of, open_context, stored_task
 from checkrein.guard.held import HeldReply, read_held
-from checkrein.guard.news import News
+from checkrein.guard.late_results import LateResults
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.redaction import Redactor
 from checkrein.state import calls, journal, moves, tasks
@@ -164,7 +164,7 @@ def leave_behind(context: CallContext, task: TaskInfo) -> None:
             end_task(database, task, Stop.superseded, _SUPERSEDED, context.config.listener)
         return
     if held := read_held(database, task.id):  # the model has been told of all the rest
-        still = News(context).still_needed(task.id, held.verdicts)
+        still = LateResults(context).still_needed(task.id, held.verdicts)
         if len(still) < len(held.verdicts):
             journal.append(database, task.id, replace(held, verdicts=still).draft())
     if not task.stop and (stop := moves.held_up_by(rows, task.id)):

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Reached:
+class RunEnd:
     """The task at which a run has arrived, and the thread's messages if it has them at hand."""
 
     task: str
@@ -44,10 +44,10 @@ class Conversations(Protocol):
 
     output_type: Callable[[Any], Any] | None
 
-    async def go_on(self, task: TaskInfo, request: RunRequest, handle: RunHandle) -> Reached:
+    async def go_on(self, task: TaskInfo, request: RunRequest, handle: RunHandle) -> RunEnd:
         """Run a task that has been reopened until it stops."""
 
-    async def open_lost(self, request: RunRequest, handle: RunHandle) -> Reached | None:
+    async def open_lost(self, request: RunRequest, handle: RunHandle) -> RunEnd | None:
         """Run a message that the user's own call of the graph stored and never opened."""
 
     def messages(self, thread: str) -> list[BaseMessage]:
@@ -117,7 +117,7 @@ class Runner:
         goes_on = not is_stopped and (task.latest or task.due)
         return await self.go_on(request, handle, [task] if goes_on else [], task.id)
 
-    async def _run_call(self, context: CallContext) -> Reached:
+    async def _run_call(self, context: CallContext) -> RunEnd:
         store, handle = context.store, context.handle
 
         async def cut_off() -> None:
@@ -125,7 +125,7 @@ class Runner:
                 await self._run(store.stop, Ended(0, Stop.cancelled, Ending(handle.why_stopped)))
 
         await handle.drive(direct.run_call(context), cut_off)
-        return Reached(store.id)
+        return RunEnd(store.id)
 
     # Going on
 
@@ -206,15 +206,15 @@ class Runner:
         The result is that of the last task that went on, or of `otherwise` if none did.
         """
         going = await self._run(self._reopen, request, handle, going, change)
-        reached = Reached(otherwise)
+        end = RunEnd(otherwise)
         for task in going:
-            reached = await self._continue(task, request, handle)
+            end = await self._continue(task, request, handle)
         if await self.carry_out(request, handle):
             # A write that an operator has sent back to be tried again may have set its task free.
             due = [task for task in await self._run(self._due, request.thread_id) if task.stop]
             for task in await self._run(self._reopen, request, handle, due, None):
-                reached = await self._continue(task, request, handle)
-        return await self.finish(reached, handle)
+                end = await self._continue(task, request, handle)
+        return await self.finish(end, handle)
 
     def _reopen(
         self,
@@ -246,9 +246,9 @@ class Runner:
                 change()
         return going
 
-    async def _continue(self, task: TaskInfo, request: RunRequest, handle: RunHandle) -> Reached:
+    async def _continue(self, task: TaskInfo, request: RunRequest, handle: RunHandle) -> RunEnd:
         if (task := await self._run(stored_task, self.config, task.id)).stop:
-            return Reached(task.id)  # it had to go first, and has
+            return RunEnd(task.id)  # it had to go first, and has
         if task.host != "call":
             assert self._conversations
             return await self._conversations.go_on(task, request, handle)
@@ -290,21 +290,21 @@ class Runner:
 
         return await self._run(open_all)
 
-    async def finish(self, reached: Reached, handle: RunHandle) -> Result[Any]:
+    async def finish(self, end: RunEnd, handle: RunHandle) -> Result[Any]:
         """Return a run's result, and free its thread."""
 
         def load() -> Result[Any]:
-            result = self.result(reached)
+            result = self.result(end)
             if handle.lease:
                 handle.lease.release()
             return result
 
         return await self._run(load)
 
-    def result(self, reached: Reached) -> Result[Any]:
+    def result(self, end: RunEnd) -> Result[Any]:
         """Read the result of a task that has stopped. It uses the database."""
         database, conversations = self.config.database, self._conversations
-        task, messages = stored_task(self.config, reached.task), reached.messages
+        task, messages = stored_task(self.config, end.task), end.messages
         if not task.stop:
             raise UsageError(
                 f"The task in thread {task.thread_id!r} belongs to another graph or agent. "
@@ -374,8 +374,8 @@ class Runner:
                     own = replace(request, principal=task.principal)
                     await self._run(self._keep_to_its_tools, task)
                     for going in await self._run(self._reopen, own, handle, [task], None):
-                        reached = await self._continue(going, own, handle)
-                        results.append(await self._run(self.result, reached))
+                        end = await self._continue(going, own, handle)
+                        results.append(await self._run(self.result, end))
                 if await self.carry_out(request, handle):
                     tried.clear()
                 elif not due:

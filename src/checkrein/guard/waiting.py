@@ -77,7 +77,7 @@ def _plain(row: CallRow, value: Any, toolbox: Toolbox) -> Any:
     if failure := failure_in(value):  # unlike a `ToolError`, it does not say that nothing changed
         error = classify(failure)
         return ToolError("outcome_unknown", error.message) if row.in_doubt else error
-    contract = toolbox.reached(row.via).get(row.tool)
+    contract = toolbox.contracts_via(row.via).get(row.tool)
     # An answer to an interrupt goes to its tool as it is.
     return plain(value, contract.fields if contract and row.status == "waiting" else ())
 

@@ -188,7 +188,7 @@ class AgentReply(HostReply):
         ids = {each.source: each.id for each in self.calls}
         gathering = Gathering(self, context, self._misspelt)
         gathering.absent |= self._answered.keys()  # by middleware, as when a person rejects one
-        if self.step > store.reached:
+        if self.step > store.last_tried_step:
             return gathering
         if held := self.held(store):  # a call that it left out was kept back, unless it now arrives
             gathering.held |= {each.call.id: each for each in held.verdicts}
@@ -285,7 +285,7 @@ class _ToolTask(Step):
             await self._conclude([*(everyone.ended | everyone.ran).values()])
         return finished
 
-    async def _pause(self, now: approval.Standing) -> approval.Standing:
+    async def _pause(self, now: approval.ReplyStatus) -> approval.ReplyStatus:
         """Pause for the whole reply, with the calls that have really arrived."""
         everyone = self._all
         await self._after(everyone.before(self._call))
@@ -294,7 +294,7 @@ class _ToolTask(Step):
             everyone.is_paused = True  # the others leave, and so free their threads for the rest
             everyone.tell()
             await everyone.wait_for_arrivals(everyone.calls)
-            now = await self._standing(await self._refreshed())
+            now = await self._read_status(await self._refreshed())
         return await super()._pause(now)
 
 

@@ -25,7 +25,7 @@ from checkrein.graph.position import outermost_checkpoint
 from checkrein.guard.answers import AnswerCheck
 from checkrein.guard.context import CallContext
 from checkrein.guard.held import read_held
-from checkrein.guard.news import News, Unfinished
+from checkrein.guard.late_results import LateResults, Unfinished
 from checkrein.guard.opening import reconcile_interrupted
 from checkrein.guard.request import RunHandle
 from checkrein.guard.runner import Runner
@@ -173,7 +173,7 @@ class _Arrival:
             context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
         left = _unfinished(context, before)
         # Other middleware closes an open call with words of its own, which may be untrue.
-        ours = {each.call.id for each in News(context).judged(left)} if left else set()
+        ours = {each.call.id for each in LateResults(context).judged(left)} if left else set()
         newest = max((n for n, m in enumerate(self._messages) if m.type == "ai"), default=0)
         kept = [
             each
@@ -183,7 +183,9 @@ class _Arrival:
         if len(kept) < len(self._messages):
             self._messages, self._history = kept, History()
             self._history.extend(kept)
-        self._told = News(context, self._request.text).results(self._history, left, _NEW_MESSAGE)
+        self._told = LateResults(context, self._request.text).results(
+            self._history, left, _NEW_MESSAGE
+        )
 
     def _outside(self, is_known: bool) -> str | None:
         if self._site.is_sub_agent:

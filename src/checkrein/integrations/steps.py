@@ -62,17 +62,21 @@ class Step:
         verdicts, asked, detail = await self._judged(), count(), None
         is_stored = self._has_waited  # the pause that it stands in, if any
         is_new = (
-            step > store.reached and not self._is_cancelled and all(map(_needs_no_row, verdicts))
+            step > store.last_tried_step
+            and not self._is_cancelled
+            and all(map(_needs_no_row, verdicts))
         )
         while True:
             now = (
-                approval.Standing([*verdicts], [], []) if is_new else await self._standing(verdicts)
+                approval.ReplyStatus([*verdicts], [], [])
+                if is_new
+                else await self._read_status(verdicts)
             )
             if not needs_decision(now, store.id):
                 finished = await self._execute(now.verdicts)
                 if not (stopped := first_stop(finished)) or stopped.stop not in WAITING:
                     return finished
-                now, is_stored = await self._standing(verdicts), False
+                now, is_stored = await self._read_status(verdicts), False
             if not is_stored:
                 now = await self._pause(now)
             verdicts, is_new, is_stored, self._has_waited = now.verdicts, False, True, True
@@ -81,7 +85,7 @@ class Step:
                 key = f"answer:{self._answer_key}:{digest([next(asked), answer])}"
                 if not await store.run(journal.find, store.database, store.id, key):
                     break
-            detail = await self._hear(answer, await self._standing(verdicts))
+            detail = await self._hear(answer, await self._read_status(verdicts))
             await store.run(self._note, Draft(step, "host", None, key=key))
             is_stored = detail is not None
 
@@ -89,10 +93,12 @@ class Step:
     def _answer_key(self) -> str:
         return self._reply.mark
 
-    async def _standing(self, verdicts: Sequence[Verdict]) -> approval.Standing:
-        if self._is_cancelled:  # a call that has a row gets its verdict back from `standing`
+    async def _read_status(self, verdicts: Sequence[Verdict]) -> approval.ReplyStatus:
+        if self._is_cancelled:  # a call that has a row gets its verdict back from `read_status`
             verdicts = [*map(_cancelled, verdicts)]
-        return await self._store.run(approval.standing, self._context, verdicts, self._reply.step)
+        return await self._store.run(
+            approval.read_status, self._context, verdicts, self._reply.step
+        )
 
     async def _judged(self) -> Sequence[Verdict]:
         held = await self._store.run(self._reply.held, self._store)
@@ -151,7 +157,7 @@ class Step:
                 await direct.carry_out(own, owed, lambda: self._state)
         return await store.run(calls.get, store.database, row.id) or row
 
-    async def _pause(self, now: approval.Standing) -> approval.Standing:
+    async def _pause(self, now: approval.ReplyStatus) -> approval.ReplyStatus:
         held = HeldReply(self._reply.step, now.verdicts, host={"mark": self._reply.mark})
         if now.pending:
             await approval.pause(self._context, held, now.pending)
@@ -160,7 +166,7 @@ class Step:
             await self._store.run(self._store.stop, ended, held.draft())
         return now
 
-    async def _hear(self, answer: Any, now: approval.Standing) -> str | None:
+    async def _hear(self, answer: Any, now: approval.ReplyStatus) -> str | None:
         """Store an answer to the pause. Return why it was refused, if it was."""
         store, request = self._store, self._context.request
         if not await store.run(answers.is_new, store.database, request, answer):
@@ -211,13 +217,13 @@ def _cancelled(verdict: Verdict) -> Verdict:
     return replace(refused(verdict, error), stop=Stopped(Stop.cancelled, CANCELLED))
 
 
-def needs_decision(now: approval.Standing, task: str) -> bool:
+def needs_decision(now: approval.ReplyStatus, task: str) -> bool:
     """Return whether one of the reply's own calls awaits a person, or duplicates one that does."""
     pending = {action["id"] for action in now.pending}
     return any(isinstance(each, Awaiting) or each.ticket(task) in pending for each in now.verdicts)
 
 
-def _question(now: approval.Standing, detail: str | None) -> dict[str, Any]:
+def _question(now: approval.ReplyStatus, detail: str | None) -> dict[str, Any]:
     waiting = [
         {"id": wait.id, "tool": wait.tool, "args": wait.args, "note": wait.note}
         for wait in waiting_among(now.rows)

@@ -15,7 +15,7 @@ from checkrein.models.request import LEAST_REPLY, USUAL_REPLY_LIMIT, Request
 from checkrein.runtime.timing import Deadline
 from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.budget import Budget, Stop, Stopped, Usage, exhausted
-from checkrein.state.caps import SpendCap, SpendCounter, Spending, reached
+from checkrein.state.caps import SpendCap, SpendCounter, Spending, stop_at_cap
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
@@ -127,7 +127,7 @@ class SpendLimiter:
     def _stop_if_spent(self, counters: Sequence[SpendCounter], prompt: int) -> None:
         found = [counter.read() for counter in counters]
         if spent := [s for s in found if self._fits(s.cap, prompt, s.left) < LEAST_REPLY]:
-            raise reached(max(spent, key=lambda each: each.resets))
+            raise stop_at_cap(max(spent, key=lambda each: each.resets))
 
     def _fits(self, cap: SpendCap, prompt: int, left: float) -> float:
         """How many reply tokens `left` pays for, after the prompt."""

@@ -160,7 +160,7 @@ class SpendCounter:
         return begun or period_end(self.cap.period, counter.now, self.zone)
 
 
-def reached(spending: Spending) -> Stopped:
+def stop_at_cap(spending: Spending) -> Stopped:
     cap = spending.cap
     period = cap.period if isinstance(cap.period, str) else f"{cap.period:g} seconds"
     limit = f"${cap.limit:g}" if cap.unit == "cost" else f"{cap.limit:.0f} tokens"

@@ -35,13 +35,15 @@ class TaskStore:
         listener: Listener,
         lease: Lease | None,
         parent: "TaskStore | None",
-        reached: int,
+        last_tried_step: int,
         shared: Thread,
     ) -> None:
         self.database, self.task, self.id, self.thread = database, task, task.id, task.thread_id
         self.redact, self.lease, self._listener = redact, lease, listener
         self.meter: Meter = Meter(database, task, budget, parent.meter if parent else None)
-        self.reached = reached  # the last step on which an earlier run may have worked
+        self.last_tried_step = (
+            last_tried_step  # the last step on which an earlier run may have worked
+        )
         self.shared = shared  # what the thread's row held at the last event
 
     @property
@@ -94,7 +96,7 @@ class TaskStore:
 
     def note_untouched(self, step: int) -> None:
         """Note that no earlier run has begun the calls of `step`, so nothing need be looked up."""
-        self.reached = min(self.reached, step - 1)
+        self.last_tried_step = min(self.last_tried_step, step - 1)
 
     def check_not_superseded(self) -> None:
         """Raise in the open transaction, if a newer task has replaced this one during this run.

@@ -183,12 +183,12 @@ class Toolbox:
         other._follow_sources()
         return other
 
-    def reached(self, via: Sequence[Sequence[str]]) -> Mapping[str, Contract]:
+    def contracts_via(self, via: Sequence[Sequence[str]]) -> Mapping[str, Contract]:
         """The tools of the sub-agent at the end of this way down, if there still is one."""
         if not via:
             return self.contracts
         below = self.sub_agents.get(via[0][0])
-        return below.toolbox.reached(via[1:]) if below else {}
+        return below.toolbox.contracts_via(via[1:]) if below else {}
 
     def anywhere(self, name: str) -> list[Contract]:
         """The tool of this name, here or in a sub-agent. If several differ, it cannot be told."""

@@ -78,7 +78,7 @@ class Player:
             listener=lambda _: None,  # these records must not pass for real work in logs and spans
         )
         config = replace(
-            config, backend=self, instructions=today.standing, loaded=threading.Event()
+            config, backend=self, instructions=today.fixed_instructions, loaded=threading.Event()
         )
         config.loaded.set()
         self._graph = GraphRunner(config)

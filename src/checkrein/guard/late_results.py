@@ -50,7 +50,7 @@ class Unfinished:
 
 
 @dataclass
-class News:
+class LateResults:
     """What is known of a thread's calls at one moment. Its methods use the database."""
 
     context: CallContext
@@ -86,10 +86,10 @@ class News:
         for old in history.provisional.values():
             if old.tool_call_id not in told and (older or old.tool_call_id in judged):
                 new = self.result(
-                    receipt(old)["task"], self._behind(old), ToolError("rejected", why)
+                    receipt(old)["task"], self._call_behind(old), ToolError("rejected", why)
                 )
                 judged.pop(old.tool_call_id, None)
-                if _gist(new) != _gist(old):
+                if _comparable(new) != _comparable(old):
                     told[old.tool_call_id] = new.model_copy(update={"id": old.id})
         for name, each in judged.items():  # these were held up with an error, as by a halt
             if name not in told and name in history.call_ids and (found := self._known(task, each)):
@@ -132,7 +132,7 @@ class News:
 
     def result(self, task: str, each: Judged, otherwise: ToolError) -> ToolMessage:
         """Return the result that a call has now, or `otherwise` if nothing is known of it."""
-        return self._known(task, each) or self._shaped(task, each, Outcome(error=otherwise))
+        return self._known(task, each) or self._message(task, each, Outcome(error=otherwise))
 
     def _known(self, task: str, each: Judged) -> ToolMessage | None:
         call, ticket = each.call, each.ticket(task)
@@ -142,9 +142,9 @@ class News:
         if recorded and not (row and row.settled_by):
             return recorded_result(recorded, call)
         if isinstance(each, Refused):
-            return self._shaped(task, each, Outcome(error=each.error))
+            return self._message(task, each, Outcome(error=each.error))
         outcome = self._of_row(each, row) if row else self._of_reply(task, each, ticket)
-        return self._shaped(task, each, outcome) if outcome else None
+        return self._message(task, each, outcome) if outcome else None
 
     def _of_row(self, each: Judged, row: CallRow) -> Outcome | None:
         settled = row.id if row.settled_by else ""
@@ -172,13 +172,13 @@ class News:
             return None
         return Outcome(error=ToolError("pending", told), waiting=ticket)
 
-    def _shaped(self, task: str, each: Judged, outcome: Outcome) -> ToolMessage:
+    def _message(self, task: str, each: Judged, outcome: Outcome) -> ToolMessage:
         store, call = self.context.store, each.call
         if call.tool in self.context.config.toolbox.sub_agents and not isinstance(each, Refused):
             outcome.notes = writes_so_far(self._database, store.thread, task, each.ticket(task))
         return shape(each, outcome, store, _TOKENS, _TOKENS, task)
 
-    def _behind(self, stand_in: ToolMessage) -> Judged:
+    def _call_behind(self, stand_in: ToolMessage) -> Judged:
         """Return the call for which this result stands in."""
         facts = receipt(stand_in)
         ticket = facts.get("unknown") or facts.get("waiting") or facts["settled"]
@@ -207,7 +207,7 @@ class News:
         return shape(told, outcome, self.context.store, _TOKENS, _TOKENS, own)
 
 
-def _gist(result: ToolMessage) -> tuple[Any, ...]:
+def _comparable(result: ToolMessage) -> tuple[Any, ...]:
     """Return what must change in a provisional result for the model to be told again."""
     return _stands_in(result), receipt(result).get("error"), json.loads(result.text).get("data")
 
