@@ -165,7 +165,9 @@ async def _replaced(state: State, invocation: Invocation) -> list[BaseMessage]:
     return [*messages[old:new]] if replaced and replaced.stop else []
 
 
-async def named(answer: Any, requests: Sequence[dict[str, Any]], task: Task, run: Run) -> Any:
+async def with_action_ids(
+    answer: Any, requests: Sequence[dict[str, Any]], task: Task, run: Run
+) -> Any:
     """Decisions by position, with the ids of their actions. Any other answer stays as it is."""
     if answer == _DISMISSED:
         answer = {"decisions": [{"type": "reject"} for _ in requests]}

@@ -149,7 +149,7 @@ class AgentGraph(CompiledStateGraph[Any, Any, Any, Any]):
             position = replace(position, edit=chat.is_edit(given, position))
             given = chat.as_resume(given)
         if parent or "run_id" not in settings:  # a server names its input after the run
-            given = _named(given)
+            given = _with_marked_ids(given)
         known = None if thread is None else request
         return _Entrance(self.agent, position, known, is_nested=bool(parent)), given
 
@@ -194,7 +194,7 @@ def _messages(given: Any) -> list[BaseMessage]:
     return convert_to_messages(sent if isinstance(sent, list) else [sent]) if sent else []
 
 
-def _named(given: Any) -> Any:
+def _with_marked_ids(given: Any) -> Any:
     """Mark each message that has no id. LangGraph's own id would look like the caller's."""
     if not (messages := _messages(given)):
         return given

@@ -255,7 +255,7 @@ async def approve(state: State, run: Run) -> Update:
     )
     try:
         if run.invocation.chat_ui:
-            answer = await chat.named(answer, now.pending, state["task"], run)
+            answer = await chat.with_action_ids(answer, now.pending, state["task"], run)
         await take_answer(run.context, now.rows, read_decisions(answer))
     except UsageError as error:
         # Raising would keep the bad value for every later resume. Returning asks afresh.

@@ -6,7 +6,7 @@ from checkrein.state.budget import Stop
 from checkrein.state.schema import StoredCall, Task
 
 
-class Position(TypedDict):
+class RouteState(TypedDict):
     """All that an edge reads. Leaving the messages out saves copying them at every edge."""
 
     stop: str | None
@@ -14,17 +14,17 @@ class Position(TypedDict):
     task: Task
 
 
-def after_begin(state: Position) -> str:
+def after_begin(state: RouteState) -> str:
     if state["stop"]:
         return "already_ended"
     return "held_calls" if state["calls"] else "request"
 
 
-def after_assembly(state: Position) -> str:
+def after_assembly(state: RouteState) -> str:
     return "stopped" if state["stop"] else "planned"
 
 
-def after_model(state: Position) -> str:
+def after_model(state: RouteState) -> str:
     """Exit at `max_steps`, which `Meter.reserve` raises when the next step does not fit."""
     if state["stop"] == Stop.max_steps:
         return "max_steps"
@@ -33,7 +33,7 @@ def after_model(state: Position) -> str:
     return "unfinished" if state["task"].get("unfinished") else "reply"
 
 
-def after_validation(state: Position) -> str:
+def after_validation(state: RouteState) -> str:
     """Exit on a final answer, which `Answers.check_text` has let pass."""
     if state["stop"] == Stop.answered:
         return "answered"
@@ -44,11 +44,11 @@ def after_validation(state: Position) -> str:
     return "calls" if state["calls"] else "corrected"
 
 
-def after_approval(state: Position) -> str:
+def after_approval(state: RouteState) -> str:
     return "awaiting_approval" if state["stop"] else "decided"
 
 
-def after_tools(state: Position) -> str:
+def after_tools(state: RouteState) -> str:
     """Exit on a repeated hash of tool and arguments, which `gates.count_repeat` finds."""
     if state["stop"] == Stop.answered:  # by a call of `final_answer`
         return "typed_answer"

@@ -15,7 +15,7 @@ from checkrein.graph.entry import INVOCATION, Graph
 from checkrein.graph.options import NewMessage
 from checkrein.graph.restore import read_unsaved
 from checkrein.graph.run import Invocation, Opening, task_overrides, window_for
-from checkrein.graph.uploads import admit
+from checkrein.graph.uploads import detach_uploads
 from checkrein.graph.wiring import build_graph
 from checkrein.guard import leasing
 from checkrein.guard.context import Delegation, check_deps, stored_task
@@ -96,7 +96,7 @@ class GraphRunner:
         overrides = await task_overrides(config, request, handle, new.instructions)
         messages, files = [*new.history, new.message], Bodies()
         if any(isinstance(each.content, list) for each in messages):
-            messages, files = await on_thread(admit, messages, config.models)
+            messages, files = await on_thread(detach_uploads, messages, config.models)
         if is_said_by_user(new.message):
             alone.extend(messages[-1:])
             choice = config.checked_choice(new.choice)

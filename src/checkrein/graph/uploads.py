@@ -18,7 +18,7 @@ from checkrein.runtime.media import (
 from checkrein.state.history import attached, is_request
 
 
-def admit(
+def detach_uploads(
     messages: Sequence[BaseMessage], lineup: FallbackChain, *, links: bool = False
 ) -> tuple[list[BaseMessage], Bodies]:
     """The messages with references, and their bodies. The last message is the task.
@@ -45,7 +45,7 @@ def admit(
 def check_input(messages: Sequence[BaseMessage], lineup: FallbackChain) -> None:
     """A bare graph's input stays as it was sent, since chat clients show uploads from there."""
     if requests := [*filter(is_request, messages)]:
-        admit(requests[-1:], lineup, links=True)
+        detach_uploads(requests[-1:], lineup, links=True)
 
 
 def _stored(block: Any, bodies: Bodies, links: bool) -> Any:

@@ -33,7 +33,7 @@ def build_graph() -> Graph:
     for node in (assemble_context, model, validate_tools, approve, execute_tools, finish):
         graph.add_node(node.__name__, Node(node.__name__, _in_task(node)))
 
-    def branch(source: str, route: Callable[[routes.Position], str], **targets: str) -> None:
+    def branch(source: str, route: Callable[[routes.RouteState], str], **targets: str) -> None:
         graph.add_conditional_edges(source, Edge(route), dict[Hashable, str](targets.items()))
 
     graph.add_edge(START, "begin")

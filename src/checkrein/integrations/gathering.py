@@ -47,13 +47,13 @@ class Gathering:
     def arrive(self, call: Call) -> None:
         self.arrived[call.id], self.error = call, None
         self.absent.discard(call.id)
-        self.tell()
+        self.notify_change()
 
     def before(self, call: Call) -> list[Call]:
         ids = [each.id for each in self.reply.calls]
         return self.reply.calls[: ids.index(call.id)] if call.id in ids else []
 
-    def tell(self) -> None:
+    def notify_change(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 
@@ -76,4 +76,4 @@ class Gathering:
                     await changed.wait()
             if not changed.is_set():
                 self.absent |= left
-                self.tell()
+                self.notify_change()

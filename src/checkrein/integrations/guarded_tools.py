@@ -23,11 +23,11 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext
 from checkrein.guard.order import Finished
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, load_call
-from checkrein.integrations.answers import spending_a_strangers
 from checkrein.integrations.gathering import Gathering
+from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
 from checkrein.integrations.replies import HostReply, as_feedback, is_added, messages_of
-from checkrein.integrations.sites import BY_MIDDLEWARE, Site
-from checkrein.integrations.steps import Step
+from checkrein.integrations.resume_values import spend_if_not_owner
+from checkrein.integrations.steps import HostStep
 from checkrein.redaction import Redactor
 from checkrein.runtime.concurrency import KeyedLock, on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
@@ -84,33 +84,33 @@ class GuardedTool(StructuredTool):
         args = dict(given.get("args", {})) if isinstance(given, Mapping) else {}
         if not isinstance(runtime := args.pop(_RUNTIME, None), ToolRuntime):
             raise UsageError(_OUTSIDE_AGENT)
-        site, state = Site(self.guard, config, loop, in_agent=True), runtime.state
-        await site.guard.toolbox.refresh()
-        _check_can_write(site, self.name)
+        node, state = HostNode(self.guard, config, loop, in_agent=True), runtime.state
+        await node.guard.toolbox.refresh()
+        _check_can_write(node, self.name)
         messages = messages_of(state, "messages")
         reply = next(each for each in reversed(messages) if isinstance(each, AIMessage))
         is_own = given["id"] in _guarded_ids(reply, self.guard)
         # Middleware may turn another tool's call into one of ours. That is a reply of its own.
-        where = (run_of(site.settings), outermost_checkpoint(site.settings), site.outer)
+        where = (run_of(node.settings), outermost_checkpoint(node.settings), node.outer)
         key = (where, self.guard, reply.id, None if is_own else given["id"])
         async with _opening.turn(key):
             if not (gathering := _gatherings.get(key)):
                 asked = None if is_own else {**given, "args": args}
-                made = AgentReply(site, messages, runtime, self.trusted, asked)
-                gathering = _gatherings[key] = await site.guard.database.threads.run(made.gather)
+                made = AgentReply(node, messages, runtime, self.trusted, asked)
+                gathering = _gatherings[key] = await node.guard.database.threads.run(made.gather)
         first = next(each for each in gathering.reply.calls if each.id == given["id"])
         call = replace(first, tool=self.name, args=args, problem=None)
         try:
-            return await _ToolTask(gathering, call, state, config).result()
+            return await _CallStep(gathering, call, state, config).result()
         finally:
             if gathering.ended.keys() >= {each.id for each in gathering.reply.calls}:
                 _gatherings.pop(key, None)
 
 
-def _check_can_write(site: Site, tool: str) -> None:
-    if tool not in site.guard.toolbox.changing or site.guard.writes == "shadow":
+def _check_can_write(node: HostNode, tool: str) -> None:
+    if tool not in node.guard.toolbox.changing or node.guard.writes == "shadow":
         return
-    if not has_checkpointer(site.settings) or not site.settings.get("thread_id"):
+    if not has_checkpointer(node.settings) or not node.settings.get("thread_id"):
         raise UsageError(
             f"{tool} was not run. It writes, and only a thread with checkpoints can wait for "
             "approval or go on safely after a crash. Pass checkpointer= when you create the agent, "
@@ -128,7 +128,7 @@ class AgentReply(HostReply):
 
     def __init__(
         self,
-        site: Site,
+        node: HostNode,
         messages: list[BaseMessage],
         runtime: ToolRuntime[Any, Any],
         trusted: Collection[str],
@@ -138,26 +138,26 @@ class AgentReply(HostReply):
         self._notes = state.get(STATE) or {} if isinstance(state, Mapping) else {}
         if name := self._notes.get("request"):
             messages = own_words_only(messages, name.removeprefix(BY_MIDDLEWARE))
-        super().__init__(site, messages)
+        super().__init__(node, messages)
         self._request, self._only = name or self._request, only
         self._answered = {
             each.tool_call_id: each
             for each in messages[len(self.messages) :]
             if isinstance(each, ToolMessage)
         }
-        wanted = [only["id"]] if only else _guarded_ids(self.reply, site.guard)
-        known = {*site.guard.toolbox.contracts, *(each.name for each in runtime.tools)}
+        wanted = [only["id"]] if only else _guarded_ids(self.reply, node.guard)
+        known = {*node.guard.toolbox.contracts, *(each.name for each in runtime.tools)}
         self._misspelt = [] if only else [each for each in self.calls if each.tool not in known]
         self.calls = [each for each in self.calls if each.id in wanted]
         if only:
             source = self.calls[0].source if self.calls else "S0"
             self.calls = [Call(only["id"], only["name"], only["args"], source)]
         if not self._notes:
-            self._assume_the_worst(trusted)
+            self._mark_as_outside(trusted)
 
-    def _assume_the_worst(self, trusted: Collection[str]) -> None:
+    def _mark_as_outside(self, trusted: Collection[str]) -> None:
         """With no middleware in this agent, nothing has noted where its messages came from."""
-        known = {*trusted, *self.site.guard.toolbox.contracts}
+        known = {*trusted, *self.node.guard.toolbox.contracts}
         for message in self.messages:
             if message.type == "tool" and not receipt(message) and message.name not in known:
                 self.history.outside[message.name or "a tool"] = None
@@ -165,14 +165,14 @@ class AgentReply(HostReply):
                 self.history.outside["a summary"] = None
 
     def _enter_task(self, redact: Redactor) -> CallContext:
-        site = self.site
-        task = site.callers_task() if site.is_sub_agent else site.find(self._request)
-        if site.is_sub_agent and not task:
+        node = self.node
+        task = node.callers_task() if node.is_sub_agent else node.find(self._request)
+        if node.is_sub_agent and not task:
             self.history.outside["another agent's words"] = None
         if not task:
             return super()._enter_task(redact)
-        with site.guard.database.transaction():
-            context = site.join(task, redact=redact)
+        with node.guard.database.transaction():
+            context = node.join(task, redact=redact)
             self._count(context.store)
         return context
 
@@ -183,7 +183,7 @@ class AgentReply(HostReply):
 
     def gather(self) -> Gathering:
         """Open the reply, and read what earlier runs have made of it. It uses the database."""
-        with spending_a_strangers(self.site):
+        with spend_if_not_owner(self.node):
             store = (context := self.open()).store
         ids = {each.source: each.id for each in self.calls}
         gathering = Gathering(self, context, self._misspelt)
@@ -204,30 +204,30 @@ class AgentReply(HostReply):
         return gathering
 
 
-class _ToolTask(Step):
+class _CallStep(HostStep):
     """One task's part in its reply. The first call that has to wait pauses for all of them."""
 
     def __init__(
         self, gathering: Gathering, call: Call, state: Any, config: RunnableConfig
     ) -> None:
         super().__init__(gathering.reply, gathering.context.seeing(lambda: state, config), state)
-        self._all, self._call, self._has_waited = gathering, call, bool(gathering.held)
+        self._gathering, self._call, self._has_waited = gathering, call, bool(gathering.held)
 
     async def result(self) -> ToolMessage:
-        everyone, call = self._all, self._call
-        everyone.arrive(call)
+        gathering, call = self._gathering, self._call
+        gathering.arrive(call)
         try:
-            if call.id not in everyone.ended:
-                [everyone.ended[call.id]] = await self._work()
+            if call.id not in gathering.ended:
+                [gathering.ended[call.id]] = await self._work()
         except GraphBubbleUp:
-            everyone.is_paused = True
+            gathering.is_paused = True
             raise
         except BaseException as error:
-            everyone.error = error
+            gathering.error = error
             raise
         finally:
-            everyone.tell()
-        return await self._with_files(self._reply.sign(everyone.ended[call.id].message))
+            gathering.notify_change()
+        return await self._with_files(self._reply.sign(gathering.ended[call.id].message))
 
     @property
     def _answer_key(self) -> str:
@@ -235,65 +235,65 @@ class _ToolTask(Step):
 
     async def _judged(self) -> Sequence[Verdict]:
         """Wait for this call's turn, and return the verdicts of all calls that are still to run."""
-        everyone, changing = self._all, self._context.config.toolbox.changing
-        earlier = everyone.before(self._call)
+        gathering, changing = self._gathering, self._context.config.toolbox.changing
+        earlier = gathering.before(self._call)
         is_write = self._call.tool in changing
         await self._after([each for each in earlier if is_write or each.tool in changing])
         while True:
             verdicts = await self._refreshed()
             asked = [v.call for v in verdicts if isinstance(v, Awaiting)]
-            if not asked and not everyone.held:
+            if not asked and not gathering.held:
                 return verdicts
             await self._after(earlier)
-            if everyone.held or any(each.id in everyone.arrived for each in asked):
+            if gathering.held or any(each.id in gathering.arrived for each in asked):
                 return await self._refreshed()
-            await everyone.wait_for_arrivals(asked[:1])  # it may come with other arguments
+            await gathering.wait_for_arrivals(asked[:1])  # it may come with other arguments
 
     async def _after(self, earlier: Sequence[Call]) -> None:
-        await self._all.wait_for_ends(earlier)
-        if self._all.is_paused:
+        await self._gathering.wait_for_ends(earlier)
+        if self._gathering.is_paused:
             pause_silently()
 
     async def _refreshed(self) -> list[Verdict]:
         """Judge the reply again if a call has arrived with other arguments, or not at all."""
-        everyone = self._all
-        async with everyone.judging:
-            if (wanted := everyone.calls) != everyone.judged:
-                is_known = all(each.id in everyone.held for each in wanted)
-                in_order = sorted([*wanted, *everyone.misspelt], key=lambda c: int(c.source[1:]))
+        gathering = self._gathering
+        async with gathering.judging:
+            if (wanted := gathering.calls) != gathering.judged:
+                is_known = all(each.id in gathering.held for each in wanted)
+                in_order = sorted([*wanted, *gathering.misspelt], key=lambda c: int(c.source[1:]))
                 new = [] if is_known else await self._judge(in_order)
-                by_id = {each.call.id: each for each in new} | everyone.held
-                everyone.judged, everyone.verdicts = wanted, [by_id[each.id] for each in wanted]
-        return everyone.verdicts
+                by_id = {each.call.id: each for each in new} | gathering.held
+                gathering.judged, gathering.verdicts = wanted, [by_id[each.id] for each in wanted]
+        return gathering.verdicts
 
     async def _execute(self, verdicts: Sequence[Verdict]) -> list[Finished]:
-        everyone, execution, store = self._all, self._execution(), self._store
+        gathering, execution, store = self._gathering, self._execution(), self._store
         # A sub-agent shares its caller's task, and must not lift a stop that ends that one's loop.
-        is_stopped = store.task.stop and not self._reply.site.is_sub_agent
-        if (self._has_waited or is_stopped) and not (self._is_cancelled or everyone.is_reopened):
-            everyone.is_reopened = True
+        is_stopped = store.task.stop and not self._reply.node.is_sub_agent
+        if (self._has_waited or is_stopped) and not (self._is_cancelled or gathering.is_reopened):
+            gathering.is_reopened = True
             await store.run(store.reopen)
-        earlier = everyone.before(self._call)
-        ended = [everyone.ended[each.id] for each in earlier if each.id in everyone.ended]
+        earlier = gathering.before(self._call)
+        ended = [gathering.ended[each.id] for each in earlier if each.id in gathering.ended]
         execution.earlier.follow(toolbox := self._context.config.toolbox, ended)
-        if any(each.id in everyone.absent and each.tool in toolbox.changing for each in earlier):
+        if any(each.id in gathering.absent and each.tool in toolbox.changing for each in earlier):
             execution.earlier.follow_absent_write()
         finished = await self._run(execution, [v for v in verdicts if v.call.id == self._call.id])
-        everyone.ran[self._call.id] = finished[0]
-        is_last = all(each.id in everyone.ran | everyone.ended for each in everyone.calls)
+        gathering.ran[self._call.id] = finished[0]
+        is_last = all(each.id in gathering.ran | gathering.ended for each in gathering.calls)
         if is_last or finished[0].stopped:
-            await self._conclude([*(everyone.ended | everyone.ran).values()])
+            await self._conclude([*(gathering.ended | gathering.ran).values()])
         return finished
 
     async def _pause(self, now: approval.ReplyStatus) -> approval.ReplyStatus:
         """Pause for the whole reply, with the calls that have really arrived."""
-        everyone = self._all
-        await self._after(everyone.before(self._call))
-        everyone.is_reopened = False
-        if not everyone.held:
-            everyone.is_paused = True  # the others leave, and so free their threads for the rest
-            everyone.tell()
-            await everyone.wait_for_arrivals(everyone.calls)
+        gathering = self._gathering
+        await self._after(gathering.before(self._call))
+        gathering.is_reopened = False
+        if not gathering.held:
+            gathering.is_paused = True  # the others leave, and so free their threads for the rest
+            gathering.notify_change()
+            await gathering.wait_for_arrivals(gathering.calls)
             now = await self._read_status(await self._refreshed())
         return await super()._pause(now)
 

@@ -31,8 +31,8 @@ from checkrein.guard.request import RunHandle
 from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import Call, as_stored, load_call
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
+from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
 from checkrein.integrations.replies import is_added
-from checkrein.integrations.sites import BY_MIDDLEWARE, Site
 from checkrein.integrations.turns import ModelTurn, Notes
 from checkrein.runtime.concurrency import on_thread, run_sync
 from checkrein.runtime.digests import digest
@@ -60,16 +60,16 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
         self._runner, self._trusted, self._check = runner, trusted, check
 
     def before_agent(self, state: GuardState, runtime: Any) -> dict[str, Any]:
-        return _Arrival(self._runner, self._site(None), state).update()
+        return _RunInput(self._runner, self._node(None), state).update()
 
     async def abefore_agent(self, state: GuardState, runtime: Any) -> dict[str, Any]:
-        site = self._site(asyncio.get_running_loop())
-        return await on_thread(_Arrival(self._runner, site, state).update)
+        node = self._node(asyncio.get_running_loop())
+        return await on_thread(_RunInput(self._runner, node, state).update)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ExtendedModelResponse[Any]:
-        turn = ModelTurn(self._site(None), request, self._trusted, self._check)
+        turn = ModelTurn(self._node(None), request, self._trusted, self._check)
         while not (response := turn.begin()):
             with turn.asking() as asked:
                 given = handler(asked)
@@ -83,7 +83,7 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ExtendedModelResponse[Any]:
         turn = ModelTurn(
-            self._site(asyncio.get_running_loop()), request, self._trusted, self._check
+            self._node(asyncio.get_running_loop()), request, self._trusted, self._check
         )
         while not (response := await on_thread(turn.begin)):
             with turn.asking() as asked:
@@ -95,17 +95,17 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]
     ) -> Any:
-        with self._above(request):
+        with self._guarding_below(request):
             return handler(request)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        with self._above(request):
+        with self._guarding_below(request):
             return await handler(request)
 
     @contextmanager
-    def _above(self, request: ToolCallRequest) -> Iterator[None]:
+    def _guarding_below(self, request: ToolCallRequest) -> Iterator[None]:
         """Keep the app's own tools, and their sub-agents, from running ours with no gates."""
         ours = (
             () if isinstance(request.tool, GuardedTool) else self._runner.config.toolbox.contracts
@@ -116,16 +116,16 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
         finally:
             guarded_above.reset(token)
 
-    def _site(self, loop: asyncio.AbstractEventLoop | None) -> Site:
-        return Site(self._runner.config, ensure_config(), loop, in_agent=True)
+    def _node(self, loop: asyncio.AbstractEventLoop | None) -> HostNode:
+        return HostNode(self._runner.config, ensure_config(), loop, in_agent=True)
 
 
-class _Arrival:
+class _RunInput:
     """The input of one run: it opens a task, and the model hears what has become of older calls."""
 
-    def __init__(self, runner: Runner, site: Site, state: GuardState) -> None:
-        self._runner, self._site, self._before = runner, site, state.get("checkrein")
-        self._messages = _with_ids(state["messages"], outermost_checkpoint(site.settings))
+    def __init__(self, runner: Runner, node: HostNode, state: GuardState) -> None:
+        self._runner, self._node, self._before = runner, node, state.get("checkrein")
+        self._messages = _with_ids(state["messages"], outermost_checkpoint(node.settings))
         self._lacked_ids = any(m.type == "human" and not m.id for m in state["messages"])
         self._said = [m for m in self._messages if m.type == "human" and not is_added(m)]
         self._request = self._said[-1] if self._said else HumanMessage("(none)")
@@ -135,17 +135,17 @@ class _Arrival:
 
     def update(self) -> dict[str, Any]:
         """Return the change to the agent's state. It uses the database."""
-        site, name = self._site, f"{BY_MIDDLEWARE}{self._request.id}"
+        node, name = self._node, f"{BY_MIDDLEWARE}{self._request.id}"
         if self._before and self._messages[-1:] != [self._request]:
             name = self._before["request"]  # the run brings no new words
         notes = self._before if self._before and self._before["request"] == name else None
         notes = notes or Notes(request=name, turn=0)
-        if site.is_sub_agent and site.callers_task():
+        if node.is_sub_agent and node.callers_task():
             return self._changed(notes)
         if self._history.unheard or any(entry.open_calls for entry in self._history.entries):
             run_sync(self._catch_up(name))
         earlier = len(self._messages) - 1
-        site.open(name, self._request, earlier, self._tell, redact=site.guard.redactor())
+        node.open(name, self._request, earlier, self._tell, redact=node.guard.redactor())
         return self._changed(notes)
 
     def _changed(self, notes: Notes) -> dict[str, Any]:
@@ -156,11 +156,11 @@ class _Arrival:
 
     async def _catch_up(self, name: str) -> None:
         """Find out about writes in doubt, and carry out approved ones, before the model is told."""
-        request, handle = self._site.request(name), RunHandle(self._site.loop)
-        database = self._site.guard.database
+        request, handle = self._node.request(name), RunHandle(self._node.loop)
+        database = self._node.guard.database
         found = await database.threads.run(tasks.current, database, request.thread_id)
         if found and found[0].principal.key == request.principal.key:
-            await reconcile_interrupted(self._site.guard, request, handle)
+            await reconcile_interrupted(self._node.guard, request, handle)
             await self._runner.carry_out(request, handle)
 
     def _tell(self, context: CallContext, before: Sequence[TaskInfo]) -> None:
@@ -169,7 +169,7 @@ class _Arrival:
             tasks.reopen(store.database, store.id)  # the same request is sent again
         if source := self._outside(is_known):
             note_outside(store.database, store.thread, source)
-        for each in [] if self._site.is_sub_agent else self._said[-1 if is_known else 0 :]:
+        for each in [] if self._node.is_sub_agent else self._said[-1 if is_known else 0 :]:
             context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
         left = _unfinished(context, before)
         # Other middleware closes an open call with words of its own, which may be untrue.
@@ -188,7 +188,7 @@ class _Arrival:
         )
 
     def _outside(self, is_known: bool) -> str | None:
-        if self._site.is_sub_agent:
+        if self._node.is_sub_agent:
             return "another agent's words"
         if not is_known and any(map(is_added, self._messages)):
             return "a summary"

@@ -25,7 +25,7 @@ from checkrein.graph.position import branch_of, levels_of, line_of
 from checkrein.guard.context import CallContext, HostView
 from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.verdicts import Call, dump
-from checkrein.integrations.sites import Site
+from checkrein.integrations.host_node import HostNode
 from checkrein.redaction import Redactor
 from checkrein.runtime.concurrency import KeyedLock
 from checkrein.runtime.digests import digest
@@ -89,11 +89,11 @@ class HostReply:
     step: int  # these two are set by `open`
     mark: str  # equal only for this very reply, when the node is run again
 
-    def __init__(self, site: Site, messages: list[BaseMessage]) -> None:
+    def __init__(self, node: HostNode, messages: list[BaseMessage]) -> None:
         at, reply = [(i, m) for i, m in enumerate(messages) if isinstance(m, AIMessage)][-1]
-        self.site, self.reply, self.messages = site, reply, messages[: at + 1]
+        self.node, self.reply, self.messages = node, reply, messages[: at + 1]
         self.asks = [*reply.tool_calls, *reply.invalid_tool_calls]
-        self._branch = "" if site.in_agent else branch_of(site.config)
+        self._branch = "" if node.in_agent else branch_of(node.config)
         first = max((i for i, m in enumerate(self.messages) if is_request(m)), default=0)
         self._opening = self.messages[first] if at else HumanMessage("(none)")
         self._request = self._name_request(first)
@@ -111,20 +111,20 @@ class HostReply:
                 return heard
         if opening.id:
             return opening.id
-        if self.site.settings.get("thread_id") and is_request(opening):
+        if self.node.settings.get("thread_id") and is_request(opening):
             return digest([first, opening.content])
-        node = levels_of(self.site.settings)[0]
-        return digest(node or secrets.token_hex(8))  # it lasts for this node's tries
+        outermost = levels_of(self.node.settings)[0]
+        return digest(outermost or secrets.token_hex(8))  # it lasts for this node's tries
 
     def _running_request(self, first: int) -> str:
         """Return the request that this run of the graph is at work on.
 
         A user message that turns up in the middle of that work, such as a summary, opens no task.
         """
-        run, before = run_of(self.site.settings), self.messages[:first][-1:]
+        run, before = run_of(self.node.settings), self.messages[:first][-1:]
         if not run or self._branch:
             return self._request
-        key = (run, self.site.settings.get("thread_id"), self.site.outer, self.site.position.place)
+        key = (run, self.node.settings.get("thread_id"), self.node.outer, self.node.position.place)
         with _listing:
             if any(isinstance(each, AIMessage) and not call_ids(each) for each in before):
                 _requests[key] = self._request  # the last one has had its answer
@@ -145,12 +145,12 @@ class HostReply:
 
     def open(self) -> CallContext:
         """Open the task that all branches of a request share, and this reply's step in it."""
-        guard, redact = self.site.guard, self.site.guard.redactor()
+        guard, redact = self.node.guard, self.node.guard.redactor()
         for message in self.messages if guard.toolbox.sensitive else ():
             redact.learn([message.text, *(c["args"] for c in getattr(message, "tool_calls", ()))])
         context = self._enter_task(redact)
         # The model is not ours, and may ask otherwise in another branch or after a rewind.
-        line = line_of(self.site.settings, levels_of(self.site.settings))
+        line = line_of(self.node.settings, levels_of(self.node.settings))
         view = HostView(lambda: self.history, line, self.mark)
         return replace(context, writing=KeyedLock(), view=view)
 
@@ -159,7 +159,7 @@ class HostReply:
             self._count(context.store)
 
         earlier = len(self.messages) - 1
-        return self.site.open(self._request, self._opening, earlier, count, redact=redact)
+        return self.node.open(self._request, self._opening, earlier, count, redact=redact)
 
     def _find_step(self, store: TaskStore, position: str) -> int:
         known = journal.find(store.database, store.id, key := f"position:{position}")

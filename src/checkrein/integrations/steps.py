@@ -27,7 +27,7 @@ from checkrein.guard.order import Finished, first_stop, waits_for_model
 from checkrein.guard.rulings import take_answer
 from checkrein.guard.verdicts import Awaiting, Call, Verdict, refused
 from checkrein.guard.waiting import deliver, match_results
-from checkrein.integrations import answers
+from checkrein.integrations import resume_values
 from checkrein.integrations.replies import HostReply
 from checkrein.runtime.concurrency import KeyedLock, on_thread
 from checkrein.runtime.digests import digest
@@ -44,7 +44,7 @@ from checkrein.state.records import CANCELLED, Ended, Ending
 _BRANCHES = KeyedLock()  # those of one task write one at a time
 
 
-class Step:
+class HostStep:
     """The work on one reply."""
 
     def __init__(self, reply: HostReply, context: CallContext, state: Any) -> None:
@@ -85,7 +85,7 @@ class Step:
                 key = f"answer:{self._answer_key}:{digest([next(asked), answer])}"
                 if not await store.run(journal.find, store.database, store.id, key):
                     break
-            detail = await self._hear(answer, await self._read_status(verdicts))
+            detail = await self._store_answer(answer, await self._read_status(verdicts))
             await store.run(self._note, Draft(step, "host", None, key=key))
             is_stored = detail is not None
 
@@ -166,11 +166,11 @@ class Step:
             await self._store.run(self._store.stop, ended, held.draft())
         return now
 
-    async def _hear(self, answer: Any, now: approval.ReplyStatus) -> str | None:
+    async def _store_answer(self, answer: Any, now: approval.ReplyStatus) -> str | None:
         """Store an answer to the pause. Return why it was refused, if it was."""
         store, request = self._store, self._context.request
-        if not await store.run(answers.is_new, store.database, request, answer):
-            return answers.REPEATED
+        if not await store.run(resume_values.is_new, store.database, request, answer):
+            return resume_values.REPEATED
         try:
             check_deps(store.task, request)
             if isinstance(answer, Mapping) and isinstance(answer.get("results"), Mapping):
@@ -181,7 +181,7 @@ class Step:
                 await take_answer(self._context, now.rows, read_decisions(answer))
         except UsageError as error:
             return str(error)
-        await store.run(answers.spend, store.database, store.thread, answer)
+        await store.run(resume_values.spend, store.database, store.thread, answer)
         return None
 
     def _deliver(self, results: Mapping[str, Any], rows: Sequence[CallRow]) -> None:

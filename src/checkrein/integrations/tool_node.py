@@ -9,11 +9,11 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 from checkrein.errors import UsageError
 from checkrein.guard.api import Location
 from checkrein.guard.config import UNSAID
-from checkrein.integrations.answers import spending_a_strangers
 from checkrein.integrations.guard import Guard
+from checkrein.integrations.host_node import HostNode
 from checkrein.integrations.replies import HostReply, messages_of
-from checkrein.integrations.sites import Site
-from checkrein.integrations.steps import Step
+from checkrein.integrations.resume_values import spend_if_not_owner
+from checkrein.integrations.steps import HostStep
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
 from checkrein.state.actions import Action
 from checkrein.state.budget import Budget
@@ -76,10 +76,10 @@ class GuardNode(Runnable[Any, Any]):
         self, state: Any, config: RunnableConfig, loop: asyncio.AbstractEventLoop | None
     ) -> Any:
         guard, results = self.guard._runner.config, []
-        reply = HostReply(Site(guard, config, loop), messages_of(state, self._key))
+        reply = HostReply(HostNode(guard, config, loop), messages_of(state, self._key))
         if reply.asks:
             await guard.toolbox.refresh()
             seen = {self._key: state} if isinstance(state, list) else state
-            context = await guard.database.threads.run(spending_a_strangers(reply.site)(reply.open))
-            results = await Step(reply, context.seeing(lambda: seen, config), seen).results()
+            context = await guard.database.threads.run(spend_if_not_owner(reply.node)(reply.open))
+            results = await HostStep(reply, context.seeing(lambda: seen, config), seen).results()
         return results if isinstance(state, list) else {self._key: results}

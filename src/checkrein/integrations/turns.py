@@ -18,7 +18,7 @@ from checkrein.errors import ToolError
 from checkrein.guard.answers import AnswerCheck, check_answer
 from checkrein.guard.context import CallContext
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
-from checkrein.integrations.sites import BY_MIDDLEWARE, Site
+from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
 from checkrein.runtime.callbacks import without_streams
 from checkrein.runtime.concurrency import run_sync
 from checkrein.runtime.digests import digest
@@ -48,21 +48,21 @@ class ModelTurn:
 
     def __init__(
         self,
-        site: Site,
+        node: HostNode,
         request: ModelRequest[Any],
         trusted: Collection[str],
         check: AnswerCheck | None,
     ) -> None:
-        self._site, self._request = site, request
-        self._check = None if site.is_sub_agent else check
+        self._node, self._request = node, request
+        self._check = None if node.is_sub_agent else check
         state: Any = request.state
         # A thread that had paused before the middleware was added has no notes.
         said = [each.id for each in state["messages"] if each.type == "human"]
         first = Notes(request=f"{BY_MIDDLEWARE}{said[-1] if said else None}", turn=0)
         self._notes: Notes = state.get(STATE) or first
-        self._key = f"turn:{digest(site.outer) if site.is_sub_agent else ''}:{self._notes['turn']}"
-        self._run = run_of(site.settings)
-        guarded, control = site.guard.toolbox.contracts, site.guard.toolbox.control
+        self._key = f"turn:{digest(node.outer) if node.is_sub_agent else ''}:{self._notes['turn']}"
+        self._run = run_of(node.settings)
+        guarded, control = node.guard.toolbox.contracts, node.guard.toolbox.control
         tools = [each for each in request.tools if not isinstance(each, dict | GuardedTool)]
         if bare := [each.name for each in tools if each.name in guarded.keys() - control]:
             raise without_gates(bare[0])
@@ -76,7 +76,7 @@ class ModelTurn:
 
     def begin(self) -> Response | None:
         """Give the reply that was recorded or the stop that is due, or else pay for a request."""
-        with self._site.guard.database.transaction():
+        with self._node.guard.database.transaction():
             self._context = self._enter()
             store, stop = self._context.store, self._context.store.task.stop
             if not store.shared.outside and (source := self._outside()):
@@ -92,18 +92,18 @@ class ModelTurn:
                     raise exhausted(self._context.budget, "tokens")
             except Stopped as stopped:
                 return self._stop(stopped)
-            if stop and not self._site.is_sub_agent:
+            if stop and not self._node.is_sub_agent:
                 tasks.reopen(store.database, store.id)
         self._started = time.monotonic()
         return None
 
     def _enter(self) -> CallContext:
-        site, name = self._site, self._notes["request"]
-        if task := (site.is_sub_agent and site.callers_task()) or site.find(name):
-            return site.join(task)
+        node, name = self._node, self._notes["request"]
+        if task := (node.is_sub_agent and node.callers_task()) or node.find(name):
+            return node.join(task)
         said = [each for each in self._request.messages if each.type == "human"]
         opening = said[-1] if said else HumanMessage("(none)")
-        return site.open(name, opening, 0, lambda *_: None, redact=site.guard.redactor())
+        return node.open(name, opening, 0, lambda *_: None, redact=node.guard.redactor())
 
     def _outside(self) -> str | None:
         """Return a tool of the app's own whose result the model is about to read."""
@@ -131,7 +131,7 @@ class ModelTurn:
     @contextmanager
     def asking(self) -> Iterator[ModelRequest[Any]]:
         """Give the request, with only the tools that the user may call."""
-        toolbox, request, config = self._site.guard.toolbox, self._request, ensure_config()
+        toolbox, request, config = self._node.guard.toolbox, self._request, ensure_config()
         barred = toolbox.contracts.keys() - {*toolbox.permitted(self._context.principal)}
         barred -= toolbox.control
         tools = [each for each in request.tools if getattr(each, "name", None) not in barred]
@@ -174,7 +174,7 @@ class ModelTurn:
                 store.append(store.draft(Corrected(step, problem)))
             if stopped:
                 return self._stop(stopped)
-            if is_answer and not problem and not self._site.is_sub_agent:
+            if is_answer and not problem and not self._node.is_sub_agent:
                 store.stop(Ended(step, Stop.answered, Ending(answer=reply.text)))
         return None if problem else self._response(given, reply, step)
 
@@ -198,7 +198,7 @@ class ModelTurn:
 
     def _problem(self, reply: AIMessage, given: ModelResponse[Any]) -> str | None:
         answer = reply.text if given.structured_response is None else given.structured_response
-        changing = self._site.guard.toolbox.changing
+        changing = self._node.guard.toolbox.changing
         if self._check and any(each["name"] in changing for each in reply.tool_calls):
             return "Nothing was run. Make the calls first, and answer once you have their results."
         try:

@@ -13,7 +13,7 @@ from langgraph.types import interrupt
 
 from checkrein.errors import NotOwner
 from checkrein.guard.request import RunRequest
-from checkrein.integrations.sites import Site
+from checkrein.integrations.host_node import HostNode
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import configured
 from checkrein.state import counters
@@ -42,12 +42,12 @@ def _note(database: Database, thread: str, answer: Any, item: str) -> set[str]:
 
 
 @contextmanager
-def spending_a_strangers(site: Site) -> Iterator[None]:
+def spend_if_not_owner(node: HostNode) -> Iterator[None]:
     """If the thread is another's, spend the answers of this run, which its owner would inherit."""
     try:
         yield
     except NotOwner:
-        with configured(site.config), suppress(GraphInterrupt):
+        with configured(node.config), suppress(GraphInterrupt):
             while True:
-                spend(site.guard.database, str(site.settings["thread_id"]), interrupt(None))
+                spend(node.guard.database, str(node.settings["thread_id"]), interrupt(None))
         raise

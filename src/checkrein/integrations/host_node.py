@@ -32,7 +32,7 @@ Tell = Callable[[CallContext, Sequence[TaskInfo]], object]
 
 
 @dataclass
-class Site:
+class HostNode:
     """One node's run. The methods that give a context use the database.
 
     With `in_agent`, the node is one of a `create_agent` graph, all of whose nodes are one place.
