@@ -20,7 +20,7 @@ from machine.moves import (
 from machine.world import Ask
 from support.postgres import empty_database
 
-from checkrein.guard import deciding, writes
+from checkrein.guard import action_commands, writes
 from checkrein.state import calls, tasks
 from checkrein.state import moves as call_moves
 
@@ -102,13 +102,13 @@ def a_decision_frees_its_task_in_a_second_transaction(patch):
 
 
 def a_rejection_is_stored_as_an_approval(patch):
-    decide = deciding.decide
+    decide = action_commands.decide
 
     def approving(runner, given, *rest):
         decisions = [each.model_copy(update={"type": "approve"}) for each in given.decisions]
         return decide(runner, given.model_copy(update={"decisions": decisions}), *rest)
 
-    patch(deciding, "decide", approving)
+    patch(action_commands, "decide", approving)
 
 
 def pruning_takes_every_thread(patch):

@@ -11,7 +11,7 @@ from checkrein.errors import ToolError
 from checkrein.guard.answers import AnswerCheck, check_answer
 from checkrein.guard.context import CallContext
 from checkrein.guard.hooks import validate
-from checkrein.guard.verdicts import Ready, Refused, Verdict, findings
+from checkrein.guard.verdicts import Ready, Refused, Verdict, judged_fields
 from checkrein.models.reading.arguments import BadArguments, read_arguments
 from checkrein.runtime.concurrency import on_thread
 from checkrein.state.budget import Stopped
@@ -49,7 +49,7 @@ class Answers:
                         raise ToolError("invalid_arguments", alone)
                     await self._check_content(each.call.args, history)
                 except ToolError as error:
-                    checked[index] = Refused(**findings(each), error=error)
+                    checked[index] = Refused(**judged_fields(each), error=error)
         return checked
 
     def is_unusable(self, verdict: Verdict) -> bool:

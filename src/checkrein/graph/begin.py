@@ -65,7 +65,7 @@ async def _open(state: State, request: BaseMessage, invocation: Invocation) -> U
     if waits or _unfinished(state):
         await reconcile_interrupted(config.guard, asker, handle)
     if waits and not handle.lease:  # inside a larger graph, no `resume` will come for these
-        await Runner(config.guard).carry_out(asker, handle)
+        await Runner(config.guard).run_owed(asker, handle)
     opening = partial(_store_opening, state, request, invocation, overrides)
     context, update = await config.guard.database.threads.run(opening)
     invocation.work_on(context, update["task"], began=True)
@@ -185,11 +185,11 @@ def _calls_made(
     number = count(history.calls + 1)
     for task in untold:
         if task.stop and task.opening not in known:
-            made, held = direct.the_calls(database, task.id), read_held(database, task.id)
+            made, held = direct.stored_calls(database, task.id), read_held(database, task.id)
             judged = held.verdicts if held else [Judged(call=each, gates={}) for each in made]
             made = [replace(each, source=f"S{next(number)}") for each in made]
-            told += [direct.the_request(database, task.id, task.opening)]
-            told += [direct.asking(made, task.id[:12])]
+            told += [direct.stored_request(database, task.id, task.opening)]
+            told += [direct.as_reply(made, task.id[:12])]
             told += map(partial(LateResults(context).retold, task.id), judged, made)
     return told
 
@@ -212,7 +212,7 @@ async def _return_to(wanted: TaskInfo, state: State, invocation: Invocation) -> 
         ]
         given = {"continues": task["request"], "task": store.id, "step": held.step}
         notice = HumanMessage(_GOES_ON, id=name, additional_kwargs={GIVEN: given})
-        asking = direct.asking([each.call for each in verdicts], name[:12])
+        asking = direct.as_reply([each.call for each in verdicts], name[:12])
         plan = state["context"] if still_holds(state["context"], history) else None
         with store.event():
             why = "The conversation turned to an earlier request before this call was run."

@@ -8,13 +8,14 @@ from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from checkrein.errors import UsageError
 from checkrein.events import OutputT
-from checkrein.guard import deciding
+from checkrein.guard import action_commands
 from checkrein.guard.catalogue import ToolInfo, describe_tools
 from checkrein.guard.config import (
     GuardConfig,
 )
 from checkrein.guard.decisions import decisions_for, decisions_from
 from checkrein.guard.direct import plain_call
+from checkrein.guard.quota_use import QuotaUse, read_quotas
 from checkrein.guard.recovery import DepsFor, made_deps, recover
 from checkrein.guard.request import (
     CallOptions,
@@ -29,7 +30,6 @@ from checkrein.guard.request import (
     request_of,
 )
 from checkrein.guard.runner import Runner
-from checkrein.guard.usage import QuotaUse, read_quotas
 from checkrein.result import Result
 from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run_sync
 from checkrein.runtime.settings import NAMES, NONE, SECONDS, TEXT, check_settings, function_of
@@ -281,7 +281,7 @@ class Operations(Generic[OutputT]):
 
         async def work(handle: RunHandle) -> Action | list[Action]:
             deps_of = partial(made_deps, runner.config, deps_for, handle.loop) if deps_for else None
-            decided = await deciding.decide(runner, given, request, handle, deps_of)
+            decided = await action_commands.decide(runner, given, request, handle, deps_of)
             return decided[0] if isinstance(actions, str) else decided
 
         return work
@@ -289,7 +289,7 @@ class Operations(Generic[OutputT]):
     def _undo(self, task: str, options: CommonOptions) -> Work[list[Action]]:
         check_keywords(options, CommonOptions)
         request = request_of(self._runner.config, None, options)
-        return partial(deciding.undo, self._runner, task, request)
+        return partial(action_commands.undo, self._runner, task, request)
 
     def _quotas(self, principal: Principal | None, scope: QuotaScope) -> Work[dict[str, QuotaUse]]:
         check_keywords(scope, QuotaScope)
@@ -299,7 +299,7 @@ class Operations(Generic[OutputT]):
 
     def _withdraw(self, action: str, principal: Principal | None, reason: str) -> Work[Action]:
         request = request_of(self._runner.config, None, {"principal": principal})
-        return partial(deciding.withdraw, self._runner, action, str(reason), request)
+        return partial(action_commands.withdraw, self._runner, action, str(reason), request)
 
     def _recover(
         self, deps: Any, deps_for: DepsFor | None, idle_for: float, thread: str | None, also: Any

@@ -47,7 +47,7 @@ def read_status(context: CallContext, verdicts: Sequence[Verdict], step: int) ->
         found = calls.of_step(store.database, context.root.id, context.root_step(step))
         rows = [r for r in found if (r.via[depth][1] if r.via[depth:] else r.id) in tickets]
         others = {v.intent.action for v in verdicts if v.intent} - {row.id for row in rows}
-        return rows + calls.named(store.database, sorted(others))
+        return rows + calls.get_many(store.database, sorted(others))
 
     rows = read()
     if any(row.overdue for row in rows):
@@ -103,7 +103,7 @@ async def pause(
         rows = [context.new_row(each, held.step) for each in stored]
         masked = [store.redact(row.args) for row in rows]
         with store.event(durable=True):
-            known = {row.id for row in calls.named(store.database, [row.id for row in rows])}
+            known = {row.id for row in calls.get_many(store.database, [row.id for row in rows])}
             new = [
                 _store_unrun(context, row, each, args)
                 for row, each, args in zip(rows, stored, masked, strict=True)

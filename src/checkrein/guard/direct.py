@@ -54,13 +54,13 @@ def call_request(call: Mapping[str, Any], name: str) -> HumanMessage:
     return HumanMessage(f"Call {call['tool']} with {args}.", id=name, additional_kwargs={GIVEN: {}})
 
 
-def asking(given: Sequence[Call], name: str) -> AIMessage:
+def as_reply(given: Sequence[Call], name: str) -> AIMessage:
     """Return a message that stands for a request for these calls."""
     asked = [ToolCall(name=each.tool, args=each.args, id=each.id) for each in given]
     return AIMessage("", tool_calls=asked, id=f"{name}:given")
 
 
-def the_calls(database: Database, task: str) -> list[Call]:
+def stored_calls(database: Database, task: str) -> list[Call]:
     """Return the task's one call, or the several of an undo."""
     start = journal.find(database, task, "start")
     assert start
@@ -70,7 +70,7 @@ def the_calls(database: Database, task: str) -> list[Call]:
     ]
 
 
-def the_request(database: Database, task: str, opening: str) -> HumanMessage:
+def stored_request(database: Database, task: str, opening: str) -> HumanMessage:
     start = journal.find(database, task, "start")
     assert start
     return call_request(start.raw["call"], opening)
@@ -81,8 +81,8 @@ def call_messages(database: Database, task: str, opening: str) -> list[BaseMessa
     recorded = journal.of_kind(database, task, "call")
     results = [ToolMessage(**each.raw["message"]["data"]) for each in recorded]
     newest = {each.tool_call_id: each for each in results}.values()
-    given = the_calls(database, task)
-    return [the_request(database, task, opening), asking(given, task[:12]), *newest]
+    given = stored_calls(database, task)
+    return [stored_request(database, task, opening), as_reply(given, task[:12]), *newest]
 
 
 async def run_call(context: CallContext) -> None:
@@ -114,12 +114,12 @@ async def _judged(context: CallContext) -> Sequence[Verdict]:
     store = context.store
     if held := await store.run(read_held, store.database, store.id):
         return held.verdicts
-    given, history = await store.run(the_calls, store.database, store.id), History()
+    given, history = await store.run(stored_calls, store.database, store.id), History()
     for call in given:
         context.handle.emit(CallEvent(_STEP, call.id, call.tool, call.args))
         store.redact.learn(call.args)
     given = [replace(each, over_budget=context.budget.calls < len(given)) for each in given]
-    history.extend([asking(given, store.id[:12])])
+    history.extend([as_reply(given, store.id[:12])])
     offered = context.config.toolbox.permitted(context.principal)
     if store.task.opening.startswith(UNDO):
         offered = [name for name, each in context.contracts.items() if each.is_undo]
@@ -172,7 +172,7 @@ def _holds_up(other: CallRow, row: CallRow, busy: set[str]) -> bool:
     return is_near and (other.status not in RUNNABLE or other.holder in busy)
 
 
-async def carry_out(
+async def run_owed_reply(
     root: CallContext, owed: Sequence[CallRow], state: Callable[[], Any] | None
 ) -> bool:
     """Run a reply up to its last owed call, with no model. Return whether anything was tried.

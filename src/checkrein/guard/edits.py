@@ -13,7 +13,7 @@ from checkrein.tools.declaration.contract import Contract
 Leaf = tuple[tuple[str, ...], str]  # the path of a scalar, and its key
 
 
-async def meant(
+async def args_for_edit(
     edit: dict[str, Any], given: dict[str, Any], contract: Contract, context: CallContext
 ) -> dict[str, Any]:
     """The arguments that give the tool what `edit` says. `given` are those that it replaces."""

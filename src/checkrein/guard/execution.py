@@ -20,8 +20,8 @@ from checkrein.guard.context import CallContext, Outcome, check_deps
 from checkrein.guard.conversation import Conversation
 from checkrein.guard.loops import note_gist
 from checkrein.guard.one_call import OneCall
-from checkrein.guard.order import Earlier, Finished
-from checkrein.guard.results import recorded_result, shape
+from checkrein.guard.order import EarlierCalls, Finished
+from checkrein.guard.results import recorded_result, result_message
 from checkrein.guard.verdicts import Verdict
 from checkrein.state import calls, journal, moves
 from checkrein.state.calls import RUNNABLE, CallRow
@@ -47,7 +47,7 @@ class Execution:
     join: Callable[[CallRow], Awaitable[CallRow]] | None = None
     sign: Callable[[ToolMessage], ToolMessage] | None = None  # a result, before anyone sees it
     progress: TaskProgress = field(default_factory=TaskProgress)  # before this reply
-    earlier: Earlier = field(default_factory=Earlier)
+    earlier: EarlierCalls = field(default_factory=EarlierCalls)
 
     async def run(self, verdicts: Sequence[Verdict]) -> list[Finished]:
         """Return one result for each call, in order. A call that is held holds those after it."""
@@ -74,7 +74,7 @@ class Execution:
     def _batches(self, verdicts: Sequence[Verdict]) -> Iterator[list[Verdict]]:
         """Group neighbouring reads to run together, and so sub-agents and independent writes."""
 
-        def company(each: Verdict) -> object:
+        def batch_key(each: Verdict) -> object:
             contract = self.context.contracts.get(each.call.tool)
             if each.intent is None:
                 return "sub-agents" if self.may_write(each) else "reads"
@@ -82,7 +82,7 @@ class Execution:
                 "writes" if contract and contract.independent and not each.intent.repeat else each
             )
 
-        return ([*batch] for _, batch in groupby(verdicts, company))
+        return ([*batch] for _, batch in groupby(verdicts, batch_key))
 
     async def _finish(self, verdict: Verdict) -> Finished:
         context, store = self.context, self.context.store
@@ -103,7 +103,7 @@ class Execution:
         """Return a call's verdict as it now stands, its row, and its result if it has had one."""
         store = self.context.store
         with store.event():
-            rows = calls.named(store.database, [verdict.ticket(store.id)])
+            rows = calls.get_many(store.database, [verdict.ticket(store.id)])
             row = next(iter(moves.expire(store.database, rows)), None)
             verdict = updated(verdict, row)
             recorded = journal.find(store.database, store.id, self._key(verdict))
@@ -146,7 +146,7 @@ class Execution:
         )
         most = page and ((contract and contract.page_tokens) or page)
         note_gist(verdict, outcome, self.progress, context)
-        message = shape(verdict, outcome, store, limit, most or limit)
+        message = result_message(verdict, outcome, store, limit, most or limit)
         message = self.sign(message) if self.sign else message
         if context.config.toolbox.sensitive:
             store.redact.learn([call.args, outcome.data])  # all, and not only the page shown

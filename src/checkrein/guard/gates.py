@@ -71,7 +71,7 @@ async def judge(
 
 
 @dataclass(frozen=True)
-class _Past:
+class _EarlierWrites:
     """What the stored calls say about a write."""
 
     needs: Needs
@@ -169,7 +169,7 @@ class Gates:
     ) -> ToolError | None:
         """Run the user's checks. Return a refusal that an earlier write may yet lift."""
         try:
-            await check_in_turn(contract, values, self._context, gates)
+            await pass_user_gates(contract, values, self._context, gates)
         except ToolError as error:
             if not self._after_write or error.code == "internal":
                 raise
@@ -241,7 +241,7 @@ class Gates:
         return replace(ready, intent=replace(intent, action=same.id, repeat=True))
 
     async def _plan_new(
-        self, ready: Ready, contract: Contract, values: Values, past: _Past
+        self, ready: Ready, contract: Contract, values: Values, past: _EarlierWrites
     ) -> Verdict:
         context, key, intent = self._context, values.fingerprint, ready.intent
         assert intent
@@ -271,7 +271,9 @@ class Gates:
             reason += " An identical write comes before it in the same reply."
         return awaiting(ready, reason) if reason else ready
 
-    def _look_back(self, ready: Ready, contract: Contract, values: Values, needs: Needs) -> _Past:
+    def _look_back(
+        self, ready: Ready, contract: Contract, values: Values, needs: Needs
+    ) -> _EarlierWrites:
         assert ready.intent
         context, database = self._context, self._context.store.database
         new, facts = context.new_row(ready, self._step), Facts()
@@ -291,7 +293,7 @@ class Gates:
         if same := stored or find_duplicate(proposal, rows):
             if context.view:
                 context.view.repeated.add(same.id)
-            return _Past(needs, same)
+            return _EarlierWrites(needs, same)
         if unseen := unseen_before(new, contract, context):
             facts["unseen"] = unseen
         facts = context.config.backend.facts(
@@ -299,7 +301,7 @@ class Gates:
         )
         # The program knows what it does when it makes a call itself.
         doubt = None if context.root.task.host == "call" else unknown_before(new, rows)
-        return _Past(needs, None, doubt, facts)
+        return _EarlierWrites(needs, None, doubt, facts)
 
 
 def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:
@@ -347,7 +349,7 @@ def _unattended(ready: Ready, risk: str) -> Refused:
     return refused(ready, nobody_there(risk), approve="forbidden")
 
 
-async def check_in_turn(
+async def pass_user_gates(
     contract: Contract, values: Values, context: CallContext, gates: dict[str, str]
 ) -> None:
     with _gate("rules", gates):

@@ -116,7 +116,9 @@ async def authorise(contract: Contract, values: Values, context: CallContext) ->
         raise kind("forbidden", "The user is not allowed to make this request.")
 
 
-async def admit(contract: Contract, args: dict[str, Any], context: CallContext) -> Values:
+async def validate_and_check(
+    contract: Contract, args: dict[str, Any], context: CallContext
+) -> Values:
     """Schema, rule and authorisation, for a request that the model did not make itself."""
     values = await validate(contract, args, context)
     await check_rule(contract, values, context)

@@ -15,7 +15,7 @@ from langchain_core.messages import ToolMessage
 from checkrein.errors import ToolError
 from checkrein.guard.context import CallContext, Outcome
 from checkrein.guard.order import upset_by
-from checkrein.guard.results import recorded_result, shape
+from checkrein.guard.results import recorded_result, result_message
 from checkrein.guard.verdicts import (
     Awaiting,
     Call,
@@ -176,7 +176,7 @@ class LateResults:
         store, call = self.context.store, each.call
         if call.tool in self.context.config.toolbox.sub_agents and not isinstance(each, Refused):
             outcome.notes = writes_so_far(self._database, store.thread, task, each.ticket(task))
-        return shape(each, outcome, store, _TOKENS, _TOKENS, task)
+        return result_message(each, outcome, store, _TOKENS, _TOKENS, task)
 
     def _call_behind(self, stand_in: ToolMessage) -> Judged:
         """Return the call for which this result stands in."""
@@ -204,7 +204,7 @@ class LateResults:
             contract = self.context.contracts.get(call.tool)
             outcome = Outcome(whole_result(self._database, message), served_by=contract)
             outcome.notes |= {"shadow": body["shadow"]} if "shadow" in body else {}
-        return shape(told, outcome, self.context.store, _TOKENS, _TOKENS, own)
+        return result_message(told, outcome, self.context.store, _TOKENS, _TOKENS, own)
 
 
 def _comparable(result: ToolMessage) -> tuple[Any, ...]:

@@ -10,9 +10,9 @@ from checkrein.guard import recheck
 from checkrein.guard.approval import updated
 from checkrein.guard.context import CallContext, Job, Outcome
 from checkrein.guard.conversation import Conversation
-from checkrein.guard.gates import LATER, check_in_turn
+from checkrein.guard.gates import LATER, pass_user_gates
 from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
-from checkrein.guard.order import SKIPPED, Earlier, waits_for_model
+from checkrein.guard.order import SKIPPED, EarlierCalls, waits_for_model
 from checkrein.guard.undoing import for_action
 from checkrein.guard.verdicts import Refused, Verdict, still_waiting, unknown
 from checkrein.guard.waiting import begin_wait
@@ -40,7 +40,7 @@ class OneCall:
     context: CallContext
     step: int
     conversation: Conversation
-    earlier: Earlier
+    earlier: EarlierCalls
     join: Callable[[CallRow], Awaitable[CallRow]] | None
 
     async def outcome(
@@ -179,7 +179,7 @@ class OneCall:
         if contract.sensitive:  # an edit or a validator may have made what no message holds
             context.store.redact.learn(values.shown)
         if LATER in verdict.gates.values():
-            await check_in_turn(contract, values, context, verdict.gates)
+            await pass_user_gates(contract, values, context, verdict.gates)
         elif self.earlier.has_write:
             await check_rule(contract, values, context)
         if contract.is_undo:

@@ -48,7 +48,7 @@ def first_stop(finished: Sequence[Finished]) -> Stopped | None:
 
 
 @dataclass
-class Earlier:
+class EarlierCalls:
     """What has become of the calls of a reply that come before the ones still to run."""
 
     has_write: bool = False

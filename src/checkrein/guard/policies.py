@@ -89,7 +89,7 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
             raise CheckFailed("internal", "The request could not be checked.") from None
     if not contract.once_per:
         return Needs(demands)
-    named = [_named(values.assumed, path) for path in sorted(contract.once_per)]
+    named = [_normalised(values.assumed, path) for path in sorted(contract.once_per)]
     return Needs(demands, f"once:{digest([tenant_key(whose[0].tenant), contract.name, named])}")
 
 
@@ -113,7 +113,12 @@ def share_of(
     """Return a share of 1. The total's name leaves the limit out, so that it may change."""
     whose = {"task": task, "thread": thread, "principal": principal.key, "tenant": None}[quota.per]
     period = float(quota.period) if isinstance(quota.period, int) else quota.period
-    scope = [tenant_key(principal.tenant), quota.per, whose, [_named(args, p) for p in quota.by]]
+    scope = [
+        tenant_key(principal.tenant),
+        quota.per,
+        whose,
+        [_normalised(args, p) for p in quota.by],
+    ]
     name = f"quota:{digest([quota.name, period, quota.of is None, scope])}"
     return Share(counter=name, amount="1", period=period, zone=zone)
 
@@ -124,11 +129,11 @@ def _at(args: Any, path: str) -> Any:
     return args
 
 
-def _named(args: Mapping[str, Any], path: str) -> str:
+def _normalised(args: Mapping[str, Any], path: str) -> str:
     """Return an argument in a form that no other spelling of it can get round."""
     value = _at(args, path)
     if isinstance(value, dict):
-        return digest({name: _named(value, name) for name in value})
+        return digest({name: _normalised(value, name) for name in value})
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
     visible = (each for each in text if unicodedata.category(each) != "Cf")
     return unicodedata.normalize("NFKC", "".join(visible)).strip().casefold()

@@ -13,7 +13,7 @@ from cachetools import FIFOCache
 from checkrein.errors import RETRYABLE, ToolError
 from checkrein.guard.attempt import Attempt, pause_for_retry
 from checkrein.guard.context import Job
-from checkrein.guard.hooks import admit, ask_hook
+from checkrein.guard.hooks import ask_hook, validate_and_check
 from checkrein.runtime.concurrency import on_thread, wait_done
 from checkrein.state.counters import writes_ended
 from checkrein.state.halts import check_halt
@@ -52,7 +52,7 @@ class Reads:
             failure = error
         if other := contract.fallback:
             with suppress(ToolError):
-                values = await admit(other, job.call.args, job.context)
+                values = await validate_and_check(other, job.call.args, job.context)
                 data = await _ask(replace(job, contract=other, values=values))
                 outcome.notes["fallback"] = f"{other.name} answered, since {contract.name} failed"
                 outcome.served_by = other

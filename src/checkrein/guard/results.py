@@ -21,7 +21,7 @@ _MESSAGE_CHARACTERS = 1_000
 _DECLINED = ("reject", "rejected", "expired", "withdrawn")  # at the gate of approval
 
 
-def shape(
+def result_message(
     judged: Judged, outcome: Outcome, store: TaskStore, limit: int, most: int, task: str = ""
 ) -> ToolMessage:
     """Make the message for a call of `task`, which is by default the store's own.

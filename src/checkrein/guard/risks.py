@@ -85,7 +85,7 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
     if old.status not in calls.RUNNABLE or context.root.task.host == "call":
         return None
     database = context.store.database
-    begun = calls.named(database, calls.begun_lately(database, old))
+    begun = calls.get_many(database, calls.begun_lately(database, old))
     # One of these records is the first of a reply.
     kinds: Sequence[Kind] = ("model", "host") if begun else ()
     records = (r for k in kinds for r in journal.of_kind(database, old.own_task, k, old.own_step))
@@ -116,7 +116,7 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
         return is_known or (row.tool, row.call_id) in history.results
 
     proposal = Proposal(row=new, repeatable=contract.repeatable)
-    row = find_unseen(proposal, calls.named(database, begun), is_shown, contract.targets)
+    row = find_unseen(proposal, calls.get_many(database, begun), is_shown, contract.targets)
     if not row:
         return None
     return (

@@ -13,16 +13,16 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, check_deps, context_of, open_context, stored_task
 from checkrein.guard.decisions import Decision, Decisions, Edit
 from checkrein.guard.duplicates import Proposal, find_duplicate
-from checkrein.guard.edits import meant
+from checkrein.guard.edits import args_for_edit
 from checkrein.guard.gates import explained
-from checkrein.guard.hooks import admit
+from checkrein.guard.hooks import validate_and_check
 from checkrein.guard.policies import check_limits, needs_of, read_facts
 from checkrein.guard.verdicts import (
     Ready,
     Verdict,
     awaiting,
     dump,
-    findings,
+    judged_fields,
     load_verdict,
     refused,
 )
@@ -161,7 +161,9 @@ def _decided(
 ) -> tuple[Verdict, dict[str, Any]]:
     """Return the verdict after a decision that ends the wait, and what else its row gets."""
     intent = asked.intent and replace(asked.intent, approver=name)
-    ready = Ready(**findings(asked, intent=intent, gates=asked.gates | {"approve": decision.type}))
+    ready = Ready(
+        **judged_fields(asked, intent=intent, gates=asked.gates | {"approve": decision.type})
+    )
     if decision.type != "reject":
         return ready, {"approver": name, "remark": decision.message or None}
     who = "The user withdrew this." if withdraws else "A person rejected this."
@@ -196,8 +198,8 @@ async def _edited(
         raise UsageError("An undo cannot be edited, so nothing was changed. Approve or reject it.")
     store = context.store
     try:
-        args = await meant(edit.args, asked.values or asked.call.args, contract, context)
-        values = await admit(contract, args, context)
+        args = await args_for_edit(edit.args, asked.values or asked.call.args, contract, context)
+        values = await validate_and_check(contract, args, context)
         needs = await needs_of(contract, values, context)
         facts = await store.run(read_facts, store.database, needs, row.id)
         facts = asked.facts | context.config.backend.facts(asked.call, facts)
@@ -300,7 +302,7 @@ def withdraw(config: GuardConfig, asked: CallRow, reason: str) -> None:
     record = Draft(entry.step, entry.kind, data := entry.data(redact), entry.raw())
     with database.transaction(durable=True):
         lock_thread(database, asked.thread)
-        [row] = calls.named(database, [asked.id])
+        [row] = calls.get_many(database, [asked.id])
         if row.overdue or row.status not in ("pending", "approved"):
             raise UsageError(
                 f"Action {row.id} is {status_of(row)}, so nothing was changed. "

@@ -209,7 +209,7 @@ class Runner:
         end = RunEnd(otherwise)
         for task in going:
             end = await self._continue(task, request, handle)
-        if await self.carry_out(request, handle):
+        if await self.run_owed(request, handle):
             # A write that an operator has sent back to be tried again may have set its task free.
             due = [task for task in await self._run(self._due, request.thread_id) if task.stop]
             for task in await self._run(self._reopen, request, handle, due, None):
@@ -318,7 +318,7 @@ class Runner:
 
     # Calls that need no model
 
-    async def carry_out(
+    async def run_owed(
         self,
         request: RunRequest,
         handle: RunHandle,
@@ -341,7 +341,7 @@ class Runner:
             is_mine = bool(reply) or bool(await self._run(relation, self.config, asker))
             if lacks_deps or is_stopped or not is_mine:
                 continue
-            ran |= await direct.carry_out(context, owed, self._state_for(asker))
+            ran |= await direct.run_owed_reply(context, owed, self._state_for(asker))
         return ran
 
     def _state_for(self, task: TaskInfo) -> Callable[[], Any] | None:
@@ -376,7 +376,7 @@ class Runner:
                     for going in await self._run(self._reopen, own, handle, [task], None):
                         end = await self._continue(going, own, handle)
                         results.append(await self._run(self.result, end))
-                if await self.carry_out(request, handle):
+                if await self.run_owed(request, handle):
                     tried.clear()
                 elif not due:
                     break

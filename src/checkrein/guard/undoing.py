@@ -24,7 +24,7 @@ def for_action(undo: Contract, database: Database) -> Contract:
     """Return an undo's contract with a function that hands the stored action to the user's."""
 
     def function(values: dict[str, Any], context: ToolContext) -> Any:
-        [row] = calls.named(database, [values["action"]])
+        [row] = calls.get_many(database, [values["action"]])
         given: list[Any] = [as_action(row), context]
         return undo.function(*given[: 1 if takes(undo.function, 1) else 2])
 

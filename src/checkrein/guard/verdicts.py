@@ -90,14 +90,14 @@ Verdict = Refused | Ready | Awaiting
 
 
 def refused(judged: Judged, error: ToolError, **gates: str) -> Refused:
-    return Refused(**findings(judged, gates=judged.gates | gates), error=error)
+    return Refused(**judged_fields(judged, gates=judged.gates | gates), error=error)
 
 
 def awaiting(judged: Judged, reason: str) -> Awaiting:
-    return Awaiting(**findings(judged, gates=judged.gates | {"approve": "ask"}), reason=reason)
+    return Awaiting(**judged_fields(judged, gates=judged.gates | {"approve": "ask"}), reason=reason)
 
 
-def findings(judged: Judged, **changes: Any) -> dict[str, Any]:
+def judged_fields(judged: Judged, **changes: Any) -> dict[str, Any]:
     """Return what one kind of verdict hands on to another."""
     return {name: getattr(judged, name) for name in Judged.__annotations__} | changes
 
@@ -107,7 +107,9 @@ def dump(each: Call | Judged) -> StoredCall:
     more: dict[str, Any] = {"repairs": [*call.repairs], "ticket": call.ticket}
     more["over_budget"] = call.over_budget
     if isinstance(each, Judged):
-        more |= findings(each, call=None, intent=None) | (vars(each.intent) if each.intent else {})
+        more |= judged_fields(each, call=None, intent=None) | (
+            vars(each.intent) if each.intent else {}
+        )
     match each:
         case Call(problem=str(problem)):
             more["error"] = ["invalid_arguments", problem]

@@ -72,7 +72,7 @@ async def carry_out(job: Job, row: CallRow) -> Any:
     while True:
         if row.status == "unknown":
             await reconcile(row, job.contract, job.context)
-            [row] = await store.run(calls.named, store.database, [row.id])
+            [row] = await store.run(calls.get_many, store.database, [row.id])
         if row.status == "done":
             return row.result
         if row.status == "unknown" and not job.contract.honours_key:
@@ -113,7 +113,7 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
         nonlocal claimed
         with ExitStack() as unless_claimed:
             unless_claimed.callback(shutdown.begin_write(store.database, job.contract.timeout))
-            claimed = claim(job, before, needs, partial(_admit, job, needs))
+            claimed = claim(job, before, needs, partial(_check_and_pay, job, needs))
             unless_claimed.callback(calls.lock_attempt(store.database, claimed))
             running.push(unless_claimed.pop_all())
 
@@ -132,7 +132,7 @@ async def _attempt(job: Job, before: CallRow) -> tuple[CallRow, ToolError | Late
     return after, ending if isinstance(ending, ToolError | Later) else None
 
 
-def _admit(job: Job, needs: Needs, row: CallRow) -> None:
+def _check_and_pay(job: Job, needs: Needs, row: CallRow) -> None:
     """Check what only the claim's transaction can know for certain, and pay for the attempt."""
     database, intent = job.context.store.database, job.verdict.intent
     check_halt(database, job.context.store.task.principal, job.contract.name)

@@ -161,7 +161,7 @@ class _RunInput:
         found = await database.threads.run(tasks.current, database, request.thread_id)
         if found and found[0].principal.key == request.principal.key:
             await reconcile_interrupted(self._node.guard, request, handle)
-            await self._runner.carry_out(request, handle)
+            await self._runner.run_owed(request, handle)
 
     def _tell(self, context: CallContext, before: Sequence[TaskInfo]) -> None:
         store, is_known = context.store, bool(self._before)

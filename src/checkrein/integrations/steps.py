@@ -154,7 +154,7 @@ class HostStep:
                 own = await store.run(
                     open_context, context.config, context.request, context.handle, task
                 )
-                await direct.carry_out(own, owed, lambda: self._state)
+                await direct.run_owed_reply(own, owed, lambda: self._state)
         return await store.run(calls.get, store.database, row.id) or row
 
     async def _pause(self, now: approval.ReplyStatus) -> approval.ReplyStatus:

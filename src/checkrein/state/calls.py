@@ -167,7 +167,7 @@ def get(database: Database, call_id: str) -> CallRow | None:
     return next(iter(select(database, "c.id = ?", call_id)), None)
 
 
-def named(database: Database, ids: Sequence[str]) -> list[CallRow]:
+def get_many(database: Database, ids: Sequence[str]) -> list[CallRow]:
     return select(database, f"c.id IN ({marks(ids)})", *ids) if ids else []
 
 
@@ -242,7 +242,7 @@ def acted_since(database: Database, task: str, step: int) -> bool:
 def same_business(database: Database, once: str, action: str) -> list[CallRow | None]:
     """Return the other actions that have been this business action. An erased one is None."""
     others = [name for name in counters.read(database, once).items if name != action]
-    found = {row.id: row for row in named(database, others)}
+    found = {row.id: row for row in get_many(database, others)}
     return [*map(found.get, others)]
 
 

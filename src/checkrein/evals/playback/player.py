@@ -15,7 +15,7 @@ from checkrein.evals.playback.recording import Call, Decision, Leg, Task, load_r
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.options import NewMessage
 from checkrein.graph.runner import GraphRunner
-from checkrein.guard import deciding, rulings, verdicts, writes
+from checkrein.guard import action_commands, rulings, verdicts, writes
 from checkrein.guard.context import Job
 from checkrein.guard.decisions import Decisions, read_decisions
 from checkrein.guard.origins import USER
@@ -186,17 +186,19 @@ class Player:
         *earlier, (given, asker) = self._decisions(task, request) or [(None, request)]
         for votes, voter in earlier:
             assert votes
-            await deciding.store_decisions(runner, votes, voter, handle, detached=leg.detached)
+            await action_commands.store_decisions(
+                runner, votes, voter, handle, detached=leg.detached
+            )
         if given and leg.decisions[-1].withdrawn and leg.detached:
-            [row] = calls.named(self.database, [given.decisions[0].action_id])
+            [row] = calls.get_many(self.database, [given.decisions[0].action_id])
             rulings.withdraw(runner.config, row, given.decisions[0].message or "")
         elif given and leg.detached:
-            await deciding.store_decisions(runner, given, asker, handle)
+            await action_commands.store_decisions(runner, given, asker, handle)
         if leg.detached:
             rows = calls.of_thread(self.database, THREAD)
             deliver(self.database, match_results(rows, results, runner.config.toolbox)[0])
             if leg.calls:
-                await runner.carry_out(request, handle, task=task)
+                await runner.run_owed(request, handle, task=task)
         elif results:
             await runner.deliver(request, handle, results)
         elif given:

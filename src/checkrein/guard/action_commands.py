@@ -98,7 +98,7 @@ async def _after_decision(
     runner: Runner, row: CallRow, request: RunRequest, handle: RunHandle
 ) -> None:
     config, run = runner.config, runner.config.database.threads.run
-    await runner.carry_out(request, handle, row.reply)
+    await runner.run_owed(request, handle, row.reply)
     task = await run(stored_task, config, row.task)
     if task.host == "call" and task.due and (request.deps is not None or not task.has_deps):
         with suppress(ThreadBusy):  # it is then left to `recover`
