@@ -16,7 +16,13 @@ from checkrein.guard import direct
 from checkrein.guard.context import CallContext, open_context
 from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.late_results import LateResults, Unfinished
-from checkrein.guard.opening import keep_held, leave_behind, open_task, reconcile_interrupted
+from checkrein.guard.opening import (
+    NEW_MESSAGE,
+    keep_held,
+    leave_behind,
+    open_task,
+    reconcile_interrupted,
+)
 from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import Awaiting, Judged, Ready, Refused, dump, load
 from checkrein.runtime.digests import digest
@@ -107,8 +113,7 @@ def _store_opening(
         keep_bodies(store.database, store.thread, inline)
         if history.outside and not store.shared.outside:
             note_outside(store.database, store.thread, next(iter(history.outside)))
-        why = "A new message came before this call was run."
-        results = _close(state, history, context, why, older=True)
+        results = _close(state, history, context, NEW_MESSAGE, older=True)
         between = [
             *filter(None, [stopped_reply(state, store.database)]),
             *_calls_made(before, history, context),

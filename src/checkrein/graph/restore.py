@@ -11,7 +11,7 @@ from langchain_core.messages import BaseMessage, ToolMessage
 
 from checkrein.state import journal
 from checkrein.state.database import Database
-from checkrein.state.records import load_update
+from checkrein.state.records import load_tool_message, load_update
 from checkrein.state.schema import Update
 from checkrein.state.tasks import TaskInfo
 
@@ -43,7 +43,7 @@ def read_unsaved(database: Database, task: TaskInfo) -> Unsaved:
     found = Unsaved()
     for stored in journal.read(database, task.id, task.unsaved or 0):
         if stored.record.kind == "call" and not stored.record.data.get("detached"):
-            result = ToolMessage(**stored.raw["message"]["data"])
+            result = load_tool_message(stored.raw)
             found.results[result.tool_call_id] = result
         elif "update" in stored.raw:
             update = load_update(stored.raw)

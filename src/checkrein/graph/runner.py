@@ -221,12 +221,13 @@ class GraphRunner:
                     values = latest if latest.get("task") else values
         if not values:
             values = (await self._database.threads.run(self._state, invocation.address)).values
-        await self._database.threads.run(self._save, invocation, saving, values["task"]["id"])
-        return RunEnd(values["task"]["id"], values["messages"])
+        task = values["task"]["id"]
+        await self._database.threads.run(self._save, invocation.request.thread_id, saving, task)
+        return RunEnd(task, values["messages"])
 
-    def _save(self, invocation: Invocation, saving: Saving, task: str) -> None:
+    def _save(self, thread: str, saving: Saving, task: str) -> None:
         with self._database.transaction():
-            lock_thread(self._database, invocation.request.thread_id, saving.lease)
+            lock_thread(self._database, thread, saving.lease)
             for store in saving.collected:
                 store()
             tasks.mark_saved(self._database, [task])
@@ -271,11 +272,7 @@ class GraphRunner:
                 values = unsaved.update | {"messages": unsaved.messages}
                 with configured(None):
                     self._graph.update_state(config, values, as_node=unsaved.node)
-            with self._database.transaction():
-                lock_thread(self._database, task.thread_id, lease)
-                for store in saving.collected:
-                    store()
-                tasks.mark_saved(self._database, [task.id])
+            self._save(task.thread_id, saving, task.id)
 
     def _unsaved(self, address: str, among: Sequence[TaskInfo] | None = None) -> list[TaskInfo]:
         found = tasks.current(self._database, address) if among is None else among

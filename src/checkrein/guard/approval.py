@@ -71,8 +71,9 @@ def read_status(context: CallContext, verdicts: Sequence[Verdict], step: int) ->
 
 def updated(verdict: Verdict, row: CallRow | None) -> Verdict:
     """Return a verdict as its call's row has it. A duplicate has no row of its own."""
-    is_duplicate = verdict.intent and verdict.intent.repeat
-    return as_stored(verdict.call, row) if row and row.verdict and not is_duplicate else verdict
+    if row and row.verdict and not verdict.is_duplicate:
+        return as_stored(verdict.call, row)
+    return verdict
 
 
 async def pause(

@@ -29,7 +29,7 @@ from checkrein.state.database import Database
 from checkrein.state.halts import check_halt
 from checkrein.state.history import GIVEN, History
 from checkrein.state.lease import living
-from checkrein.state.records import Ended, Ending
+from checkrein.state.records import Ended, Ending, load_tool_message
 from checkrein.state.results import whole_result
 from checkrein.state.threads import lock_thread
 from checkrein.tools.declaration.injection import FROM_GRAPH
@@ -79,7 +79,7 @@ def stored_request(database: Database, task: str, opening: str) -> HumanMessage:
 def call_messages(database: Database, task: str, opening: str) -> list[BaseMessage]:
     """Return a task with no model as messages: the request, its calls and their newest results."""
     recorded = journal.of_kind(database, task, "call")
-    results = [ToolMessage(**each.raw["message"]["data"]) for each in recorded]
+    results = [load_tool_message(each.raw) for each in recorded]
     newest = {each.tool_call_id: each for each in results}.values()
     given = stored_calls(database, task)
     return [stored_request(database, task, opening), as_reply(given, task[:12]), *newest]
@@ -166,9 +166,8 @@ def owed_replies(database: Database, rows: Sequence[CallRow]) -> list[list[CallR
 
 def _holds_up(other: CallRow, row: CallRow, busy: set[str]) -> bool:
     """Return whether a call of the same reply, or of a sub-agent under it, must end first."""
-    is_near = (other.task, other.step) == (row.task, row.step) and other.via[
-        : len(row.via)
-    ] == row.via
+    is_same_step = (other.task, other.step) == (row.task, row.step)
+    is_near = is_same_step and other.via[: len(row.via)] == row.via
     return is_near and (other.status not in RUNNABLE or other.holder in busy)
 
 

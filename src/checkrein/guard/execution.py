@@ -87,11 +87,7 @@ class Execution:
     async def _finish(self, verdict: Verdict) -> Finished:
         context, store = self.context, self.context.store
         values, row = context.validated.pop(verdict.call.id, None), None
-        if (
-            not values
-            or self.step <= store.last_tried_step
-            or (verdict.intent and verdict.intent.repeat)
-        ):
+        if not values or self.step <= store.last_tried_step or verdict.is_duplicate:
             verdict, row, message = await store.run(self._look_up, verdict)
             if message:
                 return Finished(message)
@@ -190,7 +186,7 @@ class Execution:
         """End a row that was to run, now that its call has a final result."""
         store, error = self.context.store, outcome.error
         row = calls.get(store.database, verdict.ticket(store.id))
-        is_own = not (verdict.intent and verdict.intent.repeat) or outcome.attempts
+        is_own = not verdict.is_duplicate or outcome.attempts
         if not row or row.status not in RUNNABLE or not is_own:
             return
         if error:

@@ -23,9 +23,9 @@ from checkrein.guard.verdicts import (
     Refused,
     Verdict,
     as_stored,
+    asked_before,
     awaiting,
     refused,
-    still_waiting,
 )
 from checkrein.redaction import hidden_in
 from checkrein.runtime.digests import digest
@@ -237,7 +237,7 @@ class Gates:
             return ready
         is_joined = self._joins and same.status in ("pending", "approved")
         if not is_joined and same.status in ("pending", "approved", "waiting", "paused"):
-            raise ToolError("pending", f"The same was asked before. {still_waiting(same).detail}")
+            raise asked_before(same)
         return replace(ready, intent=replace(intent, action=same.id, repeat=True))
 
     async def _plan_new(

@@ -31,6 +31,7 @@ from checkrein.state import calls, journal
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.history import History, receipt
+from checkrein.state.records import load_tool_message
 from checkrein.state.results import whole_result
 
 _TOKENS = 500  # of a late result, shown at once
@@ -104,7 +105,7 @@ class LateResults:
             r.request: r for r in calls.of_step(self._database, left.task, left.step) if not r.via
         }
         results = {
-            stored.record.data.get("source"): ToolMessage(**stored.raw["message"]["data"])
+            stored.record.data.get("source"): load_tool_message(stored.raw)
             for stored in journal.of_kind(self._database, left.task, "call", left.step)
         }
 
@@ -156,7 +157,7 @@ class LateResults:
             return Outcome(self.reply, was_question=True)
         if row.status != "done":
             return Outcome(error=row.failure, settled=settled)
-        stale = each.intent and each.intent.repeat and calls.was_followed(self._database, row)
+        stale = each.is_duplicate and calls.was_followed(self._database, row)
         if stale or (row.effect == "read" and row.later not in ("result", "question")):
             return None
         return Outcome(row.result, served_by=self.context.contracts.get(row.tool), settled=settled)

@@ -14,7 +14,7 @@ from checkrein.guard.gates import LATER, pass_user_gates
 from checkrein.guard.hooks import CheckFailed, authorise, check_rule, validate
 from checkrein.guard.order import SKIPPED, EarlierCalls, waits_for_model
 from checkrein.guard.undoing import for_action
-from checkrein.guard.verdicts import Refused, Verdict, still_waiting, unknown
+from checkrein.guard.verdicts import Refused, Verdict, asked_before, still_waiting, unknown
 from checkrein.guard.waiting import begin_wait
 from checkrein.guard.writes import NeedsApproval, Overtaken, await_rival
 from checkrein.runtime.digests import digest
@@ -96,11 +96,10 @@ class OneCall:
         context, contract = self.context, self.context.contracts.get(verdict.call.tool)
         if isinstance(verdict, Refused):
             raise verdict.error
-        is_duplicate = verdict.intent and verdict.intent.repeat
         if (
             row
             and row.status == "approved"
-            and is_duplicate
+            and verdict.is_duplicate
             and self.join
             and not self.earlier.held_by
         ):
@@ -133,7 +132,7 @@ class OneCall:
 
     async def _has_result(self, verdict: Verdict, row: CallRow, outcome: Outcome) -> bool:
         """Return whether the row gives the result, or raise the error or stop that it gives."""
-        context, is_duplicate = self.context, bool(verdict.intent and verdict.intent.repeat)
+        context, is_duplicate = self.context, verdict.is_duplicate
         outcome.answers = [*row.answers]
         outcome.was_question = row.later in ("question", "interrupt") and not is_duplicate
         outcome.settled = row.id if row.settled_by else ""
@@ -143,9 +142,7 @@ class OneCall:
             case "pending" | "waiting" | "paused" | "approved" if is_duplicate:
                 if self.join and row.status == "pending":
                     raise still_waiting(row)
-                raise ToolError(
-                    "pending", f"The same was asked before. {still_waiting(row).detail}"
-                )
+                raise asked_before(row)
             case "pending" | "waiting" | "paused":
                 raise still_waiting(row)
             case "started":
@@ -241,8 +238,8 @@ class OneCall:
 
     async def _done_before(self, verdict: Verdict, first: CallRow, outcome: Outcome) -> Any:
         """Return the first result, unless that would make a write that never ran look done."""
-        store, intent = self.context.store, verdict.intent
-        if intent and intent.repeat and await store.run(calls.was_followed, store.database, first):
+        store = self.context.store
+        if verdict.is_duplicate and await store.run(calls.was_followed, store.database, first):
             why = (
                 "This was not done. The same write was made earlier, and another came after it. "
                 "It is made twice in one task only if its tool is declared repeatable."

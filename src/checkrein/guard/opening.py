@@ -28,6 +28,7 @@ from checkrein.state.store import end_task
 from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner, dropped_if_erased, lock_thread, note_roles
 
+NEW_MESSAGE = "A new message came before this call was run."
 _SUPERSEDED = "A new message took its place. The model was told what became of its calls."
 
 
@@ -129,8 +130,7 @@ def _withdraw(
                 why = "A new message came before this call had its answer."
                 ended.append(moves.end_wait(database, row, "withdrawn", cause, why))
             elif row.status in ("pending", "approved") and not stays:
-                why = "A new message came before this call was run."
-                ended.append(moves.refuse(database, row, "withdrawn", cause, why))
+                ended.append(moves.refuse(database, row, "withdrawn", cause, NEW_MESSAGE))
             elif row.status == "retry" and not stays:
                 moves.refuse(
                     database, row, "not_done", cause, row.failure.message, row.failure.code

@@ -12,6 +12,7 @@ from checkrein.runtime.tokens import estimate_tokens
 from checkrein.state.attachments import with_references
 from checkrein.state.history import Receipt, with_artifact
 from checkrein.state.journal import Stored
+from checkrein.state.records import load_tool_message
 from checkrein.state.results import keep_result
 from checkrein.state.store import TaskStore
 from checkrein.tools.values import LARGEST_RESULT, TOO_LARGE, as_data, dumps
@@ -76,7 +77,7 @@ def result_id(task: str, call: str) -> str:
 
 def recorded_result(recorded: Stored, call: Call) -> ToolMessage:
     """Return a result from the journal as the answer to `call`, which may have a new id by now."""
-    message = ToolMessage(**recorded.raw["message"]["data"])
+    message = load_tool_message(recorded.raw)
     if message.tool_call_id == call.id:
         return message
     name = result_id(recorded.record.task_id, call.id)

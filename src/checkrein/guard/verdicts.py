@@ -61,6 +61,11 @@ class Judged:
         shown = self.intent.shown if self.intent else self.values
         return self.call.args if shown is None else shown
 
+    @property
+    def is_duplicate(self) -> bool:
+        """Whether it stands for the action of an earlier call, and so has no row of its own."""
+        return bool(self.intent and self.intent.repeat)
+
     def ticket(self, task: str) -> str:
         """Return the id that the call has, or would have, in the table of calls."""
         if self.intent:
@@ -175,6 +180,11 @@ def still_waiting(row: CallRow) -> Stopped:
     else:
         return Stopped(Stop.awaiting_result, f"The result of {row.tool} is not there yet.")
     return Stopped(Stop.awaiting_approval, detail)
+
+
+def asked_before(row: CallRow) -> ToolError:
+    """Return the error for a duplicate of a call that has not ended."""
+    return ToolError("pending", f"The same was asked before. {still_waiting(row).detail}")
 
 
 def unknown(row: CallRow, error: ToolError | None = None) -> Stopped:

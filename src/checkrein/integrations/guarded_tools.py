@@ -34,6 +34,7 @@ from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import has_checkpointer, pause_silently, run_of
 from checkrein.state import calls, journal
 from checkrein.state.history import receipt
+from checkrein.state.records import load_tool_message
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration.contract import Contract
 
@@ -198,7 +199,7 @@ class AgentReply(HostReply):
                 gathering.begun[name] = load_call(row.verdict)
         for stored in (results := journal.of_kind(store.database, store.id, "call", self.step)):
             if stored.key and (name := ids.get(stored.record.data["source"])):
-                gathering.ended[name] = Finished(ToolMessage(**stored.raw["message"]["data"]))
+                gathering.ended[name] = Finished(load_tool_message(stored.raw))
         if not (held or rows or results):  # the middleware has only recorded the reply
             store.note_untouched(self.step)
         return gathering

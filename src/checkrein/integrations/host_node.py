@@ -78,7 +78,7 @@ class HostNode:
         whose: Any = {"thread": request.thread_id, "principal": request.principal}
         whose["agent"] = guard.name
         new = NewTask(
-            opening=f"{self.position.place}[{name}]",
+            opening=self._opening(name),
             host="graph",
             has_deps=request.deps is not None,
             place=self.position.place,
@@ -98,8 +98,11 @@ class HostNode:
         return open_task(guard, request, handle, new, started, is_message=True, **more)[0]
 
     def find(self, name: str) -> TaskInfo | None:
-        opening = f"{self.position.place}[{name}]"
-        return tasks.opened_by(self.guard.database, self.request(name).thread_id, opening)
+        thread = self.request(name).thread_id
+        return tasks.opened_by(self.guard.database, thread, self._opening(name))
+
+    def _opening(self, name: str) -> str:
+        return f"{self.position.place}[{name}]"
 
     def callers_task(self) -> TaskInfo | None:
         """Return the task that the middleware has opened for the agent above this sub-agent."""

@@ -26,10 +26,10 @@ from checkrein.guard.answers import AnswerCheck
 from checkrein.guard.context import CallContext
 from checkrein.guard.held import read_held
 from checkrein.guard.late_results import LateResults, Unfinished
-from checkrein.guard.opening import reconcile_interrupted
+from checkrein.guard.opening import NEW_MESSAGE, reconcile_interrupted
 from checkrein.guard.request import RunHandle
 from checkrein.guard.runner import Runner
-from checkrein.guard.verdicts import Call, as_stored, load_call
+from checkrein.guard.verdicts import as_stored, load_call
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
 from checkrein.integrations.replies import is_added
@@ -43,8 +43,6 @@ from checkrein.state.schema import merge_messages
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import note_outside
 from checkrein.tools.declaration.declare import guarded_above
-
-_NEW_MESSAGE = "A new message came before this call was run."
 
 
 class GuardState(AgentState[Any]):
@@ -184,7 +182,7 @@ class _RunInput:
             self._messages, self._history = kept, History()
             self._history.extend(kept)
         self._told = LateResults(context, self._request.text).results(
-            self._history, left, _NEW_MESSAGE
+            self._history, left, NEW_MESSAGE
         )
 
     def _outside(self, is_known: bool) -> str | None:
@@ -216,5 +214,5 @@ def _unfinished(context: CallContext, before: Sequence[TaskInfo]) -> Unfinished 
     step = max((row.step for row in rows), default=0)
     if held := read_held(database, task.id, step):
         return Unfinished(task.id, step, held.verdicts)
-    asked: list[tuple[Call, Any]] = [(load_call(r.verdict), r) for r in rows if r.verdict]
-    return Unfinished(task.id, step, [as_stored(c, r) for c, r in asked if r.step == step])
+    verdicts = [as_stored(load_call(r.verdict), r) for r in rows if r.verdict and r.step == step]
+    return Unfinished(task.id, step, verdicts)

@@ -208,7 +208,7 @@ class HostStep:
 
 def _needs_no_row(verdict: Verdict) -> bool:
     """Return whether a call asks nobody, and does not stand for an earlier write."""
-    return not isinstance(verdict, Awaiting) and not (verdict.intent and verdict.intent.repeat)
+    return not isinstance(verdict, Awaiting) and not verdict.is_duplicate
 
 
 def _cancelled(verdict: Verdict) -> Verdict:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import filterfalse
@@ -108,8 +108,10 @@ class ModelTurn:
     def _outside(self) -> str | None:
         """Return a tool of the app's own whose result the model is about to read."""
         names = (each.name for each in self._request.messages if isinstance(each, ToolMessage))
-        found = (name for name in names if name in self._theirs and name not in self._trusted)
-        return self._notes.get("reads") or next(found, None)
+        return self._notes.get("reads") or self._first_untrusted(names)
+
+    def _first_untrusted(self, tools: Iterable[str | None]) -> str | None:
+        return next((n for n in tools if n in self._theirs and n not in self._trusted), None)
 
     def _recorded(self) -> Response | None:
         """A second reply could word a write differently, and so look like a new write.
@@ -241,8 +243,7 @@ class ModelTurn:
         return ExtendedModelResponse(ModelResponse([message]))
 
     def _response(self, given: ModelResponse[Any], reply: AIMessage, step: int) -> Response:
-        names = (each["name"] for each in reply.tool_calls)
-        reads = next((n for n in names if n in self._theirs and n not in self._trusted), None)
+        reads = self._first_untrusted(each["name"] for each in reply.tool_calls)
         notes = self._notes | {"turn": self._notes["turn"] + 1, "reads": reads}
         notes |= {"reply": reply.id, "step": step}
         return ExtendedModelResponse(given, Command(update={STATE: notes}))

@@ -65,6 +65,11 @@ def dump_message(message: BaseMessage) -> Json:
     return {"type": message.type, "data": fields}
 
 
+def load_tool_message(raw: Json) -> ToolMessage:
+    """Return the result that a record of the kind `call` holds."""
+    return ToolMessage(**raw["message"]["data"])
+
+
 def dump_update(update: Update) -> Json:
     """Return a node's update as JSON. Its key `node` names that node."""
     return update | {"messages": [*map(dump_message, update.get("messages", ()))]}
