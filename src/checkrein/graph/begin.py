@@ -44,6 +44,7 @@ _UNSTOPPED = dict.fromkeys(("stop", "detail", "answer", "output"))
 
 
 async def begin(state: State, invocation: Invocation) -> Update:
+    """Open a task for a new message, or take up the task that had stopped."""
     earlier, wanted = state.get("task"), invocation.continues
     invocation.check_owner(earlier)
     request = next(
@@ -155,6 +156,7 @@ def _store_opening(
 
 
 def _unfinished(state: State) -> Unfinished | None:
+    """Return the calls at which the state's task paused or was cut off, if any."""
     if (
         not (task := state.get("task"))
         or not state["calls"]

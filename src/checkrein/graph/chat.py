@@ -43,7 +43,7 @@ async def for_client(
 
 
 def _made_up_results(state: State) -> list[BaseMessage]:
-    """Results that a client has sent for calls that are still open. No agent believes them."""
+    """Return the results that a client has sent for open calls. They are never believed."""
     open_ids, found = {call["id"] for call in state.get("calls") or ()}, list[BaseMessage]()
     ended = state.get("stop") not in (None, *RESUMABLE)
     for message in reversed(state["messages"]) if open_ids else ():
@@ -128,7 +128,7 @@ async def _stop_text(stop: Stop, detail: str | None, run: Run) -> str:
 
 
 def _literal(text: str) -> str:
-    """Clients render Markdown, and this may quote a tool or a provider."""
+    """Escape Markdown, which clients render. The text may quote a tool or a provider."""
     return _MARKDOWN.sub(r"\\\g<0>", text)
 
 
@@ -136,13 +136,13 @@ def _literal(text: str) -> str:
 
 
 def as_resume(given: Any) -> Any:
-    """The button "Mark as Resolved" jumps to the end, which leaves the pause standing."""
+    """Turn a click on "Mark as Resolved" into a rejection. Its jump to the end decides nothing."""
     dismissed = isinstance(given, Command) and given.goto in (END, [END]) and not given.resume
     return Command(resume=_DISMISSED) if dismissed else given
 
 
 def is_edit(given: Any, place: GraphPosition) -> bool:
-    """The client gives an id to every message but an edited one."""
+    """Return whether the input is an edited message, the only kind that a client gives no id."""
     sent = given.get("messages") if place.addressed and isinstance(given, dict) else None
     return isinstance(sent, list) and [isinstance(m, dict) and "id" not in m for m in sent] == [
         True
@@ -150,7 +150,10 @@ def is_edit(given: Any, place: GraphPosition) -> bool:
 
 
 async def _replaced(state: State, invocation: Invocation) -> list[BaseMessage]:
-    """The client loads few checkpoints, so its edit may branch inside the task that it replaces."""
+    """Return the messages of the task that a client's edit replaces.
+
+    The client loads few checkpoints, so its edit may branch inside that task.
+    """
     messages, task = state["messages"], state.get("task")
     requests = [index for index, message in enumerate(messages) if is_request(message)]
     if len(requests) < 2:
@@ -168,7 +171,7 @@ async def _replaced(state: State, invocation: Invocation) -> list[BaseMessage]:
 async def with_action_ids(
     answer: Any, requests: Sequence[dict[str, Any]], task: Task, run: Run
 ) -> Any:
-    """Decisions by position, with the ids of their actions. Any other answer stays as it is."""
+    """Add the action's id to each decision given by position. Other answers stay as they are."""
     if answer == _DISMISSED:
         answer = {"decisions": [{"type": "reject"} for _ in requests]}
     clicks = answer.get("decisions") if isinstance(answer, dict) else None
@@ -201,7 +204,7 @@ async def with_action_ids(
 
 
 def _delegated(actions: Sequence[dict[str, Any]]) -> list[str]:
-    """These are read from a table, so an old checkpoint would show the newest ones."""
+    """Return the ids of sub-agents' actions. They come from a table, and not the checkpoint."""
     return [action["id"] for action in actions if action.get("delegated")]
 
 
@@ -218,7 +221,7 @@ def _with_values(click: dict[str, Any], shown: dict[str, Any]) -> dict[str, Any]
 
 
 def _value(edited: Any, shown: Any) -> Any:
-    """A form gives a field that was touched back as text, and any other with rounded numbers."""
+    """Undo what a form does to a value: it makes an edited one text, and rounds the others."""
     if isinstance(edited, str) and not isinstance(shown, str):
         with suppress(ValueError, RecursionError):
             if isinstance(parsed := json.loads(edited), list | dict | None):

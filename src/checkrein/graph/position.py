@@ -59,7 +59,7 @@ class GraphPosition:
         return not any(node.startswith(CALL) for node in self.nodes)
 
     def opening(self, messages: Sequence[BaseMessage], earlier: str | None) -> str:
-        """Equal for two runs that are one task, as after a crash, a retry or a rewind."""
+        """Return the task's name in its thread. It is the same after a crash, retry or rewind."""
         path = self.path
         # A call is named by its action. Any other node's id lasts only as its checkpoint does.
         point = path if path and path[-1].startswith(CALL) else self.nodes

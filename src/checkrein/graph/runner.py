@@ -226,6 +226,7 @@ class GraphRunner:
         return RunEnd(task, values["messages"])
 
     def _save(self, thread: str, saving: Saving, task: str) -> None:
+        """Commit the checkpoints that `saving` has collected, and mark the task as saved."""
         with self._database.transaction():
             lock_thread(self._database, thread, saving.lease)
             for store in saving.collected:

@@ -62,7 +62,7 @@ def conversation(state: State, config: GuardConfig, thread: str) -> list[BaseMes
 
 
 def _questions(database: Database, thread: str) -> Questions:
-    """By call id. A call to a sub-agent can have several."""
+    """Return the thread's questions by call id. A call to a sub-agent can have several."""
     questions = Questions()
     for row in calls.of_thread(database, thread):
         if row.later == "question" and isinstance(row.note, str):
@@ -117,7 +117,7 @@ def _said(reply: AIMessage, after: BaseMessage | None) -> str:
 
 
 def task_events(messages: Sequence[BaseMessage]) -> Iterator[Event]:
-    """Of the newest task. Each reply's text comes as one piece."""
+    """Yield the events of the newest task. Each reply's text comes as one piece."""
     first = max((i for i, message in enumerate(messages) if is_request(message)), default=0)
     step = _continued(messages[first]).get("step", 0) if messages else 0
     for before, message in pairwise(without_notices(messages[first:])):

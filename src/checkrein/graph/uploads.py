@@ -21,9 +21,10 @@ from checkrein.state.history import attached, is_request
 def detach_uploads(
     messages: Sequence[BaseMessage], lineup: FallbackChain, *, links: bool = False
 ) -> tuple[list[BaseMessage], Bodies]:
-    """The messages with references, and their bodies. The last message is the task.
+    """Check the files of the messages. Return the messages with references, and the bodies.
 
-    With `links`, a block that holds only a URL or a provider's id is left as it is.
+    The last message is the task. With `links`, a block that holds only a URL or a provider's id is
+    left as it is.
     """
     bodies = Bodies()
     stored = [
@@ -43,7 +44,7 @@ def detach_uploads(
 
 
 def check_input(messages: Sequence[BaseMessage], lineup: FallbackChain) -> None:
-    """A bare graph's input stays as it was sent, since chat clients show uploads from there."""
+    """Check the newest request's files. They stay in it, where chat clients look for them."""
     if requests := [*filter(is_request, messages)]:
         detach_uploads(requests[-1:], lineup, links=True)
 

@@ -1,4 +1,4 @@
-"""Decides, withdraws and undoes actions, apart from their conversations and with no model."""
+"""Implements `decide`, `withdraw` and `undo`, which work on actions and ask no model."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -55,7 +55,7 @@ async def store_decisions(
     *,
     detached: bool = True,
 ) -> list[tuple[CallRow, RunRequest]]:
-    """Return each decided action, with the request under which it runs."""
+    """Check and store decisions, all or none. Return each action with the request that runs it."""
     database, approver = runner.config.database, request.approver
     rows = await _rows(runner, [each.action_id for each in given.decisions])
     for row in rows:
@@ -97,6 +97,7 @@ async def withdraw(
 async def _after_decision(
     runner: Runner, row: CallRow, request: RunRequest, handle: RunHandle
 ) -> None:
+    """Run the owed calls of the action's reply, and finish its task if that needs no model."""
     config, run = runner.config, runner.config.database.threads.run
     await runner.run_owed(request, handle, row.reply)
     task = await run(stored_task, config, row.task)

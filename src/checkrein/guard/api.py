@@ -45,10 +45,12 @@ Work = Callable[[RunHandle], Coroutine[Any, Any, T]]  # a run that has been chec
 
 
 def blocking(work: Work[T]) -> T:
+    """Run `work` on the agent loop, and block until it ends."""
     return run_sync(work(handle := RunHandle()), on_exit=handle.leave_to_recover)
 
 
 async def awaited(work: Work[T]) -> T:
+    """Run `work` on the agent loop. Its async tools and hooks run on the caller's loop."""
     return await on_agent_loop(work(RunHandle(asyncio.get_running_loop())))
 
 

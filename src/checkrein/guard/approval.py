@@ -27,7 +27,7 @@ _NOTICE_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class ReplyStatus:
-    """How the calls of one reply stand now."""
+    """The verdicts, rows and pending actions of one reply, as the table of calls now has them."""
 
     verdicts: list[Verdict]
     rows: list[CallRow]  # their own, those that they duplicate, and those of their sub-agents
@@ -139,6 +139,7 @@ async def ask_again(context: CallContext, row: CallRow, verdict: Awaiting, why: 
 def _store_unrun(
     context: CallContext, row: CallRow, verdict: Verdict, args: Any, why: str = ""
 ) -> CallRow:
+    """Store a call as `pending` if it awaits a person, and otherwise as `approved`."""
     database, contract = context.store.database, context.contracts.get(row.tool)
     if not isinstance(verdict, Awaiting):
         cause = Cause("It needs no approval, and waits for the rest of its reply.", args=args)
@@ -162,6 +163,7 @@ def _store_unrun(
 
 
 async def notify(context: CallContext, row: CallRow) -> None:
+    """Call the `on_pending` hooks, if the action is pending."""
     for hook in context.config.on_pending if row.status == "pending" else ():
         try:
             await call_hook(hook, as_action(row), context=context, timeout=_NOTICE_SECONDS)

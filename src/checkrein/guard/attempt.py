@@ -46,6 +46,8 @@ _LEAST_USEFUL = 0.25  # seconds; a retry that would have less is not started
 
 
 class Attempt:
+    """One execution of a tool, under its limits and its timeout. A write gives its `key`."""
+
     future: Future[Any]  # of the result as plain JSON values; it ends only when the tool has
 
     def __init__(self, job: Job, key: str = "") -> None:
@@ -163,7 +165,7 @@ class Attempt:
         return await threads.run(self._finish, result)  # a late cancel must not lose the result
 
     def _counter(self) -> Callable[[Any], Any]:
-        """Converts a generator's items, until nobody waits for them or they are too many."""
+        """Return a converter for a generator's items. It raises once they are late or too many."""
         size = 0
 
         def count(item: Any) -> Any:
@@ -182,7 +184,7 @@ class Attempt:
         return ToolError("timeout", f"No result within {self._job.contract.timeout:g} s.")
 
     async def wait(self) -> Any:
-        """The result, or a `ToolError`."""
+        """Return the tool's result, or raise `ToolError` if it fails or runs out of time."""
         in_time = False
         try:
             await self._stamp_permit()
@@ -243,6 +245,7 @@ class Attempt:
         return classify(raised)
 
     async def _stamp_permit(self) -> None:
+        """Start the rates' windows, once the request has had time to reach its service."""
         began, over, travel = False, False, self._permit.travel
         try:
             while travel and not (began or over) and self._deadline.left() > 0:
@@ -257,7 +260,7 @@ def _is_stream(result: Any) -> bool:
 
 
 async def pause_for_retry(job: Job, error: ToolError, attempts: int) -> bool:
-    """Back off and say yes, or say no at once. This is the only place that retries a tool."""
+    """Return whether to try the tool again, and back off first if so. All retries ask here."""
     if error.code not in RETRYABLE or not 0 < attempts < job.contract.attempts:
         return False
     wait = backoff(attempts, error.retry_after)

@@ -141,7 +141,7 @@ class GuardConfig:
 
     @property
     def snapshot(self) -> dict[str, Any]:
-        """What a trace must name for a later run to be compared with it."""
+        """The versions and settings that a trace records as `pinned`, to compare runs by."""
         tools = self.toolbox.hashes
         return {**self.versions, "tools": tools, "budget": vars(self.budget), "writes": self.writes}
 

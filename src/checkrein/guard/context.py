@@ -134,7 +134,7 @@ class CallContext:
         )
 
     async def report(self, what: str, error: BaseException) -> None:
-        """Log the real exception. As text, because `exc_info` would reach handlers unredacted."""
+        """Log an exception as redacted text. With `exc_info`, handlers would get it unredacted."""
 
         def write() -> None:
             text = self.store.redact("".join(traceback.format_exception(error))[-20_000:])

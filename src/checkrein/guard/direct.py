@@ -155,7 +155,7 @@ async def _outside_graph(
 
 
 def owed_replies(database: Database, rows: Sequence[CallRow]) -> list[list[CallRow]]:
-    """Return, by reply, those of a thread's open `rows` that are to be carried out now."""
+    """Return those of a thread's open `rows` that are owed and can run now, grouped by reply."""
     busy = living(database, [row.holder for row in rows if row.status == "retry" and row.holder])
     replies: dict[tuple[str, int], list[CallRow]] = {}
     for row in rows:

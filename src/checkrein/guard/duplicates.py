@@ -44,19 +44,19 @@ def _is_same(proposal: Proposal, row: CallRow) -> bool:
 
 
 def _is_in_doubt(proposal: Proposal, row: CallRow) -> bool:
-    """A write that has begun and not ended takes in every repeat, in any task of its thread."""
+    """Return whether `row` has begun and not ended. Any task of its thread then repeats it."""
     side_by_side = proposal.repeatable and row.reply == proposal.row.reply
     return row.status in _BEGUN and not side_by_side
 
 
 def _is_queued(proposal: Proposal, row: CallRow) -> bool:
-    """So does one that waits for its decision or its turn, unless this one has passed it."""
+    """Return whether `row` waits for its decision or its turn, and the proposal comes after it."""
     waits_too = proposal.row.status is not None or row.reply == proposal.row.reply
     return row.status in _NOT_BEGUN and not (proposal.repeatable or waits_too)
 
 
 def _is_done_unnoticed(proposal: Proposal, row: CallRow) -> bool:
-    """A model that does not know of a finished write cannot mean a second one."""
+    """Return whether `row` is done, and the model cannot have meant a second such write."""
     if row.status != "done":
         return False
     is_recent = row.task == proposal.row.task or row.id in proposal.overtaking
@@ -111,7 +111,7 @@ def find_replacement(
 
 
 def _is_beside(row: CallRow, new: CallRow) -> bool:
-    """Writes of one reply are meant together. So are those of a fan-out, and of named requests."""
+    """Return whether two writes are meant together: one reply, one fan-out, or named requests."""
     if not (old := row.occasion) or not (now := new.occasion):
         return False
     if old["reply"] == now["reply"] or (old["is_named"] and now["is_named"]):

@@ -1,4 +1,7 @@
-"""An approver edits the values that they were shown, which validators have already converted."""
+"""Turns an approver's edit into arguments for the tool.
+
+The approver edits the values that they were shown, which validators have already converted.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -16,7 +19,7 @@ Leaf = tuple[tuple[str, ...], str]  # the path of a scalar, and its key
 async def args_for_edit(
     edit: dict[str, Any], given: dict[str, Any], contract: Contract, context: CallContext
 ) -> dict[str, Any]:
-    """The arguments that give the tool what `edit` says. `given` are those that it replaces."""
+    """Return the arguments that give the tool what `edit` says. They replace those `given`."""
 
     async def leaves_from(args: dict[str, Any]) -> set[Leaf]:
         return _leaves((await validate(contract, args, context)).shown)

@@ -50,7 +50,7 @@ class Execution:
     earlier: EarlierCalls = field(default_factory=EarlierCalls)
 
     async def run(self, verdicts: Sequence[Verdict]) -> list[Finished]:
-        """Return one result for each call, in order. A call that is held holds those after it."""
+        """Return one result for each call, in order. No call runs after one that is held."""
         context, store = self.context, self.context.store
         check_deps(context.root.task, context.request)
         if not context.lease and any(map(self.may_write, verdicts)):
@@ -85,6 +85,7 @@ class Execution:
         return ([*batch] for _, batch in groupby(verdicts, batch_key))
 
     async def _finish(self, verdict: Verdict) -> Finished:
+        """Return a call's result: the one in the journal, or else that of running it now."""
         context, store = self.context, self.context.store
         values, row = context.validated.pop(verdict.call.id, None), None
         if not values or self.step <= store.last_tried_step or verdict.is_duplicate:

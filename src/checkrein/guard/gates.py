@@ -101,7 +101,7 @@ class Gates:
         self._after_write = self._after_refusal = False
 
     async def judge(self, call: Call, row: CallRow | None) -> Verdict:
-        """A call that already has a `row` keeps the verdict that was stored with it."""
+        """Return a call's verdict. One that already has a `row` keeps the verdict stored there."""
         if row and row.verdict:
             verdict = as_stored(call, row)
             self._planned.asked[row.fingerprint] += 1
@@ -115,6 +115,7 @@ class Gates:
         return verdict
 
     async def _pass(self, call: Call) -> Verdict:
+        """Take one call through the gates, in their order."""
         context, gates, key, doubt = self._context, dict[str, str](), None, None
         try:
             with _gate("parse", gates):
@@ -201,7 +202,7 @@ class Gates:
         return verdict
 
     async def _plan_read(self, ready: Ready, contract: Contract, values: Values) -> Verdict:
-        """A read can carry data out too, as in the URL that it fetches."""
+        """Ask a person about a read that may be planted, since its URL can carry data out."""
         ready, risk = await injection_risk(ready, contract, values, self._context, self._history)
         if not risk:
             return ready
@@ -232,6 +233,7 @@ class Gates:
             return refused(replace(ready, intent=None), error, approve=error.code)
 
     def _as_duplicate(self, ready: Ready, intent: Intent, same: CallRow) -> Verdict:
+        """Return the verdict of a write that is stored as `same`, or raise if it cannot join it."""
         if same.id == intent.action:
             self._planned.note_write(same.fingerprint, same.id)
             return ready
@@ -243,6 +245,7 @@ class Gates:
     async def _plan_new(
         self, ready: Ready, contract: Contract, values: Values, past: _EarlierWrites
     ) -> Verdict:
+        """Apply the limits to a write that repeats no stored one, and say if it needs approval."""
         context, key, intent = self._context, values.fingerprint, ready.intent
         assert intent
         reason, is_real = None, context.config.writes != "shadow"
@@ -274,6 +277,7 @@ class Gates:
     def _look_back(
         self, ready: Ready, contract: Contract, values: Values, needs: Needs
     ) -> _EarlierWrites:
+        """Read the earlier writes and the totals that bear on this write. It uses the database."""
         assert ready.intent
         context, database = self._context, self._context.store.database
         new, facts = context.new_row(ready, self._step), Facts()
@@ -352,6 +356,7 @@ def _unattended(ready: Ready, risk: str) -> Refused:
 async def pass_user_gates(
     contract: Contract, values: Values, context: CallContext, gates: dict[str, str]
 ) -> None:
+    """Check the tool's rule and then its authorisation, and note both in `gates`."""
     with _gate("rules", gates):
         await check_rule(contract, values, context)
     with _gate("authorise", gates):

@@ -1,4 +1,4 @@
-"""Runs a user's checks of a call: its schema, its rule and its judges. None can hang a run."""
+"""Runs the user's checks of a call: its schema, rule and predicates. None can hang a run."""
 
 import inspect
 import math
@@ -27,7 +27,7 @@ class CheckFailed(ToolError):
 async def awaited_hook(
     hook: Callable[[], Any], deadline: Deadline, loop: AbstractEventLoop | None
 ) -> Future[Any] | None:
-    """Run a sync or async callback. None if it has not ended by the deadline."""
+    """Run a sync or async callback. Return its finished future, or None after the deadline."""
     if not await wait_done(future := spawn(hook), deadline.left()):
         return None
     if future.exception() or not inspect.iscoroutine(future.result()):
@@ -46,7 +46,7 @@ async def call_hook(
     timeout: float,
     grace: float = _GRACE,
 ) -> Any:
-    """Raises what it raised, or `Stopped` if the task's time ends."""
+    """Return what a hook returns. Raise what it raises, or `Stopped` if the task's time ends."""
     last = Deadline(context.store.deadline.at + grace)
     deadline = last.within(timeout)
     future = await awaited_hook(partial(hook, *args), deadline, context.handle.loop)
@@ -66,7 +66,7 @@ async def ask_hook(
     timeout: float,
     grace: float = _GRACE,
 ) -> Any:
-    """One of a tool's hooks. If it needs one more argument, that is a `ToolContext`."""
+    """Do as `call_hook` does, with copies of the values, and a `ToolContext` if it takes one."""
 
     def call() -> Any:
         given = [each.copy() if isinstance(each, Values) else each for each in args]
@@ -119,7 +119,7 @@ async def authorise(contract: Contract, values: Values, context: CallContext) ->
 async def validate_and_check(
     contract: Contract, args: dict[str, Any], context: CallContext
 ) -> Values:
-    """Schema, rule and authorisation, for a request that the model did not make itself."""
+    """Check schema, rule and authorisation, for arguments that the gates have not judged."""
     values = await validate(contract, args, context)
     await check_rule(contract, values, context)
     await authorise(contract, values, context)
@@ -129,7 +129,7 @@ async def validate_and_check(
 async def ask_predicate(
     judge: bool | Judge, contract: Contract, values: Values, context: CallContext, *, safe: bool
 ) -> bool:
-    """Return a judge's verdict, or the `safe` one if it gives none."""
+    """Return what a hook such as `approval` or `vouch` says, or `safe` if it gives no answer."""
     verdict = await _predicate_answer(judge, contract, values, context)
     return safe if verdict is None else verdict
 
@@ -137,7 +137,7 @@ async def ask_predicate(
 async def _predicate_answer(
     judge: bool | Judge, contract: Contract, values: Values, context: CallContext
 ) -> bool | None:
-    """Return a judge's verdict, or None if it raises, hangs or answers in words."""
+    """Return a predicate's answer, or None if it raises, hangs or answers in words."""
     if isinstance(judge, bool):
         return judge
     try:

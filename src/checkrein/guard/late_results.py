@@ -52,7 +52,7 @@ class Unfinished:
 
 @dataclass
 class LateResults:
-    """What is known of a thread's calls at one moment. Its methods use the database."""
+    """Makes results for calls from what is stored of them now. Its methods use the database."""
 
     context: CallContext
     reply: str = _ANSWER_FOLLOWS  # what the user has just said, which answers an open question
@@ -136,6 +136,7 @@ class LateResults:
         return self._known(task, each) or self._message(task, each, Outcome(error=otherwise))
 
     def _known(self, task: str, each: Judged) -> ToolMessage | None:
+        """Return the result that the journal or the table of calls gives, or None."""
         call, ticket = each.call, each.ticket(task)
         row = calls.get(self._database, ticket)
         fingerprint = row.fingerprint if row else each.fingerprint

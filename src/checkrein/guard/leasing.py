@@ -1,4 +1,4 @@
-"""Who holds each thread: queueing a run, taking the thread for it, and asking it to stop."""
+"""Takes a thread's lease for a run, queues the run, and asks a run to stop."""
 
 import asyncio
 import time

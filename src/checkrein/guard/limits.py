@@ -30,7 +30,7 @@ POOL = "threads"
 
 
 def thread_limits(tool: str) -> dict[str, Limit]:
-    """For a sync tool. A call that hangs leaves the `POOL`, and then holds up only its own tool."""
+    """Return a sync tool's limits. A call that hangs leaves the `POOL`, so other tools go on."""
     return {f"{POOL}:{tool}": Limit(concurrency=64), POOL: Limit(concurrency=256)}
 
 
@@ -51,7 +51,7 @@ class Slot:
         self._inner: set[Slot] = set()
 
     async def take(self, deadline: Deadline, patience: float) -> None:
-        """Whatever comes of it, `release` must follow."""
+        """Wait for the places, or raise `ToolError`. In both cases `release` must follow."""
         if self._outer:
             self._outer._inner.add(self)
             self._admit(self.waiting)
@@ -119,7 +119,7 @@ class SharedPlace:
             self._most = None
 
     async def take(self, patience: float) -> None:
-        """Whatever comes of it, `leave` must follow."""
+        """Wait for the place, or raise `ToolError`. In both cases `leave` must follow."""
         fewest, give_up = math.inf, self._store.deadline
         while self._most and (ahead := await self._store.run(self._ahead)) >= self._most:
             if ahead < fewest:
@@ -129,6 +129,7 @@ class SharedPlace:
             await asyncio.sleep(_POLL)
 
     def _ahead(self) -> int:
+        """Join the service's queue, and return how many living holders are before this one."""
         database, own = self._store.database, self._lease.holder
         with counters.locked(database, self._name) as queue:
             for dead in queue.items.keys() - living(database, [*queue.items]):
@@ -141,7 +142,7 @@ class SharedPlace:
         return sum(each.amount < queue.amount(own) for each in queue.items.values())
 
     def leave(self) -> None:
-        """The next one who looks removes it from the queue."""
+        """Give up the place. The next caller who looks removes it from the queue."""
         if self._is_queued:
             self._lease.release()
 

@@ -35,7 +35,7 @@ _CODES: dict[Stop, Code] = {
 
 @dataclass(frozen=True)
 class OneCall:
-    """The arguments are those of `Execution`, which records the outcome."""
+    """Works out one call's outcome for an `Execution`, whose fields it shares."""
 
     context: CallContext
     step: int
@@ -124,7 +124,10 @@ class OneCall:
         return outcome
 
     def _check_still_wanted(self, tool: str, *, is_approved: bool) -> None:
-        """A person who approves one write of a reply and rejects another means both."""
+        """Raise `skipped` if an earlier call of the reply has upset the model's plan.
+
+        A person who approves one write of a reply and rejects another means both.
+        """
         if waits_for_model(self.context.config.toolbox, tool):
             for upset, error in SKIPPED.items():
                 if upset in self.earlier.upsets and not (is_approved and upset == "rejection"):
@@ -164,6 +167,7 @@ class OneCall:
         return False
 
     async def _job(self, verdict: Verdict, values: Values | None, outcome: Outcome) -> Job:
+        """Return the job for a call, after the checks that had to wait for the earlier calls."""
         context, call = self.context, verdict.call
         if self.earlier.held_by:
             outcome.stopped = self.earlier.held_by
@@ -206,6 +210,7 @@ class OneCall:
     async def _write(
         self, verdict: Verdict, row: CallRow | None, values: Values | None, outcome: Outcome
     ) -> Any:
+        """Check a write again, and then run it or shadow it. Return its result."""
         context = self.context
         row = row or context.new_row(verdict, self.step)
         try:

@@ -31,7 +31,7 @@ _SEARCHED = 50  # newest results, in which a value with no origin is looked for
 
 @dataclass(frozen=True)
 class Origins:
-    """Its methods use the database."""
+    """Traces the values of a thread's calls to their origins. Its methods use the database."""
 
     index: OriginIndex
     sensitive: Collection[str]
@@ -54,7 +54,7 @@ class Origins:
             self.index.add_words("user" if user else "model", name, texts)
 
     def note_answer(self, answer: Any) -> None:
-        """What the user has said to a question. A file in it is not their words."""
+        """Index the user's answer to a question. A file in it is not their words."""
         self.index.add_words("user", digest(answer), [*_leaves(_without_files(answer))])
 
     def note_result(self, contract: Contract, source: str, data: Any) -> None:
@@ -72,7 +72,7 @@ class Origins:
             self.index.add_secrets(probe.remembered())
 
     def trace(self, contract: Contract, given: Mapping[str, Any], values: Values) -> list[Origin]:
-        """Each target that the model has filled, and each address in its other arguments."""
+        """Return the origin of each filled target, and of each address in the other arguments."""
         filled, keys = values.filled(), key_names(contract.arguments.schema)
         found: list[Origin] = []
         targets: set[tuple[str, str]] = set()
@@ -99,9 +99,10 @@ class Origins:
     def trace_urls(
         self, values: Values, history: History, echoing: Collection[str]
     ) -> list[Origin]:
-        """Each URL in a read that declares no targets. It may also be a whole value of a result.
+        """Return the origin of each URL in a read that declares no targets.
 
-        Such a URL was there before the model chose it, so it carries nothing out.
+        A URL that is a whole value of a result has one too. It was there before the model chose
+        it, so it carries nothing out.
         """
         self.note(history.messages)
         found = urls_in(values)[: MAX_VALUES + 1]

@@ -97,6 +97,7 @@ def _what_changed(job: Job, row: CallRow) -> str | None:
 
 
 def _needs_other_approver(contract: Contract, row: CallRow) -> bool:
+    """Return whether the tool's `approvers` have changed, and no longer cover who approved."""
     if sorted(contract.approvers) == [*row.approvers]:
         return False
     approver = Principal.of(*row.approved_as) if row.approved_as else None

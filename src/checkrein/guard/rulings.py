@@ -1,4 +1,4 @@
-"""Checks a person's decisions, and stores them.
+"""Checks a person's decisions, and stores them. A checked decision is a `Ruling`.
 
 A decision changes the call's row at once, whatever its conversation is doing.
 """
@@ -192,6 +192,7 @@ def approver_problem(
 async def _edited(
     asked: Verdict, row: CallRow, edit: Edit | None, contract: Contract, context: CallContext
 ) -> Verdict:
+    """Return the verdict with an edit's arguments, or raise `UsageError` if they are refused."""
     if edit is None or edit.name not in (None, contract.name):
         raise UsageError(f"An edit gives new arguments for {contract.name}, and no other tool.")
     if contract.is_undo:

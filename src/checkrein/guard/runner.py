@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RunEnd:
-    """The task at which a run has arrived, and the thread's messages if it has them at hand."""
+    """The task in which a run has ended, and the thread's messages if they are at hand."""
 
     task: str
     messages: list[BaseMessage] | None = None
@@ -55,7 +55,7 @@ class Conversations(Protocol):
 
 
 class Runner:
-    """Its coroutines run on the agent loop."""
+    """Starts and continues the tasks of one guard. Its coroutines run on the agent loop."""
 
     def __init__(self, config: GuardConfig, conversations: Conversations | None = None) -> None:
         self.config, self._conversations = config, conversations
@@ -223,6 +223,7 @@ class Runner:
         going: Sequence[TaskInfo],
         change: Callable[[], object] | None,
     ) -> list[TaskInfo]:
+        """Reopen the tasks that can go on, and store `change`, as one event. Return those tasks."""
         config, database = self.config, self.config.database
         going = [
             task
@@ -284,6 +285,8 @@ class Runner:
     async def contexts(
         self, request: RunRequest, handle: RunHandle, rows: Sequence[CallRow]
     ) -> dict[str, CallContext]:
+        """Return the context of each task that these calls belong to, by the task's id."""
+
         def open_all() -> dict[str, CallContext]:
             found = (stored_task(self.config, name) for name in dict.fromkeys(r.task for r in rows))
             return {task.id: open_context(self.config, request, handle, task) for task in found}

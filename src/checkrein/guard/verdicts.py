@@ -46,6 +46,8 @@ class Intent:
 
 @dataclass(frozen=True, kw_only=True)
 class Judged:
+    """A call with what the gates found. Each of its subclasses is one verdict."""
+
     call: Call
     gates: dict[str, str]  # what each gate said
     fingerprint: str | None = None
@@ -103,7 +105,7 @@ def awaiting(judged: Judged, reason: str) -> Awaiting:
 
 
 def judged_fields(judged: Judged, **changes: Any) -> dict[str, Any]:
-    """Return what one kind of verdict hands on to another."""
+    """Return the fields that all verdicts share, to make a verdict of another kind from."""
     return {name: getattr(judged, name) for name in Judged.__annotations__} | changes
 
 
@@ -188,6 +190,7 @@ def asked_before(row: CallRow) -> ToolError:
 
 
 def unknown(row: CallRow, error: ToolError | None = None) -> Stopped:
+    """Return the stop for a write whose outcome is not known."""
     cause = f" Its last attempt ended with {str(error)[:500]}" if error else ""
     return Stopped(
         Stop.outcome_unknown,

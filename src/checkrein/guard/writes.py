@@ -155,7 +155,10 @@ def _check_and_pay(job: Job, needs: Needs, row: CallRow) -> None:
 
 
 def claim(job: Job, before: CallRow, needs: Needs, admit: Callable[[CallRow], None]) -> CallRow:
-    """Store that the write starts and takes its `needs`, if `admit` lets it. Nothing else does."""
+    """Store the write as `started` with its `needs`, if `admit` lets it. No other code starts one.
+
+    Raise `Overtaken` if its row has changed since `before`, or if it repeats another write.
+    """
     context, store, intent = job.context, job.context.store, job.verdict.intent
     assert intent and context.lease
     new = replace(before, args=job.values.shown) if before.status is None else before

@@ -19,7 +19,7 @@ PATIENCE = 3.0  # seconds in which nothing happens, after which a missing call i
 
 @dataclass
 class Gathering:
-    """One reply in one run of the graph. Calls are known by their ids."""
+    """What the parallel calls of one reply share in one run of the graph, by their ids."""
 
     reply: HostReply
     context: CallContext

@@ -49,7 +49,7 @@ _opening = KeyedLock()
 
 
 def _outside_agent(checkrein_runtime: ToolRuntime[Any, Any], **_: Any) -> NoReturn:
-    """A `ToolNode` reads this signature, and so hands over its state."""
+    """Refuse a direct call. A `ToolNode` reads this signature, and so hands over its state."""
     raise UsageError(_OUTSIDE_AGENT)
 
 
@@ -157,7 +157,10 @@ class AgentReply(HostReply):
             self._mark_as_outside(trusted)
 
     def _mark_as_outside(self, trusted: Collection[str]) -> None:
-        """With no middleware in this agent, nothing has noted where its messages came from."""
+        """Count other tools' results and summaries as outside content.
+
+        With no middleware in this agent, nothing has noted where its messages came from.
+        """
         known = {*trusted, *self.node.guard.toolbox.contracts}
         for message in self.messages:
             if message.type == "tool" and not receipt(message) and message.name not in known:
@@ -206,7 +209,7 @@ class AgentReply(HostReply):
 
 
 class _CallStep(HostStep):
-    """One task's part in its reply. The first call that has to wait pauses for all of them."""
+    """One call's part in its reply. The first call that has to wait pauses for all of them."""
 
     def __init__(
         self, gathering: Gathering, call: Call, state: Any, config: RunnableConfig
@@ -251,6 +254,7 @@ class _CallStep(HostStep):
             await gathering.wait_for_arrivals(asked[:1])  # it may come with other arguments
 
     async def _after(self, earlier: Sequence[Call]) -> None:
+        """Wait until the earlier calls have ended. Leave the node if one of them has paused."""
         await self._gathering.wait_for_ends(earlier)
         if self._gathering.is_paused:
             pause_silently()

@@ -1,4 +1,4 @@
-"""Where a guard stands in somebody else's graph, and the task that it opens there."""
+"""The node of somebody else's graph in which a guard runs, and the task that it opens there."""
 
 import asyncio
 import secrets
@@ -33,7 +33,7 @@ Tell = Callable[[CallContext, Sequence[TaskInfo]], object]
 
 @dataclass
 class HostNode:
-    """One node's run. The methods that give a context use the database.
+    """One run of a node: who calls it, and where it stands. Opening a task uses the database.
 
     With `in_agent`, the node is one of a `create_agent` graph, all of whose nodes are one place.
     """
@@ -114,6 +114,7 @@ class HostNode:
         return next((task for task in reversed(found) if task.opening.startswith(start)), None)
 
     def join(self, task: TaskInfo, **more: Any) -> CallContext:
+        """Return the context of a task that is already open, or raise `NotOwner`."""
         request = replace(self.request(""), thread_id=task.thread_id)
         if request.principal.key != task.principal.key:
             raise NotOwner(

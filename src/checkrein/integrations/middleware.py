@@ -50,7 +50,7 @@ class GuardState(AgentState[Any]):
 
 
 class GuardMiddleware(AgentMiddleware[GuardState, Any]):
-    """Each hook may run again after a crash, and then finds what it did in the storage."""
+    """Opens tasks and records replies. A hook that runs again finds its work in the storage."""
 
     state_schema = GuardState
 
@@ -162,6 +162,7 @@ class _RunInput:
             await self._runner.run_owed(request, handle)
 
     def _tell(self, context: CallContext, before: Sequence[TaskInfo]) -> None:
+        """Note the user's words and any outside content, and make the results of older calls."""
         store, is_known = context.store, bool(self._before)
         if store.task.stop in RESUMABLE - WAITING - {Stop.cancelled}:
             tasks.reopen(store.database, store.id)  # the same request is sent again

@@ -84,7 +84,10 @@ def _as_the_graphs_own(messages: Sequence[BaseMessage], request: str) -> list[Ba
 
 
 class HostReply:
-    """A reply is known by how many calls came before it, so one made anew keeps its step."""
+    """The newest reply in a host's messages, with its request, its history and its calls.
+
+    A reply is known by how many calls came before it, so one made anew keeps its step.
+    """
 
     step: int  # these two are set by `open`
     mark: str  # equal only for this very reply, when the node is run again
@@ -105,6 +108,7 @@ class HostReply:
         self.calls = self._calls()
 
     def _name_request(self, first: int) -> str:
+        """Return a lasting name for the user's request, which is the message at `first`."""
         opening = self.messages[first]
         for message in reversed(self.messages[first:]):
             if heard := receipt(message).get("request"):

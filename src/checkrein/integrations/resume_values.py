@@ -26,12 +26,16 @@ REPEATED = (
 
 
 def is_new(database: Database, request: RunRequest, answer: Any) -> bool:
-    """Note who gives an answer. Only its first giver may try it again, until it has counted."""
+    """Note who gives an answer, and return whether it may count.
+
+    Only its first giver may try it again, and only until it is spent.
+    """
     giver = digest([each and each.key for each in (request.principal, request.approver)])
     return not _note(database, request.thread_id, answer, giver) - {giver}
 
 
 def spend(database: Database, thread: str, answer: Any) -> None:
+    """Mark an answer as used, so that it never counts again."""
     _note(database, thread, answer, "spent")
 
 

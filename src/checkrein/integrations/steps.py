@@ -45,7 +45,7 @@ _BRANCHES = KeyedLock()  # those of one task write one at a time
 
 
 class HostStep:
-    """The work on one reply."""
+    """Takes the calls of one reply to their results, and interrupts the graph while they wait."""
 
     def __init__(self, reply: HostReply, context: CallContext, state: Any) -> None:
         self._reply, self._context, self._store, self._state = reply, context, context.store, state
@@ -58,6 +58,7 @@ class HostStep:
         return [await self._with_files(each) for each in results]
 
     async def _work(self) -> list[Finished]:
+        """Judge the calls, interrupt until none waits for a person or a result, and run them."""
         store, step = self._store, self._reply.step
         verdicts, asked, detail = await self._judged(), count(), None
         is_stored = self._has_waited  # the pause that it stands in, if any
@@ -158,6 +159,7 @@ class HostStep:
         return await store.run(calls.get, store.database, row.id) or row
 
     async def _pause(self, now: approval.ReplyStatus) -> approval.ReplyStatus:
+        """Store the pause: the held calls, any pending actions, and the task's stop."""
         held = HeldReply(self._reply.step, now.verdicts, host={"mark": self._reply.mark})
         if now.pending:
             await approval.pause(self._context, held, now.pending)

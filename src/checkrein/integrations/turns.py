@@ -44,7 +44,10 @@ class Notes(TypedDict):
 
 
 class ModelTurn:
-    """`begin` and `end` use the database. Each gives the node's response, or None to ask."""
+    """One request to the model, with its corrections.
+
+    `begin` and `end` use the database. Each returns the node's response, or None to ask the model.
+    """
 
     def __init__(
         self,
@@ -114,10 +117,11 @@ class ModelTurn:
         return next((n for n in tools if n in self._theirs and n not in self._trusted), None)
 
     def _recorded(self) -> Response | None:
-        """A second reply could word a write differently, and so look like a new write.
+        """Return the reply that the journal holds for this turn, or None if a new one may be made.
 
-        Only middleware that asks again in the same run, or a rewind of a task that has finished
-        with no action, gets a new one.
+        A second reply could word a write differently, and so look like a new write. Only middleware
+        that asks again in the same run, or a rewind of a task that has finished with no action,
+        gets a new one.
         """
         store = self._context.store
         if not (stored := journal.find(store.database, store.id, self._key)):
@@ -237,7 +241,7 @@ class ModelTurn:
         return self._stop_message(stopped.stop, stopped.detail)
 
     def _stop_message(self, stop: Stop | None, detail: str | None) -> Response:
-        """A reply with no calls ends the loop, whatever other middleware there is."""
+        """Return a reply that names the stop. It has no calls, so it ends any agent's loop."""
         said = {"stop": str(stop), "detail": detail}
         message = AIMessage(f"Stopped ({stop}). {detail or ''}".strip(), response_metadata=said)
         return ExtendedModelResponse(ModelResponse([message]))
@@ -250,12 +254,12 @@ class ModelTurn:
 
 
 def _is_stop(message: BaseMessage) -> bool:
-    """The user reads these. The model must not, since they go out of date when a task goes on."""
+    """Return whether this is our notice of a stop. It goes out of date, so no model gets it."""
     return message.response_metadata.keys() == {"stop", "detail"}
 
 
 def _remove_text(reply: AIMessage) -> None:
-    """Words beside calls pass no check, so nobody sees them."""
+    """Remove the words beside a reply's calls, since they pass no check."""
     blocks = [] if isinstance(reply.content, str) else reply.content
     reply.content = [b for b in blocks if isinstance(b, dict) and b.get("type") != "text"] or ""
 

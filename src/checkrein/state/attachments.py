@@ -18,7 +18,7 @@ def keep_bodies(database: Database, thread: str, bodies: Mapping[str, str]) -> N
 
 
 def read_bodies(database: Database, thread: str, wanted: Iterable[Attachment]) -> Bodies:
-    """Of those that are stored."""
+    """Return the bodies of those wanted attachments that are stored."""
     query = "SELECT id, body FROM rein_attachments WHERE thread = ? AND id = ?"
     names = {each.id for each in wanted}
     return dict(row for name in names for row in database.rows(query, (thread, name)))

@@ -50,7 +50,7 @@ class Transactions(threading.local):
 
 
 class Database(Protocol):
-    """Its methods block, and so does all of `state`. A coroutine calls them on `threads`."""
+    """What `state` needs of SQLite or PostgreSQL. It blocks, so a coroutine uses `threads`."""
 
     name: str  # for the start of a sentence in an error
     identity: str  # equal for two that hold the same tables
@@ -102,7 +102,7 @@ _NO_PATH = re.compile(r"://|^\s*postgres[\w+]*:|(^|\s)(host|dbname|password)\s*=
 
 
 def is_postgres(location: object) -> TypeGuard[str]:
-    """SQLAlchemy's `postgresql+driver://` counts too."""
+    """Return whether this is a PostgreSQL address. SQLAlchemy's `postgresql+driver://` is one."""
     return isinstance(location, str) and bool(re.match(r"postgres(ql)?(\+\w+)?://", location))
 
 

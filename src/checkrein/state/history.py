@@ -67,7 +67,7 @@ def receipt(message: BaseMessage) -> Receipt:
 
 
 def with_artifact(result: ToolMessage, artifact: Any) -> ToolMessage:
-    """A tool's own artifact goes where LangChain's users look for it, and the receipt makes way."""
+    """Return the result with its tool's own artifact. The receipt moves to its metadata."""
     moved = {"artifact": artifact, "response_metadata": {RECEIPT: receipt(result)}}
     return result.model_copy(update=moved)
 
@@ -88,7 +88,7 @@ def is_said_by_user(message: BaseMessage) -> bool:
 
 
 def newest_request(messages: Sequence[BaseMessage]) -> BaseMessage | None:
-    """A message with no id is one that the program adds to a request to the model."""
+    """Return the newest request. One with no id was only added for the model, and is skipped."""
     return next((each for each in reversed(messages) if each.id and is_request(each)), None)
 
 
@@ -157,7 +157,10 @@ class TaskProgress:
         return bool(self.failing) or any(tool in writes for tool in self.failed.values())
 
     def note_write(self, fingerprint: str, action: str) -> None:
-        """The world has changed, so a read is no repeat. After a new write, no other write is."""
+        """Note a write, and restart the counts of repeats, since the world has changed.
+
+        Reads always start again. The other writes do so only if this one is new.
+        """
         new = fingerprint not in self.written
         self.written.setdefault(fingerprint, action)
         still = [fingerprint] if new else self.written
@@ -165,7 +168,10 @@ class TaskProgress:
 
 
 class History:
-    """`texts` gives what is sent of a message, and so what counts against the window."""
+    """An index of a thread's messages: their entries, results, writes and outside content.
+
+    `texts` gives what is sent of a message, and so what counts against the window.
+    """
 
     def __init__(self, texts: Callable[[BaseMessage], list[str]] = lambda m: [m.text]) -> None:
         self.size = partial(_size, texts)
@@ -217,7 +223,7 @@ class History:
         return message
 
     def _note_origin(self, result: ToolMessage, tool: str) -> None:
-        """A host that keeps the chat itself sends results back as bare text."""
+        """Note a result's writes and outside content. A host may send it back as bare text."""
         facts: Mapping[str, object] = receipt(result)
         self.results.add((str(facts.get("task", tool)), result.tool_call_id))
         self.actions.update(str(facts[n]) for n in ("action", "unknown", "waiting") if n in facts)

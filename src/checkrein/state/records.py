@@ -49,6 +49,8 @@ Purpose = Literal["step", "context", "summary"]
 
 @dataclass(frozen=True)
 class Entry:
+    """An event before it is redacted and stored. Each subclass is one kind of record."""
+
     kind: ClassVar[Kind]
     step: int
     update: Update | None = field(default=None, kw_only=True)

@@ -29,6 +29,7 @@ def settle(
     revision: int | None,
     listener: Listener,
 ) -> None:
+    """Store what an operator has found out about a write, or raise if it cannot be settled."""
     if not (row := calls.get(database, action)):
         raise UsageError(
             f"Action {action!r} is not in this storage, so there is nothing to settle."

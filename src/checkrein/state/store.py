@@ -23,7 +23,10 @@ T = TypeVar("T")
 
 
 class TaskStore:
-    """`lease` is the run's lease on the thread. Inside a larger graph, a run has none."""
+    """Stores the events of one task, and counts what it spends.
+
+    `lease` is the run's lease on the thread. Inside a larger graph, a run has none.
+    """
 
     def __init__(
         self,
@@ -41,9 +44,7 @@ class TaskStore:
         self.database, self.task, self.id, self.thread = database, task, task.id, task.thread_id
         self.redact, self.lease, self._listener = redact, lease, listener
         self.meter: Meter = Meter(database, task, budget, parent.meter if parent else None)
-        self.last_tried_step = (
-            last_tried_step  # the last step on which an earlier run may have worked
-        )
+        self.last_tried_step = last_tried_step  # an earlier run may have worked up to this one
         self.shared = shared  # what the thread's row held at the last event
 
     @property
@@ -131,7 +132,10 @@ class TaskStore:
             self.append_stop(draft, ended.stop, ended.ending)
 
     def _leaks(self, ending: Ending) -> bool:
-        """A sub-agent's answer, and the result of a task that is one call, go to no user."""
+        """Return whether the answer shows a sensitive value to a user.
+
+        A sub-agent's answer, and the result of a task that is one call, go to no user.
+        """
         if self.task.parent or self.task.host == "call" or not ending.answer:
             return False
         return failures.leaks(self.database, self.id, ending.answer, self.redact, self._task_ids())
