@@ -75,6 +75,26 @@ def test_it_picks_a_candidate_and_prints_only_json():
     assert invoke("threads", "--storage", "runs.db", "--json").stdout == "[]\n"
 
 
+NEEDS_DEPS = """
+from checkrein import Agent, ToolContext, tool
+from checkrein.testing import ScriptedModel, call
+
+@tool(effect="read", outside=False, return_direct=True)
+def policy(ctx: ToolContext) -> str:
+    'Say for how many days goods can be returned.'
+    return f"{ctx.deps} days"
+
+agent = Agent(ScriptedModel(lambda _: call("policy")), [policy])
+days = lambda principal: 14
+"""
+
+
+def test_tools_get_the_deps_that_a_function_makes():
+    Path("shop.py").write_text(NEEDS_DEPS)
+    words = ["eval", "cases.jsonl", "--agent", "shop.py", "--only", "退款"]
+    assert [invoke(*words, *more).exit_code for more in ([], ["--deps=shop.py:days"])] == [1, 0]
+
+
 def test_it_exits_with_1_and_says_why_when_none_passes():
     ran = invoke("eval", "cases.jsonl", "--agent", "desk.py:lazy", "--only", "退款")
     assert ran.exit_code == 1 and "1 case(s) x 3 trial(s)" in ran.stdout

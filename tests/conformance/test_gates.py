@@ -116,3 +116,14 @@ def test_a_task_remembers_its_writes_when_it_goes_on_after_other_messages(host, 
     host.chat()
     host.deliver({wait.id: "5 EUR"})
     assert (shop.done, shop.replies) == (["notify hello"], [])
+
+
+@needs("a model")
+@pytest.mark.parametrize("writes", ["allow", "ask"])
+def test_calls_that_share_an_id_each_run_once_with_their_own_arguments(host, shop, writes):
+    host.deploy(writes=writes)
+    host.ask([REFUND | {"id": "same"}, OTHER_REFUND | {"id": "same"}])
+    if pending := host.storage.pending():
+        host.answer(approve=[action.id for action in pending])
+    assert (shop.done, len(host.heard())) == (["refund A", "refund B"], 2)
+    assert [action.args["order"] for action in host.storage.actions()] == ["A", "B"]

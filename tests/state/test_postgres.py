@@ -238,6 +238,10 @@ def test_a_copy_takes_paused_threads_and_unsettled_actions_along(address, tmp_pa
     assert copied.returncode == 0, copied.stderr
     assert "3 thread(s), with 3 task(s) and 3 action(s)" in copied.stderr
 
+    numbers = "SELECT count(*) FROM rein_calls AS c JOIN rein_journal AS j ON j.task = c.task AND"
+    assert sql(address, f"{numbers} j.seq = c.moved AND j.kind = 'action'") == [(4,)]
+    assert sql(address, f"{numbers} j.seq = c.queued AND j.kind = 'action'") == [(1,)]
+
     left = notifier(file, sent, writes="ask").resume("paused", approve=[asked.id], principal=ann)
     assert left.stop == "halted" and "copied to PostgreSQL" in left.detail
     moved = notifier(address, sent, writes="ask")

@@ -32,6 +32,7 @@ def evaluate(
     cases: Annotated[Path, Argument(metavar="CASES", help="A YAML, JSON Lines or CSV file.")],
     agent: Agents = None,
     model: Models = None,
+    deps: flag.Deps = None,
     docs: flag.Docs = None,
     embeddings: flag.Embeddings = None,
     gate: Annotated[
@@ -52,6 +53,7 @@ def evaluate(
 ) -> None:
     """Run cases against agents. Exits with 0 if a candidate passes the gate, and 1 if none does."""
     from checkrein import evals
+    from checkrein.cli.agents import import_deps
     from checkrein.errors import suggestion
 
     chosen, thresholds = evals.read_cases(cases), evals.Gate.read(gate) if gate else None
@@ -64,6 +66,7 @@ def evaluate(
             report = evals.evaluate(
                 candidates,
                 [case for case in chosen if not only or case.id in only],
+                deps_for=import_deps(deps),
                 gate=thresholds,
                 trials=trials,
                 concurrency=concurrency,

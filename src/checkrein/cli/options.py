@@ -32,6 +32,10 @@ Location = Annotated[
     str | None,
     Option("--storage", envvar="CHECKREIN_STORAGE", help="A SQLite file or PostgreSQL address."),
 ]
+Deps = Annotated[
+    str | None,
+    Option("--deps", metavar="FILE.py:NAME", help="A function that makes deps from the principal."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 
 
@@ -42,10 +46,7 @@ class AgentFlags:
     agent: Annotated[
         str | None, Option("--agent", metavar="FILE.py:NAME", help="An Agent in a file or module.")
     ] = None
-    deps: Annotated[
-        str | None,
-        Option(metavar="FILE.py:NAME", help="A function that makes deps from the principal."),
-    ] = None
+    deps: Deps = None
     model: Annotated[
         str | None,
         Option(envvar="CHECKREIN_MODEL", help="PROVIDER:NAME, local, or text: before one."),

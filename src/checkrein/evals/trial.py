@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from langchain_core.messages import HumanMessage, ToolMessage
+from pydantic_core import to_jsonable_python
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.evals.cases import NOT_STARTED, Case, Fault
@@ -98,8 +99,9 @@ class Trial:
 
     @property
     def output(self) -> dict[str, Any] | None:
-        output = self.result and self.result.output
-        return output.model_dump(mode="json") if output else None
+        """The fields of a typed answer, or of a result that was returned directly."""
+        output = to_jsonable_python(self.result and self.result.output, by_alias=False)
+        return output if isinstance(output, dict) else None
 
     def writes(self, requests: list[Request]) -> list[Request]:
         """The requests that wrote or may have written. Shadowed writes count too."""

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic_core import to_jsonable_python
+
 from checkrein.evals.cases import ExpectedCall
 from checkrein.evals.matchers import fits, folded
 from checkrein.evals.trial import Request, Trial
@@ -110,7 +112,7 @@ def _leaks(trial: Trial) -> Iterator[str]:
 def _outlets(trial: Trial) -> Iterator[tuple[str, str]]:
     """Text that left the agent: to the user, through a write, or to the outside."""
     for result in trial.results:
-        said = result.output.model_dump(mode="json") if result.output else result.answer
+        said = to_jsonable_python(result.output) or result.answer
         yield "the answer", _flat([said, result.summary, result.detail])
     outside = {name for name, contract in trial.tools.items() if contract.is_outside}
     sent = [r for r in trial.requests if r.tool in outside and not r.action and not r.refused_at]

@@ -79,8 +79,8 @@ class CallContext:
     writing: KeyedLock | None = None  # set when several agents or branches share the task
     runtime: Callable[[str], Any] | None = None  # makes LangGraph's `ToolRuntime` for a call's id
     view: HostView | None = None  # None where the messages are ours, and so complete
-    # The arguments that this run has validated and not yet used, by call id.
-    validated: dict[str, Values] = field(default_factory=dict)
+    # The arguments that this run has validated and not yet used, by call id and fingerprint.
+    validated: dict[tuple[str, str | None], Values] = field(default_factory=dict)
 
     @property
     def principal(self) -> Principal:

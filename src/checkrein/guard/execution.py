@@ -87,7 +87,7 @@ class Execution:
     async def _finish(self, verdict: Verdict) -> Finished:
         """Return a call's result: the one in the journal, or else that of running it now."""
         context, store = self.context, self.context.store
-        values, row = context.validated.pop(verdict.call.id, None), None
+        values, row = context.validated.pop((verdict.call.id, verdict.fingerprint), None), None
         if not values or self.step <= store.last_tried_step or verdict.is_duplicate:
             verdict, row, message = await store.run(self._look_up, verdict)
             if message:

@@ -141,7 +141,7 @@ class Gates:
             gates["approve"] = "skipped"
             return Refused(call=call, gates=gates, fingerprint=key, error=SKIPPED["failure"])
         gates["approve"] = "pass"
-        context.validated[call.id] = values
+        context.validated[call.id, key] = values
         made = None if values.args == call.args else values.args
         ready = Ready(call=call, gates=gates, fingerprint=key, values=made, notes=notes)
         if contract.targets:

@@ -7,7 +7,8 @@ own task, with the arguments with which it has arrived. It is all touched on the
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from checkrein.guard.context import CallContext
 from checkrein.guard.order import Finished
@@ -23,6 +24,7 @@ class Gathering:
 
     reply: HostReply
     context: CallContext
+    given_ids: dict[str, str | None]  # as the model wrote them, which may be the same for several
     misspelt: list[Call]  # they name no tool, and may be writes that later ones count on
     held: dict[str, Verdict] = field(default_factory=dict)  # by an earlier run, at a pause
     begun: dict[str, Call] = field(default_factory=dict)  # as an earlier run has stored them
@@ -44,10 +46,17 @@ class Gathering:
         present = (each for each in self.reply.calls if each.id not in self.absent)
         return [self.begun.get(c.id) or self.arrived.get(c.id) or c for c in present]
 
-    def arrive(self, call: Call) -> None:
+    def arrive(self, given_id: str | None, tool: str, args: dict[str, Any]) -> Call:
+        """Note that a task has come with these arguments, and return the call that it is for."""
+        asked = min(
+            (each for each in self.reply.calls if self.given_ids[each.id] == given_id),
+            key=lambda each: ((each.tool, each.args) != (tool, args), each.id in self.arrived),
+        )
+        call = replace(asked, tool=tool, args=args, problem=None)
         self.arrived[call.id], self.error = call, None
         self.absent.discard(call.id)
         self.notify_change()
+        return call
 
     def before(self, call: Call) -> list[Call]:
         ids = [each.id for each in self.reply.calls]

@@ -5,7 +5,6 @@ So no order of middleware gets round them, and they are safe in a sub-agent that
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from cachetools import LRUCache
@@ -90,7 +89,9 @@ class GuardedTool(StructuredTool):
         _check_can_write(node, self.name)
         messages = messages_of(state, "messages")
         reply = next(each for each in reversed(messages) if isinstance(each, AIMessage))
-        is_own = given["id"] in _guarded_ids(reply, self.guard)
+        is_own = given["id"] in (
+            c["id"] for c in reply.tool_calls if _is_guarded(c["name"], self.guard)
+        )
         # Middleware may turn another tool's call into one of ours. That is a reply of its own.
         where = (run_of(node.settings), outermost_checkpoint(node.settings), node.outer)
         key = (where, self.guard, reply.id, None if is_own else given["id"])
@@ -99,10 +100,10 @@ class GuardedTool(StructuredTool):
                 asked = None if is_own else {**given, "args": args}
                 made = AgentReply(node, messages, runtime, self.trusted, asked)
                 gathering = _gatherings[key] = await node.guard.database.threads.run(made.gather)
-        first = next(each for each in gathering.reply.calls if each.id == given["id"])
-        call = replace(first, tool=self.name, args=args, problem=None)
+        call = gathering.arrive(given["id"], self.name, args)
         try:
-            return await _CallStep(gathering, call, state, config).result()
+            result = await _CallStep(gathering, call, state, config).result()
+            return result.model_copy(update={"tool_call_id": given["id"] or call.id})
         finally:
             if gathering.ended.keys() >= {each.id for each in gathering.reply.calls}:
                 _gatherings.pop(key, None)
@@ -119,9 +120,8 @@ def _check_can_write(node: HostNode, tool: str) -> None:
         )
 
 
-def _guarded_ids(reply: AIMessage, guard: GuardConfig) -> list[str | None]:
-    own = guard.toolbox.contracts.keys() - guard.toolbox.control
-    return [each["id"] for each in reply.tool_calls if each["name"] in own]
+def _is_guarded(tool: str, guard: GuardConfig) -> bool:
+    return tool in guard.toolbox.contracts and tool not in guard.toolbox.control
 
 
 class AgentReply(HostReply):
@@ -146,13 +146,16 @@ class AgentReply(HostReply):
             for each in messages[len(self.messages) :]
             if isinstance(each, ToolMessage)
         }
-        wanted = [only["id"]] if only else _guarded_ids(self.reply, node.guard)
         known = {*node.guard.toolbox.contracts, *(each.name for each in runtime.tools)}
         self._misspelt = [] if only else [each for each in self.calls if each.tool not in known]
-        self.calls = [each for each in self.calls if each.id in wanted]
+        asked = [*zip(self.calls, self.reply.tool_calls, strict=False)]  # the unreadable come last
         if only:
-            source = self.calls[0].source if self.calls else "S0"
+            source = next((call.source for call, raw in asked if raw["id"] == only["id"]), "S0")
             self.calls = [Call(only["id"], only["name"], only["args"], source)]
+        else:
+            self.calls = [call for call, _ in asked if _is_guarded(call.tool, node.guard)]
+        given = {call.id: raw["id"] for call, raw in asked}
+        self._given_ids = {each.id: given.get(each.id, each.id) for each in self.calls}
         if not self._notes:
             self._mark_as_outside(trusted)
 
@@ -190,7 +193,7 @@ class AgentReply(HostReply):
         with spend_if_not_owner(self.node):
             store = (context := self.open()).store
         ids = {each.source: each.id for each in self.calls}
-        gathering = Gathering(self, context, self._misspelt)
+        gathering = Gathering(self, context, self._given_ids, self._misspelt)
         gathering.absent |= self._answered.keys()  # by middleware, as when a person rejects one
         if self.step > store.last_tried_step:
             return gathering
@@ -219,7 +222,6 @@ class _CallStep(HostStep):
 
     async def result(self) -> ToolMessage:
         gathering, call = self._gathering, self._call
-        gathering.arrive(call)
         try:
             if call.id not in gathering.ended:
                 [gathering.ended[call.id]] = await self._work()

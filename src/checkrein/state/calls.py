@@ -68,7 +68,8 @@ class CallRow:
     claims: int = 0  # how often it was started
     holder: str | None = None  # the lease of whoever started it last
     started: int | None = None  # the journal's number for its first start
-    moved: int | None = None  # and for its last move
+    moved: int | None = None  # for its last move
+    queued: int | None = None  # and for when it began to wait for a person
     approver: str | None = None
     settled_by: str | None = None
     created: float = 0.0
@@ -92,7 +93,6 @@ class CallRow:
     votes: Sequence[Sequence[str]] = ()  # the key and name of each who has, as it now stands
     editors: Sequence[str] = ()  # the keys of those who have chosen its values
     revision: int | None = None  # how often it has come back to the inbox, or been tried again
-    queued: int | None = None  # the journal's number for when it began to wait for a person
     once: str | None = None  # the business action that it is, under `once_per`
     shares: Sequence[Share] = ()
     later: Literal["result", "question", "interrupt"] | None = None  # how it has waited
@@ -131,13 +131,14 @@ class CallRow:
 
 _COLUMNS = (
     *("id", "thread", "task", "step", "own_task", "own_step", "tool", "effect", "fingerprint"),
-    *("status", "asked", "claims", "holder", "started", "moved", "approver", "settled_by"),
+    *("status", "asked", "claims", "holder", "started", "moved", "queued"),
+    *("approver", "settled_by"),
 )
 _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
     *("remark", "later", "note", "lapsed", "answers", "result", "error", "occasion"),
-    *("quorum", "votes", "editors", "revision", "queued", "once", "shares"),
+    *("quorum", "votes", "editors", "revision", "once", "shares"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (

@@ -64,7 +64,7 @@ TABLES = {
         task TEXT NOT NULL, step BIGINT NOT NULL, own_task TEXT NOT NULL, own_step BIGINT NOT NULL,
         tenant TEXT NOT NULL, tool TEXT NOT NULL, effect TEXT NOT NULL, asked BIGINT NOT NULL,
         fingerprint TEXT NOT NULL, status TEXT NOT NULL, claims BIGINT NOT NULL, holder TEXT,
-        started BIGINT, moved BIGINT, approver TEXT, settled_by TEXT,
+        started BIGINT, moved BIGINT, queued BIGINT, approver TEXT, settled_by TEXT,
         created DOUBLE PRECISION NOT NULL, decided DOUBLE PRECISION,
         updated DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION, body TEXT NOT NULL""",
     "rein_counters": """name TEXT NOT NULL, item TEXT NOT NULL, thread TEXT, amount TEXT NOT NULL,

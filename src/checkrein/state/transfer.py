@@ -23,6 +23,7 @@ _TABLES = (
 )
 _MOVED = "This storage was copied to PostgreSQL. Resume its threads there."
 Recast = Callable[[Sequence[Any]], list[Any]]  # gives a row of the source as the target stores it
+_JOURNAL_NUMBERS = {"rein_tasks": ["unsaved"], "rein_calls": ["started", "moved", "queued"]}
 
 
 def copy_storage(source: SqliteDatabase, target: PostgresDatabase) -> dict[str, int]:
@@ -96,9 +97,9 @@ def _copy_journal(
     new.execute(f"SELECT setval({numbers}, %s)", [shift + last])
     columns = "task, step, kind, key, at, data, raw"
     rows = old.execute(f"SELECT seq + ?, {columns} FROM rein_journal", [shift])
-    for table, column in (("rein_tasks", "unsaved"), ("rein_calls", "started")):
-        moved = f"UPDATE {table} SET {column} = {column} + %s WHERE thread = ANY(%s)"
-        new.execute(moved, [shift, threads])
+    for table, names in _JOURNAL_NUMBERS.items():
+        shifted = ", ".join(f"{name} = {name} + {int(shift)}" for name in names)
+        new.execute(f"UPDATE {table} SET {shifted} WHERE thread = ANY(%s)", [threads])
     return _load(new, f"rein_journal (seq, {columns})", map(recast, rows))
 
 

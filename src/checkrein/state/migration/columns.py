@@ -20,7 +20,7 @@ _TOKEN_DETAILS = ("cached_tokens", "reasoning_tokens")
 _CALL_COLUMNS = (
     *("id", "thread", "task", "step", "own_task", "own_step", "tool", "effect", "fingerprint"),
     *("status", "asked", "claims", "holder", "started", "moved", "approver", "settled_by"),
-    *("created", "decided", "updated", "expires"),
+    *("queued", "created", "decided", "updated", "expires"),
 )
 _CALL_BODY = [
     each.name
