@@ -16,11 +16,11 @@ demo: .venv/has-local $(if $(filter file,$(origin DOCS)),,.venv/has-documents)
 desk: .venv/has-local .venv/has-server
 	$(BIN)/python -m examples.desk
 
-test: .venv/has-dev
+test: .venv/has-test
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
 # Asks the model that CHECKREIN_LIVE names.
-live: .venv/has-dev
+live: .venv/has-test
 	@test -n "$$CHECKREIN_LIVE" || { echo "Name a model: CHECKREIN_LIVE=provider:name make live"; exit 2; }
 	$(BIN)/pytest tests/models/test_conformance.py
 
@@ -48,4 +48,4 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[$*]"
-	@touch $@ $(if $(filter dev,$*),$(addprefix .venv/has-,local studio server documents))
+	@touch $@ $(if $(filter dev,$*),$(addprefix .venv/has-,test local studio server documents))

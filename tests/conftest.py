@@ -23,6 +23,21 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# These files import what only the `dev` extra installs. All their tests are slow or real.
+_NEED_DEV = {
+    "examples/test_desk_pages.py",
+    "examples/test_typed.py",
+    "examples/test_workers.py",
+    "project/test_notebooks.py",
+    "server/test_schema.py",
+}
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_quick = config.getoption("markexpr") == "not real and not slow"
+    return (is_quick and "/".join(collection_path.parts[-2:]) in _NEED_DEV) or None
+
+
 def pytest_collection_finish():
     """All that has been imported stays, so the collector need not go over it again and again."""
     gc.freeze()

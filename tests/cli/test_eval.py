@@ -127,6 +127,7 @@ def test_each_model_is_a_candidate(monkeypatch):
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_it_resumes_after_ctrl_c_or_a_kill_and_repeats_no_real_write(ending, status):
     args = [*ONE_BY_ONE, "--real-writes", "--out", "out"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -30,6 +30,7 @@ def test_the_version_is_the_packages():
     assert (shown.exit_code, shown.stdout) == (0, f"checkrein {version}\n")
 
 
+@pytest.mark.slow
 def test_a_new_agent_passes_its_own_tests_with_no_key(shop):
     assert sorted(each.name for each in shop.iterdir()) == FILES
     command = [Path(sys.executable).with_name("pytest"), "-q"]
@@ -50,6 +51,7 @@ def test_a_new_agent_refunds_once_it_is_approved(shop):
     assert (shop / "refunds.txt").read_text() == f"A1001 39.00 {action['id']}\n"
 
 
+@pytest.mark.slow
 def test_a_new_agents_cases_pass_when_the_model_does_its_job(shop):
     script = [
         *(calls(("find_order", {"order_id": "A1002"})), "It has shipped."),
@@ -75,6 +77,7 @@ def test_init_overwrites_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("marked", [True, False], ids=["marked by the terminal", "unmarked"])
+@pytest.mark.slow
 def test_a_pasted_text_is_one_message(marked):
     typed = PASTED.replace("\n", "\r")
     with Endpoint("First reply.", "Second reply.") as model:

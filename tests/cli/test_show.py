@@ -15,11 +15,11 @@ def show(tmp_path):
         later.run("谢谢", thread_id="t")
     agent.close()
 
-    def invoke(*args, thread="t"):
+    def shown(*args, thread="t"):
         line = ["show", thread, "--storage", tmp_path / "runs.db", *args]
         return invoke(*line)
 
-    return invoke
+    return shown
 
 
 def test_the_timeline_tells_every_task_in_order(show):

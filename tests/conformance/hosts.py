@@ -346,13 +346,13 @@ LACKS = {
 }
 
 
-# Each differs from another host only in how it is entered, so the quick suite leaves it to `real`.
+# Each differs from another host only in how it is entered, so `make test` leaves it out.
 _VARIANTS = ("astream", "agent_call", "deep_agent")
 
 
 def able_hosts(*features):
     return [
-        pytest.param(name, marks=[pytest.mark.real] * (name in _VARIANTS))
+        pytest.param(name, marks=[pytest.mark.slow] * (name in _VARIANTS))
         for name in HOSTS
         if not any(name in LACKS[each] for each in features)
     ]

@@ -24,6 +24,8 @@ from benchmarks.crash.service import Service
 from benchmarks.crash.trials import Trial, takeover
 from checkrein.state import lease
 
+pytestmark = pytest.mark.slow
+
 THE_WRITE = (": started", "effect", ": done")
 
 

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from pydantic import Field
 from support.agents import lookup_tool, scripted
+from support.command import invoke
 from support.endpoint import Endpoint, calls
 from support.processes import checkrein
 
@@ -133,9 +134,6 @@ def test_an_agent_builds_with_no_key_and_no_embedded_model(monkeypatch):
 
 
 def test_the_command_replays_a_killed_run_and_saves_it_with_no_key(tmp_path, monkeypatch):
-    def invoke(*args):
-        return invoke(*args)
-
     (tmp_path / "shop.py").write_text(AGENT)
     store, case = tmp_path / "runs.db", tmp_path / "refund.json"
     flags = ["--agent", tmp_path / "shop.py", "--storage", store]

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.command import invoke
 
 from checkrein import CheckreinError
 from checkrein.evals import in_canary
@@ -62,7 +63,7 @@ if __name__ == "__main__":
 def test_a_running_process_obeys_the_kill_switch_and_can_be_resumed(
     tmp_path, monkeypatch, scope, steps
 ):
-    def invoke(*args):
+    def command(*args):
         return invoke(*args, "--storage", "runs.db")
 
     monkeypatch.chdir(tmp_path)
@@ -71,11 +72,11 @@ def test_a_running_process_obeys_the_kill_switch_and_can_be_resumed(
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "worker.py"], **pipes) as worker:
         assert worker.stdout.readline() == "waiting\n"
-        assert invoke("halt", *scope, "--reason", "事故").exit_code == 0
+        assert command("halt", *scope, "--reason", "事故").exit_code == 0
         said = worker.communicate("go\n", timeout=60)[0]
     assert said.startswith(f"halted {steps} ") and "事故" in said
     resume = ["resume", "t", "--agent", "worker.py"]
-    assert invoke(*resume).exit_code == 1 and not Path("sent.txt").exists()
-    invoke("unhalt", *scope)
-    assert invoke(*resume).stdout == "Done.\n"
+    assert command(*resume).exit_code == 1 and not Path("sent.txt").exists()
+    command("unhalt", *scope)
+    assert command(*resume).stdout == "Done.\n"
     assert Path("sent.txt").read_text() == "sent\n"

@@ -7,6 +7,8 @@ import pytest
 from support.checkout import ROOT
 from support.endpoint import Endpoint, calls
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 DRAFT = {"category": "return", "clause": "P1", "source": "S2", "reply": "You get a refund."}
 

@@ -1,8 +1,11 @@
 import runpy
 from pathlib import Path
 
+import pytest
 from mypy import api
 from support.checkout import ROOT
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = ROOT / "examples" / "typed.py"
 MISTAKES = """

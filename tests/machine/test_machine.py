@@ -25,6 +25,11 @@ from checkrein.state import calls, tasks
 from checkrein.state import moves as call_moves
 
 
+def test_nothing_is_lost_or_repeated_in_a_few_scenes():
+    assert explore(6, 4, shrink=False)["replayed"]
+
+
+@pytest.mark.slow
 def test_nothing_is_lost_or_repeated_on_sqlite():
     tally = explore(40, 1, shrink=False)
     assert all(tally[name] for name in ("Crash", "Outage", "Meanwhile", "replayed"))

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("no_waits")
 USAGE = {"inputTokens": 9, "outputTokens": 2, "totalTokens": 11}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def model(desk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -252,6 +252,7 @@ assert os.waitpid(child, 0)[1] == 0 and answered("In the parent.")
 """
 
 
+@pytest.mark.slow
 def test_a_forked_worker_never_uses_a_connection_of_its_parent(start):
     senders = defaultdict(list)  # the server has a thread for each connection
 

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-import griffe
 import pytest
 from support.checkout import ROOT
 from support.endpoint import Endpoint
@@ -29,6 +28,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=named)
+@pytest.mark.slow
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     (tmp_path / "page.py").write_text(program(page), encoding="utf-8")
     with Endpoint("Done.") as endpoint:
@@ -50,8 +50,11 @@ def test_the_links_on_a_page_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+@pytest.mark.slow
 def test_the_reference_shows_every_exported_name():
     """The site leaves out a name that has no docstring, and gives no warning."""
+    import griffe  # only the `dev` extra has it
+
     package = griffe.load("checkrein", search_paths=[ROOT / "src"])
     paths = re.findall(r"^::: checkrein\.?(.*)", text(ROOT / "docs/reference.md"), re.MULTILINE)
     shown = [package[path] if path else package for path in paths]

@@ -5,6 +5,7 @@ import pytest
 from nbclient import NotebookClient
 from support.checkout import ROOT
 
+pytestmark = pytest.mark.slow
 FOLDER = ROOT / "notebooks"
 each_notebook = pytest.mark.parametrize("number", [1, 2, 3, 4])
 

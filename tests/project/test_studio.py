@@ -7,6 +7,8 @@ from support.checkout import ROOT
 from support.endpoint import Endpoint, calls
 from support.processes import langgraph_dev
 
+pytestmark = pytest.mark.slow
+
 CLICK = {"resume": {"decisions": [{"type": "approve"}]}}
 SENDER = '''
 from pathlib import Path

@@ -8,6 +8,8 @@ import pytest
 from support.endpoint import Endpoint
 from support.manual import run_program
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = sorted(Path(__file__).parent.glob("*/manual/*.txt"))
 # The upgrade steps of the changelog, for the programs that need one.
 WITH_STORAGE = ('[refund], writes="allow")', '[refund], writes="allow", storage=":memory:")')

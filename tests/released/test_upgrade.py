@@ -168,6 +168,7 @@ def is_upgraded(location):
 
 
 @in_full_files
+@pytest.mark.slow
 def test_an_upgrade_that_is_killed_changes_nothing_and_the_next_opening_is_whole(sample):
     before = old_rows(sample.location)
     for number in itertools.count(0, 2 if sample.file.suffix == ".db" else 7):
@@ -259,6 +260,7 @@ def multiply(location, times):
 
 
 @in_old_format("threads.db", "threads.sql", holding="second-person")
+@pytest.mark.slow
 def test_a_large_storage_is_upgraded_in_little_memory(sample, monkeypatch):
     monkeypatch.setattr(old, "BATCH", 50)
     multiply(sample.location, 150)

@@ -12,6 +12,8 @@ from support.agents import scripted
 from checkrein import CheckreinError, Storage, tool
 from checkrein.testing import call
 
+pytestmark = pytest.mark.slow
+
 AGENT = '''
 import asyncio, sys, threading, time
 from checkrein import Agent, tool

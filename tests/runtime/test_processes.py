@@ -23,6 +23,8 @@ from checkrein import Principal, Stop, Storage, ThreadBusy, ToolContext, tool
 from checkrein.evals import replay
 from checkrein.testing import call
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def short_lease(monkeypatch):

@@ -30,6 +30,7 @@ def start(path, thread, text):
     )
 
 
+@pytest.mark.slow
 def test_processes_can_race_for_a_new_file_and_continue_each_others_threads(tmp_path):
     path = tmp_path / "运行.db"
     racing = [start(path, f"t{n}", f"第{n}问") for n in range(3)]
@@ -38,6 +39,7 @@ def test_processes_can_race_for_a_new_file_and_continue_each_others_threads(tmp_
     assert path.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_a_thread_grows_linearly_and_500_rounds_stay_under_12_mb(tmp_path):
     def size(rounds):
         numbers = itertools.count()

@@ -133,6 +133,7 @@ def test_an_interrupted_indexing_goes_on_where_it_stopped(folder, monkeypatch):
     assert str(index_documents(folder)) == "5 documents (3 newly indexed)"
 
 
+@pytest.mark.slow
 def test_processes_can_index_one_folder_at_once(folder):
     for number in range(300):
         (folder / f"{number}.md").write_text(f"Part p{number}.")

@@ -21,6 +21,8 @@ from checkrein.errors import CheckreinError, ToolError
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import mcp_session, mcp_tools
 
+pytestmark = pytest.mark.slow
+
 SHOP = [sys.executable, str(Path(__file__).parent / "samples" / "shop_server.py")]
 HEADERS = {"X-Shop": "a\n"}  # as a key comes from a file
 
