@@ -188,6 +188,13 @@ def test_recover_goes_on_with_what_died_and_was_not_cancelled(shop, monkeypatch)
     assert "already stopped: answered" in invoke("cancel", "a").stderr
 
 
+def test_recover_says_that_it_has_left_the_tasks_of_an_agent_with_another_name(shop):
+    import_agent(shop[1]).replace(name="desk").accept("hi", thread_id="old")
+    assert "the agent 'desk' in 'old'" in invoke("recover", *shop).stderr
+    assert invoke("resume", "old", *shop).exit_code == 0
+    assert "were left" not in invoke("recover", *shop).stderr
+
+
 def test_cancel_stops_a_run_that_is_under_way(shop, monkeypatch):
     monkeypatch.setattr(lease, "SECONDS", 2)
     agent = import_agent(shop[1])

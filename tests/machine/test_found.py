@@ -67,3 +67,13 @@ def test_a_sub_agent_that_repeats_its_parents_write_replays(scene):
 def test_a_halted_call_that_goes_on_after_a_message_replays(scene):
     play(scene, Halt("pay"), Call("pay"), Say([]))
     assert all(replay_all(scene))
+
+
+def test_a_sub_agents_pause_that_a_message_ends_replays(scene):
+    play(scene, Say([[Ask("refund", delegated=True), Ask("hold")]]), Say([[Ask("hold")]]))
+    assert all(replay_all(scene))
+
+
+def test_a_call_that_died_before_its_write_and_goes_on_after_a_message_replays(scene):
+    play(scene, (Call("pay"), Crash(14)), Say([]))
+    assert all(replay_all(scene))

@@ -162,6 +162,13 @@ def recover(flags: flag.AgentFlags, as_json: flag.AsJson = False) -> None:
         say_table(["THREAD", "STOP"], [[each.thread_id, each.stop] for each in results])
     else:
         note("No task was recovered.")
+    stalled = agent.storage.stalled(idle_for=0, limit=1000)
+    if left := [task for task in stalled if task.agent != agent._config.guard.name]:
+        whose = f"the agent {left[0].agent!r}" if left[0].agent else "an agent with no name"
+        note(
+            f"Other agents' tasks were left, such as that of {whose} in {left[0].thread_id!r}. "
+            "If this agent was renamed, go on with each such thread by `checkrein resume`."
+        )
     raise typer.Exit(1 if failures or any(each.stop != "answered" for each in results) else 0)
 
 

@@ -90,6 +90,7 @@ class Player:
         """
         self._leg, self._turns, self._facts = leg, deque(leg.turns), task.facts
         self._is_shared = bool(task.tool or task.children)  # other agents work on the same task
+        self._outlasts_message = not (task.superseded and leg is task.legs[-1])
         self._calls = {call.source: call for call in leg.calls}
         self._budget = task.budget or self._usual_budget
         self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
@@ -354,12 +355,15 @@ class Player:
                 row = replace(
                     row, id=secrets.token_hex(8), via=[[call.tool, job.ticket]], verdict=None
                 )
-                moves.move(self.database, row, "pending", _AS_RECORDED, approvers=["anyone"])
+                approvers = ["anyone"] if self._outlasts_message else []
+                moves.move(self.database, row, "pending", _AS_RECORDED, approvers=approvers)
                 raise Stopped(call.stop, call.message)
 
     def _write(self, job: Job, row: CallRow, needs: Needs) -> Any:
         """Give a write's recorded result, and move its row as the real run did."""
         store, call = job.context.store, self._calls.get(job.call.source)
+        if not call and self._leg.died_idle:
+            raise _PastTheEnd
         if call and call.stop == Stop.halted and not call.attempts:  # it was never claimed
             return self._result(job)
         if call and call.stop == Stop.awaiting_approval and not call.attempts:

@@ -93,6 +93,7 @@ class Leg(_Part):
 
     order: int = 0  # among all legs of its thread, since a task can go on after later ones
     detached: bool = False  # it holds only a decision or its calls, and the task did not go on
+    died_idle: bool = False  # its process died before it had begun any write
     decisions: list[Decision] = []
     turns: list[Turn] = []
     calls: list[Call] = []
@@ -132,6 +133,7 @@ class Task(_Part):
     open_writes: list[OpenWrite] = []
     facts: dict[str, Facts] = {}  # by the source of each call that has some
     legs: list[Leg] = Field(min_length=1)
+    superseded: bool = False  # a new message ended its last wait
     answer: Any = None
     outside: str | None = None  # for a sub-agent: the tool that had brought outside content
     tool: str = ""  # for a sub-agent: its name as a tool
@@ -200,10 +202,16 @@ class _Reader:
             open_writes=self._open_writes(first) if not info.parent else [],
             facts=_facts(records),
             legs=[Leg(order=first.number)],
+            superseded=info.stop == Stop.superseded,
             answer=info.ending.get("output") or info.ending.get("answer"),
         )
         for stored in followed_branch([each for each in records if each is not first], info.stop):
             self._add(task.legs, stored)
+        begun = [r.number for r in records if r.record.data.get("status") == "started"]
+        for leg in task.legs[:-1]:
+            overtaken = min((n for n in self.starts if n > leg.order), default=0)
+            has_begun = any(leg.order <= n < overtaken for n in begun)
+            leg.died_idle = not (leg.stop or leg.detached or has_begun)
         if asked := start.data.get("delegated"):
             task.tool, task.outside = asked["tool"], raw["outside"]
             if task.budget and info.stop == Stop.max_calls:  # other agents spent the rest
@@ -220,10 +228,9 @@ class _Reader:
         if record.kind == "stop" and data["stop"] == leg.stop:
             return  # resumed to no effect, or recorded again after a crash
         detached = data.get("detached", False)
-        is_apart = record.kind == "approval" or any(
-            leg.order < n < stored.number for n in self.starts
-        )
-        if leg.stop or leg.detached != detached or (detached and is_apart):
+        is_overtaken = any(leg.order < n < stored.number for n in self.starts)
+        is_apart = is_overtaken or (detached and record.kind == "approval")
+        if leg.stop or leg.detached != detached or is_apart:
             legs.append(leg := Leg(order=stored.number, detached=detached))
         if record.kind == "model":
             _add_turn(leg, record, raw)
