@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import json
+import sqlite3
 import statistics
 import tempfile
 import time
@@ -12,7 +14,7 @@ from typing import Any
 from langchain.agents import create_agent
 from langchain.agents.middleware import AgentMiddleware
 
-from benchmarks.speed.contenders import graph_arguments, saver_at, stock_guards
+from benchmarks.speed.contenders import PRAGMAS, graph_arguments, saver_at, stock_guards
 from benchmarks.speed.work import Model, Work, read_page
 from checkrein import Agent, Guard, Quota, Storage, tool
 
@@ -84,14 +86,31 @@ def _copy_action(storage: Storage, times: int) -> None:
     )
 
 
-class IdleHooks(AgentMiddleware):
-    """The guard's two hooks with nothing in them, which shows what LangChain takes for those."""
+class BareLedger(AgentMiddleware):
+    """The least that remembers a write: each reply is stored, and a write is flushed twice.
+
+    It has no gate, budget, lease, redaction or trace, and so is a floor for any guard's cost.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._db.executescript(f"{PRAGMAS}; CREATE TABLE records (body TEXT)")
 
     def before_agent(self, state: Any, runtime: Any) -> None:
-        return None
+        self._store(state["messages"][-1].model_dump_json())
 
     def wrap_model_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        return handler(request)
+        self._store((response := handler(request)).result[0].model_dump_json())
+        return response
+
+    def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
+        self._store(json.dumps(request.tool_call), "FULL")
+        self._store((result := handler(request)).model_dump_json(), "FULL")
+        return result
+
+    def _store(self, body: str, flushing: str = "NORMAL") -> None:
+        self._db.execute(f"PRAGMA synchronous={flushing}")
+        self._db.execute("INSERT INTO records VALUES (?)", (body,))
 
 
 def guarded(effect: Any, storage: Path) -> dict[str, Any]:
@@ -117,7 +136,10 @@ def guard() -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             parts: dict[str, dict[str, Any]] = {
                 "create_agent": {"tools": [read_page]},
-                "idle hooks": {"tools": [read_page], "middleware": [IdleHooks()]},
+                "a bare ledger": {
+                    "tools": [read_page],
+                    "middleware": [BareLedger(Path(folder, "bare.db"))],
+                },
                 "LangChain's guards": {"tools": [read_page], "middleware": stock_guards()},
                 "our guard, reads": guarded("read", Path(folder, "reads.db")),
                 "our guard, writes": guarded("write", Path(folder, "writes.db")),

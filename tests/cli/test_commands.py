@@ -67,6 +67,7 @@ def test_run_searches_a_folder_and_shows_each_step(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_docs_can_be_searched_by_meaning(tmp_path):
     (tmp_path / "docs").mkdir()
     (tmp_path / "docs" / "a.md").write_text("# Pay\nOn the 28th.\n# Leave\nYou have 25 days.")
@@ -121,6 +122,7 @@ def test_chat_on_a_terminal_asks_for_approval(sender, tmp_path):
     assert "wrong customer" in ran.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_run_and_leaves_it_resumable():
     with Endpoint(
         calls(("calculator", {"expression": "0.1+0.2"})), says("never", delay=100), "0.3"

@@ -123,6 +123,7 @@ def test_a_result_is_delivered(shop, flag, value, told, status):
 
 
 @pytest.mark.parametrize(("typed", "ran"), [("是", True), ("Ｙ", True), ("否\n太贵", False)])
+@pytest.mark.slow
 def test_a_decision_can_be_typed_with_a_chinese_keyboard(shop, typed, ran):
     on_a_terminal("run", "export", *shop, "--writes", "ask", typed=f"{typed}\n")
     assert [row["needs"] for row in as_json("pending")] == ["result"] * ran

@@ -346,8 +346,8 @@ LACKS = {
 }
 
 
-# Each differs from another host only in how it is entered, so `make test` leaves it out.
-_VARIANTS = ("astream", "agent_call", "deep_agent")
+# Each is another host, entered in another way or nested. So `make test` leaves it to `.ci/run`.
+_VARIANTS = ("astream", "subgraph", "sub_agent", "agent_call", "deep_agent")
 
 
 def able_hosts(*features):

@@ -133,6 +133,7 @@ def test_an_agent_builds_with_no_key_and_no_embedded_model(monkeypatch):
             Agent(model)
 
 
+@pytest.mark.slow
 def test_the_command_replays_a_killed_run_and_saves_it_with_no_key(tmp_path, monkeypatch):
     (tmp_path / "shop.py").write_text(AGENT)
     store, case = tmp_path / "runs.db", tmp_path / "refund.json"

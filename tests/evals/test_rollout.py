@@ -60,6 +60,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize(("scope", "steps"), [([], 1), (["--tool", "send"], 2)])
+@pytest.mark.slow
 def test_a_running_process_obeys_the_kill_switch_and_can_be_resumed(
     tmp_path, monkeypatch, scope, steps
 ):

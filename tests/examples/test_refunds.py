@@ -33,6 +33,7 @@ def test_a_request_that_comes_twice_is_paid_once_only_with_the_guard(version, pa
     assert shop.refunded() == {"A1": paid}
 
 
+@pytest.mark.slow
 def test_the_command_asks_before_a_large_refund():
     with Endpoint(calls(("refund", {"order": "A3", "euros": 400})), "It is refunded.") as model:
         said = command("after", "Refund order A3.", env=model.env(), typed="y\n")

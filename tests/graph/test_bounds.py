@@ -46,6 +46,7 @@ def hang():
 
 @pytest.mark.parametrize("check", ["rule", "authorize", "approval"])
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
 def test_a_check_that_hangs_counts_against_the_deadline(hang, check, is_async):
     sent, options = [], {check: hang.later if is_async else hang}
     send = tool(
@@ -71,6 +72,7 @@ def test_a_check_that_passes_its_tools_timeout_refuses_and_the_task_goes_on(hang
 
 
 @pytest.mark.parametrize("where", ["arguments", "output call", "output text"])
+@pytest.mark.slow
 def test_a_validator_that_hangs_counts_against_the_deadline(hang, where):
     class Order(BaseModel):
         id: str

@@ -29,6 +29,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+@pytest.mark.slow
 def test_workers_recover_each_of_their_agents_tasks_once_under_its_own_principal(location):
     subprocess.run([sys.executable, "-c", WORKER, location], timeout=120, check=False)
     seen = []

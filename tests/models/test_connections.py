@@ -48,8 +48,9 @@ def asking(model, timeout=20, seconds=60, on_text=None):
     return lineup.ask(HELLO, Deadline.after(seconds), on_text)
 
 
-def endless(block, pause, ended):
+def endless(block, pause, began, ended):
     try:
+        began.set()
         while True:
             yield block
             time.sleep(pause)
@@ -58,6 +59,7 @@ def endless(block, pause, ended):
 
 
 @each_of(Responses, DeepSeek, Claude)
+@pytest.mark.slow
 def test_a_server_that_only_pings_while_the_model_thinks_is_paid_once(server):
     def slow(request):
         for _ in range(30):
@@ -72,11 +74,12 @@ def test_a_server_that_only_pings_while_the_model_thinks_is_paid_once(server):
 
 @each_of(*PROVIDERS)
 @pytest.mark.parametrize("end", ["cancel", "deadline", "size"])
+@pytest.mark.slow
 def test_a_response_without_end_is_hung_up_on(server, end, monkeypatch):
     monkeypatch.setattr("checkrein.models.progress.MAX_BYTES", 2**20)
     began, ended = threading.Event(), threading.Event()
-    blocks = endless(b"x" * 2**16, 0, ended) if end == "size" else endless(b" ", 0.02, ended)
-    server.play(lambda _: began.set() or Raw(blocks))
+    block, pause = (b"x" * 2**16, 0) if end == "size" else (b" ", 0.02)
+    server.play(Raw(endless(block, pause, began, ended)))
     work = Started(asking(server.spec, seconds=1 if end == "deadline" else 60), agent_loop())
     assert began.wait(20)
     if end == "cancel":

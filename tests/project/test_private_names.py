@@ -136,6 +136,7 @@ def overrides(kind):
     return sorted(inherited.intersection(written) - HOOKS)
 
 
+@pytest.mark.slow
 def test_no_private_name_of_a_dependency_is_imported_or_used():
     found = uses(source_files())
     assert not found, "\n".join(found)
@@ -146,6 +147,7 @@ def test_each_trick_stays_in_the_file_that_is_listed_for_it():
     assert {place: tricks for place, tricks in found.items() if tricks} == TRICKS
 
 
+@pytest.mark.slow
 def test_no_private_method_of_a_dependency_is_overridden():
     found = []
     for file in sorted(ROOT.rglob("*.py")):

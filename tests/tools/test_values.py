@@ -423,6 +423,7 @@ BRANCH = {"items": {"$ref": "#/$defs/n"}, "type": "array"}
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_check_that_would_never_end_refuses_the_call(schema, value):
     result = scripted([call("post", x=value), "ok"], by_schema(schema))[0].run("go")
     assert codes(result) == ["invalid_arguments"]

@@ -176,6 +176,7 @@ def test_a_session_that_the_server_forgot_is_opened_again(depot, no_backoff):
     assert (json.loads(run.messages[2].text)["data"], depot.calls) == ("ok", 2)
 
 
+@pytest.mark.slow
 def test_a_write_to_a_server_that_is_silent_is_not_sent(depot, monkeypatch):
     _, ship = connect(depot, timeout=0.5)
     monkeypatch.setattr(Depot, "do_POST", lambda self: depot.hung_up.wait())
@@ -200,6 +201,7 @@ def test_a_token_provider_is_asked_again_when_its_token_expires(depot):
     assert stale.invoke({}) == "ok"
 
 
+@pytest.mark.slow
 def test_a_sign_in_that_outlasts_the_call_is_named_as_the_cause(depot):
     async def token():
         await asyncio.sleep(60 if depot.token == "second" and next(asked) else 0)

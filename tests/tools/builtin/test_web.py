@@ -172,6 +172,7 @@ def test_a_page_that_never_ends_times_out(serve):
 
 
 @pytest.mark.parametrize("path", ["/long-list", "/unclosed"])
+@pytest.mark.slow
 def test_the_conversion_of_a_page_stops_when_the_time_is_up(serve, monkeypatch, path):
     stopped = threading.Event()
 
