@@ -48,9 +48,11 @@ def asking(model, timeout=20, seconds=60, on_text=None):
     return lineup.ask(HELLO, Deadline.after(seconds), on_text)
 
 
-def endless(block, pause, began, ended):
+def endless(block, pause, ended, began=None):
+    """It sets `ended` only if it has begun, so a test waits for that before it hangs up."""
     try:
-        began.set()
+        if began:
+            began.set()
         while True:
             yield block
             time.sleep(pause)
@@ -79,7 +81,7 @@ def test_a_response_without_end_is_hung_up_on(server, end, monkeypatch):
     monkeypatch.setattr("checkrein.models.progress.MAX_BYTES", 2**20)
     began, ended = threading.Event(), threading.Event()
     block, pause = (b"x" * 2**16, 0) if end == "size" else (b" ", 0.02)
-    server.play(Raw(endless(block, pause, began, ended)))
+    server.play(Raw(endless(block, pause, ended, began)))
     work = Started(asking(server.spec, seconds=1 if end == "deadline" else 60), agent_loop())
     assert began.wait(20)
     if end == "cancel":
@@ -116,7 +118,7 @@ def test_a_users_own_client_is_hung_up_too_and_left_as_it_was(server, status, fi
     own = httpx2.Client() if field == "http_client" else httpx2.AsyncClient()
     model = init_chat_model(server.spec, **{field: own})
     began, ended = threading.Event(), threading.Event()
-    server.play(lambda _: began.set() or Raw(endless(b" ", 0.02, ended), status))
+    server.play(Raw(endless(b" ", 0.02, ended, began), status))
     work = Started(asking(model), agent_loop())
     assert began.wait(20)
     work.cancel()
