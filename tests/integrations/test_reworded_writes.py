@@ -1,6 +1,8 @@
 """A host's model replies twice to one request, in other words, and the first write is held up."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain_core.messages import HumanMessage
@@ -21,12 +23,13 @@ class Post:
     """With `lost`, the connection breaks "before" or "after" the first notice is sent."""
 
     def __init__(self, lost=None, **declared):
-        self.sent, self._lost = [], lost
+        self.sent, self._lost, self.before_sending = [], lost, lambda: None
         words = (f"It has shipped{'!' * count}" for count in itertools.count())
 
         @tool(effect="write", **declared)
         def notify(order: str, text: str) -> str:
             """Tell the customer of an order."""
+            self.before_sending()
             lost, self._lost = self._lost, None
             self.sent += [order] * (lost != "before")
             if lost:
@@ -45,8 +48,10 @@ class Post:
         graph = StateGraph(MessagesState).add_node("tools", node).add_edge("tools", END)
         graph.add_node("model", lambda state: {"messages": [self.model.invoke(state["messages"])]})
         graph.add_edge(START, "model").add_conditional_edges("model", tools_condition)
-        self.graph = graph.compile(InMemorySaver())
-        self.graph.invoke({"messages": [HumanMessage("Tell them.", id="1")]}, CONFIG)
+        self.graph, self.guard = graph.compile(InMemorySaver()), node.guard
+        self.graph.invoke(
+            {"messages": [HumanMessage("Tell them.", id="1")]}, CONFIG, durability="sync"
+        )
         return node.guard
 
     def lose_the_reply(self):
@@ -78,6 +83,28 @@ def test_that_holds_if_the_first_runs_while_the_second_is_at_the_gates():
     [second] = guard.storage.pending()
     assert WARNING in guard.decide(second.id, approve=True).reason
     assert post.sent == ["A"]
+
+
+@pytest.mark.parametrize("decided", ["while it runs", "once it has ended"])
+def test_a_person_who_was_asked_while_the_first_wording_ran_is_told_how_it_ended(decided):
+    post, entered, may_leave = Post(), threading.Event(), threading.Event()
+    post.before_sending = lambda: entered.set() or may_leave.wait(60)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(post.start, "allow")
+        assert entered.wait(60)
+        post.before_sending = lambda: None
+        post.lose_the_reply()
+        [second] = post.guard.storage.pending()
+        if decided == "while it runs":
+            post.guard.decide(second.id, approve=True)
+        may_leave.set()
+        first.result()
+    if decided == "once it has ended":
+        post.guard.decide(second.id, approve=True)
+    post.guard.recover()
+    again = post.guard.storage.action(second.id)
+    assert (post.sent, again.status, ", done)" in again.reason) == (["A"], "pending", True)
+    assert post.guard.decide(second.id, approve=True).status == "done"
 
 
 def test_a_write_that_is_found_not_done_asks_if_it_has_been_made_anew():

@@ -106,7 +106,7 @@ def find_replacement(
         else:
             is_rival = is_settled and row.reply != old.reply
         if is_rival and _subject(row, targets) == _subject(old, targets):
-            return None if row.id in _warning(old) else row
+            return None if row.id in warning_of(old) else row
     return None
 
 
@@ -127,10 +127,10 @@ def _has_same_request(row: CallRow, new: CallRow) -> bool:
 
 def _was_warned(row: CallRow) -> bool:
     """Return whether a person has approved this write, knowing of an unseen one before it."""
-    return bool(_warning(row))
+    return bool(warning_of(row))
 
 
-def _warning(row: CallRow) -> str:
+def warning_of(row: CallRow) -> str:
     """Return the words in which this write's approver was told of another, with its id."""
     return row.verdict.get("facts", {}).get("unseen", "") if row.verdict else ""
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from checkrein.guard.context import CallContext
-from checkrein.guard.duplicates import Proposal, find_replacement, find_unseen
+from checkrein.guard.duplicates import Proposal, find_replacement, find_unseen, warning_of
 from checkrein.guard.hooks import ask_predicate
 from checkrein.guard.origins import SENSITIVE, urls_in
 from checkrein.guard.verdicts import Ready
-from checkrein.state import calls, journal
+from checkrein.state import calls, journal, moves
 from checkrein.state.actions import status_of
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
@@ -92,10 +92,27 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
     replied = min((each.number for each in records), default=old.queued or old.started or 0)
     if not (row := find_replacement(old, replied, begun, contract.targets)):
         return None
-    return (
-        f"While this was held up, {row.tool} was called again in this thread "
-        f"(action {row.id}, {status_of(row)}). This may repeat it."
-    )
+    return _may_repeat(f"While this was held up, {row.tool} was called again in this thread", row)
+
+
+def approved_too_early(row: CallRow, context: CallContext) -> str | None:
+    """Return a new warning if the write that `row`'s approver was warned of had not yet ended.
+
+    They could not see what would become of it. This runs in the transaction of the claim.
+    """
+    database, warning = context.store.database, warning_of(row)
+    if row.status != "approved" or not warning:
+        return None
+    named = [name for name in calls.begun_lately(database, row) if name in warning]
+    for other in (moves.note_crash(database, each) for each in calls.get_many(database, named)):
+        has_ended_since = f"{other.id}, started" in warning and status_of(other) != "started"
+        if other.status == "started" or has_ended_since:
+            return _may_repeat(f"An earlier {other.tool} was under way when you were asked", other)
+    return None
+
+
+def _may_repeat(what: str, row: CallRow) -> str:
+    return f"{what} (action {row.id}, {status_of(row)}). This may repeat it."
 
 
 def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str | None:
@@ -119,7 +136,6 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
     row = find_unseen(proposal, calls.get_many(database, begun), is_shown, contract.targets)
     if not row:
         return None
-    return (
-        f"The model cannot see that {row.tool} was called before in this thread "
-        f"(action {row.id}, {status_of(row)}). This may repeat it."
+    return _may_repeat(
+        f"The model cannot see that {row.tool} was called before in this thread", row
     )

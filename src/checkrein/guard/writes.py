@@ -21,7 +21,7 @@ from checkrein.guard.context import CallContext, Job
 from checkrein.guard.duplicates import Proposal, find_duplicate
 from checkrein.guard.hooks import ask_hook, authorise
 from checkrein.guard.policies import Needs, check_limits, needs_of, read_facts
-from checkrein.guard.risks import replaced_since, unseen_before
+from checkrein.guard.risks import approved_too_early, replaced_since, unseen_before
 from checkrein.guard.verdicts import unknown
 from checkrein.guard.waiting import begin_wait
 from checkrein.runtime import shutdown
@@ -149,8 +149,10 @@ def _check_and_pay(job: Job, needs: Needs, row: CallRow) -> None:
     is_unreviewed = intent and not (row.asked or row.claims or intent.repeat)
     if is_unreviewed and (unseen := unseen_before(row, job.contract, job.context)):
         raise NeedsApproval(row, unseen, {"unseen": unseen})
-    if replaced := replaced_since(row, job.contract, job.context):
-        raise NeedsApproval(row, replaced, {"unseen": replaced})
+    if news := replaced_since(row, job.contract, job.context) or approved_too_early(
+        row, job.context
+    ):
+        raise NeedsApproval(row, news, {"unseen": news})
     job.context.store.meter.reserve(Usage(attempts=1))
 
 

@@ -103,7 +103,7 @@ class GuardedTool(StructuredTool):
         call = gathering.arrive(given["id"], self.name, args)
         try:
             result = await _CallStep(gathering, call, state, config).result()
-            return result.model_copy(update={"tool_call_id": given["id"] or call.id})
+            return result.model_copy(update={"tool_call_id": given["id"] or ""})
         finally:
             if gathering.ended.keys() >= {each.id for each in gathering.reply.calls}:
                 _gatherings.pop(key, None)
@@ -192,20 +192,20 @@ class AgentReply(HostReply):
         """Open the reply, and read what earlier runs have made of it. It uses the database."""
         with spend_if_not_owner(self.node):
             store = (context := self.open()).store
-        ids = {each.source: each.id for each in self.calls}
+        ids = {each.id for each in self.calls}
         gathering = Gathering(self, context, self._given_ids, self._misspelt)
         gathering.absent |= self._answered.keys()  # by middleware, as when a person rejects one
         if self.step > store.last_tried_step:
             return gathering
         if held := self.held(store):  # a call that it left out was kept back, unless it now arrives
             gathering.held |= {each.call.id: each for each in held.verdicts}
-            gathering.absent |= {*ids.values()} - gathering.held.keys()
+            gathering.absent |= ids - gathering.held.keys()
         for row in (rows := calls.of_step(store.database, store.id, self.step)):
-            if row.verdict and not row.via and (name := ids.get(row.verdict["source"])):
-                gathering.begun[name] = load_call(row.verdict)
+            if row.verdict and not row.via and row.verdict["id"] in ids:
+                gathering.begun[row.verdict["id"]] = load_call(row.verdict)
         for stored in (results := journal.of_kind(store.database, store.id, "call", self.step)):
-            if stored.key and (name := ids.get(stored.record.data["source"])):
-                gathering.ended[name] = Finished(load_tool_message(stored.raw))
+            if stored.key and (result := load_tool_message(stored.raw)).tool_call_id in ids:
+                gathering.ended[result.tool_call_id] = Finished(result)
         if not (held or rows or results):  # the middleware has only recorded the reply
             store.note_untouched(self.step)
         return gathering
@@ -233,7 +233,11 @@ class _CallStep(HostStep):
             raise
         finally:
             gathering.notify_change()
-        return await self._with_files(self._reply.sign(gathering.ended[call.id].message))
+        result = self._reply.sign((ended := gathering.ended[call.id]).message)
+        if stopped := ended.stopped:  # with `return_direct`, no later message names it
+            said = {"stop": str(stopped.stop), "detail": stopped.detail}
+            result.response_metadata = result.response_metadata | said
+        return await self._with_files(result)
 
     @property
     def _answer_key(self) -> str:

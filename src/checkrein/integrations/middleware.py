@@ -4,8 +4,7 @@ It notes the user's own words, records each reply, offers only permitted tools, 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
@@ -33,6 +32,7 @@ from checkrein.guard.verdicts import as_stored, load_call
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
 from checkrein.integrations.replies import is_added
+from checkrein.integrations.sub_agents import TaskEnded, below
 from checkrein.integrations.turns import ModelTurn, Notes
 from checkrein.runtime.concurrency import on_thread, run_sync
 from checkrein.runtime.digests import digest
@@ -42,7 +42,6 @@ from checkrein.state.history import History, receipt
 from checkrein.state.schema import merge_messages
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import note_outside
-from checkrein.tools.declaration.declare import guarded_above
 
 
 class GuardState(AgentState[Any]):
@@ -93,29 +92,38 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]
     ) -> Any:
-        with self._guarding_below(request):
+        if isinstance(request.tool, GuardedTool):
             return handler(request)
+        try:
+            with below(self._node(None), _request_name(request)):
+                return handler(request)
+        except TaskEnded as ended:
+            return _cut_short(request, ended)
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
-        with self._guarding_below(request):
+        if isinstance(request.tool, GuardedTool):
             return await handler(request)
-
-    @contextmanager
-    def _guarding_below(self, request: ToolCallRequest) -> Iterator[None]:
-        """Keep the app's own tools, and their sub-agents, from running ours with no gates."""
-        ours = (
-            () if isinstance(request.tool, GuardedTool) else self._runner.config.toolbox.contracts
-        )
-        token = guarded_above.set(guarded_above.get().union(ours))
         try:
-            yield
-        finally:
-            guarded_above.reset(token)
+            with below(self._node(None), _request_name(request)):
+                return await handler(request)
+        except TaskEnded as ended:
+            return _cut_short(request, ended)
 
     def _node(self, loop: asyncio.AbstractEventLoop | None) -> HostNode:
         return HostNode(self._runner.config, ensure_config(), loop, in_agent=True)
+
+
+def _request_name(request: ToolCallRequest) -> str | None:
+    notes: Notes | None = request.state.get(STATE)
+    return notes["request"] if notes else None
+
+
+def _cut_short(request: ToolCallRequest, ended: TaskEnded) -> ToolMessage:
+    asked = request.tool_call
+    text = f"This was ended before it had finished. {ended}"
+    return ToolMessage(text, tool_call_id=asked["id"], name=asked["name"], status="error")
 
 
 class _RunInput:
@@ -170,7 +178,10 @@ class _RunInput:
             note_outside(store.database, store.thread, source)
         for each in [] if self._node.is_sub_agent else self._said[-1 if is_known else 0 :]:
             context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
-        left = _unfinished(context, before)
+        has_open = any(entry.open_calls for entry in self._history.entries)
+        # With no earlier task, open calls are those of this very request, which is sent again.
+        task = before[-1] if before else store.task if has_open else None
+        left = _unfinished(context, task) if task else None
         # Other middleware closes an open call with words of its own, which may be untrue.
         ours = {each.call.id for each in LateResults(context).judged(left)} if left else set()
         newest = max((n for n, m in enumerate(self._messages) if m.type == "ai"), default=0)
@@ -205,11 +216,9 @@ def _with_ids(messages: Sequence[BaseMessage], checkpoint: object) -> list[BaseM
     ]
 
 
-def _unfinished(context: CallContext, before: Sequence[TaskInfo]) -> Unfinished | None:
-    """Return the calls at which the last task had paused, or was cut off."""
-    if not before:
-        return None
-    database, task = context.store.database, before[-1]
+def _unfinished(context: CallContext, task: TaskInfo) -> Unfinished:
+    """Return the calls at which a task had paused, or was cut off."""
+    database = context.store.database
     rows = calls.of_task(database, task.id, task.thread_id)
     rows = [row for row in rows if row.task == task.id and row.verdict and not row.via]
     step = max((row.step for row in rows), default=0)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from itertools import filterfalse
 from typing import Any, NotRequired
 
 from langchain.agents.middleware import ExtendedModelResponse, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain.agents.structured_output import ToolStrategy
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.runnables import ensure_config
 from langgraph.types import Command
 from typing_extensions import TypedDict
@@ -19,6 +21,8 @@ from checkrein.guard.answers import AnswerCheck, check_answer
 from checkrein.guard.context import CallContext
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
+from checkrein.integrations.sub_agents import already_paid
+from checkrein.models.reading.endings import provider_calls
 from checkrein.runtime.callbacks import without_streams
 from checkrein.runtime.concurrency import run_sync
 from checkrein.runtime.digests import digest
@@ -26,6 +30,7 @@ from checkrein.runtime.langgraph import configured, run_of
 from checkrein.state import calls, journal, tasks
 from checkrein.state.budget import WAITING, Stop, Stopped, Usage, exhausted
 from checkrein.state.halts import check_halt
+from checkrein.state.history import receipt
 from checkrein.state.records import Corrected, Ended, Ending, Replied
 from checkrein.state.threads import note_outside
 from checkrein.tools.declaration.declare import DeclaredTool, without_gates
@@ -69,10 +74,9 @@ class ModelTurn:
         tools = [each for each in request.tools if not isinstance(each, dict | GuardedTool)]
         if bare := [each.name for each in tools if each.name in guarded.keys() - control]:
             raise without_gates(bare[0])
-        self._theirs = {each.name: each for each in tools if each.name not in guarded}
-        self._trusted = {*trusted} | {
-            name
-            for name, each in self._theirs.items()
+        self._trusted = {*trusted, *guarded} | {
+            each.name
+            for each in tools
             if isinstance(each, DeclaredTool) and not each.contract.is_outside
         }
         self._corrections: list[BaseMessage] = []
@@ -110,11 +114,20 @@ class ModelTurn:
 
     def _outside(self) -> str | None:
         """Return a tool of the app's own whose result the model is about to read."""
-        names = (each.name for each in self._request.messages if isinstance(each, ToolMessage))
+        results = (each for each in self._request.messages if each.type == "tool")
+        names = (each.name or "a tool" for each in results if not receipt(each))
         return self._notes.get("reads") or self._first_untrusted(names)
 
-    def _first_untrusted(self, tools: Iterable[str | None]) -> str | None:
-        return next((n for n in tools if n in self._theirs and n not in self._trusted), None)
+    def _first_untrusted(self, tools: Iterable[str]) -> str | None:
+        """Other middleware may hide or add tools, so one that is not known is not trusted."""
+        unknown = (name for name in tools if name not in self._trusted)
+        return next((name for name in unknown if name not in self._answer_tools), None)
+
+    @cached_property
+    def _answer_tools(self) -> list[str]:
+        """The tools through which the model gives a structured answer."""
+        wanted: Any = self._request.response_format
+        return [each.name for each in ToolStrategy(wanted.schema).schema_specs] if wanted else []
 
     def _recorded(self) -> Response | None:
         """Return the reply that the journal holds for this turn, or None if a new one may be made.
@@ -144,7 +157,7 @@ class ModelTurn:
         if self._check:
             config["callbacks"] = without_streams(config.get("callbacks"))
         messages: Any = [*filterfalse(_is_stop, request.messages), *self._corrections]
-        with configured(config):
+        with configured(config), already_paid():
             yield request.override(tools=tools, messages=messages)
 
     def end(self, given: ModelResponse[Any]) -> Response | None:
@@ -152,7 +165,7 @@ class ModelTurn:
         store = self._context.store
         reply = next((each for each in given.result if isinstance(each, AIMessage)), AIMessage(""))
         is_answer = not reply.tool_calls or given.structured_response is not None
-        reply.id = reply.id or secrets.token_hex(12)
+        _give_own_ids(reply, self._request.state["messages"])
         try:
             problem = self._problem(reply, given) if is_answer else None
             stopped = None
@@ -165,7 +178,9 @@ class ModelTurn:
             if rival := not is_answer and self._recorded():
                 return rival
             step = journal.last_step(store.database, store.id) + 1
-            theirs = [each for each in reply.tool_calls if each["name"] in self._theirs]
+            for source in provider_calls(reply)[:1]:
+                note_outside(store.database, store.thread, source)
+            theirs = [each for each in reply.tool_calls if self._is_theirs(each["name"])]
             if store.meter.take_calls(len(theirs), entry.used) < len(theirs):
                 stopped = exhausted(self._context.budget, "calls")
             stopped = (
@@ -183,6 +198,10 @@ class ModelTurn:
             if is_answer and not problem and not self._node.is_sub_agent:
                 store.stop(Ended(step, Stop.answered, Ending(answer=reply.text)))
         return None if problem else self._response(given, reply, step)
+
+    def _is_theirs(self, tool: str) -> bool:
+        """Return whether a call passes no gate, and so must be counted here."""
+        return tool not in self._node.guard.toolbox.contracts and tool not in self._answer_tools
 
     def _entry(self, reply: AIMessage) -> Replied:
         tokens: Any = reply.usage_metadata or {}
@@ -205,7 +224,9 @@ class ModelTurn:
     def _problem(self, reply: AIMessage, given: ModelResponse[Any]) -> str | None:
         answer = reply.text if given.structured_response is None else given.structured_response
         changing = self._node.guard.toolbox.changing
-        if self._check and any(each["name"] in changing for each in reply.tool_calls):
+        if reply.invalid_tool_calls and not reply.tool_calls:
+            return "The arguments of your call are not one JSON object. Send it again."
+        if any(each["name"] in changing for each in reply.tool_calls):
             return "Nothing was run. Make the calls first, and answer once you have their results."
         try:
             if self._check:
@@ -222,7 +243,7 @@ class ModelTurn:
 
     def _repeat(self, reply: AIMessage) -> Stopped | None:
         """Stop calls of the app's own tools that keep coming while nothing new happens."""
-        if not reply.tool_calls or not all(c["name"] in self._theirs for c in reply.tool_calls):
+        if not reply.tool_calls or not all(self._is_theirs(c["name"]) for c in reply.tool_calls):
             return None
         seen, stale = set[tuple[str, str]](), list[str]()
         for asked, results in _rounds(self._request.messages)[-self._notes["turn"] :]:
@@ -255,7 +276,18 @@ class ModelTurn:
 
 def _is_stop(message: BaseMessage) -> bool:
     """Return whether this is our notice of a stop. It goes out of date, so no model gets it."""
-    return message.response_metadata.keys() == {"stop", "detail"}
+    return message.type == "ai" and message.response_metadata.keys() == {"stop", "detail"}
+
+
+def _give_own_ids(reply: AIMessage, earlier: Sequence[BaseMessage]) -> None:
+    """Replace ids that are missing or not unique. LangChain would lose a message or a call."""
+    if not reply.id or any(each.id == reply.id for each in earlier):
+        reply.id = secrets.token_hex(12)
+    taken = {None, ""}
+    for place, asked in enumerate(reply.tool_calls):
+        if asked["id"] in taken:
+            reply.tool_calls[place] = asked | {"id": secrets.token_hex(5)[:9]}
+        taken.add(asked["id"])
 
 
 def _remove_text(reply: AIMessage) -> None:
