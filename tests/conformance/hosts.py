@@ -93,6 +93,13 @@ class Host:
     def recover(self):
         return self.guard.recover(deps=self.deps)
 
+    def keep_up(self):
+        """Recover as a server does on its timer."""
+        self.guard.recover(deps=self.deps, also=["halted"], continue_graph=self.continue_graph)
+
+    def continue_graph(self, task):
+        raise AssertionError("There is no graph of the user's.")
+
     @contextmanager
     def busy(self):
         """Keep another run at work on the thread."""
@@ -225,6 +232,10 @@ class InGraph(Host):
         else:
             self.after_the_end()
 
+    def continue_graph(self, task):
+        assert (task.thread_id, task.principal) == (THREAD, self.principal)
+        self._invoke(None if self.graph.get_state(self.config).next else {"messages": []})
+
     def after_the_end(self):
         """Continue a task whose graph has run to its end."""
         self.recover()
@@ -246,6 +257,9 @@ class BareGraph(InGraph):
         return agent
 
     def after_the_end(self):
+        self.resume()
+
+    def continue_graph(self, task):
         self.resume()
 
 
@@ -332,6 +346,9 @@ LACKS = {
     "a model": dict.fromkeys(_CALLS, "A task is one call, and no user writes in between."),
     "a lease": dict.fromkeys(
         _IN_USERS_GRAPH, "Several agents may share the user's graph's thread."
+    ),
+    "a graph of the user's": dict.fromkeys(
+        ("run", "astream", "sub_agent", *_CALLS), "`recover` goes on with its tasks by itself."
     ),
     "its own loop": dict.fromkeys(
         _IN_USERS_GRAPH, "Only the user's graph can give its model another turn."

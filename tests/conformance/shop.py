@@ -92,8 +92,9 @@ def quote(order: str) -> Later:
 
 
 @tool(effect="read", outside=False)
-def linger() -> str:
+def linger(ctx: ToolContext) -> str:
     """Keep the run going until it is let go."""
+    ctx.progress("还在查")
     Shop.open.entered.set()
     assert Shop.open.may_leave.wait(30)
     return "over"

@@ -6,11 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import get_args, get_type_hints
 
 import pytest
+from langchain.agents import create_agent
+from langgraph.checkpoint.memory import InMemorySaver
 from support.command import invoke
 
-from checkrein import Action, CheckreinError, Storage, tool
+from checkrein import Action, CheckreinError, Guard, Storage, tool
 from checkrein.server import search, views
-from checkrein.testing import call
+from checkrein.testing import ScriptedModel, call
 
 YES = {"approve": True}
 
@@ -183,3 +185,34 @@ def test_a_server_whose_storage_has_since_got_a_key_is_not_healthy(site, tmp_pat
     monkeypatch.setenv("CHECKREIN_KEY", "a key of enough characters")
     assert invoke("encrypt", "--storage", f"{tmp_path}/runs.db").exit_code == 0
     assert site.ann.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_guards_stalled_task_is_tried_again_only_through_continue_graph(site, tmp_path, is_given):
+    def continue_graph(task):
+        if troubles:
+            raise troubles.pop()
+        app.invoke(None, {"configurable": {"thread_id": task.thread_id}}, context=context)
+
+    tools, troubles = [tool(sorted_out, effect="write")], [ConnectionError()]
+    guard = Guard(tools, writes="ask", storage=tmp_path / "runs.db")
+    site = site(agent=guard, continue_graph=continue_graph if is_given else None)
+    model = ScriptedModel([call("sorted_out"), "It is done."])
+    app = create_agent(
+        model, guard.tools, middleware=[guard.middleware()], checkpointer=InMemorySaver()
+    )
+    config, context = {"configurable": {"thread_id": "t"}}, {"principal": site.people["ann"]}
+    app.invoke({"messages": [("user", "Sort it out.")]}, config, context=context)
+    [action] = ids(site.otto.get("/actions?status=pending"))
+    assert site.otto.post(f"/actions/{action}/decision", json=YES).json()["status"] == "done"
+    guard.storage._database.rows("UPDATE rein_tasks SET updated = updated - 200")
+    [task] = site.otto.get("/stalled").json()["items"]
+    assert (task["stop"], task["detail"], task["can_retry"]) == (None, None, is_given)
+    site.otto.post("/threads/t/resume")
+    last = app.get_state(config).values["messages"][-1].text
+    assert (last == "It is done.", not ids(site.otto.get("/stalled"))) == (is_given, is_given)
+
+
+def sorted_out() -> str:
+    """Sort a complaint out."""
+    return "sorted"

@@ -10,11 +10,10 @@ from checkrein.errors import UsageError
 from checkrein.events import OutputT
 from checkrein.guard import action_commands
 from checkrein.guard.catalogue import ToolInfo, describe_tools
-from checkrein.guard.config import (
-    GuardConfig,
-)
+from checkrein.guard.config import GuardConfig
 from checkrein.guard.decisions import decisions_for, decisions_from
 from checkrein.guard.direct import plain_call
+from checkrein.guard.graph_tasks import ContinueGraph
 from checkrein.guard.quota_use import QuotaUse, read_quotas
 from checkrein.guard.recovery import DepsFor, made_deps, recover
 from checkrein.guard.request import (
@@ -207,6 +206,7 @@ class Operations(Generic[OutputT]):
         idle_for: float = 0,
         thread_id: str | None = None,
         also: Collection[str] = (),
+        continue_graph: ContinueGraph | None = None,
     ) -> list[Result[OutputT]]:
         """Carry out the approved actions, and go on with each task that nothing holds up.
 
@@ -219,8 +219,12 @@ class Operations(Generic[OutputT]):
             thread_id: Recover only this thread.
             also: Stops whose tasks are tried again too: `halted` (once its halt is lifted),
                 `model_error`, `spend_cap`, `outcome_unknown` and `cancelled`.
+            continue_graph: A function, sync or async, that runs your own graph again for a task
+                that nothing holds up any more. It gets the task, with its `thread_id` and
+                `principal`, and has the budget's seconds. One worker calls it. If it raises, the
+                next `recover` calls it again.
         """
-        return blocking(self._recover(deps, deps_for, idle_for, thread_id, also))
+        return blocking(self._recover(deps, deps_for, idle_for, thread_id, also, continue_graph))
 
     async def arecover(
         self,
@@ -230,8 +234,11 @@ class Operations(Generic[OutputT]):
         idle_for: float = 0,
         thread_id: str | None = None,
         also: Collection[str] = (),
+        continue_graph: ContinueGraph | None = None,
     ) -> list[Result[OutputT]]:
-        return await awaited(self._recover(deps, deps_for, idle_for, thread_id, also))
+        return await awaited(
+            self._recover(deps, deps_for, idle_for, thread_id, also, continue_graph)
+        )
 
     def close(self) -> None:
         """Close the storage, unless you passed in an open one. A `with` block does this too.
@@ -304,10 +311,20 @@ class Operations(Generic[OutputT]):
         return partial(action_commands.withdraw, self._runner, action, str(reason), request)
 
     def _recover(
-        self, deps: Any, deps_for: DepsFor | None, idle_for: float, thread: str | None, also: Any
+        self,
+        deps: Any,
+        deps_for: DepsFor | None,
+        idle_for: float,
+        thread: str | None,
+        also: Any,
+        continue_graph: ContinueGraph | None,
     ) -> Work[list[Result[Any]]]:
         check_settings(
-            "recover", locals(), deps_for=function_of("principal") | NONE, idle_for=SECONDS
+            "recover",
+            locals(),
+            deps_for=function_of("principal") | NONE,
+            idle_for=SECONDS,
+            continue_graph=function_of("task") | NONE,
         )
         check_settings(
             "recover", {"thread_id": thread, "also": also}, thread_id=TEXT | NONE, also=NAMES
@@ -315,4 +332,6 @@ class Operations(Generic[OutputT]):
         if (stops := {*map(str, as_names(also))}) - (known := RESUMABLE - WAITING):
             raise UsageError(f"also is a list of {', '.join(sorted(known))}, not {also!r}.")
         making = deps_for or (None if deps is None else lambda _: deps)
-        return lambda handle: recover(self._runner, making, idle_for, handle.loop, thread, stops)
+        return lambda handle: recover(
+            self._runner, making, idle_for, handle.loop, thread, stops, continue_graph
+        )

@@ -62,7 +62,7 @@ def open_task(
             note_roles(database, new.thread, new.principal.roles)
         more: Any = {"above": above, "redact": redact, "hears_user": hears_user}
         context = open_context(config, request, handle, task, None if found else thread, **more)
-        earlier = [] if found or is_first or not is_message else _earlier(database, new, task)
+        earlier = [] if found or is_first or not is_message else _earlier(database, task)
         lost, expired = _withdraw(database, new.thread, earlier)
         update = tell(context, earlier) if tell else {}
         for each in earlier:
@@ -94,15 +94,10 @@ def _find(database: Database, new: NewTask) -> tuple[NewTask, TaskInfo | None]:
     return named, task
 
 
-def _earlier(database: Database, new: NewTask, task: TaskInfo) -> list[TaskInfo]:
-    """Return the open tasks before this one, at its place. Those that run beside it are not."""
-    attempt = new.sender.partition(" ")[0]
-    return [
-        each
-        for each in tasks.current(database, new.thread)
-        if each.id != task.id and each.place == new.place
-        if not attempt or each.sender.partition(" ")[0] != attempt
-    ]
+def _earlier(database: Database, task: TaskInfo) -> list[TaskInfo]:
+    """Return the open tasks whose place this one takes."""
+    found = tasks.current(database, task.thread_id)
+    return [each for each in found if each.id != task.id and task.follows(each)]
 
 
 def outlasts_message(step: Sequence[CallRow]) -> bool:

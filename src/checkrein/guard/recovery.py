@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from checkrein.errors import ThreadBusy
 from checkrein.guard import leasing
 from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import check_deps
+from checkrein.guard.graph_tasks import ContinueGraph, due_in_graphs, hand_back
 from checkrein.guard.hooks import awaited_hook
 from checkrein.guard.ownership import relation
 from checkrein.guard.request import RunHandle, RunRequest
@@ -18,7 +20,7 @@ from checkrein.guard.runner import Runner
 from checkrein.result import Result
 from checkrein.runtime.timing import Deadline
 from checkrein.state import halts, lease, tasks
-from checkrein.state.budget import Stop
+from checkrein.state.budget import SUSPENDED, Stop
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import lock_if_stored
@@ -38,7 +40,7 @@ def unfinished(runner: Runner, idle_for: float = 0, thread: str | None = None) -
     return [*{task.thread_id: task for task in sorted(found, key=lambda t: t.has_deps)}.values()]
 
 
-def make_due(runner: Runner, stops: Collection[str], thread: str | None) -> None:
+def make_due(runner: Runner, stops: Collection[str], thread: str | None, in_graphs: bool) -> None:
     """Let `recover` take up the latest tasks that have one of these stops."""
     database = runner.config.database
     if thread is None:
@@ -50,7 +52,8 @@ def make_due(runner: Runner, stops: Collection[str], thread: str | None) -> None
     for task in found:
         detail = task.ending.get("detail") or ""
         is_free = task.stop != Stop.halted or halts.is_lifted(halted, task.principal, detail)
-        if is_free and runner.is_mine(task):
+        is_handed_back = in_graphs and task.host == "graph" and task.stop in SUSPENDED
+        if is_free and (relation(runner.config, task) if is_handed_back else runner.is_mine(task)):
             with database.transaction():
                 if (
                     lock_if_stored(database, task.thread_id)
@@ -66,11 +69,12 @@ async def recover(
     loop: asyncio.AbstractEventLoop | None,
     thread: str | None = None,
     also: Collection[str] = (),
+    continue_graph: ContinueGraph | None = None,
 ) -> list[Result[Any]]:
     """Go on with all that is due or owed. Other workers may be taking some of it."""
     config, places = runner.config, asyncio.Semaphore(AT_ONCE)
     if also:
-        await config.database.threads.run(make_due, runner, also, thread)
+        await config.database.threads.run(make_due, runner, also, thread, bool(continue_graph))
     found = await config.database.threads.run(unfinished, runner, idle_for, thread)
     for task in () if deps_for else found:
         check_deps(task, RunRequest(task.principal, task.thread_id, config.deps))
@@ -80,7 +84,7 @@ async def recover(
     deps_of = partial(made_deps, config, deps_for, loop)
 
     async def one(task: TaskInfo) -> list[Result[Any]]:
-        try:
+        with _logged(task):
             request = RunRequest(task.principal, task.thread_id, await deps_of(task.principal))
             while not leasing.local_holder(config.database, task.thread_id):
                 (handle := RunHandle(loop)).leave_to_recover()
@@ -91,12 +95,27 @@ async def recover(
                     if handle.lease or time.monotonic() > give_up:
                         break
                     await asyncio.sleep(lease.SECONDS / 20)
-        except Exception as error:
-            told = "Thread %r could not be recovered; the others go on. %r"
-            log.exception(told, task.thread_id, error)
         return []
 
-    return [result for some in await asyncio.gather(*map(one, found)) for result in some]
+    async def in_graph(task: TaskInfo, function: ContinueGraph) -> None:
+        with _logged(task):
+            async with places:
+                await hand_back(runner, task, function, loop)
+
+    results = [result for some in await asyncio.gather(*map(one, found)) for result in some]
+    left = await config.database.threads.run(due_in_graphs, runner, idle_for, thread)
+    if continue_graph:
+        await asyncio.gather(*(in_graph(task, continue_graph) for task in left))
+    return results
+
+
+@contextmanager
+def _logged(task: TaskInfo) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        told = "Thread %r could not be recovered; the others go on. %r"
+        log.exception(told, task.thread_id, error)
 
 
 async def made_deps(

@@ -165,7 +165,7 @@ class Runner:
                 if (task.latest or task.id not in undecided)
                 and (request.is_own_decision or task.stop != Stop.cancelled)
             ]
-            going = await self._run(lambda: [*filter(self._can_go_on, going)])
+            going = await self._run(lambda: [*filter(self.can_go_on, going)])
             stays = contexts.keys() - {task.id for task in going}
             ruled = [
                 await rulings.check_decision(
@@ -228,7 +228,7 @@ class Runner:
         going = [
             task
             for task in tasks.with_calls(database, going)
-            if self._can_go_on(task) and (change or not _still_waits(task))
+            if self.can_go_on(task) and (change or not _still_waits(task))
         ]
         if not going and not change:
             return []
@@ -273,7 +273,7 @@ class Runner:
         """Return whether `resume` takes up an earlier task. `agent.graph` may have begun it."""
         return task.due and bool(relation(self.config, task) if task.stop else self.is_mine(task))
 
-    def _can_go_on(self, task: TaskInfo) -> bool:
+    def can_go_on(self, task: TaskInfo) -> bool:
         """Return whether a task is unfinished, and its checkpoints, if it needs any, are ours."""
         if task.is_finished or task.host == "call":
             return not task.is_finished

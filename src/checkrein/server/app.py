@@ -20,6 +20,7 @@ from checkrein.server.watcher import Watcher
 
 if TYPE_CHECKING:
     from checkrein.alerts import Alerts
+    from checkrein.state.tasks import TaskInfo
 
 LARGEST_BODY = 1_000_000  # bytes, of any request but a message
 _PAGE_HEADERS = {
@@ -46,6 +47,7 @@ def create_app(
     *,
     authenticate: Callable[[Request], Principal | Awaitable[Principal | None] | None],
     deps_for: Callable[[Principal], Any] | None = None,
+    continue_graph: Callable[["TaskInfo"], object] | None = None,
     facts: Callable[[Action], Facts | Awaitable[Facts]] | None = None,
     alerts: "Alerts | None" = None,
     trusted_origins: Collection[str] = (),
@@ -68,6 +70,7 @@ def create_app(
         authenticate: It returns the request's signed-in `Principal`, or `None`. The role `operator`
             looks after its tenant. An operator with no tenant looks after all of them.
         deps_for: It makes `deps` from the principal of a task.
+        continue_graph: It runs your own graph again for a task, as in `Guard.recover`.
         facts: It returns labels and values from your own data, which approvers see beside an
             action's arguments. If it raises, that action is shown with a warning.
         alerts: They are delivered on the timer.
@@ -79,13 +82,14 @@ def create_app(
         raise CheckreinError(
             f"create_app serves an Agent or a Guard, not a {type(agent).__name__}."
         )
-    if not callable(authenticate) or not all(f is None or callable(f) for f in (deps_for, facts)):
-        raise CheckreinError("authenticate, deps_for and facts are functions.")
+    optional = (deps_for, continue_graph, facts)
+    if not callable(authenticate) or not all(f is None or callable(f) for f in optional):
+        raise CheckreinError("authenticate, deps_for, continue_graph and facts are functions.")
     if isinstance(trusted_origins, str):
         raise CheckreinError("trusted_origins is a list. Put a single one in [].")
     if not isinstance(every, int | float) or not every > 0:
         raise CheckreinError(f"every is a number of seconds above 0, not {every!r}.")
-    host = Host(agent, authenticate, deps_for, facts, frozenset(trusted_origins))
+    host = Host(agent, authenticate, *optional, frozenset(trusted_origins))
     upkeep = Upkeep(host, watcher := Watcher(host), alerts, every)
     app = FastAPI(
         title="checkrein",

@@ -31,6 +31,7 @@ class Host:
     served: Agent[Any] | Guard
     authenticate: Callable[[Request], Any]
     deps_for: Callable[[Principal], Any] | None
+    continue_graph: Callable[["TaskInfo"], object] | None
     facts: Callable[[Action], Any] | None
     trusted_origins: Collection[str]
 
@@ -57,9 +58,16 @@ class Host:
     async def recover(self, **which: Any) -> None:
         """Go on with whatever is due. If that fails, the next round of the timer tries again."""
         try:
-            await self.served.arecover(deps_for=self.deps_for, **which)
+            await self.served.arecover(
+                deps_for=self.deps_for, continue_graph=self.continue_graph, **which
+            )
         except Exception:
             log.exception("Recovery failed.")
+
+    def can_continue(self, task: "TaskInfo") -> bool:
+        if task.host == "graph":
+            return self.continue_graph is not None
+        return task.host == "call" or isinstance(self.served, Agent)
 
     def find_action(self, action_id: str) -> Action | None:
         try:

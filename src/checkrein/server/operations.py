@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from checkrein.state.overview import Figures
 
 router = new_router("operations")
-_RETRIED = ("halted", "model_error", "spend_cap", "outcome_unknown")
+_SUSPENDED = ("halted", "model_error", "spend_cap")
+_RETRIED = (*_SUSPENDED, "outcome_unknown")
 _GROUPS = 400  # the most in one overview
 
 
@@ -52,9 +53,10 @@ class StalledTask(BaseModel):
     thread_id: str
     user: str
     tenant: str | int | None
-    stop: Stop | None
+    stop: Stop | None = Field(description="What has suspended it, if anything has.")
     detail: str | None
     updated: float
+    can_retry: bool = Field(description="If not, only the application can continue it.")
 
 
 class FiguresView(BaseModel):
@@ -133,9 +135,11 @@ def list_stalled(
             thread_id=task.thread_id,
             user=task.principal.id,
             tenant=task.principal.tenant,
-            stop=task.stop,
-            detail=encodable(task.ending.get("detail")),
+            # Any other stop is out of date: the decision or the outcome has come since.
+            stop=task.stop if task.stop in _SUSPENDED else None,
+            detail=encodable(task.ending.get("detail")) if task.stop in _SUSPENDED else None,
             updated=task.updated,
+            can_retry=host.can_continue(task),
         )
         for task in found[:limit]
     ]

@@ -67,6 +67,12 @@ class TaskInfo:
     def is_finished(self) -> bool:
         return self.stop is not None and self.stop not in RESUMABLE
 
+    def follows(self, earlier: "TaskInfo") -> bool:
+        """Return whether this takes an earlier task's place, and does not run beside it."""
+        attempt = self.sender.partition(" ")[0]
+        is_beside = attempt and attempt == earlier.sender.partition(" ")[0]
+        return self.place == earlier.place and not is_beside
+
 
 @dataclass(frozen=True, kw_only=True)
 class NewTask:
@@ -144,6 +150,12 @@ def due_for(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:
     """Return the tasks that an agent should go on with. Some may still be running."""
     where = "due = 1 AND agent = ? AND parent IS NULL AND host <> 'graph' AND updated <= {now} - ?"
     return _select(database, where, agent, idle_for)
+
+
+def due_in_graphs(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:
+    """Return the tasks that have stopped in the user's own graph, and that nothing holds up now."""
+    where = "due = 1 AND agent = ? AND parent IS NULL AND host = 'graph' AND stop IS NOT NULL"
+    return _select(database, where + " AND updated <= {now} - ?", agent, idle_for)
 
 
 def owing(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:

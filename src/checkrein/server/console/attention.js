@@ -23,7 +23,7 @@ function taskRow(task) {
     retry.disabled = !now;
     if (now) detail.textContent = detail.title = `${when(now.updated)} · ${now.detail ?? now.thread_id}`;
   }
-  return { node: part("task", part("", name, detail), state, retry), update };
+  return { node: part("task", part("", name, detail), state, task.can_retry ? retry : part("small", words.leftToApp)), update };
 }
 
 export function attention(page, signal) {

@@ -65,7 +65,7 @@ export default {
   reference: "What the other system shows, such as a receipt number",
   next: "What next", retryIt: "Carry it out now", dropIt: "Do not carry it out",
   stalled: "Stalled and failed tasks", noStalled: "No task is stalled.", retry: "Try again", retrying: "Trying again…",
-  cleared: "No longer stalled",
+  cleared: "No longer stalled", leftToApp: "Only the application can continue it.",
 
   search: "Search", searchHint: "ID, person or value", status: "Status", action: "Action", any: "Any",
   fromDay: "From", toDay: "To", exportCsv: "Export CSV", time: "Time", who: "Asked by", decider: "Decided by",

@@ -63,7 +63,7 @@ export default {
   reference: "对方系统中的记录，例如回执编号",
   next: "下一步", retryIt: "立即执行", dropIt: "不再执行",
   stalled: "停滞和失败的任务", noStalled: "没有停滞的任务。", retry: "重试", retrying: "正在重试…",
-  cleared: "已不再停滞",
+  cleared: "已不再停滞", leftToApp: "只能由应用程序继续。",
 
   search: "搜索", searchHint: "编号、用户或参数值", status: "状态", action: "操作", any: "全部",
   fromDay: "开始日期", toDay: "结束日期", exportCsv: "导出 CSV", time: "时间", who: "申请人", decider: "审批人",

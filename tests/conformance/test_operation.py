@@ -1,0 +1,132 @@
+"""What operators hear and see: alerts, stalled tasks, the overview and a tool's progress."""
+
+import time
+
+import pytest
+from conformance.hosts import needs
+from conformance.shop import BOSS, LOOKUP, REFUND, THREAD
+from support.chat_service import chat_service, titles
+
+from checkrein.alerts import Alerts
+
+
+@pytest.fixture
+def news(host):
+    """Deliver the alerts that are due, and return their titles."""
+    with chat_service() as chat:
+        alerts = Alerts(chat.url)
+
+        def deliver():
+            chat.got.clear()
+            alerts.deliver(host.storage)
+            return titles(chat)
+
+        yield deliver
+
+
+def totals(host):
+    [figures] = host.storage.overview(by=["tenant"])
+    assert figures.tenant == "north"
+    return figures
+
+
+def test_a_pending_action_is_news_once_and_again_after_an_edit(host, news):
+    [action] = host.ask_approval(REFUND)
+    assert news() == ["An action needs a decision"]
+    host.chat()
+    assert news() == []
+    host.guard.decide(action.id, approve=True, approver=BOSS, edit={"order": "B"})
+    assert news() == ["An action needs a decision"]
+
+
+def test_an_action_that_is_decided_first_is_no_news(host, news):
+    [action] = host.ask_approval(REFUND)
+    host.answer(approve=[action.id], approver=BOSS)
+    assert (news(), host.storage.stalled(idle_for=0)) == ([], [])
+
+
+def test_an_unknown_outcome_is_news_each_time_that_it_is_tried(host, shop, news):
+    shop.before = [ConnectionResetError(), ConnectionResetError()]
+    host.ask(REFUND)
+    for _ in range(2):
+        assert (news(), news()) == (["It is not known whether an action took effect"], [])
+        [action] = host.storage.unsettled()
+        host.storage.settle(action.id, done=False)
+        host.keep_up()
+    assert (news(), shop.done, host.storage.stalled(idle_for=0)) == ([], ["refund A"], [])
+
+
+def test_a_halted_task_is_stalled_until_it_has_gone_on(host, shop, news):
+    host.storage.halt(tenant="north")
+    host.ask(REFUND)
+    host.keep_up()
+    assert (news(), len(host.storage.stalled()), shop.done) == (["A task has stalled"], 1, [])
+    host.storage.unhalt(tenant="north")
+    shop.replies[:] = [REFUND]
+    host.keep_up()
+    assert (news(), shop.done, host.storage.stalled(idle_for=0)) == ([], ["refund A"], [])
+
+
+def test_a_decision_from_elsewhere_reaches_the_model_and_leaves_nothing_stalled(host, shop):
+    [action] = host.ask_approval(REFUND)
+    host.keep_up()
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    host.keep_up()
+    asked = len(shop.model.requests)
+    host.keep_up()
+    assert (shop.done, host.held_by, host.storage.stalled(idle_for=0)) == (["refund A"], None, [])
+    assert len(shop.model.requests) == asked
+    assert not asked or host.heard() == ["paid 10"]
+
+
+def test_a_decision_after_a_new_message_leaves_nothing_stalled(host, shop):
+    [action] = host.ask_approval(REFUND)
+    host.chat()
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    host.keep_up()
+    assert (shop.done, host.storage.stalled(idle_for=0)) == (["refund A"], [])
+
+
+def test_a_task_that_has_paused_counts_once_in_the_overview(host):
+    [action] = host.ask_approval(REFUND)
+    assert (totals(host).stops, totals(host).asks) == ({"awaiting_approval": 1}, 1)
+    host.answer(approve=[action.id], approver=BOSS)
+    after = totals(host)
+    [task] = host.storage.tasks(THREAD)  # `tool_node` never sees the answer
+    assert (after.tasks, after.asks, after.stops) == (1, 1, {"answered": 1} if task.stop else {})
+
+
+def test_the_overview_agrees_with_the_tasks_after_a_late_decision(host):
+    [action] = host.ask_approval(REFUND)
+    host.ask(LOOKUP)
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    host.recover()
+    stops = [task.stop for task in host.storage.tasks(THREAD) if task.stop]
+    assert totals(host).stops == {stop: stops.count(stop) for stop in stops}
+
+
+def test_a_tools_progress_shows_until_it_has_returned(host):
+    with host.busy():
+        for _ in range(3000):
+            if said := host.storage.progress(THREAD):
+                break
+            time.sleep(0.01)
+        assert (said.tool, said.text) == ("linger", "还在查")
+    assert host.storage.progress(THREAD) is None
+
+
+@needs("a graph of the user's")
+def test_of_two_workers_only_one_continues_a_graph(host):
+    [action] = host.ask_approval(REFUND)
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    called = []
+
+    def while_another_recovers(task):
+        called.append(task.id)
+        host.guard.recover(continue_graph=lambda task: called.append("the other"))
+
+    for _ in range(2):
+        host.guard.recover(continue_graph=while_another_recovers)
+    assert (called, host.storage.stalled(idle_for=0)) == ([action.task_id], [])
+    host.go_on()  # later, from the queue to which that function has handed it
+    assert host.heard() == ["paid 10"]
