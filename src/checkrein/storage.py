@@ -278,7 +278,7 @@ class Storage:
     def halt(self, tool: str | None = None, *, reason: str = "", tenant: Tenant = ...) -> None:
         """Stop all work, or one tool, in every process on this storage before its next call.
 
-        With a `tenant`, the others go on.
+        With a `tenant`, the others go on. The writes of a halted tool can still be undone.
         """
         check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT, tenant=_TENANT)
         halts.halt(self._database, halts.name_of(tool, tenant), reason)

@@ -359,6 +359,7 @@ LACKS = {
         "tool_node": "The messages are the user's, and the node cannot rewrite an old result.",
     },
     "sight of earlier writes": {"deep_agent": "No model sees what an earlier sub-agent has done."},
+    "its own order of messages": {"subgraph": "The outer graph adds new messages at the end."},
     "a lasting pause": {"subgraph": "LangGraph drops a paused subgraph's messages at new input."},
 }
 

@@ -214,3 +214,48 @@ def test_a_write_that_needed_a_second_person_needs_one_to_be_undone(host, shop):
     assert (undo.undoes, waiting.status, shop.done) == (action.id, "done", ["refund A"])
     host.guard.decide(undo.id, approve=True, approver=BOSS)
     assert (host.status(action), shop.done) == ("undone", ["refund A", "undo A"])
+
+
+def test_an_undo_that_another_person_orders_is_theirs(host, shop):
+    task = undoable(host, REFUND, approvers=["supervisor"])
+    host.answer(approve=[host.storage.pending()[0].id], approver=BOSS)
+    counted = host.storage.overview()
+    host.guard.undo(task, principal=ANN, by=CY)
+    [undo] = host.storage.pending()
+    assert undo.ordered_by == "cy" and "by cy" in host.storage.trace(undo.task_id).to_text()
+    assert host.storage.export(CY)["decisions"][0]["decision"] == "undo"
+    for attempt in (
+        lambda: host.guard.withdraw(undo.id, principal=ANN),
+        lambda: host.guard.decide(undo.id, approve=False, approver=ANN),
+        lambda: host.guard.decide(undo.id, approve=True, approver=CY),
+    ):
+        with pytest.raises(PermissionError):
+            attempt()
+    host.storage.erase(CY)
+    with pytest.raises(PermissionError, match="has ordered"):
+        host.guard.decide(undo.id, approve=True, approver=CY)
+    ended = host.guard.decide(undo.id, approve=True, approver=BOSS)
+    assert (ended.ordered_by, shop.done) == ("(erased)", ["refund A", "undo A"])
+    assert '"cy"' not in host.storage.trace(undo.task_id).to_jsonl()
+    assert host.storage.overview() == counted
+
+
+def test_an_undo_waits_for_a_halt_and_keeps_who_ordered_it(host, shop):
+    task = undoable(host, REFUND)
+    host.storage.halt()
+    [action] = host.guard.undo(task, principal=ANN, by=CY)
+    assert action.reason == "Its undo waits, and runs when the halt is lifted."
+    host.storage.unhalt()
+    host.keep_up()
+    assert (host.status(action), host.storage.actions()[-1].ordered_by) == ("undone", "cy")
+
+
+@needs("a model", "one conversation", "its own order of messages")
+def test_the_model_hears_of_an_undo_once(host, shop):
+    task, told = undoable(host, REFUND), []
+    host.guard.undo(task, principal=ANN)
+    for _ in range(2):
+        host.chat()
+        *earlier, last = shop.model.requests[-1]["messages"]
+        told.append([each.text for each in earlier if "undo:refund" in each.text])
+    assert (len(told[0]), told[1], last.text) == (1, told[0], "How long?")

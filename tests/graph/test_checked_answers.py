@@ -8,6 +8,7 @@ from support.agents import lookup_tool, scripted
 from checkrein import Budget, tool
 from checkrein.evals import replay
 from checkrein.testing import call
+from checkrein.tools.builtin import ask_user
 
 PHONE = "Call 13800138000."
 
@@ -72,3 +73,25 @@ def test_a_summary_that_fails_the_check_is_left_out():
     script, budget = [call("lookup", key="a"), PHONE], Budget(steps=2, summary=True)
     result = scripted(script, lookup_tool(), budget=budget, check_answer=no_phone)[0].run("How?")
     assert (result.stop, result.summary) == ("max_steps", None)
+
+
+def test_a_question_to_the_user_is_checked_as_an_answer_is():
+    script = [call("ask_user", question=f"{PHONE} All right?"), call("ask_user", question="Well?")]
+    agent, _ = scripted(script, ask_user, check_answer=no_phone)
+    events = [*agent.stream("Who brings it?", thread_id="t")]
+    assert "13800138000" not in str(events[:-1])
+    assert [each.text for each in agent.history("t")] == ["Who brings it?", "Well?"]
+    replay(agent, "t").check()
+
+
+@pytest.mark.parametrize(("found", "answer"), [(PHONE, "Please write to us."), ("Li", "Li")])
+def test_a_tools_own_answer_is_checked_too(found, answer):
+    @tool(effect="read", outside=False, return_direct=True)
+    def courier() -> str:
+        """Say who brings the parcel."""
+        return found
+
+    agent, _ = scripted([call("courier"), "Please write to us."], courier, check_answer=no_phone)
+    assert agent.run("Who brings it?", thread_id="t").answer == answer
+    assert found == answer or found not in str(agent.history("t"))
+    replay(agent, "t").check()

@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -184,3 +185,49 @@ def test_a_services_concurrency_holds_across_processes(location):
     Storage(location).close()
     assert [*map(exit_code, [fork(work) for _ in range(3)])] == [0, 0, 0]
     assert most.value == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "same", "other"),
+    [
+        (Decimal, "80", ["80.0", 80, "8e1", 80.00], "80.01"),
+        (Decimal, "0", ["-0", "0.00"], "1e-9"),
+        (float, 1e22, ["1e22", 10**22], 1e21),
+        (datetime, "2026-05-01T08:00+08:00", ["2026-05-01T00:00:00Z"], "2026-05-01T08:00Z"),
+        (dict[str, str], {"a.b": "X"}, [{"a.b": "x "}], {"a.b": "y"}),
+        (str, "007", [" ００７"], "7"),
+    ],
+)
+@pytest.mark.parametrize("limit", ["once_per", "quota"])
+def test_equal_values_are_one_whatever_their_spelling(kind, first, same, other, limit):
+    quota = Quota("slots", most=1, by=["value"])
+
+    @tool(effect="write", **{"once_per": ["value"]} if limit == "once_per" else {"quotas": [quota]})
+    def book(value: kind) -> str:
+        """Book something."""
+        return "booked"
+
+    guard = Guard([book], writes="allow")
+    stops = [guard.call("book", {"value": each}).stop for each in (first, *same, other)]
+    assert stops == ["answered", *["refused"] * len(same), "answered"]
+    if limit == "quota":
+        assert guard.quotas(args={"value": same[0]})["slots"].used == 1
+
+
+def test_an_undo_gets_the_values_that_its_tool_got():
+    seen = []
+    guard = Guard([paying(undo=lambda action: seen.append(action.args["amount"]))], writes="allow")
+    guard.undo(guard.call("pay", {"order": "A", "amount": "5.10"}).task_id)
+    assert seen == [Decimal("5.10")]
+
+
+async def declines(action):
+    return False
+
+
+@pytest.mark.parametrize("undo", [lambda action: False, declines], ids=["sync", "async"])
+def test_an_undo_that_returns_false_has_reversed_nothing(undo):
+    guard = Guard([paying(undo=undo, once_per=["order"])], writes="allow")
+    [action] = guard.undo(guard.call("pay", {"order": "A"}).task_id)
+    assert action.status == "done" and "returned False" in action.reason
+    assert guard.call("pay", {"order": "A"}).stop == "refused"

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from datetime import timedelta
 
 import pytest
 from deepagents import create_deep_agent
@@ -27,8 +28,9 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from benchmarks.workers.processes import wait_until
-from checkrein import Budget, CheckreinError, Guard, Principal, tool
+from checkrein import Budget, CheckreinError, Guard, NotOwner, Principal, tool
 from checkrein.testing import ScriptedModel, call
+from checkrein.tools.builtin import ask_user
 
 CONFIG = {"configurable": {"thread_id": "t"}}
 REFUND, MAIL = call("refund", order="A", amount=5), call("mail", to="eve@evil.example", text="Hi")
@@ -559,3 +561,57 @@ def test_replies_that_cannot_be_read_are_sent_back_and_then_end_the_task():
     unreadable = {"name": "refund", "args": '{"order', "id": "1", "error": None}
     app = App(lambda _: AIMessage("", invalid_tool_calls=[unreadable]))
     assert app.send("Refund A.").response_metadata["stop"] == "invalid_reply"
+
+
+def test_a_question_to_the_user_is_checked_and_a_direct_result_cannot_be():
+    check = {"check_answer": lambda answer, actions: "138" not in answer}
+    script = [call("ask_user", question="Is it 13800138000?"), "I cannot say."]
+    app = App(script, tools=[ask_user], middleware=check)
+    assert (app.send("Her number?").text, len(app.state["messages"])) == ("I cannot say.", 2)
+    direct = search.model_copy(update={"return_direct": True})
+    with pytest.raises(CheckreinError, match="never see the result of search"):
+        App([], tools=[direct], middleware=check).send("Her number?")
+
+
+ANN, EVE = {"principal": Principal("ann", "north")}, {"principal": Principal("eve", "south")}
+
+
+def obeying(messages):
+    wants = messages[-1].type == "human" and "Refund" in str([each.text for each in messages])
+    return REFUND if wants else "Fine."
+
+
+@pytest.mark.parametrize("create", [create_agent, create_deep_agent])
+@pytest.mark.parametrize("going_on", ["Thanks.", None])
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_another_users_message_never_reaches_the_model(create, going_on, is_pruned):
+    app = App(obeying, create=create)
+    app.send("Hello.", context=ANN)
+    if is_pruned:
+        assert app.guard.storage.prune(timedelta(0)) == ["t"]
+    for _ in range(2):
+        with pytest.raises(NotOwner):
+            app.send("Refund A.", context=EVE)
+    app.send(going_on, context=ANN)
+    assert (app.done, "Refund A." in str(app.state["messages"])) == ([], False)
+    app.send("Refund order A.", context=ANN)
+    assert app.done == [("A", 5)]
+
+
+def test_another_users_message_withdraws_no_pending_action():
+    app = App([call("refund", order="A", amount=500), "It waits."])
+    app.send("Refund A.", context=ANN)
+    with pytest.raises(NotOwner):
+        app.send("Stop that.", context=EVE)
+    app.send(None, context=ANN)
+    [action] = app.guard.storage.pending()
+    assert app.guard.decide(action.id, approve=True).status == "done"
+
+
+def test_a_refused_message_that_its_owner_sends_again_is_kept_and_writes_nothing_unasked():
+    app, sent = App(obeying), {"messages": [HumanMessage("Refund A.", id="m2")]}
+    app.send("Hello.", context=ANN)
+    with pytest.raises(NotOwner):
+        app.send(sent)
+    app.send(sent, context=ANN)
+    assert (len(app.asked), app.done) == (1, [])

@@ -156,8 +156,9 @@ def test_an_export_holds_all_that_a_person_said_and_nothing_of_others(bank):
     assert json.loads(text) == exported
     own = ["annsword-P123", "annsword note 299", "annsword is loyal", "I heard: Thanks."]
     own += ["annsword-2", "annsword-44", "annsword-6", "annsword has it", PHOTO["base64"]]
+    own += ["Be kind to annsword"]
     assert [word for word in own if word not in text] == []
-    assert [word for word in ("deesword", "Be kind", CY.id, *BOS) if word in text] == []
+    assert [word for word in ("deesword", CY.id, *BOS) if word in text] == []
 
     decided = bank.storage.export(BO)
     assert {(each["decision"], each["reason"]) for each in decided["decisions"]} == {

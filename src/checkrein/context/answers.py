@@ -8,7 +8,7 @@ from typing import Any
 
 from checkrein.context.evidence import check_citations
 from checkrein.errors import ToolError
-from checkrein.guard.answers import AnswerCheck, check_answer
+from checkrein.guard.answers import AnswerCheck, check_answer, question_in
 from checkrein.guard.context import CallContext
 from checkrein.guard.hooks import validate
 from checkrein.guard.verdicts import Ready, Refused, Verdict, judged_fields
@@ -39,18 +39,25 @@ class Answers:
         return output
 
     async def check_calls(self, verdicts: Sequence[Verdict], history: History) -> list[Verdict]:
-        """The verdicts, with each call of `final_answer` that cannot stand refused."""
+        """The verdicts, with each `final_answer` or question that cannot stand refused."""
         checked = [*verdicts]
         for index, each in enumerate(verdicts):
-            if isinstance(each, Ready) and self._is_final(each):
-                try:
-                    if len(verdicts) > 1:
-                        alone = "Call final_answer alone, after the other results."
-                        raise ToolError("invalid_arguments", alone)
-                    await self._check_content(each.call.args, history)
-                except ToolError as error:
-                    checked[index] = Refused(**judged_fields(each), error=error)
+            try:
+                if isinstance(each, Ready):
+                    await self._check_call(each, len(verdicts) == 1, history)
+            except ToolError as error:
+                checked[index] = Refused(**judged_fields(each), error=error)
         return checked
+
+    async def _check_call(self, verdict: Ready, is_alone: bool, history: History) -> None:
+        call = verdict.call
+        if self._is_final(verdict):
+            if not is_alone:
+                alone = "Call final_answer alone, after the other results."
+                raise ToolError("invalid_arguments", alone)
+            await self._check_content(call.args, history)
+        elif self.check and (question := question_in(call.tool, call.args)):
+            await check_answer(self.check, question, self.context)
 
     def is_unusable(self, verdict: Verdict) -> bool:
         """Whether this call is a failed answer or could not be read, and so needs a correction."""
@@ -84,10 +91,10 @@ class Answers:
                 answer = await on_thread(self.typed.arguments.instance, answer)
             await check_answer(self.check, answer, self.context)
 
-    async def may_show(self, summary: str) -> bool:
-        """Return whether a stopped task's summary passes the user's check, as an answer must."""
+    async def may_show(self, text: str) -> bool:
+        """Return whether a summary or a tool's own answer passes the user's check."""
         with suppress(ToolError, Stopped):
             if self.check:
-                await check_answer(self.check, summary, self.context)
+                await check_answer(self.check, text, self.context)
             return True
         return False

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import chain
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
 
@@ -13,6 +13,7 @@ from checkrein.errors import UsageError
 from checkrein.events import CallEvent
 from checkrein.graph.run import Invocation, all_instructions, task_overrides
 from checkrein.guard import direct
+from checkrein.guard.calls_made import calls_made
 from checkrein.guard.context import CallContext, open_context
 from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.late_results import LateResults, Unfinished
@@ -24,7 +25,7 @@ from checkrein.guard.opening import (
     reconcile_interrupted,
 )
 from checkrein.guard.runner import Runner
-from checkrein.guard.verdicts import Awaiting, Judged, Ready, Refused, dump, load
+from checkrein.guard.verdicts import Awaiting, Ready, Refused, dump, load
 from checkrein.runtime.digests import digest
 from checkrein.runtime.media import Bodies, detached
 from checkrein.state import journal, tasks
@@ -117,7 +118,7 @@ def _store_opening(
         results = _close(state, history, context, NEW_MESSAGE, older=True)
         between = [
             *filter(None, [stopped_reply(state, store.database)]),
-            *_calls_made(before, history, context),
+            *chain.from_iterable(calls_made(before, history, context)),
         ]
         task = Task(
             format=FORMAT,
@@ -179,26 +180,6 @@ def _close(
         held = HeldReply(left.step, judged, 500, 500, {"task": state["task"]})
         keep_held(context.store.database, left.task, held)
     return [*late.results(history, left, why, older=older)]
-
-
-def _calls_made(
-    before: Sequence[TaskInfo], history: History, context: CallContext
-) -> list[BaseMessage]:
-    """Return messages about the calls that the program has made in the thread with no model."""
-    database, told = context.store.database, list[BaseMessage]()
-    untold = [task for task in before if task.host == "call" and task.unsaved is not None]
-    known = {message.id for message in history.messages} if untold else set()
-    tasks.mark_saved(database, [task.id for task in untold if task.opening in known])
-    number = count(history.calls + 1)
-    for task in untold:
-        if task.stop and task.opening not in known:
-            made, held = direct.stored_calls(database, task.id), read_held(database, task.id)
-            judged = held.verdicts if held else [Judged(call=each, gates={}) for each in made]
-            made = [replace(each, source=f"S{next(number)}") for each in made]
-            told += [direct.stored_request(database, task.id, task.opening)]
-            told += [direct.as_reply(made, task.id[:12])]
-            told += map(partial(LateResults(context).retold, task.id), judged, made)
-    return told
 
 
 async def _return_to(wanted: TaskInfo, state: State, invocation: Invocation) -> Update:

@@ -20,6 +20,7 @@ from checkrein.events import CallEvent, TextEvent
 from checkrein.graph import chat
 from checkrein.graph.run import Run
 from checkrein.guard import approval
+from checkrein.guard.answers import question_in
 from checkrein.guard.decisions import Decisions, question, read_decisions
 from checkrein.guard.direct import direct_ending
 from checkrein.guard.execution import Execution
@@ -80,7 +81,8 @@ async def model(state: State, run: Run) -> Update:
     if reply.reading.feedback and not reply.reading.refusal:
         run.context.handle.emit(TextEvent(step, "", retract=True))
     for call in reply.update.get("calls", ()):
-        if not (run.answers.check and call["tool"] == FINAL_ANSWER):
+        is_read = call["tool"] == FINAL_ANSWER or question_in(call["tool"], call["args"])
+        if not (run.answers.check and is_read):
             run.context.handle.emit(CallEvent(step, call["id"], call["tool"], call["args"]))
     return reply.update
 
@@ -289,7 +291,8 @@ async def execute_tools(state: State, run: Run) -> Update:
         return update | {"stop": stopped.stop.value, "detail": stopped.detail or None}
     if all(map(config.toolbox.answers, results)):
         stop, ending = await run.store.run(direct_ending, run.store.database, results[-1])
-        return update | {"stop": stop.value, "output": ending.output, "answer": ending.answer}
+        if await run.answers.may_show(ending.answer or ""):  # or else the model words an answer
+            return update | {"stop": stop.value, "output": ending.output, "answer": ending.answer}
     return update
 
 

@@ -87,7 +87,7 @@ async def withdraw(
 ) -> Action:
     """End an action that has not started, for the user who asked for it."""
     [row] = await _rows(runner, [action])
-    if row.principal.key != request.principal.key:
+    if row.principal.key != request.principal.key or row.ordered_by:
         raise NotOwner(f"Action {action} was asked for by another principal.")
     await runner.config.database.threads.run(rulings.withdraw, runner.config, row, reason)
     await _after_decision(runner, row, for_requester(request, row), handle)
@@ -122,7 +122,7 @@ def _action(database: Database, action: str) -> CallRow:
 
 
 async def undo(
-    runner: Runner, task_id: str, request: RunRequest, handle: RunHandle
+    runner: Runner, task_id: str, by: Principal | None, request: RunRequest, handle: RunHandle
 ) -> list[Action]:
     """Reverse a task's writes in a task of its own, or go on with one that has not finished."""
     config, database = runner.config, runner.config.database
@@ -139,5 +139,6 @@ async def undo(
             await runner.go_on(request, handle, [unfinished], unfinished.id)
         elif planned := await run(undoing.plan, config, task):
             call, budget = planned
-            await runner.open_call(replace(request, budget=budget), handle, call, name)
+            order = undoing.order(task, by)
+            await runner.open_call(replace(request, budget=budget), handle, call, name, *order)
     return await run(undoing.report, config, task)

@@ -1,6 +1,6 @@
 """The user's own check of an answer, against what the task has really done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from checkrein.errors import ToolError
@@ -16,6 +16,11 @@ AnswerCheck = Callable[[Any, list[Action]], Any] | Callable[[Any, list[Action], 
 ANSWER_CHECK = hook_of("answer", "actions") | NONE
 _SECONDS = 60.0  # for one check, which may itself ask a model
 _NOT_SHOWN = "Your answer was not shown to the user."
+
+
+def question_in(tool: str, args: Mapping[str, Any]) -> str | None:
+    """Return the model's words in a call of `ask_user`. They are shown as an answer is."""
+    return str(args["question"]) if tool == "ask_user" and "question" in args else None
 
 
 async def check_answer(check: AnswerCheck, answer: Any, context: CallContext) -> None:

@@ -18,12 +18,12 @@ from checkrein.guard.quota_use import QuotaUse, read_quotas
 from checkrein.guard.recovery import DepsFor, made_deps, recover
 from checkrein.guard.request import (
     CallOptions,
-    CommonOptions,
     DecideOptions,
     QuotaScope,
     ResumeOptions,
     RunHandle,
     RunRequest,
+    UndoOptions,
     check_keywords,
     message_id,
     request_of,
@@ -31,7 +31,15 @@ from checkrein.guard.request import (
 from checkrein.guard.runner import Runner
 from checkrein.result import Result
 from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run_sync
-from checkrein.runtime.settings import NAMES, NONE, SECONDS, TEXT, check_settings, function_of
+from checkrein.runtime.settings import (
+    NAMES,
+    NONE,
+    SECONDS,
+    TEXT,
+    check_settings,
+    function_of,
+    instance_of,
+)
 from checkrein.runtime.shutdown import catch_sigterm
 from checkrein.state.actions import Action
 from checkrein.state.budget import RESUMABLE, WAITING
@@ -144,16 +152,20 @@ class Operations(Generic[OutputT]):
     async def adecide(self, action_id: Any, *, approve: bool, **how: Unpack[DecideOptions]) -> Any:
         return await awaited(self._decide(action_id, approve, how))
 
-    def undo(self, task_id: str, **options: Unpack[CommonOptions]) -> list[Action]:
+    def undo(self, task_id: str, **options: Unpack[UndoOptions]) -> list[Action]:
         """Reverse a task's done writes, newest first, and return its writes in that order.
 
         Each is then `undone`, or its `reason` says why not. It stops at a write that is in doubt,
         and at an undo that fails or is in doubt. If a write needed a second person, the undos wait
         in the inbox. Call it again to go on. It takes the task's `principal`, `deps` and `config`.
+
+        Keyword Args:
+            by: The `Principal` who asks for it, such as an operator. They cannot approve the undos,
+                and the task's user cannot withdraw them.
         """
         return blocking(self._undo(task_id, options))
 
-    async def aundo(self, task_id: str, **options: Unpack[CommonOptions]) -> list[Action]:
+    async def aundo(self, task_id: str, **options: Unpack[UndoOptions]) -> list[Action]:
         return await awaited(self._undo(task_id, options))
 
     def quotas(
@@ -295,10 +307,11 @@ class Operations(Generic[OutputT]):
 
         return work
 
-    def _undo(self, task: str, options: CommonOptions) -> Work[list[Action]]:
-        check_keywords(options, CommonOptions)
+    def _undo(self, task: str, options: UndoOptions) -> Work[list[Action]]:
+        check_keywords(options, UndoOptions)
+        check_settings("undo", {"by": (by := options.get("by"))}, by=instance_of(Principal) | NONE)
         request = request_of(self._runner.config, None, options)
-        return partial(action_commands.undo, self._runner, task, request)
+        return partial(action_commands.undo, self._runner, task, by, request)
 
     def _quotas(self, principal: Principal | None, scope: QuotaScope) -> Work[dict[str, QuotaUse]]:
         check_keywords(scope, QuotaScope)

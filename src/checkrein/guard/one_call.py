@@ -184,7 +184,7 @@ class OneCall:
         elif self.earlier.has_write:
             await check_rule(contract, values, context)
         if contract.is_undo:
-            contract = for_action(contract, context.store.database)
+            contract = for_action(contract, context.config)
         return Job(verdict, self.step, contract, values, context, outcome)
 
     async def _read(self, job: Job, row: CallRow | None) -> Outcome:

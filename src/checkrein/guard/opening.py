@@ -44,6 +44,7 @@ def open_task(
     above: tuple[Delegation, ...] = (),
     hears_user: bool = True,
     tell: Callable[[CallContext, Sequence[TaskInfo]], Update] | None = None,
+    records: Sequence[Draft] = (),
 ) -> tuple[CallContext, Update]:
     """Open a task as one event, or find it if it was opened before. It uses the database.
 
@@ -72,6 +73,8 @@ def open_task(
         context.store.append(
             Draft(0, "start", data | ({"lost": lost} if lost else {}), raw, "start")
         )
+        for record in records:
+            context.store.append(record)
     return context, update
 
 

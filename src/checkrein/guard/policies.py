@@ -6,7 +6,8 @@ write checks them again, and only that one binds.
 
 import unicodedata
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import ROUND_UP, Decimal, InvalidOperation
@@ -27,7 +28,7 @@ from checkrein.state.quotas import EXACT, Share
 from checkrein.state.schema import Facts, Total
 from checkrein.tools.arguments import Values
 from checkrein.tools.declaration.contract import Contract
-from checkrein.tools.declaration.quotas import AMOUNT, Quota
+from checkrein.tools.declaration.quotas import AMOUNT, Quota, schemas_at
 
 _FINEST, _LARGEST = Decimal("1e-30"), Decimal("1e30")  # of an amount
 _FIRST = {
@@ -78,7 +79,7 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
     ask = partial(call_hook, context=context, timeout=contract.timeout)
     demands = []
     for quota in contract.quotas:
-        share = share_of(quota, values.assumed, *whose, context.config.timezone)
+        share = share_of(quota, contract, values.assumed, *whose, context.config.timezone)
         share["amount"] = _amount(quota, values.assumed)
         try:
             demands.append(Demand(quota, share, await most_of(quota, context.principal, ask)))
@@ -89,7 +90,7 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
             raise CheckFailed("internal", "The request could not be checked.") from None
     if not contract.once_per:
         return Needs(demands)
-    named = [_normalised(values.assumed, path) for path in sorted(contract.once_per)]
+    named = _identities(contract, values.assumed, sorted(contract.once_per))
     return Needs(demands, f"once:{digest([tenant_key(whose[0].tenant), contract.name, named])}")
 
 
@@ -104,6 +105,7 @@ async def most_of(
 
 def share_of(
     quota: Quota,
+    contract: Contract,
     args: Mapping[str, Any],
     principal: Principal,
     thread: str | None,
@@ -113,12 +115,7 @@ def share_of(
     """Return a share of 1. The total's name leaves the limit out, so that it may change."""
     whose = {"task": task, "thread": thread, "principal": principal.key, "tenant": None}[quota.per]
     period = float(quota.period) if isinstance(quota.period, int) else quota.period
-    scope = [
-        tenant_key(principal.tenant),
-        quota.per,
-        whose,
-        [_normalised(args, p) for p in quota.by],
-    ]
+    scope = [tenant_key(principal.tenant), quota.per, whose, _identities(contract, args, quota.by)]
     name = f"quota:{digest([quota.name, period, quota.of is None, scope])}"
     return Share(counter=name, amount="1", period=period, zone=zone)
 
@@ -129,14 +126,25 @@ def _at(args: Any, path: str) -> Any:
     return args
 
 
-def _normalised(args: Mapping[str, Any], path: str) -> str:
-    """Return an argument in a form that no other spelling of it can get round."""
-    value = _at(args, path)
+def _identities(contract: Contract, args: Mapping[str, Any], paths: Iterable[str]) -> list[str]:
+    return [_identity(_at(args, p), contract.arguments.schema, p.split(".")) for p in paths]
+
+
+def _identity(value: Any, schema: Mapping[str, Any], path: list[str]) -> str:
+    """Return a value in a form that no other spelling of it can get round."""
     if isinstance(value, dict):
-        return digest({name: _normalised(value, name) for name in value})
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
-    visible = (each for each in text if unicodedata.category(each) != "Cf")
-    return unicodedata.normalize("NFKC", "".join(visible)).strip().casefold()
+        return digest({key: _identity(item, schema, [*path, key]) for key, item in value.items()})
+    visible = (each for each in str(value) if unicodedata.category(each) != "Cf")
+    text = unicodedata.normalize("NFKC", "".join(visible)).strip()
+    declared = schemas_at(schema, path)  # as JSON, a decimal and a time are only strings
+    with suppress(ArithmeticError, ValueError):
+        if isinstance(value, float) or any(each.get("type") == "number" for each in declared):
+            number = EXACT.plus(Decimal(text)).normalize(EXACT)
+            text = f"{number:f}" if abs(number.adjusted()) < 1_000 else str(number)
+        elif any(each.get("format") == "date-time" for each in declared):
+            at = datetime.fromisoformat(text.upper())
+            text = (at.astimezone(UTC) if at.tzinfo else at).isoformat()
+    return text.casefold()
 
 
 def _amount(quota: Quota, args: Mapping[str, Any]) -> str:

@@ -49,10 +49,11 @@ async def read_quotas(
         raise UsageError("The limit of a quota was not returned within the budget of seconds.")
 
     found, database = dict[str, QuotaUse](), config.database
-    for quota in (each for c in config.toolbox.with_sub_agents.values() for each in c.quotas):
+    tools = config.toolbox.with_sub_agents.values()
+    for contract, quota in ((tool, each) for tool in tools for each in tool.quotas):
         has_scope = {"thread": thread, "task": task}.get(quota.per, principal) is not None
         if has_scope and all(path.partition(".")[0] in args for path in quota.by):
-            share = share_of(quota, args, principal, thread, task, config.timezone)
+            share = share_of(quota, contract, args, principal, thread, task, config.timezone)
             used, ends = await database.threads.run(quotas.used, database, share)
             most, resets = await most_of(quota, principal, ask), None
             if ends:

@@ -41,6 +41,10 @@ class CallOptions(CommonOptions, total=False):
     budget: Budget | None
 
 
+class UndoOptions(CommonOptions, total=False):
+    by: Principal | None
+
+
 class ResumeOptions(CommonOptions, total=False):
     approve: Iterable[str]
     reject: Mapping[str, str] | Iterable[str]

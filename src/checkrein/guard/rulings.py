@@ -103,7 +103,8 @@ async def check_decision(
     approver, verdict = root.request.approver, load_verdict(row.verdict)
     name, rejects = approver.id if approver else name, decision.type == "reject"
     roles = (contract and contract.approvers) or row.approvers
-    withdraws = bool(rejects and roles and approver and approver.key == row.principal.key)
+    is_requester = approver and approver.key == row.principal.key and not row.ordered_by
+    withdraws = bool(rejects and roles and is_requester)
     if not withdraws and (problem := approver_problem(roles, row.principal, approver)):
         raise NotApprover(
             f"Action {row.id} needs a second person with the role {' or '.join(sorted(roles))}, "
@@ -270,8 +271,9 @@ def _counted(ruling: Ruling, row: CallRow, vote: list[str]) -> Ruling:
     """Add a vote to those that `row` has now. Until there are enough, the action stays pending."""
     own = keys_of(row.id, vote[0])
     if any(key in own for key in row.editors):
+        what = "ordered" if row.undoes else "edited"
         raise NotApprover(
-            f"This approver has edited action {row.id}, so nothing was changed. "
+            f"This approver has {what} action {row.id}, so nothing was changed. "
             "Another person must approve it."
         )
     if any(key in own for key, _ in row.votes):

@@ -75,9 +75,14 @@ class Runner:
             return await self.open_call(request, handle, call, name)
 
     async def open_call(
-        self, request: RunRequest, handle: RunHandle, call: Mapping[str, Any], name: str
+        self,
+        request: RunRequest,
+        handle: RunHandle,
+        call: Mapping[str, Any],
+        name: str,
+        *records: journal.Draft,
     ) -> Result[Any]:
-        """Do as `call` does, in a thread that the run holds."""
+        """Do as `call` does, in a thread that the run holds. `records` join its opening."""
         config, message = self.config, direct.call_request(call, name)
         overrides, redact = TaskOverrides(budget=request.budget), config.redactor()
         redact.learn([call["args"], call.get("calls")])
@@ -87,7 +92,7 @@ class Runner:
         started = Started(
             0, thread=thread, request=message, pinned=config.snapshot, call={**call}, **whose
         )
-        opening = partial(open_task, redact=redact, is_message=False)
+        opening = partial(open_task, redact=redact, is_message=False, records=records)
         context, _ = await self._run(opening, config, request, handle, new, started)
         handle.work_on(context.store, began=True)
         return await self.finish(await self._run_call(context), handle)

@@ -4,31 +4,67 @@ The reversals are the calls of one reply, newest write first. So they run in ord
 none runs after one that has failed or is in doubt.
 """
 
+import inspect
+from collections.abc import Awaitable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
 
+from checkrein.errors import ToolError
 from checkrein.guard.config import GuardConfig
 from checkrein.runtime.settings import takes
 from checkrein.state import calls, tasks
 from checkrein.state.actions import Action, as_action, status_of
-from checkrein.state.budget import Budget
+from checkrein.state.budget import Budget, Stop
 from checkrein.state.calls import COUNTED, UNDO, CallRow
 from checkrein.state.database import Database
+from checkrein.state.journal import Draft
+from checkrein.state.principal import Principal
 from checkrein.state.tasks import TaskInfo
 from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.contract import Contract
 
 
-def for_action(undo: Contract, database: Database) -> Contract:
+def for_action(undo: Contract, config: GuardConfig) -> Contract:
     """Return an undo's contract with a function that hands the stored action to the user's."""
 
     def function(values: dict[str, Any], context: ToolContext) -> Any:
-        [row] = calls.get_many(database, [values["action"]])
-        given: list[Any] = [as_action(row), context]
-        return undo.function(*given[: 1 if takes(undo.function, 1) else 2])
+        [row] = calls.get_many(config.database, [values["action"]])
+        given: list[Any] = [replace(as_action(row), args=_typed_args(row, config)), context]
+        result = undo.function(*given[: 1 if takes(undo.function, 1) else 2])
+        return awaited(result) if inspect.isawaitable(result) else _unless_false(result)
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        return _unless_false(await result)
 
     return replace(undo, function=function)
+
+
+def _typed_args(row: CallRow, config: GuardConfig) -> dict[str, Any]:
+    """Return a write's values as its tool got them, or as JSON if it would now get others."""
+    given = row.verdict and (row.verdict.get("values") or row.verdict["args"])
+    with suppress(ToolError):
+        if contract := config.toolbox.contracts_via(row.via).get(row.tool):
+            values = contract.arguments.validate(row.tool, given or row.args)
+            if values.shown == row.args:
+                return values.for_tool()
+    return row.args
+
+
+def _unless_false(result: Any) -> Any:
+    """No model reads an undo's result, so nothing else would notice that it has said no."""
+    if result is False:
+        raise ToolError("rejected", "The undo returned False.")
+    return result
+
+
+def order(task: TaskInfo, by: Principal | None) -> list[Draft]:
+    """Return the record of who asks for a task's undo, unless that is its own user."""
+    if not by or by.key == task.principal.key:
+        return []
+    data = {"decision": "undo", "task": task.id, "by": by.id, "tenant": by.tenant}
+    return [Draft(0, "order", data, key="order")]
 
 
 def next_task(database: Database, task: TaskInfo) -> tuple[str, TaskInfo | None]:
@@ -86,6 +122,8 @@ def _why_not_begun(database: Database, task: TaskInfo) -> str:
     tried = [
         each for each in tasks.of_thread(database, task.thread_id) if each.opening.startswith(own)
     ]
+    if tried and tried[-1].stop == Stop.halted:
+        return "Its undo waits, and runs when the halt is lifted."
     detail = tried[-1].ending.get("detail") if tried else None
     return f"Its undo has not run. {detail or 'A later write is in doubt.'}"
 

@@ -16,8 +16,8 @@ from langchain_core.runnables import ensure_config
 from langgraph.types import Command
 from typing_extensions import TypedDict
 
-from checkrein.errors import ToolError
-from checkrein.guard.answers import AnswerCheck, check_answer
+from checkrein.errors import ToolError, UsageError
+from checkrein.guard.answers import AnswerCheck, check_answer, question_in
 from checkrein.guard.context import CallContext
 from checkrein.integrations.guarded_tools import STATE, GuardedTool
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
@@ -43,6 +43,7 @@ class Notes(TypedDict):
 
     request: str  # the name of the task
     turn: int  # this agent's replies in it so far
+    owner: NotRequired[str]  # a digest of whose thread it is, which outlasts the guard's storage
     reply: NotRequired[str | None]  # the newest one's id, and its step in the task
     step: NotRequired[int]
     reads: NotRequired[str | None]  # a tool of the app's own that it calls, which is not trusted
@@ -74,6 +75,12 @@ class ModelTurn:
         tools = [each for each in request.tools if not isinstance(each, dict | GuardedTool)]
         if bare := [each.name for each in tools if each.name in guarded.keys() - control]:
             raise without_gates(bare[0])
+        ending = [t.name for t in request.tools if not isinstance(t, dict) and t.return_direct]
+        if self._check and ending:
+            raise UsageError(
+                f"check_answer would never see the result of {ending[0]}, because create_agent "
+                "ends at a tool with return_direct. Leave return_direct out."
+            )
         self._trusted = {*trusted, *guarded} | {
             each.name
             for each in tools
@@ -167,7 +174,7 @@ class ModelTurn:
         is_answer = not reply.tool_calls or given.structured_response is not None
         _give_own_ids(reply, self._request.state["messages"])
         try:
-            problem = self._problem(reply, given) if is_answer else None
+            problem = self._problem(reply, given) if is_answer else self._asking_problem(reply)
             stopped = None
         except Stopped as raised:
             problem, stopped = None, raised
@@ -188,7 +195,11 @@ class ModelTurn:
                 or self._repeat(reply)
                 or (self._correct(reply, problem) if problem else None)
             )
-            key = self._key if given.result == [reply] and not is_answer and not stopped else None
+            key = (
+                self._key
+                if given.result == [reply] and not (is_answer or stopped or problem)
+                else None
+            )
             raw = {**(draft.raw or {}), "run": self._run}
             store.append(replace(draft, step=step, key=key, raw=raw), usage=vars(store.meter.usage))
             if problem:
@@ -228,9 +239,18 @@ class ModelTurn:
             return "The arguments of your call are not one JSON object. Send it again."
         if any(each["name"] in changing for each in reply.tool_calls):
             return "Nothing was run. Make the calls first, and answer once you have their results."
+        return self._advice([answer])
+
+    def _asking_problem(self, reply: AIMessage) -> str | None:
+        asked = (question_in(each["name"], each["args"]) for each in reply.tool_calls)
+        return self._advice(filter(None, asked))
+
+    def _advice(self, shown: Iterable[Any]) -> str | None:
+        """Return why the user's check keeps back something that the user would read."""
         try:
-            if self._check:
-                run_sync(check_answer(self._check, answer, self._context))
+            for each in shown:
+                if self._check:
+                    run_sync(check_answer(self._check, each, self._context))
         except ToolError as error:
             return error.message
         return None

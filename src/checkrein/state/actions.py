@@ -64,6 +64,7 @@ class Action:
         origins: For each of its targets, the `argument`, the `value`, and its `origin` or `None`.
         quotas: For each of its quotas by name, what was `used` before it and the `most` allowed.
         undoes: For an undo, the id of the action that it reverses.
+        ordered_by: For an undo, who asked for it in the place of its user.
         will_retry: Whether a write that is `not_done` is going to be tried again.
     """
 
@@ -93,6 +94,7 @@ class Action:
     origins: Sequence[Origin] = field(default=(), repr=False, compare=False)
     quotas: Mapping[str, Total] = field(default_factory=dict, repr=False, compare=False)
     undoes: str | None = field(default=None, repr=False, compare=False)
+    ordered_by: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def unsettled(self) -> bool:
@@ -149,6 +151,7 @@ def as_action(row: CallRow) -> Action:
         origins=row.verdict.get("origins", ()) if row.verdict else (),
         quotas=row.verdict.get("facts", {}).get("totals", {}) if row.verdict else {},
         undoes=row.undoes,
+        ordered_by=row.ordered_by,
         **{
             name: getattr(row, name) for name in (*same, "created", "decided", "updated", "expires")
         },

@@ -91,7 +91,8 @@ class CallRow:
     approved_as: Sequence[Any] | None = None  # the key and roles of an authenticated approver
     quorum: int | None = None  # how many of them must approve it, if more than one
     votes: Sequence[Sequence[str]] = ()  # the key and name of each who has, as it now stands
-    editors: Sequence[str] = ()  # the keys of those who have chosen its values
+    editors: Sequence[str] = ()  # the keys of those who have chosen its values, or ordered it
+    ordered_by: str | None = None  # who has asked for this undo, if its own user has not
     revision: int | None = None  # how often it has come back to the inbox, or been tried again
     once: str | None = None  # the business action that it is, under `once_per`
     shares: Sequence[Share] = ()
@@ -138,7 +139,7 @@ _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
     *("remark", "later", "note", "lapsed", "answers", "result", "error", "occasion"),
-    *("quorum", "votes", "editors", "revision", "once", "shares"),
+    *("quorum", "votes", "editors", "ordered_by", "revision", "once", "shares"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (

@@ -3,12 +3,12 @@
 A counter is a set of named items. Each has an exact amount, and may expire by the database's clock.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 
-from checkrein.state.database import Database
+from checkrein.state.database import Database, marks
 
 _WRITES = "writes"
 
@@ -93,6 +93,12 @@ def add_item(database: Database, name: str, item: str) -> None:
     """Use a counter as a set, and add to it for good."""
     query = "INSERT INTO rein_counters VALUES (?, ?, NULL, '1', NULL) ON CONFLICT DO NOTHING"
     database.rows(query, (name, item))
+
+
+def find_items(database: Database, name: str, items: Sequence[str]) -> set[str]:
+    """Return those of `items` that such a set holds."""
+    query = f"SELECT item FROM rein_counters WHERE name = ? AND item IN ({marks(items)})"
+    return {item for (item,) in database.rows(query, (name, *items))}
 
 
 def remove_item(database: Database, name: str, item: str) -> None:

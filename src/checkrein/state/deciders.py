@@ -21,7 +21,7 @@ from checkrein.state.threads import addresses_of
 
 ERASED = "(erased)"  # stands in place of the name
 _PAGE = 1000
-_NAMES = ("approver", "by", "settled_by")
+_NAMES = ("approver", "by", "settled_by", "ordered_by")
 _NESTED = ("verdict", "calls", "update", "pending", "decisions", "action_requests")
 _TEXTS = ("reason", "remark", "message", "what", "ask", "detail", "description")
 # The only sentences of checkrein's own that name a person, so that erasing can find the name.
@@ -29,7 +29,7 @@ EDITED_BY = "{} has edited this, so another person must approve it."
 DECIDED_BY = ", and was decided by {}."
 _IN_STORY = r"^(It was [a-z ]+\. ){}(?=( That is \d+ of \d+\.)?$)"
 _RECORDS = f"""SELECT j.seq, t.thread, t.tenant, j.kind, j.at, j.data, j.raw FROM rein_journal AS j
-    JOIN rein_tasks AS t ON t.id = j.task WHERE j.kind IN (?, ?) AND j.seq > ?
+    JOIN rein_tasks AS t ON t.id = j.task WHERE j.kind IN (?, ?, ?) AND j.seq > ?
     ORDER BY j.seq LIMIT {_PAGE}"""
 _CALLS = "SELECT DISTINCT thread, tenant FROM rein_calls WHERE approver = ? OR settled_by = ?"
 
@@ -38,8 +38,8 @@ _CALLS = "SELECT DISTINCT thread, tenant FROM rein_calls WHERE approver = ? OR s
 class Decision:
     """One thing that a person has said about an action."""
 
-    action: str
-    decision: str  # approve, edit or reject, or what a settlement found: done or not_done
+    action: str  # for an order to undo, the task
+    decision: str  # approve, edit, reject or undo, or what a settlement found: done or not_done
     at: float
     reasons: tuple[str, ...]  # as it was given and, if that differs, as the trace shows it
 
@@ -64,8 +64,9 @@ def find_decisions(database: Database, person: Principal) -> dict[str, list[Deci
     for thread, tenant, kind, at, data, raw in _records(database):
         if counts(tenant) and person.id in (data.get("approver"), data.get("by")):
             said = filter(None, dict.fromkeys([raw.get("message"), data.get("reason")]))
-            what = data["decision" if kind == "approval" else "status"]
-            found.setdefault(thread, []).append(Decision(data["action"], what, at, (*said,)))
+            what = data["status" if kind == "settle" else "decision"]
+            about = data["task" if kind == "order" else "action"]
+            found.setdefault(thread, []).append(Decision(about, what, at, (*said,)))
             if tenant != own and "roles" in data:
                 namesakes.add(thread)
     for thread, tenant in database.rows(_CALLS, (person.id, person.id)):
@@ -76,7 +77,7 @@ def find_decisions(database: Database, person: Principal) -> dict[str, list[Deci
 
 def _records(database: Database) -> Iterator[tuple[str, str, str, float, Any, Any]]:
     after = 0
-    while page := database.rows(_RECORDS, ("approval", "settle", after)):
+    while page := database.rows(_RECORDS, ("approval", "settle", "order", after)):
         for _, thread, tenant, kind, at, data, raw in page:
             yield thread, tenant, kind, at, json.loads(data or "{}"), json.loads(raw or "{}")
         after = page[-1][0]
@@ -143,7 +144,7 @@ class _Eraser:
         return self.from_json(parts) if names <= {None, self.person.id} else parts
 
     def from_call(self, row: calls.CallRow) -> calls.CallRow:
-        key, fields = self.person.key, ["approver", "settled_by", "verdict", "reason"]
+        key, fields = self.person.key, ["approver", "settled_by", "ordered_by", "verdict", "reason"]
         fields += ["remark"] if row.approver == self.person.id else []
         changes = {name: self.from_field(name, getattr(row, name)) for name in fields}
         # While the action can be voted on again, the person must still be recognised.

@@ -1,6 +1,6 @@
 """What a storage holds about one person, as JSON to hand to them.
 
-The agent's instructions, its tools' artifacts and the names of other people are left out.
+The agent's fixed instructions, its tools' artifacts and the names of other people are left out.
 """
 
 import json
@@ -52,6 +52,7 @@ def _task(database: Database, task: tasks.TaskInfo) -> Json:
     return {
         "id": task.id,
         "roles": sorted(task.principal.roles),
+        "instructions": task.overrides.instructions,
         "stop": task.stop and task.stop.value,
         "updated": _time(task.updated),
         "usage": vars(task.usage),

@@ -4,6 +4,7 @@ A checkpoint is only a snapshot, and can be lost or rewound after its step has h
 work that runs again first asks the journal. What may happen only once in a task has a key:
 
     start                               the task's opening
+    order                               who has asked for the undo that the task is
     reply:STEP                          the model's reply
     result:SOURCE:FINGERPRINT:STEP      a call's final result
 
@@ -36,7 +37,8 @@ class Record:
     - `call`: the arguments, each gate's verdict, the origins of targets, the result and the
       attempts.
     - `feedback`: why a reply was sent back.
-    - `approval`, `settle`: a person's decision, and their name, which is never masked.
+    - `approval`, `settle`, `order`: a person's decision, settlement or order to undo, and their
+      name, which is never masked.
     - `stop`: the stop, the answer and the usage.
     """
 

@@ -21,7 +21,8 @@ from checkrein.state.attachments import with_references
 from checkrein.state.budget import Stop
 from checkrein.state.calls import COUNTED, RUNNABLE, CallRow, State
 from checkrein.state.database import Database, marks
-from checkrein.state.journal import Draft, append
+from checkrein.state.journal import Draft, append, find
+from checkrein.state.principal import Principal
 
 MOVES: dict[State | None, Collection[State]] = {
     None: ("pending", "approved", "started", "waiting", "paused", "not_done", "shadowed"),
@@ -85,6 +86,9 @@ def move(
         new = replace(new, revision=(row.revision or 0) + 1)
     if row.status is None and status in ("pending", "approved"):
         new = replace(new, queued=number)
+    if row.status is None and row.undoes and (order := find(database, row.task, "order")):
+        person = Principal(order.record.data["by"], order.record.data["tenant"])
+        new = replace(new, ordered_by=person.id, editors=[person.key])
     if "result" in changes:
         new = replace(new, result=with_references(database, row.thread, new.result))
     new = calls.save(database, _count(database, row, new), row.status, decision, expires_in)

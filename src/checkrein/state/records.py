@@ -34,6 +34,7 @@ Kind = Literal[
     "approval",
     "call",
     "settle",
+    "order",  # who has asked for an undo, if that is not the task's own user
     "resume",
     "stop",
     "action",  # a move of a stored call. The trace gathers these by action

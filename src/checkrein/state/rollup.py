@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 from checkrein.errors import StorageError
+from checkrein.state.calls import UNDO
 from checkrein.state.database import Database, marks
 from checkrein.state.failures import Layer, layer_of
 from checkrein.state.tables import FIGURES, LATENCIES
@@ -40,7 +41,7 @@ _FOLD = f"""INSERT INTO rein_figures (block, tenant, release, {", ".join(FIGURES
     SET {", ".join(f"{name} = rein_figures.{name} + excluded.{name}" for name in FIGURES)}"""
 _SELECT = """SELECT id, coalesce(created, updated), tenant, release, host, counted, stop, seconds,
         cost, EXISTS (SELECT 1 FROM rein_calls WHERE task = rein_tasks.id AND asked = 1),
-        forbidden, violation
+        forbidden, violation, opening
     FROM rein_tasks WHERE parent IS NULL"""
 _AT_ONCE = 500  # tasks of a migration
 
@@ -104,17 +105,23 @@ def slot_of(at: float) -> int:
 def count_stop(database: Database, task: str, stop: str) -> str | None:
     """Count a task that stops in the open transaction. The caller stores the result as `counted`.
 
-    A sub-agent's task does not count, since its parent's holds what it has spent.
+    A sub-agent's task does not count, since its parent's holds what it has spent. Nor does an undo,
+    which says nothing of how the agent works.
     """
-    rows = database.rows(f"{_SELECT} AND id = ?", (task,))
+    rows = _counting(database, task)
     return _count(database, _change(database, rows[0], stop)) if rows else None
 
 
 def recount(database: Database, task: str) -> None:
     """Count a task as its row now stands, in a transaction that has locked its thread."""
-    for row in database.rows(f"{_SELECT} AND id = ?", (task,)):
+    for row in _counting(database, task):
         counted = _count(database, _change(database, row))
         database.rows("UPDATE rein_tasks SET counted = ? WHERE id = ?", (counted, task))
+
+
+def _counting(database: Database, task: str) -> list[Any]:
+    rows = database.rows(f"{_SELECT} AND id = ?", (task,))
+    return [row for row in rows if not row[-1].startswith(UNDO)]
 
 
 def mark(database: Database, task: str, column: str) -> str | None:
@@ -126,7 +133,7 @@ def mark(database: Database, task: str, column: str) -> str | None:
 
 
 def _change(database: Database, row: Any, stop: str | None = None) -> Change:
-    task, created, tenant, release, host, counted, stored, seconds, cost, *flags = row
+    task, created, tenant, release, host, counted, stored, seconds, cost, *flags, _ = row
     stop, is_new = stop or stored, stop is not None
     after = Share(stop, layer_of(database, task, stop, host), seconds, cost, *map(bool, flags))
     before = Share(*json.loads(counted)) if counted else None

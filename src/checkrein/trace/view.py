@@ -166,6 +166,8 @@ class Story:
                 return Line("feedback", "sent back", "wait", data["text"])
             case "approval" | "settle":
                 return self._judgement(data, when)
+            case "order":
+                return Line("approval", "undo ordered", "ok", f"by {data['by']}, {when}")
             case "resume":
                 pinned = data["pinned"]
                 changed = [name for name in self.pinned if self.pinned[name] != pinned.get(name)]

@@ -1,6 +1,6 @@
 """`Quota`: a limit on what a tool's writes may add up to."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from decimal import Decimal
 from typing import Any, Literal
@@ -72,14 +72,20 @@ class Quota:
         return self.per, self.period, len(self.by), self.of is None
 
 
-def argument_problem(schema: Mapping[str, Any], path: str, *, numeric: bool = False) -> str | None:
-    """Return why the argument `a`, or its key `a.b`, cannot be counted or compared."""
+def schemas_at(schema: Mapping[str, Any], path: Sequence[str]) -> list[Mapping[str, Any]]:
+    """Return each alternative that a tool's schema allows for the value at this path."""
     found = [schema]
-    for name in path.split("."):
+    for name in path:
         fields = (each.get("properties", {}).get(name) for each in found)
         found = [
             plain for each in fields if each is not None for plain in alternatives(each, schema)
         ]
+    return found
+
+
+def argument_problem(schema: Mapping[str, Any], path: str, *, numeric: bool = False) -> str | None:
+    """Return why the argument `a`, or its key `a.b`, cannot be counted or compared."""
+    found = schemas_at(schema, path.split("."))
     types = {each.get("type") for each in found} - {"null"}
     if not found:
         return f"{path!r} is none of its arguments ({', '.join(schema.get('properties', {}))})"

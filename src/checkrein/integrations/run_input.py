@@ -1,0 +1,171 @@
+"""The input of one run of a `create_agent` graph, as the middleware takes it in."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, ToolMessage
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+
+from checkrein.errors import NotOwner
+from checkrein.graph.position import outermost_checkpoint
+from checkrein.guard.calls_made import calls_made
+from checkrein.guard.context import CallContext
+from checkrein.guard.held import read_held
+from checkrein.guard.late_results import LateResults, Unfinished
+from checkrein.guard.opening import NEW_MESSAGE, reconcile_interrupted
+from checkrein.guard.request import RunHandle
+from checkrein.guard.runner import Runner
+from checkrein.guard.verdicts import as_stored, load_call
+from checkrein.integrations.guarded_tools import STATE
+from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
+from checkrein.integrations.replies import is_added
+from checkrein.integrations.strangers import NewInput
+from checkrein.integrations.turns import Notes
+from checkrein.runtime.concurrency import run_sync
+from checkrein.runtime.digests import digest
+from checkrein.state import calls, tasks
+from checkrein.state.budget import RESUMABLE, WAITING, Stop
+from checkrein.state.history import History, receipt
+from checkrein.state.schema import merge_messages
+from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import note_outside
+from checkrein.trace.view import as_text
+
+
+class RunInput:
+    """Opens a task for the input, and tells the model what has become of older calls."""
+
+    def __init__(self, runner: Runner, node: HostNode, state: Mapping[str, Any]) -> None:
+        self._runner, self._node = runner, node
+        self._before: Notes | None = state.get(STATE)
+        self._given: Sequence[BaseMessage] = state["messages"]
+        self._told: list[ToolMessage] = []
+        self._made: list[BaseMessage] = []
+
+    def update(self) -> dict[str, Any]:
+        """Return the change to the agent's state. It uses the database."""
+        request = self._before["request"].removeprefix(BY_MIDDLEWARE) if self._before else ""
+        new = NewInput(self._node, self._given, request)
+        try:
+            self._read(*new.refused())
+            return self._open()
+        except NotOwner:
+            new.note_refused()
+            raise
+
+    def _read(self, refused: Collection[int], is_doubtful: bool) -> None:
+        kept = [each for place, each in enumerate(self._given) if place not in refused]
+        self._messages = _with_ids(kept, outermost_checkpoint(self._node.settings))
+        self._is_edited = bool(refused) or any(m.type == "human" and not m.id for m in kept)
+        self._said = [m for m in self._messages if m.type == "human" and not is_added(m)]
+        self._request = self._said[-1] if self._said else HumanMessage("(none)")
+        self._is_doubtful, self._history = is_doubtful, History()
+        self._history.extend(self._messages)
+
+    def _open(self) -> dict[str, Any]:
+        node, name, before = self._node, f"{BY_MIDDLEWARE}{self._request.id}", self._before
+        owner = digest(node.request(name).principal.key)
+        if before and before.get("owner", owner) != owner:  # its thread may have been pruned
+            raise NotOwner(f"Thread {node.request(name).thread_id!r} belongs to another principal.")
+        if before and self._messages[-1:] != [self._request]:
+            name = before["request"]  # the run brings no new words
+        notes = before if before and before["request"] == name else None
+        notes = notes or Notes(request=name, turn=0, owner=owner)
+        if node.is_sub_agent and node.callers_task():
+            return self._changed(notes)
+        if self._history.unheard or any(entry.open_calls for entry in self._history.entries):
+            run_sync(self._catch_up(name))
+        earlier = len(self._messages) - 1
+        node.open(name, self._request, earlier, self._tell, redact=node.guard.redactor())
+        return self._changed(notes)
+
+    def _changed(self, notes: Notes) -> dict[str, Any]:
+        if not (self._told or self._made or self._is_edited):
+            return {STATE: notes}
+        messages = merge_messages(self._messages, [self._told])
+        messages[-1:-1] = self._made
+        return {STATE: notes, "messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *messages]}
+
+    async def _catch_up(self, name: str) -> None:
+        """Find out about writes in doubt, and carry out approved ones, before the model is told."""
+        request, handle = self._node.request(name), RunHandle(self._node.loop)
+        database = self._node.guard.database
+        found = await database.threads.run(tasks.current, database, request.thread_id)
+        if found and found[0].principal.key == request.principal.key:
+            await reconcile_interrupted(self._node.guard, request, handle)
+            await self._runner.run_owed(request, handle)
+
+    def _tell(self, context: CallContext, before: Sequence[TaskInfo]) -> None:
+        """Note the user's words and any outside content, and make the results of older calls."""
+        store, is_known = context.store, bool(self._before)
+        if store.task.stop in RESUMABLE - WAITING - {Stop.cancelled}:
+            tasks.reopen(store.database, store.id)  # the same request is sent again
+        if source := self._outside(is_known):
+            note_outside(store.database, store.thread, source)
+        is_users = not (self._node.is_sub_agent or self._is_doubtful)
+        for each in self._said[-1 if is_known else 0 :] if is_users else ():
+            context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
+        has_open = any(entry.open_calls for entry in self._history.entries)
+        # With no earlier task, open calls are those of this very request, which is sent again.
+        talks = [each for each in before if each.host != "call"]
+        task = talks[-1] if talks else store.task if has_open else None
+        left = _unfinished(context, task) if task else None
+        # Other middleware closes an open call with words of its own, which may be untrue.
+        ours = {each.call.id for each in LateResults(context).judged(left)} if left else set()
+        newest = max((n for n, m in enumerate(self._messages) if m.type == "ai"), default=0)
+        kept = [
+            each
+            for place, each in enumerate(self._messages)
+            if place < newest or receipt(each) or getattr(each, "tool_call_id", None) not in ours
+        ]
+        if len(kept) < len(self._messages):
+            self._messages, self._history = kept, History()
+            self._history.extend(kept)
+        self._told = LateResults(context, self._request.text).results(
+            self._history, left, NEW_MESSAGE
+        )
+        if self._messages[-1:] == [self._request]:
+            finished = [each for each in before if each.is_finished]
+            self._made = [_as_note(*each) for each in calls_made(finished, self._history, context)]
+
+    def _outside(self, is_known: bool) -> str | None:
+        if self._node.is_sub_agent:
+            return "another agent's words"
+        if self._is_doubtful:
+            return "a message that another user has sent"
+        if not is_known and any(map(is_added, self._messages)):
+            return "a summary"
+        unread = self._before.get("reads") if self._before else None
+        return next(iter(self._history.outside), unread)
+
+
+def _as_note(request: BaseMessage, asking: Any, *results: BaseMessage) -> HumanMessage:
+    """Return the program's calls as one message. The app's model may not be sent their tools."""
+    lines = [
+        f"{call['name']} {as_text(call['args'])} gave {result.text}"
+        for call, result in zip(asking.tool_calls, results, strict=False)
+    ]
+    text = "\n".join(["The program, and not the user, has made these calls:", *lines])
+    return HumanMessage(text, id=request.id, additional_kwargs={"lc_source": "checkrein"})
+
+
+def _with_ids(messages: Sequence[BaseMessage], checkpoint: object) -> list[BaseMessage]:
+    """Give each user message an id, which names its task. deepagents leaves some with none."""
+    return [
+        each.model_copy(update={"id": digest([checkpoint, place, each.content])[:24]})
+        if each.type == "human" and not each.id
+        else each
+        for place, each in enumerate(messages)
+    ]
+
+
+def _unfinished(context: CallContext, task: TaskInfo) -> Unfinished:
+    """Return the calls at which a task had paused, or was cut off."""
+    database = context.store.database
+    rows = calls.of_task(database, task.id, task.thread_id)
+    rows = [row for row in rows if row.task == task.id and row.verdict and not row.via]
+    step = max((row.step for row in rows), default=0)
+    if held := read_held(database, task.id, step):
+        return Unfinished(task.id, step, held.verdicts)
+    verdicts = [as_stored(load_call(r.verdict), r) for r in rows if r.verdict and r.step == step]
+    return Unfinished(task.id, step, verdicts)
