@@ -30,6 +30,8 @@ expect.set_options(timeout=40_000)
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; {{ 7 * 7 }}'
 KETTLE = calls(("refund", {"order": "N-1001", "reason": "The kettle arrived cracked."}))
+NOTHING_IS_CUT = """(card) => [...card.querySelectorAll(".quota b, .notice .text")].every(
+    (each) => each.scrollWidth <= each.clientWidth && each.scrollHeight <= each.clientHeight + 1)"""
 
 
 class Desk:
@@ -137,7 +139,8 @@ def test_two_approvers_race_and_no_card_moves_under_the_pointer(desk):
     nora, sam = desk.page("Nora"), desk.page("Sam")
     cards = sam.locator(".card")
     expect(cards).to_have_count(3)
-    expect(nora.locator(".card").first).to_contain_text("Glass kettle")
+    expect(nora.locator(".facts").first).to_contain_text("Glass kettle")
+    expect(nora.locator(".arguments").first.locator("dt")).to_have_text(["Order", "Reason"])
     desk.shoot(nora, "inbox")
     places = [each.bounding_box() for each in cards.all()]
 
@@ -160,7 +163,9 @@ def test_two_approvers_race_and_no_card_moves_under_the_pointer(desk):
     assert ([each.bounding_box() for each in cards.all()], desk.refunds()) == (places, [first.id])
     desk.shoot(sam, "raced")
 
+    expect(nora.locator(".card").nth(1).get_by_role("button", name="Approve")).to_be_disabled()
     press(sam, "Show the new version")
+    expect(sam.locator(".edited")).to_have_text("Edited. It was: The blade is bent.")
     sam.get_by_label("Select all").press("Space")
     sam.get_by_role("button", name="Approve selected").press("Enter")
     expect(sam.get_by_role("dialog")).to_contain_text("Approve 2 actions")
@@ -187,15 +192,18 @@ def test_two_approvers_race_and_no_card_moves_under_the_pointer(desk):
     sam.set_viewport_size({"width": 390, "height": 844})
     press(sam, "Clear decided")
     desk.shoot(sam, "phone")
+    expect(nora.locator(".undo .tag")).to_have_text("Awaiting decision")
+    expect(nora.locator(".card").get_by_role("button", name="Undo")).to_have_count(0)
     press(cards, "Approve")
-    expect(nora.locator(".card .tag")).to_have_text("Undone")
+    expect(nora.locator(".card .tag")).to_have_text(["Undone", "Done"])
 
 
 def test_a_failing_model_hides_no_outcome_and_an_operator_tries_it_again(desk):
     desk.serve(KETTLE, error(400, "The model is down."), "Your refund was paid.")
-    ann, nora = desk.page("Ann"), desk.page("Nora")
+    ann, nora, sam = desk.page("Ann"), desk.page("Nora"), desk.page("Sam")
     say(ann, "Please refund N-1001.")
     expect(nora.locator(".card")).to_contain_text("From the user's words")
+    expect(sam.locator(".card")).to_contain_text("N-1001")
     press(nora, "Approve")
     expect(ann.locator(".request")).to_contain_text("Refund paid")
     expect(ann.locator(".note")).to_contain_text("The status of your request above is up to date")
@@ -217,6 +225,7 @@ def test_a_failing_model_hides_no_outcome_and_an_operator_tries_it_again(desk):
     expect(olga.get_by_text("Nothing is halted.")).to_be_visible()
 
     go(nora, "Needs attention")
+    expect(nora.locator(".task")).to_contain_text("The model could not be used.")
     press(nora, "Try again")
     shows(ann, "Please refund N-1001.", "Your refund was paid.")
     go(olga, "Try it")
@@ -231,6 +240,7 @@ def test_a_failing_model_hides_no_outcome_and_an_operator_tries_it_again(desk):
     press(nora, "Erase")
     expect(nora.get_by_text("Receipt")).to_be_visible()
     desk.shoot(nora, "erased")
+    expect(sam.locator(".card")).to_have_text("This action has been erased.")
     shows(ann)
 
 
@@ -373,13 +383,17 @@ def test_a_refund_with_a_photo_in_chinese_keeps_all_text_as_text_and_meets_the_c
 
     expect(wang.locator(".card")).to_contain_text(f"壶嘴碎了⟨U+202E⟩ {MARKUP}")
     desk.shoot(wang, "inbox")
+    wang.set_viewport_size({"width": 320, "height": 640})
+    assert wang.locator(".card").evaluate(NOTHING_IS_CUT)
     press(wang, "对话记录")
     shows(wang, *(said := [*said, "请看照片。"]))
     expect(wang.locator(".bubble img")).to_have_js_property("naturalWidth", 120)
     press(wang, "关闭")
     press(wang, "拒绝")
-    wang.get_by_role("dialog").get_by_role("textbox").fill("照片看不清")
+    wang.get_by_role("dialog").get_by_role("textbox").fill("照片看不清。" * 40)
     press(wang.get_by_role("dialog"), "拒绝")
+    press(wang, "查看全文")
+    expect(wang.get_by_role("dialog")).to_contain_text("照片看不清。" * 40)
     shows(li, *said, f"很抱歉，退款没有通过。{MARKUP}")
     expect(li.locator(".request")).to_contain_text("照片看不清")
     assert (desk.refunds(), li.title(), wang.title()) == ([], "南山茶具", "待审批 · checkrein")

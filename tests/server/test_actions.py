@@ -2,7 +2,9 @@
 
 import csv
 import io
+import re
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from typing import get_args, get_type_hints
 
 import pytest
@@ -47,10 +49,46 @@ def test_an_edit_needs_another_approver_who_has_seen_it(site):
     edited = site.nora.post(path, json=YES | {"edit": {"amount": 20}, "revision": 0}).json()
     assert (edited["status"], edited["args"]) == ("pending", {"order": "A", "amount": 20})
     assert site.nora.post(path, json=YES | {"revision": 1}).status_code == 403
+    [hers], [his] = (c.get("/actions").json()["items"] for c in (site.nora, site.sam))
+    assert [{"decide", "approve"} & {*each["can"]} for each in (hers, edited, his)] == [
+        {"decide"},
+        {"decide"},
+        {"decide", "approve"},
+    ]
+    assert [(a["edit"], a["before"]) for a in his["arguments"]] == [(None, None), ("changed", "50")]
+    assert "changed" not in site.ann.get("/actions").text
     assert site.sam.post(path, json=YES | {"revision": 0}).json()["code"] == "changed"
     assert site.sam.post(path, json={"approve": "false"}).status_code == 422
     assert site.sam.post(path, json=YES | {"revision": 1}).json()["status"] == "done"
     assert site.bank == [20]
+
+
+def test_an_edit_that_redaction_hides_is_not_passed_off_as_no_change(site):
+    @tool(effect="write", approvers=["finance"], quorum=2, sensitive=["account"])
+    def send(account: str, memo: str) -> str:
+        """Send money."""
+        return "sent"
+
+    site = site(tools=[send])
+    path = f"/actions/{site.calls('send', account='first-account', memo='Rent')}"
+    site.nora.post(f"{path}/decision", json=YES | {"edit": {"account": "other-account"}})
+    voted = site.sam.post(f"{path}/decision", json=YES | {"revision": 1}).json()
+    assert [each["edit"] for each in voted["arguments"]] == ["hidden", None]
+    assert (voted["status"], "approve" in voted["can"]) == ("pending", False)
+
+
+def test_no_number_is_shown_with_an_exponent(site):
+    @tool(effect="write", approval=True)
+    def send(code: str, exact: Decimal, rough: float, parts: dict[str, list[float]]) -> str:
+        """Send money."""
+        return "sent"
+
+    site = site(tools=[send], facts=lambda action: {"Paid": 2e16})
+    action = site.calls("send", code="1E+3", exact="1E+3", rough=1.5e16, parts={"a": [1e-7, 2.5]})
+    shown = site.otto.get(f"/actions/{action}").json()
+    texts = ["1E+3", "1000", "15000000000000000", '{"a": [0.0000001, 2.5]}']
+    assert [each["text"] for each in shown["arguments"]] == texts
+    assert shown["facts"] == {"Paid": "20000000000000000"}
 
 
 def test_several_are_decided_together_or_not_at_all_and_the_quota_is_current(site):
@@ -72,6 +110,36 @@ def test_an_undo_waits_for_a_second_person(site):
     assert [each["text"] for each in undo["arguments"]] == ["A", "5"]
     site.sam.post(f"/actions/{undo['id']}/decision", json=YES)
     assert (site.ann.get(path).json()["status"], site.bank) == ("undone", [5, -5])
+
+
+def test_an_action_shows_its_undos_and_offers_no_other_while_one_is_open(site):
+    site = site(tools=[*site().tools, tool(sorted_out, effect="write", undo=lambda action: None)])
+    path = f"/actions/{site.calls('refund', order='A', amount=5)}"
+    site.nora.post(f"{path}/decision", json=YES)
+
+    def standing():
+        now = site.otto.get(path).json()
+        return [u["status"] for u in now["undos"]], now["undo_is_halted"], "undo" in now["can"]
+
+    def decide(approve):
+        undo = site.sam.get(path).json()["undos"][-1]["id"]
+        site.sam.post(f"/actions/{undo}/decision", json={"approve": approve})
+
+    assert standing() == ([], False, True)
+    site.otto.post(f"{path}/undo")
+    assert standing() == (["pending"], False, False)
+    decide(False)
+    assert standing() == (["rejected"], False, True)
+    site.otto.post(f"{path}/undo")
+    decide(True)
+    assert standing() == (["rejected", "done"], False, False)
+
+    path = f"/actions/{site.calls('sorted_out')}"
+    site.otto.post("/halts", json={"halted": True})
+    site.otto.post(f"{path}/undo")
+    assert standing() == ([], True, False)
+    site.otto.post("/halts", json={"halted": False})
+    assert standing() == (["done"], False, False)
 
 
 def test_a_write_that_is_settled_as_not_done_is_carried_out(site):
@@ -103,6 +171,7 @@ def test_a_failed_task_is_listed_counted_and_tried_again(site):
     site = site([ValueError("key sk-internal"), "Hello."])
     assert "sk-internal" not in str(site.says())
     assert [each["stop"] for each in site.otto.get("/stalled").json()["items"]] == ["model_error"]
+    assert not re.search("ValueError|internal", site.otto.get("/stalled").text)
     assert site.otto.get("/overview?timezone=Asia/Shanghai").json()["total"]["stops"] == {
         "model_error": 1
     }

@@ -1,5 +1,6 @@
 """Who may see and do what. Every route asks these functions, and decides nothing itself."""
 
+from collections.abc import Collection
 from types import EllipsisType
 
 from checkrein import Action, Principal
@@ -41,6 +42,16 @@ def may_decide(user: Principal, action: Action) -> bool:
     if action.approvers:
         return not is_same(user, action.principal) and bool({*action.approvers} & {*user.roles})
     return is_same(user, action.principal) or is_operator(user)
+
+
+def may_approve(user: Principal, action: Action, editors: Collection[str]) -> bool:
+    """Return whether the user's approval would count. A second person is one with no part yet."""
+    has_part = bool(action.approvers) and user.id in (*action.votes, *editors)
+    return may_decide(user, action) and not has_part
+
+
+def may_withdraw(user: Principal, action: Action) -> bool:
+    return is_same(user, action.principal)
 
 
 def oversees(user: Principal, action: Action) -> bool:

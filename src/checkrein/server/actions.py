@@ -80,7 +80,7 @@ def export_actions(host: Hosted, user: User, wanted: Annotated[search.Filter, Qu
 @router.get("/actions/{action_id}")
 async def read_action(host: Hosted, user: User, action_id: Id) -> ActionView:
     action = await run_in_threadpool(host.action, action_id, user)
-    return (await full_views(host, [action], user, with_facts=True))[0]
+    return (await full_views(host, [action], user, alone=True))[0]
 
 
 @router.get("/actions/{action_id}/story")
@@ -180,7 +180,7 @@ async def decide(
     """Approve, edit or reject an action. The answer comes once an approved write has run."""
     decided = await _decide(host, user, {action_id: body.revision}, body, body.edit)
     _go_on(host, later, decided)
-    return (await full_views(host, decided, user, with_facts=True))[0]
+    return (await full_views(host, decided, user, alone=True))[0]
 
 
 @router.post("/decisions")
@@ -210,7 +210,7 @@ async def withdraw(
 ) -> ActionView:
     """Take back an action that you asked for, and that has not started."""
     action = await run_in_threadpool(host.action, action_id, user)
-    if not access.is_same(user, action.principal):
+    if not access.may_withdraw(user, action):
         raise forbidden("Only the user who asked for an action can withdraw it.")
     action = await host.served.awithdraw(
         action_id, principal=user, reason=body.reason if body else ""

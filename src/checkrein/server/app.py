@@ -71,7 +71,7 @@ def create_app(
             looks after its tenant. An operator with no tenant looks after all of them.
         deps_for: It makes `deps` from the principal of a task.
         continue_graph: It runs your own graph again for a task, as in `Guard.recover`.
-        facts: It returns labels and values from your own data, which approvers see beside an
+        facts: It returns labels and values from your own data, which approvers see below an
             action's arguments. If it raises, that action is shown with a warning.
         alerts: They are delivered on the timer.
         trusted_origins: Other sites, such as `"https://shop.example"`, whose pages may change

@@ -27,6 +27,7 @@ from checkrein.server.views import ActionView, Items, encodable, view
 
 if TYPE_CHECKING:
     from checkrein.state.overview import Figures
+    from checkrein.state.tasks import TaskInfo
 
 router = new_router("operations")
 _SUSPENDED = ("halted", "model_error", "spend_cap")
@@ -123,6 +124,17 @@ def list_unsettled(
     return Items(items=items, next=items[-1].id if found[limit:] else None)
 
 
+def _why_suspended(task: "TaskInfo") -> str | None:
+    """A failure's own words may name hosts and keys, so they are left to the trace."""
+    detail = task.ending.get("detail") or ""
+    if task.stop == Stop.halted or (task.stop == Stop.spend_cap and "spend cap of" in detail):
+        return str(encodable(detail))
+    if task.stop not in _SUSPENDED:
+        return None
+    what = "model could not be used" if task.stop == Stop.model_error else "caps could not be read"
+    return f"The {what}. A developer can find the cause in the trace of task {task.id}."
+
+
 @router.get("/stalled")
 def list_stalled(
     host: Hosted, user: Operator, limit: Limit = 50, after: After = None
@@ -137,7 +149,7 @@ def list_stalled(
             tenant=task.principal.tenant,
             # Any other stop is out of date: the decision or the outcome has come since.
             stop=task.stop if task.stop in _SUSPENDED else None,
-            detail=encodable(task.ending.get("detail")) if task.stop in _SUSPENDED else None,
+            detail=_why_suspended(task),
             updated=task.updated,
             can_retry=host.can_continue(task),
         )
@@ -231,5 +243,5 @@ def erase_person(host: Hosted, user: Operator, body: Person) -> dict[str, Any]:
     """Erase a person for good, and give the receipt. It refuses while a write is in doubt."""
     receipt = host.storage.erase(_principal(body, user))
     if not receipt.threads and not receipt.decisions:
-        raise Refusal(404, "not_found", "Nothing of this person was found. Check id and tenant.")
+        raise Refusal(404, "no_person", "Nothing of this person was found. Check id and tenant.")
     return dict(encodable(asdict(receipt)))

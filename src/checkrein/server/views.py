@@ -1,15 +1,18 @@
 """Actions as the routes give them out, cut down to what each person may see."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any, Generic, Literal, TypeVar, get_args
 
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from checkrein import Action, Agent, Principal
 from checkrein.server import access
+from checkrein.server.changes import Edits, find_undos, is_revised, read_edits
 from checkrein.server.host import Host, called
 from checkrein.server.problems import log
 
@@ -29,6 +32,8 @@ Status = Literal[
 ]
 STATUSES: tuple[Status, ...] = get_args(Status)
 _TOLD_WHY = ("not_done", "rejected", "expired", "withdrawn")  # the model hears these reasons too
+_EXPONENT = re.compile(r"-?\d(\.\d+)?E[+-]\d{1,3}")  # as a Decimal is stored
+_MASK = "[redacted:"
 
 
 class Items(BaseModel, Generic[T]):
@@ -44,6 +49,10 @@ class Argument(BaseModel):
     name: str
     text: str
     origins: list[dict[str, str | None]] = Field(description="Each `value` and its `origin`.")
+    edit: Literal["changed", "hidden"] | None = Field(
+        None, description="`hidden` if the action was edited, and redaction hides whether this was."
+    )
+    before: str | None = Field(None, description="If it was changed: as asked for, and redacted.")
 
 
 class QuotaView(BaseModel):
@@ -51,6 +60,14 @@ class QuotaView(BaseModel):
     used: str
     most: str
     left: str
+
+
+class UndoView(BaseModel):
+    id: str
+    status: Status
+    reason: str | None
+    created: float | None
+    will_retry: bool
 
 
 class ActionView(BaseModel):
@@ -72,7 +89,12 @@ class ActionView(BaseModel):
     expires: float | None
     will_retry: bool
     undoes: str | None
-    can: list[Literal["decide", "withdraw", "settle", "undo", "trace", "read"]]
+    undos: list[UndoView] = Field([], description="Only when one action is read.")
+    undo_is_halted: bool = Field(False, description="Whether an undo waits for a halt to end.")
+    can: list[Literal["decide", "approve", "withdraw", "settle", "undo", "trace", "read"]] = Field(
+        description="`decide` without `approve` allows a rejection or an edit. "
+        "`undo` is given only when one action is read."
+    )
     result: Any = None
     approver: str | None = None
     settled_by: str | None = None
@@ -89,67 +111,133 @@ def encodable(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else _as_json(value)
 
 
-def _can(host: Host, action: Action, user: Principal) -> list[str]:
-    tool, operates = host.tools.get(action.tool), access.operates(user, action.principal)
+def _as_json(value: Any) -> str:
+    """Write JSON whose numbers have no exponent, which a reader could overlook."""
+    match value:
+        case float():
+            return f"{Decimal(repr(value)):f}"
+        case list():
+            return f"[{', '.join(map(_as_json, value))}]"
+        case dict():
+            pairs = (f"{_as_json(str(name))}: {_as_json(each)}" for name, each in value.items())
+            return f"{{{', '.join(pairs)}}}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _written(action: Action) -> Action:
+    """Return the write that an undo reverses, since its own arguments only point at that."""
+    if not action.undoes:
+        return action
+    return replace(action, tool=action.tool.rpartition(":")[2], args=action.args.get("args", {}))
+
+
+def _arguments(host: Host, action: Action, edits: Edits) -> list[dict[str, Any]]:
+    tool = host.tools.get(action.tool)
+    schemas = tool.schema.get("properties", {}) if tool else {}
+
+    def text(name: str, value: Any) -> str:
+        is_decimal = isinstance(value, str) and _EXPONENT.fullmatch(value)
+        if is_decimal and '"type": "number"' in json.dumps(schemas.get(name)):
+            return f"{Decimal(value):f}"
+        return as_text(value)
+
+    def edit(name: str) -> dict[str, str]:
+        before = text(name, edits.before.get(name, ""))
+        if edits.before.get(name) != edits.after.get(name):
+            return {"edit": "changed", "before": before}
+        return {"edit": "hidden"} if _MASK in before else {}
+
+    return [
+        {
+            "name": name,
+            "text": text(name, value),
+            "origins": [
+                {"value": each["value"], "origin": each["origin"]}
+                for each in action.origins
+                if each["argument"].partition(".")[0] == name
+            ],
+            **edit(name),
+        }
+        for name, value in action.args.items()
+    ]
+
+
+def _can(host: Host, action: Action, user: Principal, edits: Edits) -> list[str]:
+    operates = access.operates(user, action.principal)
     by_hand = action.settled_by not in (None, "reconcile") and action.status in ("done", "not_done")
     allowed = {
         "decide": action.status == "pending" and access.may_decide(user, action),
-        "withdraw": action.status in ("pending", "approved")
-        and access.is_same(user, action.principal),
+        "approve": action.status == "pending" and access.may_approve(user, action, edits.editors),
+        "withdraw": action.status in ("pending", "approved") and access.may_withdraw(user, action),
         "settle": operates and (action.unsettled or by_hand),
-        "undo": operates and action.status == "done" and tool and tool.has_undo,
         "trace": operates,
         "read": isinstance(host.served, Agent) and access.may_read_conversation(user, action),
     }
     return [name for name, may in allowed.items() if may]
 
 
-def view(host: Host, action: Action, user: Principal) -> ActionView:
+def view(host: Host, action: Action, user: Principal, edits: Edits | None = None) -> ActionView:
     oversees = access.oversees(user, action)
     is_asked = action.status == "pending" and access.may_decide(user, action)
-    origins = action.origins if oversees or is_asked else ()
-    # An undo's own arguments only point at the write that it reverses.
-    shown = action.args.get("args", {}) if action.undoes else action.args
+    shown = _written(action if oversees or is_asked else replace(action, origins=()))
+    edits = edits if edits and oversees else Edits()
     names = ["id", "tool", "args", "status", "revision", "thread_id", "task_id", "created"]
     names += ["updated", "expires", "will_retry", "undoes"]
     if oversees:
         names += ["result", "approver", "settled_by", "approvers", "quorum", "votes"]
     fields = {name: getattr(action, name) for name in names} | {
-        "arguments": [
-            {
-                "name": name,
-                "text": as_text(value),
-                "origins": [
-                    {"value": each["value"], "origin": each["origin"]}
-                    for each in origins
-                    if each["argument"].partition(".")[0] == name
-                ],
-            }
-            for name, value in shown.items()
-        ],
+        "arguments": _arguments(host, shown, edits),
         "reason": action.reason if oversees or is_asked or action.status in _TOLD_WHY else None,
         "user": action.principal.id,
         "tenant": action.principal.tenant,
-        "can": _can(host, action, user),
+        "can": _can(host, action, user, edits),
     }
     return ActionView(**encodable(fields))
 
 
+def _page_view(host: Host, action: Action, user: Principal) -> ActionView:
+    """Return a view with the action's edits and undos, whatever its status. It blocks."""
+    was_decided = action.revision or action.approver
+    made = view(host, action, user, read_edits(host.storage, action) if was_decided else None)
+    if action.undoes or action.status not in ("done", "undone"):
+        return made
+    in_thread = host.storage.actions(action.thread_id, status=STATUSES)
+    undos, tool = find_undos(host.storage, action, in_thread), host.tools.get(action.tool)
+    seen = (view(host, each, user) for each in undos.actions if access.may_see(user, each))
+    made.undos = [UndoView(**dict(each)) for each in seen]
+    if tool and tool.has_undo and action.status == "done":
+        made.undo_is_halted = undos.is_halted
+        if access.operates(user, action.principal) and not undos.is_open:
+            made.can.append("undo")
+    return made
+
+
 async def full_views(
-    host: Host, actions: Sequence[Action], user: Principal, *, with_facts: bool = False
+    host: Host, actions: Sequence[Action], user: Principal, *, alone: bool = False
 ) -> list[ActionView]:
-    """Return views in which each pending action has what its approver needs to decide it."""
+    """Return views in which each pending action has what its approver needs to decide it.
+
+    An action that is read `alone` also has its facts, edits and undos after its decision.
+    """
     views = []
     for action in actions:
-        views.append(made := view(host, action, user))
+        if alone:
+            made = await run_in_threadpool(_page_view, host, action, user)
+        elif is_revised(action):
+            made = view(
+                host, action, user, await run_in_threadpool(read_edits, host.storage, action)
+            )
+        else:
+            made = view(host, action, user)
         is_pending = action.status == "pending"
         if is_pending and action.quotas and access.oversees(user, action):
             made.quotas = await _quotas(host, action)
-        if (is_pending or with_facts) and access.oversees(user, action):
+        if (is_pending or alone) and access.oversees(user, action):
             made.facts = await _facts(host, action)
+        views.append(made)
     return views
 
 
@@ -170,14 +258,16 @@ async def _quotas(host: Host, action: Action) -> list[QuotaView]:
     ]
 
 
+def _fact(value: object) -> str:
+    return f"{Decimal(str(value)):f}" if isinstance(value, float | Decimal) else str(value)
+
+
 async def _facts(host: Host, action: Action) -> dict[str, str] | None:
     if not host.facts:
         return {}
-    if action.undoes:
-        action = replace(action, tool=action.tool.rpartition(":")[2], args=action.args["args"])
     try:
-        found: Mapping[str, Any] = await called(host.facts, action) or {}
-        return dict(encodable({str(name): str(value) for name, value in found.items()}))
+        found: Mapping[str, Any] = await called(host.facts, _written(action)) or {}
+        return dict(encodable({str(name): _fact(value) for name, value in found.items()}))
     except Exception as error:
         log.warning("facts failed for action %s: %r", action.id, error)
         return None

@@ -7,9 +7,10 @@ export const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 export const actionPath = (id) => `actions/${encodeURIComponent(id)}`;
 export const threadPath = (id) => `threads/${encodeURIComponent(id)}`;
 
+// A code with words of its own needs no more. For any other, the server's detail says why.
 export class Refusal extends Error {
   constructor(code, detail = "") {
-    super(words.problems[code] ?? `${words.problems.refused} ${phrase(detail)}`);
+    super(words.problems[code] ?? (phrase(detail) || words.refused));
     this.code = code;
   }
 }

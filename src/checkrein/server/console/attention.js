@@ -1,9 +1,9 @@
 // Unknown outcomes, and tasks that have stalled or failed.
 import { api, collect, complain, keepFresh, threadPath } from "./api.js";
 import { Stack } from "./card.js";
-import { button, element, fill, link, part, when } from "./dom.js";
+import { button, element, fill, link, part } from "./dom.js";
 import { empty, heading, person, section, session, tag, threadLink } from "./parts.js";
-import { words } from "./words.js";
+import { phrase, when, words } from "./words.js";
 
 const PAGE = 50;
 
@@ -15,13 +15,15 @@ function taskRow(task) {
     // Its row is drawn afresh after a while, even if nothing has come of this.
     api(`${threadPath(task.thread_id)}/resume`, {}).catch(complain).then(() => setTimeout(() => (seen = null), 5000));
   });
-  const name = session.me.has_chat ? link(threadLink(task.thread_id), person(task)) : element("b", {}, person(task));
+  const name = session.me.has_chat ? link(threadLink(task.thread_id)) : element("b", {});
   let seen = null;
   function update(now) {
     if (seen === (seen = now?.updated ?? "gone")) return;
     fill(state, now ? tag("unknown", words.stops[now.stop ?? "stalled"]) : tag("done", words.cleared));
     retry.disabled = !now;
-    if (now) detail.textContent = detail.title = `${when(now.updated)} · ${now.detail ?? now.thread_id}`;
+    // A task also leaves the list when its user is erased, so its row then names nobody.
+    name.textContent = now ? person(now) : words.thread;
+    if (now) detail.textContent = `${when(now.updated)} · ${phrase(now.detail) || now.thread_id}`;
   }
   return { node: part("task", part("", name, detail), state, task.can_retry ? retry : part("small", words.leftToApp)), update };
 }

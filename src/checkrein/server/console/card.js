@@ -4,24 +4,25 @@
 // whose size is fixed, and a decision always names the revision that was drawn.
 import { actionPath, api } from "./api.js";
 import { askToDecide, askToEdit, askToSettle, askToUndo, showConversation } from "./dialogs.js";
-import { button, element, fill, link, number, part, revealed, when } from "./dom.js";
+import { button, dialog, element, fill, link, number, part, revealed } from "./dom.js";
 import { actionLink, labelOf, pair, person, session, tag, title } from "./parts.js";
-import { label, phrase, words } from "./words.js";
+import { label, phrase, when, words } from "./words.js";
 
 const OPEN = ["pending", "approved", "started", "unknown"];
+const RECHECKED = 5; // cards that have ended, and that are read again in each round
 
 // The ids of the last few actions that were decided in this tab. They outlast a reload.
 const memory = () => `checkrein.decided.${location.pathname}.${session.me.id}`;
 export const decidedHere = () => JSON.parse(sessionStorage.getItem(memory()) ?? "[]");
 export const remember = (ids) => sessionStorage.setItem(memory(), JSON.stringify([...new Set([...ids, ...decidedHere()])].slice(0, 5)));
 
-function value(name, text, notes = []) {
+function value(name, text, notes = [], isWide = false) {
   const made = pair(name, element("bdi", {}, revealed(text) || "—"), notes);
-  made.classList.toggle("wide", text.length > 18);
+  made.classList.toggle("wide", isWide || text.length > 14);
   return made;
 }
 
-function argument(action, { name, text, origins }) {
+function argument(action, { name, text, origins, edit, before }) {
   const sources = origins.map(({ value: target, origin }) =>
     part(
       origin ? "origin" : "origin strange",
@@ -29,7 +30,29 @@ function argument(action, { name, text, origins }) {
       origin ? words.from(phrase(origin)) : words.noOrigin,
     ),
   );
-  return value(labelOf(action, name), text, sources);
+  const change = edit && part("edited", edit === "changed" ? words.before(revealed(before) || "—") : words.maybeEdited);
+  return value(labelOf(action, name), text, [change, ...sources], Boolean(edit));
+}
+
+// What is only known about an action stands apart from what the action would do.
+const aside = (heading, ...content) => part("aside", element("h4", {}, heading), ...content);
+
+function undosOf({ undos, undo_is_halted }) {
+  const row = ({ id, status, created, reason, will_retry }) =>
+    part(
+      "undo",
+      part("top", link(actionLink(id), `${words.undo} · ${when(created)}`), tag(status)),
+      part("small", [status === "approved" && words.heldUp, will_retry && words.willRetry, status !== "pending" && phrase(reason)].filter(Boolean).join(" ")),
+    );
+  const rows = [...undos.map(row), undo_is_halted && part("warning", words.undoIsHalted)].filter(Boolean);
+  return rows.length > 0 && aside(words.undos, rows);
+}
+
+// A write whose undo is under way must not look simply done.
+function stateOf({ status, undos, undo_is_halted }) {
+  const open = undos.find((each) => OPEN.includes(each.status) || each.will_retry);
+  if (open) return [tag(status), tag(open.status, words.undoOf(words.statuses[open.status]))];
+  return [tag(status), undo_is_halted && tag("pending", words.undoQueued)];
 }
 
 const quota = ({ name, used, most, left }) =>
@@ -52,7 +75,7 @@ function keyOf({ id }) {
 function standing(action) {
   const { status, approver, settled_by, votes, quorum, approvers } = action;
   if (status === "pending") {
-    return [quorum > 1 && words.votes(votes, quorum), !action.can.includes("decide") && words.waitsFor(approvers)];
+    return [quorum > 1 && words.votes(votes, quorum), !action.can.includes("approve") && words.waitsFor(approvers)];
   }
   const names = votes.length ? votes.join(", ") : approver;
   return [
@@ -70,6 +93,7 @@ export class Card {
   // `onSelect` gives it a checkbox. `full` is for the action's own page, which also offers Undo.
   constructor(action, { onSelect, full = false } = {}) {
     Object.assign(this, { onSelect, full });
+    this.node.classList.toggle("full", full);
     this.draw(action);
   }
 
@@ -85,6 +109,10 @@ export class Card {
     return !this.busy && !this.erased && !this.isStale && this.now.can.includes("decide");
   }
 
+  get isApprovable() {
+    return this.isDecidable && this.now.can.includes("approve");
+  }
+
   draw(action) {
     this.shown = this.now = action;
     const { status, reason, facts, result, expires } = action;
@@ -92,13 +120,10 @@ export class Card {
     this.box = this.onSelect && element("input", { type: "checkbox", ariaLabel: `${words.select}: ${title(action)}`, onchange: this.onSelect });
     this.state = part("state");
     this.quotas = part("quotas", action.quotas.map(quota));
-    this.notice = element("div", { className: "notice", role: "status", tabIndex: -1 });
+    this.why = element("span", {});
+    this.makeNotice();
     const times = [(action.undoes ? words.reverses : words.askedBy)(person(action), when(action.created)), isPending && expires && words.expires(when(expires))];
-    const rows = [
-      ...action.arguments.map((each) => argument(action, each)),
-      ...Object.entries(facts ?? {}).map(([name, text]) => value(name, text)),
-      result !== null && value(words.result, typeof result === "string" ? result : JSON.stringify(result)),
-    ];
+    const known = Object.entries(facts ?? {}).map(([name, text]) => value(name, text));
     const links = part(
       "links",
       !this.full && link(actionLink(action.id), words.details),
@@ -108,14 +133,30 @@ export class Card {
     fill(
       this.node,
       element("header", {}, this.box, part("name", element("h3", {}, title(action)), part("small", times.filter(Boolean).join(" · "))), this.state),
-      element("dl", {}, rows),
+      element("dl", { className: "arguments" }, action.arguments.map((each) => argument(action, each))),
+      this.full && undosOf(action),
+      result !== null && aside(words.result, element("bdi", {}, revealed(typeof result === "string" ? result : JSON.stringify(result)) || "—")),
+      known.length > 0 && aside(words.facts, element("dl", { className: "facts" }, known)),
       facts === null && part("warning", words.noFacts),
-      isPending && reason && part("why", element("b", {}, words.why), phrase(reason)),
+      isPending && reason && part("why", element("b", {}, words.why), this.why),
       this.quotas,
       action.can.includes("settle") && OPEN.includes(status) && keyOf(action),
       element("footer", {}, this.notice, links, part("buttons", (this.buttons = this.makeButtons()).map(([made]) => made))),
     );
     this.update(action);
+  }
+
+  // The notice has a fixed size. What does not fit into it can be read in a dialog.
+  makeNotice() {
+    const said = (this.said = part("text"));
+    const all = button(words.readAll, () => dialog(title(this.shown), element("p", {}, said.textContent)), "plain");
+    this.fit = () => {
+      all.hidden = true; // the button takes room itself
+      all.hidden = said.scrollHeight <= said.clientHeight + 1;
+    };
+    this.review = button(words.review, () => ((this.problem = null), this.draw(this.now)), "plain");
+    this.notice = element("div", { className: "notice", role: "status", tabIndex: -1 }, said, part("", all, this.review));
+    new ResizeObserver(this.fit).observe(this.notice);
   }
 
   // Each button comes with a test of whether it can be used now.
@@ -137,7 +178,7 @@ export class Card {
     return [
       may("decide") && !shown.undoes && [button(words.edit, () => askToEdit(shown, edit)), decidable],
       may("decide") && [button(words.reject, () => askToDecide([shown], false, (reason) => this.decide({ approve: false, reason })), "danger"), decidable],
-      may("decide") && [button(words.approve, () => this.decide({ approve: true }).catch(say), "primary"), () => decidable() && !this.now.votes.includes(session.me.id)],
+      may("decide") && [button(words.approve, () => this.decide({ approve: true }).catch(say), "primary"), () => this.isApprovable],
       may("withdraw") && !may("decide") && [button(words.withdraw, withdraw), still("withdraw")],
       may("settle") && shown.status !== "not_done" && settling(false),
       may("settle") && shown.status !== "done" && settling(true),
@@ -163,12 +204,25 @@ export class Card {
   }
 
   async refresh() {
+    if (this.erased) return;
+    this.readAt = Date.now();
     try {
       this.update(await api(actionPath(this.shown.id)));
     } catch (error) {
       if (error.code !== "not_found") throw error;
-      this.erased = true;
-      this.tell(words.erased);
+      this.erase();
+    }
+  }
+
+  // Nothing of an erased person stays on the page, but their card keeps its place.
+  erase() {
+    this.erased = true;
+    this.node.style.height = `${this.node.getBoundingClientRect().height}px`;
+    Object.assign(this.node, { className: "card erased", ariaLabel: words.erased });
+    fill(this.node, words.erased);
+    if (this.box) {
+      this.box.checked = false;
+      this.onSelect();
     }
   }
 
@@ -178,20 +232,24 @@ export class Card {
   }
 
   update(action) {
-    if (action.updated < this.now.updated) return; // a slow answer must not replace a newer one
+    if (this.erased || action.updated < this.now.updated) return; // a slow answer must not replace a newer one
     if (action.status !== this.now.status) this.problem = null;
     this.now = action;
-    const said = this.isStale ? words.changed : this.busy ? words.working : standing(action).filter(Boolean).join(" ");
+    const isPending = action.status === "pending";
+    const said = this.isStale ? !this.problem && words.changed : this.busy ? words.working : standing(action).filter(Boolean).join(" ");
     const seen = JSON.stringify([action.status, said, this.problem]);
     if (seen !== this.seen || !this.state.firstChild) {
       this.seen = seen;
-      fill(this.state, tag(action.status));
-      const review = this.isStale && button(words.review, () => ((this.problem = null), this.draw(this.now)), "plain");
-      fill(this.notice, this.problem && element("span", { className: "problem" }, `${this.problem} `), said, " ", review);
+      fill(this.state, this.full ? stateOf(action) : tag(action.status));
+      fill(this.said, this.problem && element("span", { className: "problem" }, `${this.problem} `), said);
     }
+    this.review.hidden = !this.isStale;
+    if (isPending && !this.isStale && this.why.textContent !== phrase(action.reason)) this.why.textContent = phrase(action.reason);
     if (action.quotas.length === this.shown.quotas.length) fill(this.quotas, action.quotas.map(quota));
     for (const [made, isUsable] of this.buttons) made.disabled = !isUsable();
+    this.node.classList.toggle("ended", !isPending && !this.busy && this.buttons.every(([made]) => made.disabled));
     this.node.dataset.status = action.status;
+    this.fit();
     if (this.box) {
       this.box.disabled = !this.isDecidable;
       if (this.box.disabled && this.box.checked) {
@@ -217,8 +275,10 @@ export class Stack {
       if (this.cards.has(action.id)) this.cards.get(action.id).update(action);
       else this.node.append(this.cards.set(action.id, new Card(action, this.options)).get(action.id).node);
     }
-    const gone = [...this.cards].filter(([id, card]) => !listed.has(id) && card.isOpen);
-    await Promise.all(gone.map(([, card]) => card.refresh()));
+    const gone = [...this.cards.values()].filter((card) => !listed.has(card.now.id) && !card.erased);
+    // One that has ended can still be undone or erased, so these take turns.
+    const ended = gone.filter((card) => !card.isOpen).sort((a, b) => (a.readAt ?? 0) - (b.readAt ?? 0));
+    await Promise.all([...gone.filter((card) => card.isOpen), ...ended.slice(0, RECHECKED)].map((card) => card.refresh()));
   }
 
   // Only the reader asks for this, since it moves the other cards.

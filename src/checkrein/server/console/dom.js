@@ -41,12 +41,6 @@ export function arrange(parent, nodes) {
   });
 }
 
-export const when = (seconds) =>
-  new Date(seconds * 1000).toLocaleString(language, {
-    year: new Date(seconds * 1000).getFullYear() === new Date().getFullYear() ? undefined : "numeric",
-    month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23",
-  });
-
 // A decimal stays a string, so that no digit is rounded away.
 export const number = (value) =>
   new Intl.NumberFormat(language, { minimumFractionDigits: value % 1 ? 2 : 0, maximumFractionDigits: 20 }).format(value);

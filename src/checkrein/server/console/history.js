@@ -1,9 +1,9 @@
 // Every action as a table, and the page of a single one.
 import { actionPath, address, api, collect, complain, keepFresh } from "./api.js";
 import { Card } from "./card.js";
-import { button, choice, element, field, fill, link, part, table, when } from "./dom.js";
+import { button, choice, element, field, fill, link, part, table } from "./dom.js";
 import { actionLink, empty, heading, pair, panel, person, session, summary, tag, threadLink, title } from "./parts.js";
-import { label, phrase, words } from "./words.js";
+import { label, phrase, when, words } from "./words.js";
 
 const PAGE = 50;
 let lastSearch = {}; // so that Back from an action leads to the same list
@@ -63,6 +63,9 @@ export function history(page) {
   submit();
 }
 
+// When this changes, an action's page has other parts and buttons.
+const outline = ({ status, can, undos, undo_is_halted }) => JSON.stringify([status, can, undos, undo_is_halted]);
+
 export async function action(page, signal, id) {
   const card = new Card(await api(actionPath(id)), { full: true });
   if (signal.aborted) return;
@@ -74,7 +77,7 @@ export async function action(page, signal, id) {
     { className: "panel about" },
     pair(words.key, element("code", {}, shown.id)),
     pair(words.thread, mayTrace && session.me.has_chat ? link(threadLink(shown.thread_id), shown.thread_id) : shown.thread_id),
-    shown.undoes && pair(words.undo, link(actionLink(shown.undoes), shown.undoes)),
+    shown.undoes && pair(words.reversed, link(actionLink(shown.undoes), shown.undoes)),
     mayTrace && element("a", { href: address(`${actionPath(id)}/trace`), target: "_blank" }, words.trace),
   );
   const change = ({ at, status, what, by }) =>
@@ -83,7 +86,9 @@ export async function action(page, signal, id) {
 
   async function refresh() {
     await card.refresh();
-    if (card.now.status !== "pending" && card.now.status !== card.shown.status && !card.problem) card.draw(card.now);
+    if (card.erased) return fill(page, empty(words.erased));
+    const { now } = card;
+    if (now.status !== "pending" && outline(now) !== outline(card.shown) && !card.problem) card.draw(now);
     if (told === card.now.updated || !(mayTrace || shown.approvers.length)) return;
     const { updated } = card.now;
     fill(changes, (await api(`${actionPath(id)}/story`)).changes.map(change));

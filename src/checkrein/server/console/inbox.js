@@ -33,12 +33,12 @@ export function inbox(page, signal) {
     const { length } = chosen();
     count.textContent = length ? words.selected(length) : words.selectAll;
     all.checked = length > 0;
-    for (const each of together) each.disabled = !length;
+    [together[0].disabled, together[1].disabled] = [!length, !chosen().some((card) => card.isApprovable)];
     clear.disabled = cards().every((card) => card.now.status === "pending" && !card.erased);
   }
 
   function decide(approve) {
-    const actions = chosen().map((card) => card.shown);
+    const actions = chosen().filter((card) => !approve || card.isApprovable).map((card) => card.shown);
     const revisions = Object.fromEntries(actions.map(({ id, revision }) => [id, revision]));
     askToDecide(actions, approve, async (reason) => {
       remember(Object.keys(revisions));

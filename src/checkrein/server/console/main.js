@@ -19,10 +19,13 @@ async function open(pages) {
   leaving?.abort();
   const { signal } = (leaving = new AbortController());
   const [, wanted, ...rest] = location.hash.split("/");
-  const name = pages.has(wanted) ? wanted : "inbox";
+  // An alert links to a stalled task's thread, and a guard has no conversations to show.
+  if (wanted === "threads" && !pages.has(wanted) && pages.has("attention")) return location.replace("#/attention");
+  const name = wanted || "inbox";
   for (const [each, made] of links) made.ariaCurrent = each === name ? "page" : null;
   document.title = `${words.pages[name] ?? words.details} · checkrein`;
   complain(null);
+  if (!pages.has(name)) return fill(page, empty(words.problems.not_found));
   fill(page);
   try {
     await pages.get(name)(page, signal, rest.length ? decodeURIComponent(rest.join("/")) : undefined);

@@ -16,7 +16,7 @@ export const heading = (page, ...tools) =>
   part("heading", part("", element("h1", {}, words.pages[page]), element("p", {}, words.leads[page])), ...tools);
 
 export const title = ({ tool, undoes }) => (undoes ? words.undoOf(label(tool.split(":").at(-1))) : label(tool));
-export const summary = (action) => action.arguments.map((each) => revealed(each.text)).join(" · ");
+export const summary = (action) => action.arguments.map((each) => revealed(each.text)).filter(Boolean).join(" · ");
 
 export function person({ user, tenant }) {
   const name = revealed(user) || words.nobody;

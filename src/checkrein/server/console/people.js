@@ -2,7 +2,7 @@
 import { api } from "./api.js";
 import { button, dialog, element, field, fill, part } from "./dom.js";
 import { heading, pair, panel, session } from "./parts.js";
-import { words } from "./words.js";
+import { phrase, words } from "./words.js";
 
 function download(name, data) {
   const href = URL.createObjectURL(new Blob([JSON.stringify(data, null, 2)], { type: "application/json" }));
@@ -12,7 +12,7 @@ function download(name, data) {
 
 function receiptOf({ kept, ...counts }) {
   const rows = Object.entries(counts).map(([name, count]) => pair(words.counts[name] ?? name, count));
-  const rest = Object.assign(pair(words.counts.kept, kept.map((each) => part("", each))), { className: "wide" });
+  const rest = Object.assign(pair(words.counts.kept, kept.map((each) => part("", phrase(each)))), { className: "wide" });
   return panel(words.receipt, element("dl", {}, rows, rest));
 }
 
