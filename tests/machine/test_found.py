@@ -2,8 +2,19 @@
 
 import pytest
 from machine.ending import finish, replay_all
-from machine.faults import Crash
-from machine.moves import Call, Decide, Halt, Say, TryAgain, Unhalt
+from machine.faults import Crash, Outage
+from machine.moves import (
+    Call,
+    Cancel,
+    Decide,
+    Deploy,
+    Halt,
+    Say,
+    TryAgain,
+    TwoDaysPass,
+    Unhalt,
+    Withdraw,
+)
 from machine.scene import Scene
 from machine.world import Ask
 
@@ -77,3 +88,78 @@ def test_a_sub_agents_pause_that_a_message_ends_replays(scene):
 def test_a_call_that_died_before_its_write_and_goes_on_after_a_message_replays(scene):
     play(scene, (Call("pay"), Crash(14)), Say([]))
     assert all(replay_all(scene))
+
+
+# Threads in which replay once reported a difference, although no code had changed.
+THREADS = {
+    "a write is withdrawn while its reply waits": [
+        Say([[Ask("spend"), Ask("grant")]]),
+        Withdraw(),
+        TryAgain(),
+    ],
+    "the user rejects one action of two": [
+        Say([[Ask("wire"), Ask("refund")]]),
+        Decide(verdict="reject", by_boss=False),
+    ],
+    "an approval is withdrawn after an outage": [
+        Say([[Ask("refund")], [Ask("refund")]]),
+        (Decide(how="resume"), Outage(10, 2)),
+        Withdraw(),
+    ],
+    "one of two calls expires": [Call("refund"), TwoDaysPass(), Call("grant"), Say([])],
+    "a call overtakes a task that has not begun": [
+        Say([[Ask("pay")], [Ask("pay", 1)]], how="accept", budget="few steps"),
+        Call("ship"),
+    ],
+    "a call overtakes a task that died before its stop": [(Say([]), Crash(13)), Call("pay")],
+    "a call overtakes a write whose result was lost": [
+        (Say([[Ask("hold")]]), Outage("after an effect")),
+        Call("pay"),
+    ],
+    "a call overtakes a job whose start was lost": [
+        (Call("export"), Outage("after an effect")),
+        Call("pay"),
+    ],
+    "a message follows a call that never stopped": [
+        (Call("pay", "request lost", host="guard"), Outage(23, 1000)),
+        Say([[Ask("lookup")]]),
+    ],
+    "a message follows a call that was cancelled": [
+        (Call("book"), Crash("after an effect")),
+        Cancel(),
+        Say([[Ask("refund")]]),
+    ],
+    "an approval comes between a reply and its gates": [
+        Say([[Ask("wire")]]),
+        (TryAgain(), Crash(19)),
+    ],
+    "a result comes while a later task is halted": [
+        Deploy("ask"),
+        Say([[Ask("export")]]),
+        Halt(),
+        Decide(),
+        TryAgain(),
+    ],
+    "an accepted task goes before an approved one": [
+        Say([[Ask("wire")]]),
+        Say([], how="accept"),
+        Call("refund"),
+        Decide(how="resume"),
+    ],
+    "a parent has used its sub-agent's attempt": [
+        Say([[Ask("pay"), Ask("refund", delegated=True)]], budget="one attempt")
+    ],
+    "a sub-agent has used its parent's attempt": [
+        Say([[Ask("pay", delegated=True)], [Ask("refund")]], budget="one attempt")
+    ],
+    "a sub-agent asks for what its parent has yet to write": [
+        Say([[Ask("refund", delegated=True), Ask("refund")]])
+    ],
+}
+
+
+@pytest.mark.parametrize("name", THREADS)
+def test_a_thread_replays_in_which(scene, name):
+    play(scene, *THREADS[name])
+    for replayed in replay_all(scene):
+        replayed.check()

@@ -1,7 +1,7 @@
 """Replay runs a stored thread through today's code, with no model, no tool and no effect.
 
-`recording` reads the thread from its journal, and `player` runs it again. The new run is then read
-as a recording too, and `comparing` finds the first difference between the two.
+`reading` makes a `recording` of the thread's journal, and `player` runs it again. The new run is
+then read in the same way, and `comparing` finds the first difference between the two.
 """
 
 import os
@@ -20,7 +20,8 @@ from checkrein.evals.playback.comparing import (
 )
 from checkrein.evals.playback.files import from_text, to_text
 from checkrein.evals.playback.player import Player
-from checkrein.evals.playback.recording import Recording, Task, load_recording
+from checkrein.evals.playback.reading import load_recording
+from checkrein.evals.playback.recording import Recording, Task
 from checkrein.evals.playback.upgrade import page_of, upgraded
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.delegation import AgentAsTool

@@ -75,8 +75,11 @@ class _Branch:
             ended = {old.data["source"] for old in calls if not old.data["stop"]}
             held = {(old.data["source"], old.data["stop"]) for old in calls}
             is_after_stop = bool(self.entries) and self.entries[-1][0].kind == "stop"
-            is_rivals = is_after_stop and (record.data["source"], record.data["stop"]) in held
-            is_rivals &= record.data["stop"] == Stop.outcome_unknown and not self._is_resumed
+            is_repeat = (record.data["source"], record.data["stop"]) in held
+            is_repeat &= record.data["stop"] == Stop.outcome_unknown
+            is_undecided = record.data["gates"].get("approve") == "ask"
+            is_undecided &= not record.data.get("detached")
+            is_rivals = is_after_stop and not self._is_resumed and (is_repeat or is_undecided)
             return record.step < newest or record.data["source"] in ended or is_rivals
         ran = any(not old.data["stop"] for old in calls) and not self._is_paused()
         return record.step < newest or (record.kind == "approval" and ran)

@@ -51,7 +51,7 @@ def _said(task: dict[str, Any]) -> Iterator[Place]:
     parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
     yield from ((each, "filename") for each in task.get("attachments", ()) if "filename" in each)
     for leg in task["legs"]:
-        parts += [*leg.get("decisions", ()), *leg.get("calls", ())]
+        parts += [*leg.get("decisions", ()), *leg.get("calls", ()), *leg.get("moves", ())]
         yield from _in_message([turn.get("message") for turn in leg.get("turns", ())])
         parts += [each for call in leg.get("calls", ()) for each in call.get("origins", ())]
     yield from _in_message(task.get("history", []))

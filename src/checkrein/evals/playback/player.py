@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -11,12 +11,15 @@ from typing import Any
 from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
 from checkrein.errors import ToolError
-from checkrein.evals.playback.recording import Call, Decision, Leg, Task, load_recording
+from checkrein.evals.playback import inferring
+from checkrein.evals.playback.moving import AS_RECORDED, THREAD, make_move, row_of
+from checkrein.evals.playback.reading import load_played
+from checkrein.evals.playback.recording import Call, Decision, Leg, Task
 from checkrein.graph.config import AgentConfig
 from checkrein.graph.options import NewMessage
 from checkrein.graph.runner import GraphRunner
-from checkrein.guard import action_commands, rulings, verdicts, writes
-from checkrein.guard.context import Job
+from checkrein.guard import action_commands, direct, verdicts, writes
+from checkrein.guard.context import Job, stored_task
 from checkrein.guard.decisions import Decisions, read_decisions
 from checkrein.guard.origins import USER
 from checkrein.guard.policies import Needs, needs_of
@@ -26,25 +29,23 @@ from checkrein.guard.waiting import deliver, match_results
 from checkrein.models.request import Answered, ModelFailure
 from checkrein.runtime.concurrency import run_sync
 from checkrein.state import calls, journal, moves, tasks
-from checkrein.state.actions import as_wait
 from checkrein.state.budget import RESUMABLE, Stop, Stopped, Usage, exhausted
 from checkrein.state.calls import UNDO, CallRow
 from checkrein.state.caps import SpendCap
 from checkrein.state.history import GIVEN
-from checkrein.state.moves import Cause
+from checkrein.state.journal import Record
 from checkrein.state.origins import OriginIndex
 from checkrein.state.principal import Principal
+from checkrein.state.records import CANCELLED
 from checkrein.state.schema import Facts
-from checkrein.state.store import TaskStore
+from checkrein.state.store import end_task
 from checkrein.state.threads import check_owner, note_outside
 from checkrein.storage import Storage
 from checkrein.tools.declaration.later import Interrupted, Later
 from checkrein.tools.values import plain
 from checkrein.trace.records import PASSED
 
-THREAD = "replay"
 NOT_RECORDED = "The recording holds no result for this."
-_AS_RECORDED = Cause("As recorded.")
 _LIMITS = {
     Stop.deadline: "seconds",
     Stop.max_steps: "steps",
@@ -58,6 +59,10 @@ class _PastTheEnd(BaseException):
     """The run goes on past the recording, and is left without a stop, as by a crash."""
 
 
+def _later(kind: str) -> Later:
+    return (Interrupted if kind == "interrupt" else Later)(question=kind != "result")
+
+
 class Player:
     """Plays a thread's legs in order. Time passes as it was recorded, and nothing is waited for.
 
@@ -68,6 +73,9 @@ class Player:
         self._deps, self._usual_budget = deps, today.guard.budget
         self._storage, self.database = scratch, scratch._database
         self._tasks: dict[int, str] = {}  # the scratch task for each recorded one
+        self._old: set[str] = set()  # those whose recording has no moves
+        self._breaks: list[int] = []  # the journal's number for the end of each leg
+        self._lent: list[str] = []  # rows that stand for the open writes of other agents
         config = today.with_guard(
             budget=replace(today.guard.budget, seconds=1e9),
             open_database=lambda: self.database,
@@ -75,7 +83,7 @@ class Player:
             backend=self,
             on_pending=(),
             is_temporary=False,
-            listener=lambda _: None,  # these records must not pass for real work in logs and spans
+            listener=self._heard,  # these records must not pass for real work in logs and spans
         )
         config = replace(
             config, backend=self, instructions=today.fixed_instructions, loaded=threading.Event()
@@ -89,8 +97,15 @@ class Player:
         Raises `UsageError` if today's code refuses the request or a person's decision.
         """
         self._leg, self._turns, self._facts = leg, deque(leg.turns), task.facts
-        self._is_shared = bool(task.tool or task.children)  # other agents work on the same task
-        self._outlasts_message = not (task.superseded and leg is task.legs[-1])
+        goes_on = any(each.has_run for each in task.legs if each.order > leg.order)
+        self._outlasts_message = goes_on or not task.superseded
+        self._begun = {move.source: move for move in leg.moves if move.begins}
+        self._awaited: Counter[str] | None = Counter(
+            ["model"] * len(leg.turns)
+            + ["feedback" for turn in leg.turns if turn.corrected]
+            + ["approval"] * len(leg.decisions)
+            + [call.source for call in leg.calls]
+        )
         self._calls = {call.source: call for call in leg.calls}
         self._budget = task.budget or self._usual_budget
         self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
@@ -100,15 +115,36 @@ class Player:
         self._storage.unhalt()
         self._halt_if_due()
         with suppress(_PastTheEnd):
-            run_sync(self._go_on(self._task, request) if self._task else self._open(task, request))
-        played = self._tasks.setdefault(number, tasks.of_thread(self.database, THREAD)[-1].id)
-        return load_recording(self.database, THREAD, played).tasks[0]
+            if not self._task:
+                run_sync(self._open(task, request))
+            elif leg.has_run:
+                run_sync(self._go_on(self._task, request))
+        self._awaited, config = None, self._graph.runner.config
+        played = self._task or tasks.of_thread(self.database, THREAD)[-1].id
+        self._tasks[number] = played
+        self._old |= {played} if task.is_old else set()
+        self._take_back_lent()
+        for move in leg.moves:
+            make_move(config, played, move)
+        if leg.cancelled and not (now := stored_task(config, played)).is_finished:
+            end_task(self.database, now, Stop.cancelled, CANCELLED, self._heard)
+        found = load_played(self.database, stored_task(config, played), self._breaks)
+        self._breaks.append(journal.read(self.database, played)[-1].number)
+        return found
+
+    def _heard(self, record: Record) -> None:
+        """End the run once it has stored all that the leg holds, if it would go on from there."""
+        is_earlier_tasks = record.kind == "stop" and record.data["stop"] == Stop.superseded
+        if self._awaited is None or record.kind == "resume" or is_earlier_tasks:
+            return
+        if record.kind == "stop" and any(r.is_owed for r in calls.open_in(self.database, THREAD)):
+            raise _PastTheEnd  # the calls that are owed have legs of their own
+        self._awaited[record.data["source"] if record.kind == "call" else record.kind] -= 1
+        if self._leg.is_cut and not +self._awaited and not self._begun:
+            raise _PastTheEnd
 
     def _open(self, task: Task, request: RunRequest) -> Coroutine[Any, Any, object]:
-        for row in calls.open_in(self.database, THREAD):
-            if row.verdict and row.verdict["source"] in task.expired:
-                calls.run_out(self.database, row.id)
-        self._settle(task)
+        inferring.before_task(self.database, task, self._old)
         if task.outside:
             check_owner(self.database, THREAD, request.principal, create=True)
             note_outside(self.database, THREAD, task.outside)
@@ -137,48 +173,46 @@ class Player:
             elif each["origin"] not in (None, USER) and (task.tool or task.children):
                 index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
 
-    def _recall_writes(self, store: TaskStore, step: int) -> None:
+    def _recall_writes(self, task: str, step: int) -> None:
         """Restore the writes of other agents that this step's calls turned out to repeat."""
         contracts = self._graph.config.toolbox.contracts
-        for call in self._leg.calls if self._is_shared else ():
+        self._take_back_lent()
+        for call in self._leg.calls:
             if call.step != step or not call.borrowed or call.tool not in contracts:
                 continue
-            with suppress(ToolError), store.event():  # the gates will refuse it, and say why
+            with suppress(ToolError), self.database.transaction():  # the gates will refuse it
                 values = contracts[call.tool].arguments.validate(call.tool, call.args)
-                place: Any = {"task": store.id, "own_task": store.id, "step": 0, "own_step": 0}
+                place: Any = {"task": task, "own_task": task, "step": 0, "own_step": 0}
                 place |= {"id": secrets.token_hex(8), "thread": THREAD, "tool": call.tool}
                 row = CallRow(
                     effect="write", args=values.shown, fingerprint=values.fingerprint, **place
                 )
+                if call.error == "pending":
+                    self._lent.append(moves.move(self.database, row, "paused", AS_RECORDED).id)
+                    continue
                 # If it was refused, a different write had come after the one that it repeats.
                 other = replace(row, id=secrets.token_hex(8), args={}, fingerprint="")
                 for each in (row, other) if call.error else (row,):
-                    begun = moves.move(self.database, each, "started", _AS_RECORDED)
-                    moves.move(self.database, begun, "done", _AS_RECORDED, result=call.data)
+                    begun = moves.move(self.database, each, "started", AS_RECORDED)
+                    moves.move(self.database, begun, "done", AS_RECORDED, result=call.data)
+
+    def _take_back_lent(self) -> None:
+        for row in calls.get_many(self.database, self._lent):
+            if row.status == "paused":
+                moves.move(self.database, row, "withdrawn", AS_RECORDED)
+        self._lent = []
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:
-        """Resume a task. Each waiting call gets its recorded decision, result or expiry."""
-        results, called = dict[str, Any](), {call.tool for call in self._leg.calls}
+        """Resume a task."""
+        results = inferring.before_leg(self.database, task, self._leg) if task in self._old else {}
+        called = {call.tool for call in self._leg.calls} if self._leg.detached else set()
         for row in calls.open_in(self.database, THREAD):
-            call = (
-                self._calls.get(row.verdict["source"]) if row.verdict and row.task == task else None
-            )
-            if call and (call.notes.get("expired") or call.gates["approve"] == "expired"):
-                calls.run_out(self.database, row.id)
-            elif (
-                call
-                and row.status in ("waiting", "paused")
-                and (call.error != "pending" or call.later)
-            ):
-                failed = call.error and row.status == "waiting"
-                error = ToolError(call.error or "internal", call.message)
-                results[as_wait(row).id] = error if failed else call.data
-            elif call and call.withdrawn and row.status in calls.RUNNABLE:
-                rulings.withdraw(self._graph.runner.config, row, "")
-            elif call and self._leg.detached and row.status == "unknown":
-                moves.move(self.database, row, "retry", _AS_RECORDED, decision=True)
-            elif self._leg.detached and row.task == task and row.via and row.via[0][0] in called:
-                moves.move(self.database, row, "withdrawn", _AS_RECORDED)  # its sub-agent went on
+            if row.task == task and row.via and row.via[0][0] in called:
+                moves.move(self.database, row, "withdrawn", AS_RECORDED)  # its sub-agent went on
+        if self._leg.calls and (step := self._leg.calls[0].step) < min(
+            [turn.step for turn in self._turns], default=step + 1
+        ):
+            self._recall_writes(task, step)  # the reply came in an earlier leg
         return self._continue(task, request, results)
 
     async def _continue(self, task: str, request: RunRequest, results: dict[str, Any]) -> None:
@@ -190,22 +224,28 @@ class Player:
             await action_commands.store_decisions(
                 runner, votes, voter, handle, detached=leg.detached
             )
-        if given and leg.decisions[-1].withdrawn and leg.detached:
-            [row] = calls.get_many(self.database, [given.decisions[0].action_id])
-            rulings.withdraw(runner.config, row, given.decisions[0].message or "")
-        elif given and leg.detached:
+        if given and leg.detached:
             await action_commands.store_decisions(runner, given, asker, handle)
         if leg.detached:
             rows = calls.of_thread(self.database, THREAD)
             deliver(self.database, match_results(rows, results, runner.config.toolbox)[0])
-            if leg.calls:
+            if leg.calls or self._begun:
                 await runner.run_owed(request, handle, task=task)
+                await self._run_overtaken(task, request)
         elif results:
             await runner.deliver(request, handle, results)
         elif given:
             await runner.resume_with(asker, handle, given)
         else:
             await runner.resume_task(task, request, handle)
+
+    async def _run_overtaken(self, task: str, request: RunRequest) -> None:
+        """Give its result to a call that was ended just as a run had found it owed."""
+        runner, awaited = self._graph.runner, +(self._awaited or Counter())
+        found = filter(None, (row_of(runner.config, task, source) for source in awaited))
+        if rows := [row for row in found if row.status not in calls.OPEN]:
+            [context] = (await runner.contexts(request, self._handle, rows)).values()
+            await direct.run_owed_reply(context, rows, dict)
 
     def facts(self, call: verdicts.Call, found: Facts) -> Facts:
         if (then := self._facts.get(call.source)) is None:
@@ -244,8 +284,12 @@ class Player:
         stops = [stored.record.data for stored in journal.of_kind(self.database, task, "stop")]
         asked: Any = next((stop["pending"] for stop in reversed(stops) if "pending" in stop), [])
         pending = [action["id"] for action in asked if "delegated" not in action]
-        for each in (made for made in self._leg.decisions if made.position < len(pending)):
-            if not rounds or any(old.position == each.position for old in rounds[-1]):
+        actions: dict[str | int, str] = dict(enumerate(pending))
+        for source in filter(None, (made.source for made in self._leg.decisions)):
+            if row := row_of(self._graph.runner.config, task, source):
+                actions[source] = row.id
+        for each in (made for made in self._leg.decisions if made.subject in actions):
+            if not rounds or any(old.subject == each.subject for old in rounds[-1]):
                 rounds.append([])
             rounds[-1].append(each)
 
@@ -253,7 +297,7 @@ class Player:
             decisions = [
                 {
                     "type": each.type,
-                    "action_id": pending[each.position],
+                    "action_id": actions[each.subject],
                     "message": each.message,
                     "edited_action": None if each.args is None else {"args": each.args},
                 }
@@ -264,21 +308,6 @@ class Player:
             return read_decisions({"decisions": decisions}), replace(request, approver=approver)
 
         return [*map(given, rounds)]
-
-    def _settle(self, task: Task) -> None:
-        """Settle the writes in doubt as they had been settled when the recorded task began."""
-        for row in calls.open_in(self.database, THREAD):
-            same = [
-                w for w in task.open_writes if (w.tool, row.args | w.args) == (row.tool, row.args)
-            ]
-            if same and same[-1].status == "unknown" and row.status in calls.RUNNABLE:
-                row = moves.move(self.database, row, "started", _AS_RECORDED)  # and then a crash
-            if (row := moves.note_crash(self.database, row)).status != "unknown":
-                continue
-            status: Any
-            status, result = (same[-1].status, same[-1].result) if same else ("not_done", None)
-            if status != "unknown":
-                moves.move(self.database, row, status, _AS_RECORDED, decision=True, result=result)
 
     async def _caps(self, _: Principal) -> list[SpendCap]:
         """Reach a spend cap where the recording did. Replay does not see what other tasks spent."""
@@ -296,11 +325,13 @@ class Player:
             raise _PastTheEnd
         turn, meter = self._turns.popleft(), self._handle.store.meter
         self._halt_if_due()
-        self._recall_writes(self._handle.store, turn.step)
+        self._recall_writes(self._handle.store.id, turn.step)
         if turn.seconds > self._budget.seconds and self._compared("seconds") < 0:
             raise exhausted(self._budget, "seconds")
         if turn.steps > meter.usage.steps:
             meter.add(Usage(steps=turn.steps - meter.usage.steps))
+        if turn.attempts > meter.usage.attempts:
+            meter.add(Usage(attempts=turn.attempts - meter.usage.attempts))
         if turn.failure == "deadline" and self._compared("seconds") > 0:
             raise _PastTheEnd
         if turn.message is None:
@@ -309,6 +340,8 @@ class Player:
 
     def _result(self, job: Job) -> Any:
         call, contract, outcome = self._calls.get(job.call.source), job.contract, job.outcome
+        if call is None and (move := self._begun.pop(job.call.source, None)) and move.later:
+            return _later(move.later)
         if call is None and self._leg.stop is None:
             raise _PastTheEnd
         if call is None or call.tool != contract.name or "shadow" in call.notes:
@@ -324,8 +357,7 @@ class Player:
         if contract.sub_agent:
             self._delegated(job, call)
         if call.later:
-            kind = Interrupted if call.later == "interrupt" else Later
-            return kind(question=call.later != "result")
+            return _later(call.later)
         if call.stop in (Stop.halted, Stop.outcome_unknown):
             raise Stopped(call.stop, call.message)
         if call.stop:
@@ -349,36 +381,38 @@ class Player:
             meter.add(Usage(calls=max(0, asked), steps=max(0, steps)))
             for row in calls.open_in(self.database, THREAD):
                 if row.via and row.via[0][1] == job.ticket:
-                    moves.move(self.database, row, "withdrawn", _AS_RECORDED)
+                    moves.move(self.database, row, "withdrawn", AS_RECORDED)
             if call.stop in RESUMABLE:  # one row stands for the sub-agent's, so that its task waits
                 row = job.context.new_row(job.verdict, job.step)
                 row = replace(
                     row, id=secrets.token_hex(8), via=[[call.tool, job.ticket]], verdict=None
                 )
                 approvers = ["anyone"] if self._outlasts_message else []
-                moves.move(self.database, row, "pending", _AS_RECORDED, approvers=approvers)
+                moves.move(self.database, row, "pending", AS_RECORDED, approvers=approvers)
                 raise Stopped(call.stop, call.message)
 
     def _write(self, job: Job, row: CallRow, needs: Needs) -> Any:
         """Give a write's recorded result, and move its row as the real run did."""
         store, call = job.context.store, self._calls.get(job.call.source)
-        if not call and self._leg.died_idle:
+        if not call and self._leg.is_cut:
+            if job.call.source in self._begun:  # the leg's moves say what became of it
+                writes.claim(job, row, needs, lambda _: store.meter.add(Usage(attempts=1)))
             raise _PastTheEnd
         if call and call.stop == Stop.halted and not call.attempts:  # it was never claimed
             return self._result(job)
         if call and call.stop == Stop.awaiting_approval and not call.attempts:
-            raise writes.NeedsApproval(row, _AS_RECORDED.what, {})  # for what other threads did
+            raise writes.NeedsApproval(row, AS_RECORDED.what, {})  # for what other threads did
         claimed = writes.claim(job, row, needs, lambda _: None)
         try:
             result = self._result(job)
         except (ToolError, Stopped) as ended:
             in_doubt = isinstance(ended, Stopped) and ended.stop == Stop.outcome_unknown
-            writes.conclude(store, claimed, "unknown" if in_doubt else "retry", _AS_RECORDED)
+            writes.conclude(store, claimed, "unknown" if in_doubt else "retry", AS_RECORDED)
             raise (unknown(row) if in_doubt else ended) from None
         if isinstance(result, Later):
             writes.note_later(store, claimed, result)
         else:
-            writes.conclude(store, claimed, "done", _AS_RECORDED, result=result)
+            writes.conclude(store, claimed, "done", AS_RECORDED, result=result)
         return result
 
     def _end_as_recorded(self, stop: Stop | None) -> None:

@@ -14,6 +14,8 @@ def page_of(recording: Recording, today: int) -> int:
 def upgraded(recording: Recording) -> Recording:
     """Join each task that 0.2.0 opened for a late decision or result to the one that asked."""
     recording = recording.model_copy(deep=True)
+    if recording.format < 2:
+        _mark_old(recording.tasks)
     kept: list[Task] = []
     owners: list[Task] = []  # of each source, in order
     if not any(leg.order for task in recording.tasks for leg in task.legs):
@@ -31,7 +33,13 @@ def upgraded(recording: Recording) -> Recording:
             kept.append(task)
         for call in (c for leg in task.legs for c in leg.calls) if (owner or task).call else ():
             call.source = "S1"
-    return recording.model_copy(update={"tasks": kept})
+    return recording.model_copy(update={"format": 2, "tasks": kept})
+
+
+def _mark_old(tasks: list[Task]) -> None:
+    for task in tasks:
+        task.is_old = True
+        _mark_old(task.children)
 
 
 def _owner(task: Task, owners: list[Task], earlier: list[Task]) -> Task | None:
