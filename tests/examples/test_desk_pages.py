@@ -189,6 +189,7 @@ def test_two_approvers_race_and_no_card_moves_under_the_pointer(desk):
     press(nora, "Undo")
     press(nora.get_by_role("dialog"), "Undo")
     expect(cards.last).to_contain_text("Undo: Refund")
+    expect(cards.last).to_contain_text("Ordered by nora")
     sam.set_viewport_size({"width": 390, "height": 844})
     press(sam, "Clear decided")
     desk.shoot(sam, "phone")

@@ -112,6 +112,22 @@ def test_an_undo_waits_for_a_second_person(site):
     assert (site.ann.get(path).json()["status"], site.bank) == ("undone", [5, -5])
 
 
+def test_who_ordered_an_undo_is_shown_to_the_staff_and_cannot_approve_it(site):
+    site = site()
+    path = f"/actions/{site.calls('refund', 'namesake', order='A', amount=5)}"
+    site.wang.post(f"{path}/decision", json=YES)
+    site.wang.post(f"{path}/undo")
+    [undo] = site.wang.get("/actions?status=pending").json()["items"]
+    own = f"/actions/{undo['id']}"
+    assert (undo["ordered_by"], undo["can"]) == ("wang", ["decide", "trace", "read"])
+    assert site.wang.post(f"{own}/decision", json=YES).status_code == 403
+    assert site.wang.get(f"{own}/story").json()["changes"][0]["by"] == "wang"
+    assert site.wang.get("/actions.csv").text.endswith('"wang"\r\n')
+    assert site.namesake.get(own).json()["can"] == ["read"]
+    assert site.namesake.post(f"{own}/withdrawal").status_code == 403
+    assert not any("wang" in site.namesake.get(each).text for each in (path, own, "/actions.csv"))
+
+
 def test_an_action_shows_its_undos_and_offers_no_other_while_one_is_open(site):
     site = site(tools=[*site().tools, tool(sorted_out, effect="write", undo=lambda action: None)])
     path = f"/actions/{site.calls('refund', order='A', amount=5)}"

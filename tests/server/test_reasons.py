@@ -83,8 +83,10 @@ def reasons_of(site):
         post(who, f"/actions/{late}/decision", **YES)
     yield from (reason(late), refused(order="A", amount=1), post("ann", f"{path}/withdrawal"))
 
-    yield post("otto", f"{path}/undo")
+    yield post("boss", f"{path}/undo")
     [undo] = site.sam.get("/actions?status=pending").json()["items"]
+    yield post("boss", f"/actions/{undo['id']}/decision", **YES)
+    yield post("ann", f"/actions/{undo['id']}/withdrawal")
     for who in ("sam", "fay"):
         post(who, f"/actions/{undo['id']}/decision", **YES)
     yield from (post("otto", f"{path}/undo"), post("otto", "/people/erasure", id="ann"))
@@ -121,7 +123,8 @@ def test_the_console_says_why_in_the_readers_language_and_time(site, browser, mo
     model = ScriptedModel([call("note", text="b"), ValueError("secret-host is down")])
     tools = [pay, tip, hold, note]
     talking = site(agent=Agent(model, tools, writes="allow", caps=caps))
-    monkeypatch.setitem(talking.people, "fay", Principal("fay", "north", ["finance"]))
+    for name, roles in (("fay", ["finance"]), ("boss", ["finance", "operator"])):
+        monkeypatch.setitem(talking.people, name, Principal(name, "north", roles))
     reasons = [*dict.fromkeys(reasons_of(talking))]
     assert all(reasons)
 

@@ -46,12 +46,13 @@ def may_decide(user: Principal, action: Action) -> bool:
 
 def may_approve(user: Principal, action: Action, editors: Collection[str]) -> bool:
     """Return whether the user's approval would count. A second person is one with no part yet."""
-    has_part = bool(action.approvers) and user.id in (*action.votes, *editors)
+    has_part = bool(action.approvers) and user.id in (*action.votes, *editors, action.ordered_by)
     return may_decide(user, action) and not has_part
 
 
 def may_withdraw(user: Principal, action: Action) -> bool:
-    return is_same(user, action.principal)
+    """An undo that another person has ordered is not its user's to take back."""
+    return is_same(user, action.principal) and action.ordered_by is None
 
 
 def oversees(user: Principal, action: Action) -> bool:

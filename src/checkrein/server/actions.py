@@ -12,7 +12,7 @@ from checkrein import Action, Agent, CheckreinError, Principal
 from checkrein.server import access, search
 from checkrein.server.conversations import MessageView, attachment, message_views
 from checkrein.server.host import Host
-from checkrein.server.problems import Refusal, forbidden, log
+from checkrein.server.problems import Refusal, forbidden
 from checkrein.server.routing import Body, Hosted, Id, Name, Operator, Reason, User, new_router
 from checkrein.server.views import STATUSES, ActionView, Items, encodable, full_views, view
 
@@ -91,8 +91,12 @@ def read_story(host: Hosted, user: User, action_id: Id) -> Story:
     stories = host.storage.trace(action.task_id).actions
     records = [record for each in stories if each.id == action.id for record in each.records]
     others = host.storage.actions(action.thread_id, status=STATUSES)
+    changes = [Change(**encodable({**record.data, "at": record.at})) for record in records]
+    if action.ordered_by is not None and changes:
+        changes[0].what = f"This undo was ordered. {changes[0].what}"
+        changes[0].by = encodable(action.ordered_by)
     return Story(
-        changes=[Change(**encodable({**record.data, "at": record.at})) for record in records],
+        changes=changes,
         task_actions=[
             view(host, each, user)
             for each in others
@@ -223,7 +227,6 @@ async def withdraw(
 async def undo(host: Hosted, user: Operator, action_id: Id) -> list[ActionView]:
     """Reverse every done write of this action's task, newest first, and give those writes."""
     action = await run_in_threadpool(host.action, action_id, user)
-    log.info("Operator %r asked to undo task %s.", user.id, action.task_id)
     deps = await host.deps(action.principal)
-    writes = await host.served.aundo(action.task_id, principal=action.principal, deps=deps)
+    writes = await host.served.aundo(action.task_id, principal=action.principal, deps=deps, by=user)
     return [view(host, each, user) for each in writes]

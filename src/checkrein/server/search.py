@@ -17,7 +17,7 @@ from checkrein.server.views import STATUSES, Status, as_text, view
 SCANNED = 1_000  # actions that one request reads, in search of a text or of an approver's own
 _COLUMNS = (
     *("id", "created", "updated", "tenant", "user", "tool", "args", "status", "reason", "result"),
-    *("approver", "votes", "settled_by", "thread_id", "task_id", "undoes"),
+    *("approver", "votes", "settled_by", "thread_id", "task_id", "undoes", "ordered_by"),
 )
 Time = Annotated[float, Field(ge=0, le=1e11, description="Seconds since the epoch.")]
 

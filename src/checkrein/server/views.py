@@ -68,6 +68,7 @@ class UndoView(BaseModel):
     reason: str | None
     created: float | None
     will_retry: bool
+    ordered_by: str | None
 
 
 class ActionView(BaseModel):
@@ -98,6 +99,7 @@ class ActionView(BaseModel):
     result: Any = None
     approver: str | None = None
     settled_by: str | None = None
+    ordered_by: str | None = Field(None, description="Who asked for an undo, if not its user.")
     approvers: list[str] = []
     quorum: int = 1
     votes: list[str] = []
@@ -188,6 +190,7 @@ def view(host: Host, action: Action, user: Principal, edits: Edits | None = None
     names += ["updated", "expires", "will_retry", "undoes"]
     if oversees:
         names += ["result", "approver", "settled_by", "approvers", "quorum", "votes"]
+        names += ["ordered_by"]
     fields = {name: getattr(action, name) for name in names} | {
         "arguments": _arguments(host, shown, edits),
         "reason": action.reason if oversees or is_asked or action.status in _TOLD_WHY else None,

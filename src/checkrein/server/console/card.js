@@ -38,10 +38,10 @@ function argument(action, { name, text, origins, edit, before }) {
 const aside = (heading, ...content) => part("aside", element("h4", {}, heading), ...content);
 
 function undosOf({ undos, undo_is_halted }) {
-  const row = ({ id, status, created, reason, will_retry }) =>
+  const row = ({ id, status, created, reason, will_retry, ordered_by }) =>
     part(
       "undo",
-      part("top", link(actionLink(id), `${words.undo} · ${when(created)}`), tag(status)),
+      part("top", link(actionLink(id), [words.undo, ordered_by, when(created)].filter(Boolean).join(" · ")), tag(status)),
       part("small", [status === "approved" && words.heldUp, will_retry && words.willRetry, status !== "pending" && phrase(reason)].filter(Boolean).join(" ")),
     );
   const rows = [...undos.map(row), undo_is_halted && part("warning", words.undoIsHalted)].filter(Boolean);
@@ -70,6 +70,12 @@ function keyOf({ id }) {
   });
   const code = element("code", {}, id);
   return part("key", part("", element("b", {}, words.key), code, part("small", words.unknownHelp)), copy);
+}
+
+function asked(action) {
+  const [name, time] = [person(action), when(action.created)];
+  if (action.ordered_by) return words.orderedBy(revealed(action.ordered_by), name, time);
+  return (action.undoes ? words.reverses : words.askedBy)(name, time);
 }
 
 function standing(action) {
@@ -122,7 +128,7 @@ export class Card {
     this.quotas = part("quotas", action.quotas.map(quota));
     this.why = element("span", {});
     this.makeNotice();
-    const times = [(action.undoes ? words.reverses : words.askedBy)(person(action), when(action.created)), isPending && expires && words.expires(when(expires))];
+    const times = [asked(action), isPending && expires && words.expires(when(expires))];
     const known = Object.entries(facts ?? {}).map(([name, text]) => value(name, text));
     const links = part(
       "links",

@@ -11,7 +11,7 @@ let lastSearch = {}; // so that Back from an action leads to the same list
 const row = (action) => [
   when(action.created),
   part("", link(actionLink(action.id), title(action)), part("small clip", summary(action))),
-  action.undoes ? words.onBehalf(person(action)) : person(action),
+  action.undoes ? words.onBehalf(person(action), action.ordered_by) : person(action),
   (action.status !== "rejected" && action.votes.join(", ")) || action.approver || "—",
   tag(action.status),
 ];

@@ -12,7 +12,7 @@ export default ({ label, status }) => [
   [/([\w.]+): (?:Input should be a valid integer[^.]*|must satisfy type "integer")\./g, (_, name) => `${label(name)} must be a whole number. Write it without commas or units, such as 1200.`],
   [/([\w.]+): (?:Input|String) should /g, (_, name) => `${label(name)} should `],
   [/\.; /g, ". "],
-  [/^This approver has (edited|already approved) action \w+,/, "You have $1 this,"],
+  [/^This approver has (edited|ordered|already approved) action \w+,/, "You have $1 this,"],
   [/^The wait of \S+ \(\w+\) has expired, so nothing was changed\..*/, "This has expired, so nothing was changed. It must be asked for again."],
   [/has (\d+) write\(s\) whose outcome is not known/, (_, n) => `has ${n} ${n === "1" ? "action" : "actions"} whose outcome is not known`],
   ["Settle them first.", "First record what happened, under Needs attention."],

@@ -84,6 +84,10 @@ export default ({ label, status }) => [
   ["It was found that this did not take effect, and it is not tried again.", "经核实，未生效，不再执行。"],
 
   // Undos
+  ["This undo was ordered.", "已发起撤销。"],
+  ["The undo returned False.", "工具报告撤销未成功。"],
+  [/^This approver has ordered action \w+, so nothing was changed\. Another person must approve it\./, "此撤销由您发起，须由其他人批准。"],
+  ["Only the user who asked for an action can withdraw it.", "只有申请人本人才能撤回。"],
   [/It was reversed by action (\w+)\./, "已由操作 $1 撤销。"],
   [/^Its undo, action \w+, is (\w+)\./, (_, name) => `撤销进展：${status(name)}。`],
   ["Its undo waits, and runs when the halt is lifted.", "撤销正在排队，暂停解除后会自动执行。"],
