@@ -320,7 +320,7 @@ def test_an_attachment_is_still_in_the_history_and_goes_to_the_model(sample):
     with sample.desk("attachment", Office) as office:
         assert office.agent.history("attachment")[0].content[1] == PHOTO
         assert office.resume(approve=[key]).stop == "answered"
-        [request] = [m for m in office.model.requests[0]["messages"] if m.type == "human"]
+        request = next(m for m in office.model.requests[0]["messages"] if m.type == "human")
         assert PHOTO in request.content
         assert office.effects == [("notify", "甲", key)]
 

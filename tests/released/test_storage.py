@@ -102,7 +102,8 @@ def test_decisions_that_were_made_before_still_hold(sample):
 def test_stored_reasoning_goes_back_to_the_endpoint(sample):
     with Endpoint("Done.") as endpoint, sample.desk("reasoning", model=endpoint.model()) as desk:
         assert desk.resume(approve=sample.pending("reasoning")).answer == "Done."
-    *_, reply, result = endpoint.requests[0]["messages"]
+    sent = endpoint.requests[0]["messages"]
+    *_, reply, result = (each for each in sent if each["role"] != "user")  # one tells today's date
     assert reply["reasoning_content"] == REASONING
     assert reply["tool_calls"][0]["id"] == result["tool_call_id"]
 
