@@ -55,15 +55,15 @@ def test_an_edit_needs_another_approver_who_has_seen_it(site):
         {"decide"},
         {"decide", "approve"},
     ]
-    assert [(a["edit"], a["before"]) for a in his["arguments"]] == [(None, None), ("changed", "50")]
-    assert "changed" not in site.ann.get("/actions").text
+    assert [each["before"] for each in his["arguments"]] == [None, "50"]
+    assert '"50"' not in site.ann.get("/actions").text
     assert site.sam.post(path, json=YES | {"revision": 0}).json()["code"] == "changed"
     assert site.sam.post(path, json={"approve": "false"}).status_code == 422
     assert site.sam.post(path, json=YES | {"revision": 1}).json()["status"] == "done"
     assert site.bank == [20]
 
 
-def test_an_edit_that_redaction_hides_is_not_passed_off_as_no_change(site):
+def test_the_next_approver_sees_what_a_sensitive_argument_was_before_its_edit(site):
     @tool(effect="write", approvers=["finance"], quorum=2, sensitive=["account"])
     def send(account: str, memo: str) -> str:
         """Send money."""
@@ -73,7 +73,7 @@ def test_an_edit_that_redaction_hides_is_not_passed_off_as_no_change(site):
     path = f"/actions/{site.calls('send', account='first-account', memo='Rent')}"
     site.nora.post(f"{path}/decision", json=YES | {"edit": {"account": "other-account"}})
     voted = site.sam.post(f"{path}/decision", json=YES | {"revision": 1}).json()
-    assert [each["edit"] for each in voted["arguments"]] == ["hidden", None]
+    assert [each["before"] for each in voted["arguments"]] == ["first-account", None]
     assert (voted["status"], "approve" in voted["can"]) == ("pending", False)
 
 

@@ -124,6 +124,8 @@ async def check_decision(
     else:
         verdict, changes = _decided(verdict, decision, name, withdraws)
         changes["approved_as"] = approver and [approver.key, sorted(approver.roles)]
+    if decision.type == "edit" and row.first_args is None:
+        changes["first_args"] = row.args
     changes |= {"verdict": dump(verdict), "args": verdict.shown}
     changes |= {"fingerprint": verdict.fingerprint or "", "once": dump(verdict).get("once")}
     said = decision.model_dump(mode="json", exclude={"revision"})

@@ -1,6 +1,5 @@
 """Who may see and do what. Every route asks these functions, and decides nothing itself."""
 
-from collections.abc import Collection
 from types import EllipsisType
 
 from checkrein import Action, Principal
@@ -44,9 +43,13 @@ def may_decide(user: Principal, action: Action) -> bool:
     return is_same(user, action.principal) or is_operator(user)
 
 
-def may_approve(user: Principal, action: Action, editors: Collection[str]) -> bool:
+def may_approve(user: Principal, action: Action) -> bool:
     """Return whether the user's approval would count. A second person is one with no part yet."""
-    has_part = bool(action.approvers) and user.id in (*action.votes, *editors, action.ordered_by)
+    has_part = bool(action.approvers) and user.id in (
+        *action.votes,
+        *action.editors,
+        action.ordered_by,
+    )
     return may_decide(user, action) and not has_part
 
 

@@ -10,7 +10,6 @@ from langchain_core.messages import BaseMessage
 from pydantic import BaseModel, Field
 
 from checkrein import Action, Principal, Stop
-from checkrein.server.changes import Edits, is_revised, read_edits
 from checkrein.server.host import Host
 from checkrein.server.problems import not_found
 from checkrein.server.views import STATUSES, ActionView, as_text, encodable
@@ -73,7 +72,6 @@ class Snapshot:
     standing: Standing
     messages: list[MessageView]
     actions: list[Action]
-    edits: dict[str, Edits]  # of the pending actions, by id
     is_due: bool  # a task is about to go on
 
 
@@ -98,7 +96,6 @@ def read_snapshot(host: Host, thread_id: str) -> Snapshot | None:
         Standing(**encodable(standing)),
         message_views(history),
         actions,
-        {each.id: read_edits(host.storage, each) for each in actions if is_revised(each)},
         is_due=latest.due,
     )
 

@@ -70,7 +70,7 @@ def _parts(host: Host, snapshot: Snapshot, user: Principal) -> dict[str, Sequenc
     actions = sorted(snapshot.actions, key=lambda each: each.updated or 0)
     return {
         "message": snapshot.messages,
-        "action": [view(host, each, user, snapshot.edits.get(each.id)) for each in actions],
+        "action": [view(host, each, user) for each in actions],
         "state": [snapshot.standing],
     }
 

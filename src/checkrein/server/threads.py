@@ -98,7 +98,7 @@ def read_thread(
         user=snapshot.owner.id,
         messages=earlier[-limit:],
         next=earlier[-limit].id if len(earlier) > limit else None,
-        actions=[view(host, each, user, snapshot.edits.get(each.id)) for each in snapshot.actions],
+        actions=[view(host, each, user) for each in snapshot.actions],
     )
 
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel, Field
 
 from checkrein import Action, Agent, Principal
 from checkrein.server import access
-from checkrein.server.changes import Edits, find_undos, is_revised, read_edits
 from checkrein.server.host import Host, called
 from checkrein.server.problems import log
+from checkrein.server.undos import find_undos
 
 T = TypeVar("T")
 Status = Literal[
@@ -33,7 +33,6 @@ Status = Literal[
 STATUSES: tuple[Status, ...] = get_args(Status)
 _TOLD_WHY = ("not_done", "rejected", "expired", "withdrawn")  # the model hears these reasons too
 _EXPONENT = re.compile(r"-?\d(\.\d+)?E[+-]\d{1,3}")  # as a Decimal is stored
-_MASK = "[redacted:"
 
 
 class Items(BaseModel, Generic[T]):
@@ -49,10 +48,7 @@ class Argument(BaseModel):
     name: str
     text: str
     origins: list[dict[str, str | None]] = Field(description="Each `value` and its `origin`.")
-    edit: Literal["changed", "hidden"] | None = Field(
-        None, description="`hidden` if the action was edited, and redaction hides whether this was."
-    )
-    before: str | None = Field(None, description="If it was changed: as asked for, and redacted.")
+    before: str | None = Field(None, description="What was asked for, if an edit has changed it.")
 
 
 class QuotaView(BaseModel):
@@ -136,7 +132,7 @@ def _written(action: Action) -> Action:
     return replace(action, tool=action.tool.rpartition(":")[2], args=action.args.get("args", {}))
 
 
-def _arguments(host: Host, action: Action, edits: Edits) -> list[dict[str, Any]]:
+def _arguments(host: Host, action: Action) -> list[dict[str, Any]]:
     tool = host.tools.get(action.tool)
     schemas = tool.schema.get("properties", {}) if tool else {}
 
@@ -146,11 +142,9 @@ def _arguments(host: Host, action: Action, edits: Edits) -> list[dict[str, Any]]
             return f"{Decimal(value):f}"
         return as_text(value)
 
-    def edit(name: str) -> dict[str, str]:
-        before = text(name, edits.before.get(name, ""))
-        if edits.before.get(name) != edits.after.get(name):
-            return {"edit": "changed", "before": before}
-        return {"edit": "hidden"} if _MASK in before else {}
+    def before(name: str) -> str | None:
+        first = action.args if action.first_args is None else action.first_args
+        return None if first.get(name) == action.args[name] else text(name, first.get(name, ""))
 
     return [
         {
@@ -161,18 +155,18 @@ def _arguments(host: Host, action: Action, edits: Edits) -> list[dict[str, Any]]
                 for each in action.origins
                 if each["argument"].partition(".")[0] == name
             ],
-            **edit(name),
+            "before": before(name),
         }
         for name, value in action.args.items()
     ]
 
 
-def _can(host: Host, action: Action, user: Principal, edits: Edits) -> list[str]:
+def _can(host: Host, action: Action, user: Principal) -> list[str]:
     operates = access.operates(user, action.principal)
     by_hand = action.settled_by not in (None, "reconcile") and action.status in ("done", "not_done")
     allowed = {
         "decide": action.status == "pending" and access.may_decide(user, action),
-        "approve": action.status == "pending" and access.may_approve(user, action, edits.editors),
+        "approve": action.status == "pending" and access.may_approve(user, action),
         "withdraw": action.status in ("pending", "approved") and access.may_withdraw(user, action),
         "settle": operates and (action.unsettled or by_hand),
         "trace": operates,
@@ -181,30 +175,29 @@ def _can(host: Host, action: Action, user: Principal, edits: Edits) -> list[str]
     return [name for name, may in allowed.items() if may]
 
 
-def view(host: Host, action: Action, user: Principal, edits: Edits | None = None) -> ActionView:
+def view(host: Host, action: Action, user: Principal) -> ActionView:
     oversees = access.oversees(user, action)
     is_asked = action.status == "pending" and access.may_decide(user, action)
     shown = _written(action if oversees or is_asked else replace(action, origins=()))
-    edits = edits if edits and oversees else Edits()
+    shown = shown if oversees else replace(shown, first_args=None)
     names = ["id", "tool", "args", "status", "revision", "thread_id", "task_id", "created"]
     names += ["updated", "expires", "will_retry", "undoes"]
     if oversees:
         names += ["result", "approver", "settled_by", "approvers", "quorum", "votes"]
         names += ["ordered_by"]
     fields = {name: getattr(action, name) for name in names} | {
-        "arguments": _arguments(host, shown, edits),
+        "arguments": _arguments(host, shown),
         "reason": action.reason if oversees or is_asked or action.status in _TOLD_WHY else None,
         "user": action.principal.id,
         "tenant": action.principal.tenant,
-        "can": _can(host, action, user, edits),
+        "can": _can(host, action, user),
     }
     return ActionView(**encodable(fields))
 
 
 def _page_view(host: Host, action: Action, user: Principal) -> ActionView:
-    """Return a view with the action's edits and undos, whatever its status. It blocks."""
-    was_decided = action.revision or action.approver
-    made = view(host, action, user, read_edits(host.storage, action) if was_decided else None)
+    """Return a view with the action's undos. It blocks."""
+    made = view(host, action, user)
     if action.undoes or action.status not in ("done", "undone"):
         return made
     in_thread = host.storage.actions(action.thread_id, status=STATUSES)
@@ -223,16 +216,12 @@ async def full_views(
 ) -> list[ActionView]:
     """Return views in which each pending action has what its approver needs to decide it.
 
-    An action that is read `alone` also has its facts, edits and undos after its decision.
+    An action that is read `alone` also has its facts and undos after its decision.
     """
     views = []
     for action in actions:
         if alone:
             made = await run_in_threadpool(_page_view, host, action, user)
-        elif is_revised(action):
-            made = view(
-                host, action, user, await run_in_threadpool(read_edits, host.storage, action)
-            )
         else:
             made = view(host, action, user)
         is_pending = action.status == "pending"

@@ -10,7 +10,7 @@ from checkrein.runtime.digests import digest
 from checkrein.state import calls
 from checkrein.state.calls import OVERDUE, CallRow
 from checkrein.state.database import Database
-from checkrein.state.principal import ANONYMOUS, Principal, tenant_key
+from checkrein.state.principal import ANONYMOUS, Principal, name_in, tenant_key
 from checkrein.state.schema import Origin, Total
 
 Status = Literal[
@@ -60,6 +60,8 @@ class Action:
         updated: When its status last changed.
         quorum: How many people must approve it.
         votes: Who has approved it so far, if it needs a second person.
+        first_args: The arguments as they were asked for, if a person has edited them.
+        editors: The ids of the approvers who have edited it, and so cannot approve it.
         revision: It goes up when the action comes back to the inbox, or is tried again.
         origins: For each of its targets, the `argument`, the `value`, and its `origin` or `None`.
         quotas: For each of its quotas by name, what was `used` before it and the `most` allowed.
@@ -90,6 +92,8 @@ class Action:
     will_retry: bool = field(default=False, repr=False, compare=False)
     quorum: int = field(default=1, repr=False, compare=False)
     votes: Sequence[str] = field(default=(), repr=False, compare=False)
+    first_args: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    editors: Sequence[str] = field(default=(), repr=False, compare=False)
     revision: int = field(default=0, repr=False, compare=False)
     origins: Sequence[Origin] = field(default=(), repr=False, compare=False)
     quotas: Mapping[str, Total] = field(default_factory=dict, repr=False, compare=False)
@@ -147,6 +151,8 @@ def as_action(row: CallRow) -> Action:
         will_retry=row.status in ("retry", "paused") and not row.overdue,
         quorum=row.quorum or 1,
         votes=[name for _, name in row.votes],
+        first_args=row.first_args,
+        editors=[] if row.undoes else [*map(name_in, row.editors)],
         revision=row.revision or 0,
         origins=row.verdict.get("origins", ()) if row.verdict else (),
         quotas=row.verdict.get("facts", {}).get("totals", {}) if row.verdict else {},

@@ -92,6 +92,7 @@ class CallRow:
     quorum: int | None = None  # how many of them must approve it, if more than one
     votes: Sequence[Sequence[str]] = ()  # the key and name of each who has, as it now stands
     editors: Sequence[str] = ()  # the keys of those who have chosen its values, or ordered it
+    first_args: dict[str, Any] | None = None  # `args` before any edit
     ordered_by: str | None = None  # who has asked for this undo, if its own user has not
     revision: int | None = None  # how often it has come back to the inbox, or been tried again
     once: str | None = None  # the business action that it is, under `once_per`
@@ -139,7 +140,7 @@ _TIMES = ("created", "decided", "updated", "expires")
 _BODY = (
     *("args", "verdict", "call_id", "request", "via", "reason", "approvers", "approved_as"),
     *("remark", "later", "note", "lapsed", "answers", "result", "error", "occasion"),
-    *("quorum", "votes", "editors", "ordered_by", "revision", "once", "shares"),
+    *("quorum", "votes", "editors", "first_args", "ordered_by", "revision", "once", "shares"),
 )
 OVERDUE = "(c.status IN ('pending', 'waiting', 'paused') AND coalesce(c.expires <= {now}, false))"
 _SELECT = (

@@ -15,11 +15,10 @@ from langgraph.types import Interrupt
 from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal
 from checkrein.state.database import Database
-from checkrein.state.principal import Principal, tenant_key
+from checkrein.state.principal import ERASED, Principal, tenant_key
 from checkrein.state.sealing import checkpoints_of, put_again
 from checkrein.state.threads import addresses_of
 
-ERASED = "(erased)"  # stands in place of the name
 _PAGE = 1000
 _NAMES = ("approver", "by", "settled_by", "ordered_by")
 _NESTED = ("verdict", "calls", "update", "pending", "decisions", "action_requests")

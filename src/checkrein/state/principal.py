@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from checkrein.errors import UsageError
 
+ERASED = "(erased)"  # stands in place of a name
+
 
 @dataclass(frozen=True)
 class Principal:
@@ -47,6 +49,11 @@ class Principal:
     @classmethod
     def stored(cls, owner: str | None, roles: str) -> "Principal":
         return cls.of(owner, json.loads(roles)) if owner else ANONYMOUS
+
+
+def name_in(key: str) -> str:
+    """Return the id in a principal's key, or `ERASED` for what stands in for an erased one's."""
+    return Principal.of(key).id if key.startswith("[") else ERASED
 
 
 def tenant_key(tenant: object) -> str:

@@ -22,7 +22,7 @@ function value(name, text, notes = [], isWide = false) {
   return made;
 }
 
-function argument(action, { name, text, origins, edit, before }) {
+function argument(action, { name, text, origins, before }) {
   const sources = origins.map(({ value: target, origin }) =>
     part(
       origin ? "origin" : "origin strange",
@@ -30,8 +30,8 @@ function argument(action, { name, text, origins, edit, before }) {
       origin ? words.from(phrase(origin)) : words.noOrigin,
     ),
   );
-  const change = edit && part("edited", edit === "changed" ? words.before(revealed(before) || "—") : words.maybeEdited);
-  return value(labelOf(action, name), text, [change, ...sources], Boolean(edit));
+  const change = before !== null && part("edited", words.before(revealed(before) || "—"));
+  return value(labelOf(action, name), text, [change, ...sources], Boolean(change));
 }
 
 // What is only known about an action stands apart from what the action would do.

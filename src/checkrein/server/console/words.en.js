@@ -40,7 +40,7 @@ export default {
   from: (origin) => `From ${origin}`,
   noOrigin: "Source unknown",
   facts: "Background from your own system",
-  before: (text) => `Edited. It was: ${text}`, maybeEdited: "It may have been edited. Its old value is not shown.",
+  before: (text) => `Edited. It was: ${text}`,
   noFacts: "The details from your own system could not be read. Check them before you decide.",
   votes: (names, quorum) => `${names.length} of ${quorum} approvals${names.length ? `: ${names.join(", ")}` : ""}.`,
   waitsFor: (roles) => `Waiting for another person${roles.length ? ` with the role ${roles.join(" or ")}` : ""}.`,

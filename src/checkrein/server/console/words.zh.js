@@ -38,7 +38,7 @@ export default {
   from: (origin) => `来源：${origin}`,
   noOrigin: "来源不明，请核对。",
   facts: "业务系统提供的背景信息",
-  before: (text) => `已修改，原为：${text}`, maybeEdited: "可能已被修改，原值不予显示。",
+  before: (text) => `已修改，原为：${text}`,
   noFacts: "无法读取业务系统中的详情，请核实后再决定。",
   votes: (names, quorum) => `已批准 ${names.length} / ${quorum}${names.length ? `：${names.join("、")}` : ""}。`,
   waitsFor: (roles) => `等待其他人${roles.length ? `（角色：${roles.join(" 或 ")}）` : ""}审批。`,
