@@ -2,7 +2,7 @@
 
 import pytest
 from machine.ending import finish, replay_all
-from machine.faults import Crash, Outage
+from machine.faults import Crash, Meanwhile, Outage
 from machine.moves import (
     Call,
     Cancel,
@@ -12,6 +12,7 @@ from machine.moves import (
     Say,
     TryAgain,
     TwoDaysPass,
+    Undo,
     Unhalt,
     Withdraw,
 )
@@ -145,6 +146,17 @@ THREADS = {
         Say([], how="accept"),
         Call("refund"),
         Decide(how="resume"),
+    ],
+    "a call is taken up and dies before a message": [
+        Call("grant", thread="b"),
+        (Withdraw(), Crash(9)),
+        Say([[Ask("lookup")]], "b"),
+    ],
+    "a write is made again after its undo": [Call("hold"), Undo(), Call("hold")],
+    "another task is decided while an approved write runs": [
+        Call("grant"),
+        Call("wire"),
+        (Decide(pick=1), Meanwhile("in a tool", Decide())),
     ],
     "a parent has used its sub-agent's attempt": [
         Say([[Ask("pay"), Ask("refund", delegated=True)]], budget="one attempt")

@@ -50,7 +50,7 @@ def make_move(config: GuardConfig, task: str, move: Move) -> None:
                 row,
                 move.status,
                 AS_RECORDED,
-                result=move.result,
+                result=row.result if "undone" in (row.status, move.status) else move.result,
                 error=move.error and [move.error, move.message],
                 later=move.later or row.later,
                 settled_by=move.by if move.by == "reconcile" else None,

@@ -126,8 +126,11 @@ class Player:
         self._take_back_lent()
         for move in leg.moves:
             make_move(config, played, move)
-        if leg.cancelled and not (now := stored_task(config, played)).is_finished:
-            end_task(self.database, now, Stop.cancelled, CANCELLED, self._heard)
+        if leg.then and not (now := stored_task(config, played)).is_finished:
+            if leg.then == "cancelled":
+                end_task(self.database, now, Stop.cancelled, CANCELLED, self._heard)
+            else:
+                tasks.reopen(self.database, played)
         found = load_played(self.database, stored_task(config, played), self._breaks)
         self._breaks.append(journal.read(self.database, played)[-1].number)
         return found
@@ -240,10 +243,10 @@ class Player:
             await runner.resume_task(task, request, handle)
 
     async def _run_overtaken(self, task: str, request: RunRequest) -> None:
-        """Give its result to a call that was ended just as a run had found it owed."""
+        """Give their results to the calls that were owed when their run began, and are no more."""
         runner, awaited = self._graph.runner, +(self._awaited or Counter())
         found = filter(None, (row_of(runner.config, task, source) for source in awaited))
-        if rows := [row for row in found if row.status not in calls.OPEN]:
+        if rows := [row for row in found if row.status != "pending"]:
             [context] = (await runner.contexts(request, self._handle, rows)).values()
             await direct.run_owed_reply(context, rows, dict)
 

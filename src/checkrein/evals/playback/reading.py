@@ -76,6 +76,7 @@ class _Reader:
     _sources: dict[str, str] = field(default_factory=dict)  # of each action's first call
     _pending: list[str] = field(default_factory=list)
     _newest: int = 0  # the journal's number for what was last added to a leg
+    _resumed: int = 0  # and for a resume, until its run has stored something
 
     def task(self, info: TaskInfo) -> Task | None:
         records = [r for r in journal.read(self.database, info.id) if r.record.kind != "progress"]
@@ -106,12 +107,17 @@ class _Reader:
         self._newest = first.number
         followed = followed_branch([each for each in records if each is not first], info.stop)
         cancels = [each for each in records if each.record.data.get("stop") == Stop.cancelled]
+        resumes = [each for each in records if each.number in self.timeline.resumes]
         moved = self.timeline.moves.get(info.id, ())
-        for each in sorted([*followed, *cancels, *moved], key=lambda each: each.number):
+        for each in sorted([*followed, *cancels, *resumes, *moved], key=lambda each: each.number):
             if isinstance(each, Moved):
                 self._add_move(task.legs, each, info)
+            elif each.record.kind == "resume":
+                self._note_reopening(task.legs, each.number, info)
+                self._resumed = each.number
             else:
                 self._add(task.legs, each, info)
+        self._note_reopening(task.legs, self.timeline.end, info)
         for leg in task.legs if not task.is_old else ():
             # The user's own graph never says when a task is over.
             leg.is_cut = not leg.stop and (leg is not task.legs[-1] or info.host != "graph")
@@ -126,25 +132,33 @@ class _Reader:
         task.children = [*filter(None, children)]
         return task
 
-    def _follows(self, leg: Leg, number: int, info: TaskInfo) -> bool:
-        """Take in what has this number. Return whether nothing has come between `leg` and it."""
+    def _note_reopening(self, legs: list[Leg], number: int, info: TaskInfo) -> None:
+        """Give a resume a leg of its own, if another task has acted between it and `number`."""
+        if self._resumed and self.timeline.is_interrupted(info, self._resumed, number):
+            legs.append(Leg(order=max(self._resumed, self._newest), then="reopened"))
+            self._resumed = 0
+
+    def _follows(self, legs: list[Leg], number: int, info: TaskInfo) -> bool:
+        """Take in what has this number. Return whether it comes straight after the last leg."""
+        self._note_reopening(legs, number, info)
         since, self._newest = self._newest, number
-        return not leg.cancelled and not self.timeline.is_interrupted(info, since, number)
+        return not legs[-1].then and not self.timeline.is_interrupted(info, since, number)
 
     def _add_move(self, legs: list[Leg], moved: Moved, info: TaskInfo) -> None:
         leg, move = legs[-1], moved.move
         has_ended = leg.stop or leg.detached != moved.detached
         has_ended = has_ended or not all(each.begins for each in leg.moves)
-        if not self._follows(leg, moved.number, info) or (move.begins and has_ended):
+        if not self._follows(legs, moved.number, info) or (move.begins and has_ended):
             legs.append(leg := Leg(order=moved.number, detached=moved.detached and move.begins))
+        self._resumed = 0 if move.begins else self._resumed
         leg.moves.append(move)
 
     def _add(self, legs: list[Leg], stored: Stored, info: TaskInfo) -> None:
         record, raw, data, leg = stored.record, stored.raw, stored.record.data, legs[-1]
         if record.kind == "stop" and data["stop"] == Stop.cancelled:
-            if not self._follows(leg, stored.number, info):
+            if not self._follows(legs, stored.number, info):
                 legs.append(leg := Leg(order=stored.number))
-            leg.cancelled = True
+            leg.then, self._resumed = "cancelled", 0
             return
         source = self.timeline.decided.get(stored.number)
         if stored.number in self.timeline.withdrawals:
@@ -153,9 +167,19 @@ class _Reader:
             return  # given again after a crash
         ran = next((each for each in reversed(legs) if each.has_run), leg)
         if record.kind == "stop" and data["stop"] == ran.stop:
+            self._resumed = 0
+            for each in legs:
+                each.then = (
+                    None if each.then == "reopened" and each.order > ran.order else each.then
+                )
             return  # resumed to no effect, or recorded again after a crash
         detached = data.get("detached", False)
-        is_apart = not self._follows(leg, stored.number, info) or leg.stop or leg.moves
+        # A run stops by its calls' results, even if one has been settled or delivered meanwhile.
+        is_late = record.kind == "stop" and leg.calls and not self._resumed
+        is_late = is_late and not any(each.begins for each in leg.moves)
+        has_ended = leg.stop or (leg.moves and not is_late)
+        is_apart = not self._follows(legs, stored.number, info) or has_ended
+        self._resumed = self._resumed if detached else 0
         if is_apart or leg.detached != detached or (detached and record.kind == "approval"):
             legs.append(leg := Leg(order=stored.number, detached=detached))
             if record.kind == "stop" and not ran.stop and ran.turns and ran.turns[-1].failure:

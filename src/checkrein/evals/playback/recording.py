@@ -104,7 +104,8 @@ class Leg(_Part):
     step: int = 0  # at which it stopped
     pending: list[str] = []  # the tools of the actions that then awaited a decision
     moves: list[Move] = []  # they came after all of the above
-    cancelled: bool = False  # and then its user stopped the task
+    # Last of all, its user stopped the task, or a run took it up and got no further.
+    then: Literal["cancelled", "reopened"] | None = None
 
     @property
     def has_run(self) -> bool:

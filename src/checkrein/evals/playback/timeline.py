@@ -40,8 +40,13 @@ class Timeline:
     moves: dict[str, list[Moved]] = field(default_factory=dict)  # by the task that asked
     decided: dict[int, str] = field(default_factory=dict)  # the source of each decision's call
     withdrawals: set[int] = field(default_factory=set)
+    resumes: set[int] = field(default_factory=set)
     rows: list[CallRow] = field(default_factory=list)
     old: set[str] = field(default_factory=set)  # tasks whose moves a migration has made up
+
+    @property
+    def end(self) -> int:
+        return self.marks[-1][0] + 1 if self.marks else 0
 
     def is_interrupted(self, task: TaskInfo, since: int, until: int) -> bool:
         """Return whether another task acted between two records. A sub-agent is replayed alone."""
@@ -63,6 +68,8 @@ def read_timeline(database: Database, thread: str, roots: Sequence[TaskInfo]) ->
             line.starts.append(stored.number)
         if record.kind == "start" and ("taken_up" in stored.raw or "expired" not in stored.raw):
             line.old.add(record.task_id)
+        if record.kind == "resume" and record.task_id not in line.old:
+            line.resumes.add(stored.number)
         made = rows.get(record.data["action"]) if record.kind == "approval" else None
         if made and made.verdict and record.data.get("withdrawn") and not _was_rejected(made):
             line.withdrawals.add(stored.number)
@@ -118,9 +125,9 @@ def _unaccounted(
         if kind == "call":
             under_way = [(r, m) for r, m in under_way if not _is_result(stored, r)]
         if row and move:
-            begun = [other for other, each in under_way if each.move.begins]
-            is_own = move.by == "run" or (move.by == "reconcile" and row in begun)
             under_way.append((row, Moved(stored.number, move, row.task in stopped)))
+            has_begun = any(other is row and each.move.begins for other, each in under_way)
+            is_own = has_begun and move.by in ("run", "reconcile")
             if is_own and all(other.task == row.task for other, _ in under_way):
                 continue
         elif kind not in (*_MARKS, "resume") or (
@@ -144,7 +151,9 @@ def _move(row: CallRow, old: str | None, data: dict[str, Any]) -> Move | None:
     new, by = data["status"], data.get("by")
     begins = new == "started" or (new in _WAITS and old != "started")
     who: Any
-    if new == "expired" or (row.lapsed and (old, new) == ("waiting", "unknown")):
+    if "undone" in (old, new):  # an undo names its action by an id that replay does not have
+        who = "run"
+    elif new == "expired" or (row.lapsed and (old, new) == ("waiting", "unknown")):
         who = "time"
     elif by and new in ("done", "not_done", "retry"):
         who = "reconcile" if by == "reconcile" else "operator"
