@@ -35,6 +35,7 @@ class _Process:
 
 
 _process = _Process()
+_closers: list[Callable[[], None]] = []
 at_fork(after_in_child=lambda: _Process.__init__(_process))
 
 
@@ -42,7 +43,7 @@ def begin_write(storage: object, timeout: float) -> Callable[[], None]:
     """Hold a shutdown up until the returned function is called, or raise if one has begun."""
     write = _Write(storage, time.monotonic() + timeout + _TO_STORE)
     with _process.changed:
-        if _process.is_ending or storage in _process.closing:
+        if has_begun(storage):
             raise StorageError("The write was not started, because this worker is shutting down.")
         _process.writes.add(write)
     return partial(_end, write)
@@ -78,7 +79,27 @@ def pause(storage: object) -> None:
             _process.closing.discard(storage)
 
 
-atexit.register(drain)
+def has_begun(storage: object) -> bool:
+    """Return whether this storage has been told to close, or the process to end."""
+    with _process.changed:
+        return _process.is_ending or storage in _process.closing
+
+
+def at_exit(close: Callable[[], None]) -> None:
+    """Close something at exit that a started write may need, once the writes have finished.
+
+    With `atexit` or `weakref.finalize` it would be closed first, since the newest handler leads.
+    """
+    _closers.append(close)
+
+
+@atexit.register
+def _exit() -> None:
+    try:
+        drain()
+    finally:
+        for close in _closers:
+            close()
 
 
 def catch_sigterm() -> None:

@@ -5,7 +5,6 @@ import itertools
 import logging
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future, wait
@@ -18,6 +17,7 @@ from mcp.types import CallToolResult, InputRequiredResult, Tool
 
 from checkrein.errors import CheckreinError, ToolError
 from checkrein.redaction import printable, redact_text
+from checkrein.runtime import shutdown
 from checkrein.runtime.concurrency import Started, tool_loop, wait_done
 from checkrein.runtime.timing import Deadline
 from checkrein.tools.builtin.mcp_config import Server
@@ -52,6 +52,8 @@ class _Connection:
         self.notices = 0  # how often there has been reason to think that the tools have changed
         self.used = asyncio.Event()
         self._holder = Started(self._hold(server), tool_loop())
+        _connections.add(self)
+        self._holder.future.add_done_callback(lambda _: _connections.discard(self))
 
     async def _hold(self, server: Server) -> None:
         exchange.set(handshake := Exchange())
@@ -118,17 +120,29 @@ class _Connection:
             self._closed = True
             self._holder.cancel()
 
-    def release(self) -> None:
-        self.close()
-        # The garbage collector may call this on the loop's own thread, so wait only at exit.
-        if self._process == os.getpid() and not threading.main_thread().is_alive():
-            wait([self._holder.future], _CLOSE_SECONDS)
+    def wait_closed(self, deadline: Deadline) -> None:
+        if self._process == os.getpid():
+            wait([self._holder.future], max(0.0, deadline.left()))
 
     async def failure(self) -> BaseException | None:
         """Close the connection and return what broke it. The SDK raises that only on closing."""
         self.close()
         await wait_done(end := self._holder.future, _CLOSE_SECONDS)
         return end.exception() if end.done() else None
+
+
+_connections: set[_Connection] = set()  # those that have not ended
+
+
+def _close_all() -> None:
+    connections, deadline = list(_connections), Deadline.after(_CLOSE_SECONDS)
+    for each in connections:
+        each.close()
+    for each in connections:
+        each.wait_closed(deadline)
+
+
+shutdown.at_exit(_close_all)
 
 
 class Session:
@@ -143,7 +157,8 @@ class Session:
     def _connect(self) -> None:
         self._connection = _Connection(self.server)
         self._heard: int | None = None  # the notices that the listing covers; None when in doubt
-        self._finalizer = weakref.finalize(self, self._connection.release)
+        self._finalizer = weakref.finalize(self, self._connection.close)
+        self._finalizer.atexit = False  # a started write may still need the connection
 
     def close(self) -> None:
         self._connection.close()
