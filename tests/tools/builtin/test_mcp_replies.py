@@ -4,13 +4,15 @@ import asyncio
 import gzip
 import itertools
 import json
+import subprocess
+import sys
 
 import pytest
 from mcp.client.oauth import ClientCredentialsAuth
 from support.depot import EVENTS, JSON, NEW, Depot, connect, error, result, spec
 from support.files import PDF, encoded, image, png
 
-from checkrein import Agent, CheckreinError, ToolError, tool
+from checkrein import Agent, CheckreinError, Storage, ToolError, tool
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import mcp_tools
 
@@ -60,13 +62,13 @@ def test_an_error_says_what_happened_and_only_a_refusal_clears_a_write(depot):
     find, ship = connect(depot)
     for reply, words, of_read, of_write in [
         (error(-32603, "No depot in 拉萨"), "No depot in 拉萨", "internal", "outcome_unknown"),
-        (error(-32602, "Too heavy"), "Too heavy", "invalid_arguments", "invalid_arguments"),
-        (error(-32602, "Output validation error"), "Output", "invalid_arguments", UNKNOWN),
-        (error(-32602, "Invalid request parameters"), "Invalid", "invalid_arguments", UNKNOWN),
-        (error(-32042, "Not yet"), "signing in", "forbidden", "forbidden"),
-        (error(-32021, "Not yet"), "feature of MCP", "rejected", "rejected"),
-        (error(-32020, "Wrong header"), "Wrong header", "unavailable", "unavailable"),
+        (error(-32602, "Too heavy"), "Too heavy", "invalid_arguments", UNKNOWN),
+        (error(-32601, "No such method"), "No such method", "not_found", UNKNOWN),
+        (error(-32042, "Not yet"), "signing in", "forbidden", UNKNOWN),
+        (error(-32021, "Not yet"), "feature of MCP", "rejected", UNKNOWN),
+        (error(-32020, "Wrong header"), "Wrong header", "unavailable", UNKNOWN),
         (result("No label", isError=True), "No label", "rejected", UNKNOWN),
+        ((400, JSON, [TOO_HEAVY]), "Too heavy", "invalid_arguments", UNKNOWN),
         ((500, JSON, [TOO_HEAVY]), "Too heavy", "invalid_arguments", UNKNOWN),
         ((200, JSON, [b"{"]), "parse", "internal", UNKNOWN),
         ((401, {}, []), "expired", "forbidden", "forbidden"),
@@ -94,9 +96,16 @@ def test_a_write_that_reports_an_error_is_in_doubt_and_is_not_sent_again(depot, 
     assert "The label is too long" in run.messages[2].text
 
 
-@pytest.mark.parametrize("code", [-32042, -32021])
-def test_a_write_that_the_server_cannot_take_up_is_not_done(depot, code):
-    depot.reply = error(code, "Not yet")
+@pytest.mark.parametrize("code", [-32602, -32601, -32020, -32021, -32022, -32042])
+def test_no_code_that_a_tool_could_raise_after_its_change_lets_a_write_be_repeated(depot, code):
+    depot.reply = error(code, "From another server")
+    model = ScriptedModel([call("ship"), call("ship"), "No."])
+    run = Agent(model, connect(depot), writes="allow").run("Ship.")
+    assert (run.stop, run.actions[0].status, depot.calls) == (UNKNOWN, "unknown", 1)
+
+
+def test_a_write_that_http_turns_away_is_not_done(depot):
+    depot.reply = (403, {}, [])
     run = Agent(ScriptedModel([call("ship"), "No."]), connect(depot), writes="allow").run("Ship.")
     assert (run.stop, run.actions[0].status, depot.calls) == ("answered", "not_done", 1)
 
@@ -107,13 +116,13 @@ def test_a_refusal_in_a_later_round_does_not_clear_a_write(depot, monkeypatch):
         if method != "tools/call":
             return first(self, method, params)
         if "requestState" in params:
-            return error(-32602, "That state has expired")
+            return 403, {}, []
         body = {"resultType": "input_required", "requestState": "half done"}
         return 200, JSON, [json.dumps({"jsonrpc": "2.0", "id": self.id, "result": body}).encode()]
 
     first, ship = Depot.answer, connect(depot)[1]
     monkeypatch.setattr(Depot, "answer", answer)
-    assert str(failure(ship)) == "outcome_unknown: That state has expired"
+    assert failure(ship).code == UNKNOWN
 
 
 def test_leaving_a_default_out_does_not_get_round_a_limit(depot):
@@ -184,6 +193,35 @@ def test_a_write_to_a_server_that_is_silent_is_not_sent(depot, monkeypatch):
     run = Agent(model, [once], writes="allow").run("Ship it.")
     depot.hung_up.set()
     assert (run.stop, run.actions[0].status) == ("answered", "not_done")
+
+
+EXITING = """
+import sys
+from checkrein import Agent
+from checkrein.testing import ScriptedModel, call
+from checkrein.tools.builtin import mcp_tools
+
+model = ScriptedModel([call("ship"), "Sent."])
+Agent(model, mcp_tools(sys.argv[1]), writes="allow", storage=sys.argv[2]).start("Ship it.")
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("depot", [NEW], indirect=True)
+def test_a_started_write_finishes_when_python_exits(depot, monkeypatch, tmp_path):
+    def answer(self, method, params):
+        if method == "tools/call":
+            child.stdin.close()
+            depot.hung_up.wait(0.5)
+        return first(self, method, params)
+
+    first, path = Depot.answer, tmp_path / "runs.db"
+    monkeypatch.setattr(Depot, "answer", answer)
+    command = [sys.executable, "-c", EXITING, f"{depot.origin}/mcp", path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
+        assert child.wait(120) == 0
+    with Storage(path) as storage:
+        assert [action.status for action in storage.actions()] == ["done"]
 
 
 def test_a_token_provider_is_asked_again_when_its_token_expires(depot):

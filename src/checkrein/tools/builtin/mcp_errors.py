@@ -1,7 +1,6 @@
 """Explains a failed exchange with an MCP server, and says whether its tool may have run."""
 
 import asyncio
-import re
 
 import httpx2
 from mcp import ConnectionClosedError, MCPError, RequestTimeoutError, types
@@ -13,9 +12,9 @@ from checkrein.tools.builtin.mcp_transports import Exchange, TooLarge
 from checkrein.tools.faults import classify
 
 TURNED_AWAY: tuple[Code, ...] = ("forbidden", "rate_limited")  # by HTTP, before the server acts
-# The protocol's errors for a request that is not taken up. JSON-RPC's own two for a malformed
-# message are not among them, because the SDK also uses those for a reply that it cannot read.
-_REFUSALS: dict[int, tuple[Code, str]] = {
+# What the protocol's errors mean. JSON-RPC's own two for a malformed message are not among them,
+# because the SDK also uses those for a reply that it cannot read.
+_MEANINGS: dict[int, tuple[Code, str]] = {
     types.INVALID_PARAMS: ("invalid_arguments", ""),
     types.METHOD_NOT_FOUND: ("not_found", ""),
     types.HEADER_MISMATCH: ("unavailable", ""),
@@ -29,25 +28,23 @@ _REFUSALS: dict[int, tuple[Code, str]] = {
         "The user must first complete a step on the server's own site, such as signing in. ",
     ),
 }
-# Servers also say "invalid params" after the tool has run: the TypeScript SDK for a result that
-# breaks its schema, and the Python SDK, in fixed words, for any pydantic error in a handler.
-_AFTER_RUNNING = re.compile(
-    r"output|result|response|structured.?content|^Invalid request parameters$", re.IGNORECASE
-)
 _UNAUTHORIZED = "Authorization failed: the credentials are missing, wrong or expired"
 _NOT_RENEWED = "The MCP server refused the credentials (HTTP 401), and time ran out after that."
 _SILENT = "The MCP server gave no answer in time."
 
 
 def is_refusal(error: BaseException, current: Exchange) -> bool:
-    """Return whether the server has turned a call down before its tool began."""
-    if explained(error, current).code in TURNED_AWAY:
-        return True
-    if not isinstance(error, MCPError) or (current.response and current.response.is_server_error):
+    """Return whether it is certain that a call was turned down before its tool began.
+
+    No JSON-RPC error shows that. A tool can raise any code after its change, or pass one on from
+    another server, and the SDKs then choose HTTP 400 or 404 by that code.
+    """
+    response = current.response
+    if response is not None and not response.is_error:  # it was accepted, whatever failed since
         return False
-    if error.code == types.INVALID_PARAMS:
-        return not _AFTER_RUNNING.search(error.message)
-    return error.code in _REFUSALS
+    if isinstance(error, MCPError) and not isinstance(error, ConnectionClosedError):
+        return response is not None and classify(_status_error(response)).code in TURNED_AWAY
+    return explained(error, current).code in TURNED_AWAY
 
 
 def explained(error: BaseException, current: Exchange) -> ToolError:
@@ -82,16 +79,20 @@ def explained(error: BaseException, current: Exchange) -> ToolError:
 
 
 def _from_reply(error: MCPError, response: httpx2.Response | None) -> ToolError:
-    refusal, meaning = _REFUSALS.get(error.code, (None, ""))
+    meant, meaning = _MEANINGS.get(error.code, (None, ""))
     if response is None or not response.is_error:
-        return ToolError(refusal or "internal", meaning + _shown(error))
+        return ToolError(meant or "internal", meaning + _shown(error))
     status = response.status_code
-    known = classify(httpx2.HTTPStatusError("", request=response.request, response=response))
+    known = classify(_status_error(response))
     # Servers say in many ways that they have lost a session, and a retry opens a new one.
-    code = known.code if known.code in TURNED_AWAY else refusal or "unavailable"
+    code = known.code if known.code in TURNED_AWAY else meant or "unavailable"
     what = _UNAUTHORIZED if status == 401 else "The MCP server did not serve the request"
     said = _masked(error) if code == "forbidden" else _shown(error)
     return ToolError(code, f"{meaning}{what} (HTTP {status}: {said}).", known.retry_after)
+
+
+def _status_error(response: httpx2.Response) -> httpx2.HTTPStatusError:
+    return httpx2.HTTPStatusError("", request=response.request, response=response)
 
 
 def _reason(error: BaseException) -> str:
