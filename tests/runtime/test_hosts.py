@@ -118,6 +118,7 @@ def test_a_shutdown_lets_a_started_write_finish_and_leaves_the_rest(ending, tmp_
     ended = run(tmp_path, AGENT, program)
     with Storage(tmp_path / "runs.db") as storage:
         [task], actions = storage.threads(), storage.actions()
+    assert "failed" not in ended.stderr
     assert (ended.returncode, task.stop, [each.status for each in actions]) == (
         code,
         None,

@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
+from checkrein.errors import StorageError
 from checkrein.events import Event, StopEvent
 from checkrein.guard.api import Work
 from checkrein.guard.request import RunHandle
 from checkrein.result import Result
+from checkrein.runtime import shutdown
 from checkrein.runtime.concurrency import (
     WIND_DOWN,
     Started,
@@ -79,7 +81,11 @@ async def launched(
     def finish(done: Future[Any]) -> None:
         feed.close()
         if handle.opened.done() and (error := done.exception()):
-            log.error("The run of thread %r failed: %r", thread, error)
+            database = handle.store.database if handle.store else None
+            if isinstance(error, StorageError) and shutdown.has_begun(database):
+                log.info("The task of thread %r is left to `recover` by a shutdown.", thread)
+            else:
+                log.error("The run of thread %r failed: %r", thread, error)
         handle.note_opened()
 
     running.future.add_done_callback(finish)
