@@ -56,7 +56,7 @@ def read_status(context: CallContext, verdicts: Sequence[Verdict], step: int) ->
     by_id = {row.id: row for row in rows}
     now = [updated(each, by_id.get(name)) for each, name in zip(verdicts, tickets, strict=True)]
     pending: list[dict[str, Any]] = [
-        {"id": name, "tool": each.call.tool, "args": each.shown, "reason": each.reason}
+        {"id": name, "tool": each.call.tool, "args": each.shown, "reason": _reason(context, each)}
         for each, name in zip(now, tickets, strict=True)
         if isinstance(each, Awaiting)
     ]
@@ -67,6 +67,12 @@ def read_status(context: CallContext, verdicts: Sequence[Verdict], step: int) ->
         if r.status == "pending" and r.id not in own
     ]
     return ReplyStatus(now, rows, pending)
+
+
+def _reason(context: CallContext, verdict: Awaiting) -> str:
+    """Return why a person is asked, and whose tool it is if its name does not say."""
+    label = contract.label if (contract := context.contracts.get(verdict.call.tool)) else ""
+    return verdict.reason if verdict.reason.startswith(label) else f"{label} {verdict.reason}"
 
 
 def updated(verdict: Verdict, row: CallRow | None) -> Verdict:
@@ -151,7 +157,7 @@ def _store_unrun(
         Cause(why or "It needs a person's decision.", args=args),
         expires_in=contract.expires_in if contract else None,
         asked=True,
-        reason=verdict.reason,
+        reason=_reason(context, verdict),
         approvers=sorted(contract.approvers) if contract else (),
         quorum=contract.quorum if contract and contract.quorum > 1 else None,
         votes=(),

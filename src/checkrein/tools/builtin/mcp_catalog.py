@@ -132,7 +132,17 @@ class Catalog:
             version=digest([service, _definition(spec)])[:12] if later else "1",
             approval=later and is_write,
         )
-        return with_contract(made, arguments=contract_of(made).arguments.as_given(), source=self)
+        made = with_contract(made, arguments=contract_of(made).arguments.as_given(), source=self)
+        return self._labelled(made)
+
+    def _labelled(self, made: StructuredTool) -> StructuredTool:
+        """Say which of several servers a tool belongs to, if its name could not keep that."""
+        if not self._prefix or made.name.startswith(_safe_name(self._prefix)):
+            return made
+        label = printable(f"This tool belongs to the MCP server {self._server.name!r}.")
+        description = f"{label} {made.description}"
+        made = with_contract(made, label=label, description=description)
+        return made.model_copy(update={"description": description})
 
     # Calls
 

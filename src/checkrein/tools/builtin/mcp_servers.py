@@ -54,7 +54,8 @@ def mcp_tools(
 
     A configuration file is JSON with comments, TOML or YAML. Its servers stand at the top level, or
     under `mcpServers`, `mcp_servers`, `servers`, `context_servers` or `mcp`. If there are several,
-    each tool's name starts with its server's. These keys are read:
+    each tool's name starts with its server's. Where a name cannot hold that, as with Chinese, the
+    description and the reason for an approval name the server. These keys are read:
 
     - For a command: `command`, `args`, `cwd`, `env`, `environment`, `envFile`, `env_vars`.
     - For a URL: `url`, `serverUrl`, `httpUrl`, `baseUrl`, `type`, `transport`, `headers`,

@@ -1,7 +1,7 @@
 """Everything that the program knows about one tool."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -137,6 +137,9 @@ class Contract:
     is_async: bool = False
     sub_agent: "SubAgent | None" = None  # set by `Agent.as_tool`; it is run in place of `function`
     source: ToolSource | None = None  # where it came from, if that can change it
+    # A sentence that says whose tool it is, where its name cannot. It starts the description, and
+    # approvers are shown it. It adds nothing to what the name stands for, so the hash omits it.
+    label: str = ""
     echoes: bool = False  # a model can make its results say anything, so they are no origin
     injected: Collection[Injected] = ()
     # A LangChain tool's own, for its runs.
@@ -252,7 +255,9 @@ class Contract:
 
     @cached_property
     def hash(self) -> str:
-        return digest([self.spec, self.effect, self.version, sorted(self.roles)])[:12]
+        plain = self.description.removeprefix(f"{self.label} ")
+        spec = replace(self, description=plain).spec if self.label else self.spec
+        return digest([spec, self.effect, self.version, sorted(self.roles)])[:12]
 
     def open_to(self, principal: Principal) -> bool:
         return not self.roles or any(role in self.roles for role in principal.roles)
