@@ -213,6 +213,9 @@ class OneCall:
         """Check a write again, and then run it or shadow it. Return its result."""
         context = self.context
         row = row or context.new_row(verdict, self.step)
+        contract = context.contracts.get(verdict.call.tool)
+        if contract and contract.source and row.asked and not row.claims and values is None:
+            await context.config.toolbox.refresh(if_expired=True)  # it may have changed meanwhile
         try:
             job = await self._job(verdict, values, outcome)
             if row.claims:

@@ -12,6 +12,7 @@ from support.depot import NEW, Depot, connect, error, spec
 from checkrein import Agent, Guard, Principal, ToolError, tool, tool_node
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import mcp_catalog, mcp_session, mcp_tools
+from checkrein.tools.declaration.declare import contract_of, with_contract
 
 ECHO = [sys.executable, str(Path(__file__).parent / "samples" / "echo_server.py")]
 FIND, SHIP, WEIGH = spec("find", read=True), spec("ship"), spec("weigh", read=True)
@@ -74,6 +75,22 @@ def test_names_that_differ_only_in_punctuation_stay_apart(depot):
     dotted, plain = connect(depot)
     dotted.invoke({})
     assert (plain.name, dotted.name[:4], depot.received[0].tool) == ("a_b", "a_b_", "a.b")
+
+
+def test_the_model_and_the_approver_see_a_server_whose_name_no_tool_can_carry(depot):
+    depot.tools = [SHIP]
+    names = ["生产环境", "测试环境", "my-test"]
+    live, test, plain = mcp_tools({name: {"url": f"{depot.origin}/mcp"} for name in names})
+    assert "生产环境" in live.description and "测试环境" in test.description
+    assert (plain.name, plain.description) == ("my-test_ship", SHIP["description"])
+    agent = Agent(ScriptedModel([call(live.name)]), [live, test], writes="ask")
+    run = agent.run("Ship it.")
+    for action in (*run.pending, *agent.storage.actions()):
+        assert action.reason.count("生产环境") == 1
+    # An approval from a release that did not name the server still holds.
+    before = with_contract(live, label="", description=SHIP["description"])
+    assert contract_of(live).hash == contract_of(before).hash
+    assert "生产环境" in contract_of(live).spec["function"]["description"]
 
 
 def test_a_server_without_tools_gives_none(depot, monkeypatch):
@@ -216,10 +233,16 @@ def test_an_approval_does_not_pass_to_a_changed_tool(depot, change, noticed):
         agent.run("Hello.", principal=Principal("other"))
     run = agent.resume(paused.thread_id, approve=[paused.pending[0].id])
     assert depot.calls == 0
-    if noticed:
-        assert "has changed since this was approved" in run.pending[0].reason
-    else:
-        assert run.actions[0].status == "not_done"
+    assert "has changed since this was approved" in run.pending[0].reason
+    assert agent.resume(paused.thread_id, approve=[run.pending[0].id]).stop == "answered"
+    assert depot.calls == 1
+
+
+def test_a_guard_asks_again_about_a_tool_that_has_changed_unannounced(depot):
+    guard = Guard(connect(depot), writes="ask", storage=":memory:")
+    [action] = guard.call("ship", {}).pending
+    depot.tools = [FIND, SHIP | BURN]
+    assert (guard.decide(action.id, approve=True).status, depot.calls) == ("pending", 0)
 
 
 def test_a_sub_agent_follows_the_list_and_gets_no_write_that_its_parent_forbids(depot):
