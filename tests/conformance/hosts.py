@@ -282,6 +282,10 @@ class ToolNode(InGraph):
         self.graph = graph.add_edge("tools", "model").compile(self.saver)
         return node.guard
 
+    def continue_graph(self, task):
+        if self.graph.get_state(self.config).next:
+            self._invoke(None)
+
     def deliver(self, results):
         if len(self.storage.tasks(THREAD)) == 1:
             self._answer_pause({"results": results})
@@ -290,6 +294,8 @@ class ToolNode(InGraph):
 
 
 class CreateAgent(ToolNode):
+    continue_graph = InGraph.continue_graph
+
     def build(self, tools, **options):
         guard = Guard(tools, **options)
         self.graph = self.create(guard)
@@ -359,6 +365,7 @@ LACKS = {
         "tool_node": "The messages are the user's, and the node cannot rewrite an old result.",
     },
     "sight of earlier writes": {"deep_agent": "No model sees what an earlier sub-agent has done."},
+    "an end to its loop": {"tool_node": "Its model gets an error, and answers."},
     "its own order of messages": {"subgraph": "The outer graph adds new messages at the end."},
     "a lasting pause": {"subgraph": "LangGraph drops a paused subgraph's messages at new input."},
 }

@@ -2,9 +2,9 @@
 
 import pytest
 from conformance.hosts import needs
-from conformance.shop import BOSS, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, QUOTE, REFUND
+from conformance.shop import ANN, BOSS, EXPORT, LOOKUP, NOTIFY, OTHER_REFUND, QUOTE, REFUND
 
-from checkrein import Budget, ToolError
+from checkrein import Budget, NotOwner, Principal, ToolError
 from checkrein.testing import call
 
 
@@ -127,3 +127,14 @@ def test_calls_that_share_an_id_each_run_once_with_their_own_arguments(host, sho
         host.answer(approve=[action.id for action in pending])
     assert (shop.done, len(host.heard())) == (["refund A", "refund B"], 2)
     assert [action.args["order"] for action in host.storage.actions()] == ["A", "B"]
+
+
+@pytest.mark.parametrize("host", ["tool_node", "create_agent"], indirect=True)
+def test_another_users_request_is_not_carried_out_by_the_owners_next_run(host, shop):
+    host.ask(LOOKUP)
+    host.principal = Principal("eve", "south")
+    with pytest.raises(NotOwner):
+        host.ask(REFUND)
+    host.principal, shop.replies[:] = ANN, []
+    host.go_on()
+    assert shop.done == []

@@ -56,6 +56,7 @@ def test_an_unknown_outcome_is_news_each_time_that_it_is_tried(host, shop, news)
     assert (news(), shop.done, host.storage.stalled(idle_for=0)) == ([], ["refund A"], [])
 
 
+@needs("an end to its loop")
 def test_a_halted_task_is_stalled_until_it_has_gone_on(host, shop, news):
     host.storage.halt(tenant="north")
     host.ask(REFUND)
@@ -130,3 +131,40 @@ def test_of_two_workers_only_one_continues_a_graph(host):
     assert (called, host.storage.stalled(idle_for=0)) == ([action.task_id], [])
     host.go_on()  # later, from the queue to which that function has handed it
     assert host.heard() == ["paid 10"]
+
+
+IN_USERS_GRAPH = pytest.mark.parametrize(
+    "host", ["tool_node", "create_agent", "deep_agent"], indirect=True
+)
+
+
+@IN_USERS_GRAPH
+def test_a_graph_that_fails_while_it_is_continued_waits_to_be_tried_again(host, shop, news):
+    [action] = host.ask_approval(REFUND, ConnectionError())
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    for _ in range(2):
+        host.keep_up()
+    assert ([task.stop for task in host.storage.stalled()], len(shop.model.requests)) == (
+        ["model_error"],
+        2,
+    )
+    assert news() == ["A task has stalled"]
+    host.guard.recover(also=["model_error"], continue_graph=host.continue_graph)
+    state = host.graph.get_state(host.config)
+    assert (state.next, state.values["messages"][-1].text) == ((), "Fine.")
+    assert (shop.done, host.storage.stalled(idle_for=0)) == (["refund A"], [])
+
+
+@IN_USERS_GRAPH
+def test_a_graph_whose_worker_dies_while_it_is_continued_is_continued_again(
+    host, shop, monkeypatch
+):
+    [action] = host.ask_approval(REFUND, ConnectionError())
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    with monkeypatch.context() as dying:
+        dying.setattr("checkrein.guard.graph_tasks._end", lambda *_: None)
+        host.keep_up()
+    for _ in range(2):
+        host.keep_up()
+    state = host.graph.get_state(host.config)
+    assert (state.next, len(shop.model.requests), shop.done) == ((), 3, ["refund A"])

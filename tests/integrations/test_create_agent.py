@@ -615,3 +615,65 @@ def test_a_refused_message_that_its_owner_sends_again_is_kept_and_writes_nothing
         app.send(sent)
     app.send(sent, context=ANN)
     assert (len(app.asked), app.done) == (1, [])
+
+
+def supervised(script, *theirs, create=create_agent):
+    @tool(effect="write", approvers=["finance"])
+    def refund(order: str, amount: int) -> str:
+        """Pay an order's price back."""
+        return "receipt 7"
+
+    app = App([])
+    app.guard, app.model = (
+        Guard([refund], writes="allow", storage=":memory:"),
+        ScriptedModel(script),
+    )
+    middleware = [app.guard.middleware(), *theirs]
+    app.graph = create(
+        app.model, app.guard.tools, middleware=middleware, checkpointer=InMemorySaver()
+    )
+    return app
+
+
+def decide(app, approve=True):
+    [action] = app.guard.storage.pending()
+    boss = Principal("bo", "north", ["finance"])
+    app.guard.decide(action.id, approve=approve, approver=boss, reason="Too late.")
+
+
+def told(app):
+    return " ".join(each.text for each in app.model.requests[-1]["messages"])
+
+
+@pytest.mark.parametrize(("approve", "outcome"), [(True, "receipt 7"), (False, "Too late.")])
+@pytest.mark.parametrize("is_summarised", [True, False])
+def test_the_model_hears_once_of_an_action_that_a_summary_has_hidden(
+    approve, outcome, is_summarised
+):
+    app = supervised([REFUND, *["Soon."] * 6], *[summaries()] * is_summarised)
+    for words in ("Refund A.", *["Well?"] * 4):
+        app.send(words, context=ANN)
+    decide(app, approve)
+    app.send("And now?", context=ANN)
+    assert told(app).count(outcome) == 1
+
+
+def test_the_model_hears_of_a_sub_agents_action_that_has_outlasted_a_message():
+    job = call("task", description="Refund A.", subagent_type="general-purpose")
+    app = supervised([job, REFUND, "Soon.", "Paid."], create=create_deep_agent)
+    for words in ("Refund A.", "Well?"):
+        app.send(words, context=ANN)
+    decide(app)
+    app.send("And now?", context=ANN)
+    assert "is done. receipt 7" in told(app)
+
+
+@pytest.mark.parametrize("create", [create_agent, create_deep_agent])
+def test_another_users_message_does_not_hide_what_became_of_a_paused_call(create):
+    app = supervised([REFUND, "Paid."], create=create)
+    app.send("Refund A.", context=ANN)
+    with pytest.raises(NotOwner):
+        app.send("Stop that.", context=EVE)
+    decide(app)
+    app.send(None, context=ANN)
+    assert "receipt 7" in told(app) and "did not complete" not in told(app)

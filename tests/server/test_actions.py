@@ -275,14 +275,12 @@ def test_a_server_whose_storage_has_since_got_a_key_is_not_healthy(site, tmp_pat
 @pytest.mark.parametrize("is_given", [True, False])
 def test_a_guards_stalled_task_is_tried_again_only_through_continue_graph(site, tmp_path, is_given):
     def continue_graph(task):
-        if troubles:
-            raise troubles.pop()
         app.invoke(None, {"configurable": {"thread_id": task.thread_id}}, context=context)
 
-    tools, troubles = [tool(sorted_out, effect="write")], [ConnectionError()]
+    tools = [tool(sorted_out, effect="write")]
     guard = Guard(tools, writes="ask", storage=tmp_path / "runs.db")
     site = site(agent=guard, continue_graph=continue_graph if is_given else None)
-    model = ScriptedModel([call("sorted_out"), "It is done."])
+    model = ScriptedModel([call("sorted_out"), ConnectionError(), "It is done."])
     app = create_agent(
         model, guard.tools, middleware=[guard.middleware()], checkpointer=InMemorySaver()
     )
@@ -292,7 +290,7 @@ def test_a_guards_stalled_task_is_tried_again_only_through_continue_graph(site, 
     assert site.otto.post(f"/actions/{action}/decision", json=YES).json()["status"] == "done"
     guard.storage._database.rows("UPDATE rein_tasks SET updated = updated - 200")
     [task] = site.otto.get("/stalled").json()["items"]
-    assert (task["stop"], task["detail"], task["can_retry"]) == (None, None, is_given)
+    assert (task["stop"], task["can_retry"]) == ("model_error" if is_given else None, is_given)
     site.otto.post("/threads/t/resume")
     last = app.get_state(config).values["messages"][-1].text
     assert (last == "It is done.", not ids(site.otto.get("/stalled"))) == (is_given, is_given)

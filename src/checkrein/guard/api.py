@@ -233,8 +233,8 @@ class Operations(Generic[OutputT]):
                 `model_error`, `spend_cap`, `outcome_unknown` and `cancelled`.
             continue_graph: A function, sync or async, that runs your own graph again for a task
                 that nothing holds up any more. It gets the task, with its `thread_id` and
-                `principal`, and has the budget's seconds. One worker calls it. If it raises, the
-                next `recover` calls it again.
+                `principal`, and has the budget's seconds. One worker calls it, and another if
+                that one dies. If it raises, the task stops with `model_error`.
         """
         return blocking(self._recover(deps, deps_for, idle_for, thread_id, also, continue_graph))
 

@@ -20,12 +20,13 @@ from langchain_core.messages import (
     convert_to_messages,
 )
 
-from checkrein.errors import UsageError
+from checkrein.errors import NotOwner, UsageError
 from checkrein.graph.position import branch_of, levels_of, line_of
 from checkrein.guard.context import CallContext, HostView
 from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.verdicts import Call, dump
 from checkrein.integrations.host_node import HostNode
+from checkrein.integrations.strangers import STRANGER
 from checkrein.redaction import Redactor
 from checkrein.runtime.concurrency import KeyedLock
 from checkrein.runtime.digests import digest
@@ -36,6 +37,7 @@ from checkrein.state.journal import Draft
 from checkrein.state.schema import call_ids
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import note_outside
 
 _requests: LRUCache[object, str] = LRUCache(20_000)  # by each recent run of a graph, and its place
 _listing = threading.Lock()
@@ -163,7 +165,13 @@ class HostReply:
             self._count(context.store)
 
         earlier = len(self.messages) - 1
-        return self.node.open(self._request, self._opening, earlier, count, redact=redact)
+        try:
+            return self.node.open(self._request, self._opening, earlier, count, redact=redact)
+        except NotOwner:
+            # The graph keeps this reply, and the owner's next run would carry it out.
+            if not self.node.find(self._request):
+                note_outside(self.node.guard.database, self.node.request("").thread_id, STRANGER)
+            raise
 
     def _find_step(self, store: TaskStore, position: str) -> int:
         known = journal.find(store.database, store.id, key := f"position:{position}")

@@ -8,7 +8,6 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from checkrein.errors import NotOwner
 from checkrein.graph.position import outermost_checkpoint
-from checkrein.guard.calls_made import calls_made
 from checkrein.guard.context import CallContext
 from checkrein.guard.held import read_held
 from checkrein.guard.late_results import LateResults, Unfinished
@@ -18,8 +17,9 @@ from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import as_stored, load_call
 from checkrein.integrations.guarded_tools import STATE
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
+from checkrein.integrations.news import read_news
 from checkrein.integrations.replies import is_added
-from checkrein.integrations.strangers import NewInput
+from checkrein.integrations.strangers import STRANGER, NewInput
 from checkrein.integrations.turns import Notes
 from checkrein.runtime.concurrency import run_sync
 from checkrein.runtime.digests import digest
@@ -29,7 +29,6 @@ from checkrein.state.history import History, receipt
 from checkrein.state.schema import merge_messages
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import note_outside
-from checkrein.trace.view import as_text
 
 
 class RunInput:
@@ -40,7 +39,8 @@ class RunInput:
         self._before: Notes | None = state.get(STATE)
         self._given: Sequence[BaseMessage] = state["messages"]
         self._told: list[ToolMessage] = []
-        self._made: list[BaseMessage] = []
+        self._news: list[BaseMessage] = []
+        self._watched = self._before.get("watched", []) if self._before else []
 
     def update(self) -> dict[str, Any]:
         """Return the change to the agent's state. It uses the database."""
@@ -56,6 +56,7 @@ class RunInput:
     def _read(self, refused: Collection[int], is_doubtful: bool) -> None:
         kept = [each for place, each in enumerate(self._given) if place not in refused]
         self._messages = _with_ids(kept, outermost_checkpoint(self._node.settings))
+        self._was_refused = bool(refused)
         self._is_edited = bool(refused) or any(m.type == "human" and not m.id for m in kept)
         self._said = [m for m in self._messages if m.type == "human" and not is_added(m)]
         self._request = self._said[-1] if self._said else HumanMessage("(none)")
@@ -80,10 +81,11 @@ class RunInput:
         return self._changed(notes)
 
     def _changed(self, notes: Notes) -> dict[str, Any]:
-        if not (self._told or self._made or self._is_edited):
+        notes = notes | {"watched": self._watched}
+        if not (self._told or self._news or self._is_edited):
             return {STATE: notes}
         messages = merge_messages(self._messages, [self._told])
-        messages[-1:-1] = self._made
+        messages[-1:-1] = self._news
         return {STATE: notes, "messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *messages]}
 
     async def _catch_up(self, name: str) -> None:
@@ -108,7 +110,7 @@ class RunInput:
         has_open = any(entry.open_calls for entry in self._history.entries)
         # With no earlier task, open calls are those of this very request, which is sent again.
         talks = [each for each in before if each.host != "call"]
-        task = talks[-1] if talks else store.task if has_open else None
+        task = talks[-1] if talks else store.task if has_open or self._was_refused else None
         left = _unfinished(context, task) if task else None
         # Other middleware closes an open call with words of its own, which may be untrue.
         ours = {each.call.id for each in LateResults(context).judged(left)} if left else set()
@@ -125,28 +127,17 @@ class RunInput:
             self._history, left, NEW_MESSAGE
         )
         if self._messages[-1:] == [self._request]:
-            finished = [each for each in before if each.is_finished]
-            self._made = [_as_note(*each) for each in calls_made(finished, self._history, context)]
+            self._news, self._watched = read_news(context, before, self._history, self._watched)
 
     def _outside(self, is_known: bool) -> str | None:
         if self._node.is_sub_agent:
             return "another agent's words"
         if self._is_doubtful:
-            return "a message that another user has sent"
+            return STRANGER
         if not is_known and any(map(is_added, self._messages)):
             return "a summary"
         unread = self._before.get("reads") if self._before else None
         return next(iter(self._history.outside), unread)
-
-
-def _as_note(request: BaseMessage, asking: Any, *results: BaseMessage) -> HumanMessage:
-    """Return the program's calls as one message. The app's model may not be sent their tools."""
-    lines = [
-        f"{call['name']} {as_text(call['args'])} gave {result.text}"
-        for call, result in zip(asking.tool_calls, results, strict=False)
-    ]
-    text = "\n".join(["The program, and not the user, has made these calls:", *lines])
-    return HumanMessage(text, id=request.id, additional_kwargs={"lc_source": "checkrein"})
 
 
 def _with_ids(messages: Sequence[BaseMessage], checkpoint: object) -> list[BaseMessage]:

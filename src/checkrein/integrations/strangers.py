@@ -14,6 +14,7 @@ from checkrein.integrations.host_node import HostNode
 from checkrein.runtime.digests import digest
 from checkrein.state import counters
 
+STRANGER = "a message that another user has sent"  # as a source of outside content
 _COUNTER = "refused"
 _MOST = 500  # values in one statement
 

@@ -44,6 +44,7 @@ class Notes(TypedDict):
     request: str  # the name of the task
     turn: int  # this agent's replies in it so far
     owner: NotRequired[str]  # a digest of whose thread it is, which outlasts the guard's storage
+    watched: NotRequired[list[str]]  # the actions that were open when it began
     reply: NotRequired[str | None]  # the newest one's id, and its step in the task
     step: NotRequired[int]
     reads: NotRequired[str | None]  # a tool of the app's own that it calls, which is not trusted
@@ -95,7 +96,7 @@ class ModelTurn:
             store, stop = self._context.store, self._context.store.task.stop
             if not store.shared.outside and (source := self._outside()):
                 note_outside(store.database, store.thread, source)
-            if stop not in (None, Stop.answered, *WAITING):
+            if stop not in (None, Stop.answered, Stop.model_error, *WAITING):
                 return self._stop_message(stop, store.task.ending.get("detail"))
             if recorded := self._recorded():
                 return recorded
