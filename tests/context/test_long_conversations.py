@@ -188,3 +188,33 @@ def test_a_follow_up_is_offered_the_tool_that_the_conversation_is_about(descript
     for text in said[::2]:
         agent.run(text, thread_id="t")
     assert "prolong" in model.requests[-1]["tools"] and len(model.requests[-1]["tools"]) <= 21
+
+
+@pytest.mark.parametrize("summarise", [False, True])
+def test_a_write_that_has_left_the_window_is_not_repeated_unasked(summarise):
+    options = {"window": 2500, "context": ContextPolicy(summarise=summarise), "writes": "allow"}
+    agent, _ = scripted(Clerk(), refund, **options)
+    for _ in range(2):  # the model can see the first, and so means the second
+        assert agent.run("Refund my last order.", thread_id="t").stop == "answered"
+    chat(agent, 16)
+    [action] = agent.run("Refund my last order.", thread_id="t").pending
+    assert "cannot see that refund was called" in action.reason
+    replay(agent, "t").check()
+
+
+def test_a_long_task_goes_on_with_other_writes_and_is_asked_about_an_old_one_later():
+    script = [*(call("refund", order=f"K-{n}", euros=5) for n in range(60)), "Done."]
+    script += [call("refund", order="K-0", euros=5)]
+    options = {"window": 1200, "writes": "allow", "budget": Budget(steps=99, calls=99, attempts=99)}
+    agent, model = scripted(script, refund, **options)
+    assert len(agent.run("Refund them all.", thread_id="t").actions) == 60
+    assert "'K-0'" not in str(model.requests[-1]["messages"])
+    assert agent.run("And the first?", thread_id="t").stop == "awaiting_approval"
+
+
+def test_a_summary_that_was_cut_off_counts_as_failed():
+    cut = AIMessage("The user first said", response_metadata={"finish_reason": "length"})
+    agent, model = scripted(Clerk(lambda number, _: cut if number == 1 else None), **SUMMARISE)
+    agent.run(RULE, thread_id="t")
+    chat(agent, 20)
+    assert RULE in steps(model)[-1] and cut.text not in "".join(steps(model))

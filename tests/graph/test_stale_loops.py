@@ -34,8 +34,11 @@ def wordings(pattern="{}"):
         searching(lambda query: ["We open at nine."]),
         searching(lambda query: f"Nothing matches {query}."),
         searching(str, rule=lambda args: f"{args['query']} is not allowed."),
+        searching(
+            lambda query: {"hits": [], "requestId": hex(hash(query)), "took": hash(query) % 99}
+        ),
     ],
-    ids=["same", "quoting", "refused"],
+    ids=["same", "quoting", "refused", "stamped"],
 )
 def test_other_words_for_the_same_result_get_a_hint_and_then_a_stop(search):
     result = scripted(wordings(), search)[0].run("How?")

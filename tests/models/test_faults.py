@@ -11,7 +11,8 @@ from langchain_openai import ChatOpenAI
 from support.endpoint import Endpoint, Raw, calls, chunk, error, says
 from support.replies import OSLO
 
-from checkrein import Budget
+from checkrein import Agent, Budget, tool
+from checkrein.evals import replay
 from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.request import ModelFailure, Request
 from checkrein.runtime.concurrency import Started, agent_loop, run_sync
@@ -140,6 +141,7 @@ FILTERS = [
     error(400, "The request failed", "InputTextSensitiveContentDetected"),
     error(403, "This model requires moderation. Your input was flagged", 403),
     error(403, "Content violates usage guidelines. Failed check: SAFETY_CHECK_TYPE_BIO"),
+    error(451, "The content you provided is blocked.", "censorship_blocked"),
     error(500, "output new_sensitive (1027)"),
     Raw({"base_resp": {"status_code": 1026, "status_msg": "not allowed"}}),
     Raw([chunk(content="Her "), {"error": {"code": "DataInspectionFailed", "message": "No"}}]),
@@ -346,3 +348,29 @@ def test_the_reply_limit_goes_out_under_the_name_that_servers_know(desk, wanted,
     ask(desk.server, Request(HELLO.messages, max_tokens=wanted), max_tokens=own)
     assert desk.server.requests[0].get("max_tokens") == sent
     assert not desk.server.requests[0].keys() & {"max_completion_tokens", "timeout"}
+
+
+@tool(effect="read", outside=False)
+def policy() -> str:
+    """Read the shop's policy on returns."""
+    return "Kettles may be returned. " * 400
+
+
+def test_a_newest_result_that_overflows_is_shrunk_too(desk):
+    desk.server.play(calls(("policy", "{}")), OVERFLOWS[1], "Fine.")
+    assert Agent(desk.server.model(), [policy]).run("Returns?").answer == "Fine."
+    _, whole, shrunk = (len(str(request)) for request in desk.server.requests)
+    assert shrunk < whole / 2
+
+
+@pytest.mark.parametrize("blocked", ["Forbidden words", "Kettles may be"])
+def test_what_a_filter_has_refused_is_not_sent_again(desk, blocked):
+    refusal = error(400, "Input data may contain inappropriate content.", "data_inspection_failed")
+    asking = [calls(("policy", "{}"))] if blocked == "Kettles may be" else []
+    desk.server.play(*asking, refusal, "At nine.")
+    agent = Agent(desk.server.model(), [policy])
+    assert agent.run("Forbidden words", thread_id="t").stop == "refused"
+    assert agent.run("几点开门？", thread_id="t").answer == "At nine."
+    assert [blocked in str(each) for each in desk.server.requests[-2:]] == [True, False]
+    assert agent.history("t")[0].text == "Forbidden words"
+    replay(agent, "t").check()

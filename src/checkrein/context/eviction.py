@@ -7,7 +7,7 @@ from typing import get_args
 from checkrein.context.prompt import shrunk
 from checkrein.context.selection import Item, Select, joined, live, oldest_first
 from checkrein.errors import UsageError
-from checkrein.state.history import History
+from checkrein.state.history import ACTION_KEYS, History, receipt
 from checkrein.state.schema import Fate, Span
 
 _DROPPED = "older than the window holds"
@@ -15,6 +15,13 @@ _DROPPED = "older than the window holds"
 
 def size(spans: Sequence[Span], history: History) -> int:
     return sum(_tokens(index, fate, history) for index, fate in live(spans, len(history.entries)))
+
+
+def dropped_actions(spans: Sequence[Span], history: History) -> set[str]:
+    """Return the writes of which a request with these spans shows the model nothing."""
+    dropped = (history.entries[s["first"] : s["last"] + 1] for s in spans if s["fate"] == "drop")
+    facts = (receipt(each) for entries in dropped for entry in entries for each in entry.messages)
+    return {str(dict(each)[name]) for each in facts for name in ACTION_KEYS if name in each}
 
 
 def evict(spans: Sequence[Span], history: History, room: int, select: Select) -> list[Span]:
@@ -59,6 +66,9 @@ def _why(item: Item, fate: Fate) -> str:
 def _required(positions: dict[int, Fate], history: History, room: int) -> dict[int, Fate]:
     entries, request = history.entries, history.task.request
     required: dict[int, Fate] = dict.fromkeys((*history.system, request, len(entries) - 1), "keep")
+    is_too_large = sum(_tokens(*each, history) for each in required.items()) > room
+    if is_too_large and entries[-1].kind == "results":  # it can be read again, in smaller pages
+        required[len(entries) - 1] = "shrink"
     # When a correction or an error came last, the results before it are still the newest.
     results = [i for i in positions if i > request and entries[i].kind == "results"][-1:]
     wishes: list[tuple[int, Fate]] = [(index, "keep") for index in results]

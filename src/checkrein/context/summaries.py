@@ -9,6 +9,7 @@ from langchain_core.messages import HumanMessage
 
 from checkrein.context.backlog import Line, as_ranges, positions, shortened, size_of, transcript
 from checkrein.context.window import Window
+from checkrein.models.reading.endings import ending_of
 from checkrein.models.request import Request
 from checkrein.models.step import Model
 from checkrein.runtime.tokens import estimate_tokens
@@ -84,16 +85,16 @@ def _oldest(waiting: Iterable[int], history: History, room: int) -> tuple[list[i
 
 
 async def _ask(text: str, limit: int, task: Task, history: History, model: Model) -> str:
-    """Return the model's summary, cut to `limit` tokens. It is empty if there is none."""
+    """Return the model's summary, cut to `limit` tokens. It is empty unless it is whole."""
     size = estimate_tokens(text)
     request = Request([HumanMessage(text)], max_tokens=limit, estimated_tokens=size, internal=True)
     try:
-        reading = (await model.ask(request, task, "context")).reading
+        reply = await model.ask(request, task, "context")
     except Stopped as stopped:
         if stopped.stop == Stop.spend_cap:  # the summary is made when the task goes on
             raise
         return ""
-    summary = "" if reading.calls else reading.text
+    summary = "" if reply.reading.calls or ending_of(reply.raw) == "cut" else reply.reading.text
     summary = re.sub(r"\[(S\d+)\]", lambda m: m[0] if m[1] in history.sources else "", summary)
     while estimate_tokens(as_data(summary)) > limit and summary:
         summary = summary[: len(summary) * 9 // 10]

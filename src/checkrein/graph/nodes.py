@@ -12,6 +12,7 @@ from langgraph.types import interrupt
 
 from checkrein.context.calls import name_calls, with_ids
 from checkrein.context.controls import Controls, result_limit
+from checkrein.context.eviction import dropped_actions
 from checkrein.context.evidence import cited
 from checkrein.context.prompt import with_dates, with_new_day
 from checkrein.context.summaries import summarise_evicted, summarise_task
@@ -43,7 +44,7 @@ from checkrein.guard.verdicts import (
 from checkrein.models.reading import Reading, stored_message
 from checkrein.models.step import Keeping, Overflow, Reply
 from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped, exhausted
-from checkrein.state.history import FEEDBACK, OUT_OF_TIME, History, without_notices
+from checkrein.state.history import FEEDBACK, OUT_OF_TIME, History, blocked_newest, without_notices
 from checkrein.state.records import Corrected, Ended, Ending, dump_message
 from checkrein.state.schema import Plan, State, Task, Update
 from checkrein.tools.declaration.control import FINAL_ANSWER
@@ -77,7 +78,7 @@ async def model(state: State, run: Run) -> Update:
     try:
         reply = found if isinstance(found, Reply) else await _ask(task, plan, history, run, found)
     except Stopped as stopped:
-        return await _keep_what_was_read(stopped, task, run)
+        return await _without_reply(stopped, task, history, run)
     if reply.reading.feedback and not reply.reading.refusal:
         run.context.handle.emit(TextEvent(step, "", retract=True))
     for call in reply.update.get("calls", ()):
@@ -87,13 +88,15 @@ async def model(state: State, run: Run) -> Update:
     return reply.update
 
 
-async def _keep_what_was_read(stopped: Stopped, task: Task, run: Run) -> Update:
-    """Stop the task. The text that its user had read when the time ran out stays in the thread."""
+async def _without_reply(stopped: Stopped, task: Task, history: History, run: Run) -> Update:
+    """Stop the task. Keep what its user had read, and mark what a content filter has refused."""
     update: Update = {"stop": stopped.stop.value, "detail": stopped.detail}
-    if (feed := run.context.handle.feed) and (text := feed.shown(task["step"] + 1)):
+    if stopped.stop == Stop.refused:
+        update["messages"] = blocked_newest(history)
+    elif (feed := run.context.handle.feed) and (text := feed.shown(task["step"] + 1)):
         update["messages"] = [AIMessage(text + OUT_OF_TIME, id=f"{task['id'][:12]}:stopped")]
-        if kept := run.journalled("model", update):
-            await run.store.run(run.store.keep_update, task["step"], kept)
+    if "messages" in update and (kept := run.journalled("model", update)):
+        await run.store.run(run.store.keep_update, task["step"], kept)
     return update
 
 
@@ -190,7 +193,8 @@ async def _judge_calls(state: State, task: Task, history: History, run: Run) -> 
     assert plan
     offered = plan["tools"] if plan["choice"] in ("auto", "required") else [plan["choice"]]
     asked = [*map(load_call, state["calls"])]
-    verdicts = await judge(run.context, asked, task["step"], offered, history)
+    context = replace(run.context, dropped_actions=partial(dropped_actions, plan["spans"], history))
+    verdicts = await judge(context, asked, task["step"], offered, history)
     first, *others = verdicts = await run.answers.check_calls(verdicts, history)
     if isinstance(first, Refused) and all(map(run.answers.is_unusable, verdicts)):
         stopped = _count_correction(task, first.error.message, run.context.budget)

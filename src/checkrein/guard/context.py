@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,6 +79,7 @@ class CallContext:
     writing: KeyedLock | None = None  # set when several agents or branches share the task
     runtime: Callable[[str], Any] | None = None  # makes LangGraph's `ToolRuntime` for a call's id
     view: HostView | None = None  # None where the messages are ours, and so complete
+    dropped_actions: Callable[[], Collection[str]] = tuple  # those that have left the window
     # The arguments that this run has validated and not yet used, by call id and fingerprint.
     validated: dict[tuple[str, str | None], Values] = field(default_factory=dict)
 

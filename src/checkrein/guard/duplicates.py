@@ -89,6 +89,22 @@ def find_unseen(
     return None
 
 
+def find_forgotten(
+    proposal: Proposal, begun: Sequence[CallRow], dropped: Collection[str], targets: Collection[str]
+) -> CallRow | None:
+    """Return an earlier write that `proposal` may repeat, and that has left the model's window.
+
+    `begun` are writes of its tool, oldest first. A long task may go on with other writes.
+    """
+    new = proposal.row
+    earlier = [] if proposal.repeatable else [row for row in begun if row.id != new.id]
+    alike = [row for row in earlier if _subject(row, targets) == _subject(new, targets)]
+    suspects = [row for row in earlier if _is_same(proposal, row)]
+    if not suspects and not any(map(_was_warned, alike)):  # one question is enough for these
+        suspects = [row for row in alike if row.task != new.task]
+    return suspects[-1] if suspects and suspects[-1].id in dropped else None
+
+
 def find_replacement(
     old: CallRow, replied: int, begun: Sequence[CallRow], targets: Collection[str]
 ) -> CallRow | None:

@@ -20,6 +20,10 @@ from checkrein.tools.values import dumps
 
 _PHRASE = re.compile(r"\S\s+\S+\s+\S|[，。！？?]|[\u3400-\u9fff]{5}")  # as opposed to a name
 _WORDS = {"q", "query", "question", "keyword", "keywords", "search", "text"}  # even if only one
+# A field that tells of the request itself, and so differs every time.
+_OF_REQUEST = re.compile(
+    r'"((req|request|trace|log)[_-]?id|(took|elapsed|latency)\w*|\w+_ms)":("[^"]*"|[\d.]+)', re.I
+)
 _PATIENCE = 4  # stale replies that are allowed beyond `Budget.repeats`
 _WARNING = 3  # replies before the stop, from which on the model gets a hint
 _HINT = "This keeps giving the same result. Try something else, or say what you could not get."
@@ -39,7 +43,7 @@ def note_gist(
     leaves = [(p, str(v)) for p, v in nodes(verdict.call.args) if not isinstance(v, dict | list)]
     names = [v for p, v in leaves if not _PHRASE.search(v) and not _WORDS.intersection(p)]
     ids = [] if isinstance(verdict, Refused) else names
-    said = error.code if error else dumps(outcome.data)
+    said = error.code if error else _OF_REQUEST.sub("", dumps(outcome.data))
     for _, words in leaves:  # a result may quote its query
         said = said.replace(dumps(words)[1:-1], "") if len(words) > 2 else said
     outcome.gist = digest([tool, ids, said])[:12]

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from checkrein.guard.context import CallContext
-from checkrein.guard.duplicates import Proposal, find_replacement, find_unseen, warning_of
+from checkrein.guard.duplicates import (
+    Proposal,
+    find_forgotten,
+    find_replacement,
+    find_unseen,
+    warning_of,
+)
 from checkrein.guard.hooks import ask_predicate
 from checkrein.guard.origins import SENSITIVE, urls_in
 from checkrein.guard.verdicts import Ready
@@ -117,6 +123,22 @@ def _may_repeat(what: str, row: CallRow) -> str:
 
 def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str | None:
     """Return a warning if the model cannot see an earlier write. It uses the database."""
+    if row := _lost_by_host(new, contract, context) or _forgotten(new, contract, context):
+        what = f"The model cannot see that {row.tool} was called before in this thread"
+        return _may_repeat(what, row)
+    return None
+
+
+def _forgotten(new: CallRow, contract: Contract, context: CallContext) -> CallRow | None:
+    if not (dropped := context.dropped_actions()):
+        return None
+    database = context.store.database
+    begun = calls.get_many(database, calls.begun_lately(database, new))
+    proposal = Proposal(row=new, repeatable=contract.repeatable)
+    return find_forgotten(proposal, begun, dropped, contract.targets)
+
+
+def _lost_by_host(new: CallRow, contract: Contract, context: CallContext) -> CallRow | None:
     if not (view := context.view) or not new.occasion:
         return None
     history, database = view.history(), context.store.database
@@ -133,9 +155,4 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
         return is_known or (row.tool, row.call_id) in history.results
 
     proposal = Proposal(row=new, repeatable=contract.repeatable)
-    row = find_unseen(proposal, calls.get_many(database, begun), is_shown, contract.targets)
-    if not row:
-        return None
-    return _may_repeat(
-        f"The model cannot see that {row.tool} was called before in this thread", row
-    )
+    return find_unseen(proposal, calls.get_many(database, begun), is_shown, contract.targets)

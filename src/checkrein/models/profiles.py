@@ -75,7 +75,7 @@ PROFILES = (
         r"|safety (?:system|filter|polic|reason))"
         r"|violat\w+ [^.]{0,40}(?:content|usage|safety) (?:\w+ )?(?:polic|guideline)"
         r"|(?:contains?|detected) (?:\w+ ){0,3}(?:sensitive|inappropriate|prohibited|unsafe) "
-        r"(?:content|information|words)|sensitive_words|敏感(?:词|内容|信息)"
+        r"(?:content|information|words)|sensitive_words|censorship|敏感(?:词|内容|信息)"
         r"|内容[^，。]{0,6}(?:违规|不合规)|(?:未通过|不通过)[^，。]{0,4}审核|审核[不未]通过",
         throttled=r"rate[_ -]?limit(?:ed|[_ ]exceeded|[_ ]reached)|too many requests|throttl",
         refusals={

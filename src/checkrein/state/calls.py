@@ -202,10 +202,14 @@ def alike(database: Database, row: CallRow) -> list[CallRow]:
 
 
 def begun_lately(database: Database, row: CallRow) -> list[str]:
-    """Name the thread's newest writes of `row`'s tool that have, or may have, taken effect."""
+    """Name the thread's newest or identical writes of `row`'s tool that may have taken effect."""
     begun = f"thread = ? AND status IN {('done', *IN_DOUBT)} AND tool = ? AND effect = 'write'"
-    newest = f"SELECT id FROM rein_calls WHERE {begun} ORDER BY seq DESC LIMIT {_LATELY}"
-    return [name for (name,) in database.rows(newest, (row.thread, row.tool))]
+    query = f"SELECT id FROM rein_calls WHERE {begun} {{}} ORDER BY seq DESC LIMIT {_LATELY}"
+    found = database.rows(query.format(""), (row.thread, row.tool))
+    if len(found) == _LATELY:
+        identical = query.format("AND fingerprint = ?")
+        found += database.rows(identical, (row.thread, row.tool, row.fingerprint))
+    return [*dict.fromkeys(name for (name,) in found)]
 
 
 def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> list[str]:

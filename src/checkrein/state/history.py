@@ -17,6 +17,8 @@ from checkrein.state.schema import call_ids
 FEEDBACK = "feedback:"  # starts the id of a user-role message that the program wrote
 NOTICE = "notice:"  # starts the id of a message for a chat's user, which the model never gets
 HIDDEN = "do-not-render-"  # chat clients leave out a message whose id starts with this
+ACTION_KEYS = ("action", "unknown", "waiting")  # under which a receipt names a write
+BLOCKED = "checkrein_blocked"  # marks a message that a provider's content filter has refused
 GIVEN = "checkrein"  # in the `additional_kwargs` of a request that the program wrote
 RECEIPT = "receipt"  # in the `response_metadata` of a result whose tool gave an artifact
 STOPPED_HERE = "\n\n(The user stopped this reply here.)"
@@ -97,6 +99,19 @@ def attached(message: BaseMessage) -> list[Attachment]:
     if message.type == "ai":
         return []
     return references(message.content) or references(receipt(message).get("attachments"))
+
+
+def _sendable(message: BaseMessage) -> BaseMessage:
+    """Return a stand-in for a blocked message, which would make every later request fail too."""
+    if BLOCKED not in message.additional_kwargs:
+        return message
+    text = "(Left out, because a content filter has refused it.)"
+    if not isinstance(message, ToolMessage):
+        return message.model_copy(update={"content": text})
+    facts = receipt(message) | {"attachments": []}
+    content = json.dumps({"source": facts.get("source"), "data": text})
+    bare = {"artifact": facts, "response_metadata": {}}
+    return message.model_copy(update={"content": content, **bare})
 
 
 def _size(texts: Callable[[BaseMessage], list[str]], message: BaseMessage) -> int:
@@ -201,7 +216,7 @@ class History:
 
     def extend(self, messages: Sequence[BaseMessage]) -> None:
         self.messages += messages
-        for message in map(self._note_attachments, without_notices(messages)):
+        for message in map(self._note_attachments, map(_sendable, without_notices(messages))):
             if isinstance(message, ToolMessage):
                 calls = self.entries[-1].open_calls if self.entries else {}
                 asked = calls.pop(message.tool_call_id, None)
@@ -226,7 +241,7 @@ class History:
         """Note a result's writes and outside content. A host may send it back as bare text."""
         facts: Mapping[str, object] = receipt(result)
         self.results.add((str(facts.get("task", tool)), result.tool_call_id))
-        self.actions.update(str(facts[n]) for n in ("action", "unknown", "waiting") if n in facts)
+        self.actions.update(str(facts[n]) for n in ACTION_KEYS if n in facts)
         if not facts or facts.get("read"):
             self.read_from[tool] = None
         if not facts:
@@ -307,3 +322,13 @@ class History:
         elif facts.get("read"):
             task.failing.discard(tool)
             task.delivered.add(tool)
+
+
+def blocked_newest(history: History) -> list[BaseMessage]:
+    """Return the request or the results that the model had not yet taken, marked as blocked."""
+    names = {m.id for m in history.entries[-1].messages if m.type != "ai"}
+    return [
+        each.model_copy(update={"additional_kwargs": each.additional_kwargs | {BLOCKED: True}})
+        for each in history.messages
+        if each.id in names and getattr(each, "status", None) != "error"
+    ]
