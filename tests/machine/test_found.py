@@ -158,6 +158,12 @@ THREADS = {
         Call("wire"),
         (Decide(pick=1), Meanwhile("in a tool", Decide())),
     ],
+    "a sub-agent writes between a write and its repeat": [
+        Say([[Ask("book"), Ask("spend", delegated=True)], [Ask("book")]])
+    ],
+    "a sub-agent writes between the two in one reply": [
+        Say([[Ask("book"), Ask("spend", delegated=True), Ask("book")]])
+    ],
     "a parent has used its sub-agent's attempt": [
         Say([[Ask("pay"), Ask("refund", delegated=True)]], budget="one attempt")
     ],

@@ -1,6 +1,8 @@
 """Changes the calls in replay's storage as people, time and crashes had changed the real ones."""
 
+import secrets
 from contextlib import suppress
+from typing import Any
 
 from checkrein.errors import ToolError, UsageError
 from checkrein.evals.playback.recording import Move
@@ -10,6 +12,7 @@ from checkrein.guard.waiting import deliver, match_results
 from checkrein.state import calls, moves
 from checkrein.state.actions import as_wait
 from checkrein.state.calls import CallRow
+from checkrein.state.database import Database
 from checkrein.state.moves import MOVES, Cause
 from checkrein.state.settlement import settle
 
@@ -21,6 +24,18 @@ def row_of(config: GuardConfig, task: str, source: str) -> CallRow | None:
     rows = reversed(calls.of_thread(config.database, THREAD))
     own = (row for row in rows if row.task == task and row.verdict)
     return next((row for row in own if row.verdict and row.verdict["source"] == source), None)
+
+
+def foreign_write(task: str, tool: str, args: dict[str, Any], fingerprint: str) -> CallRow:
+    """Return a row that stands for another agent's write, since each agent is replayed alone."""
+    place: Any = {"thread": THREAD, "task": task, "own_task": task, "step": 0, "own_step": 0}
+    name = secrets.token_hex(8)
+    return CallRow(id=name, tool=tool, effect="write", args=args, fingerprint=fingerprint, **place)
+
+
+def store_done(database: Database, row: CallRow, result: Any = None) -> None:
+    begun = moves.move(database, row, "started", AS_RECORDED)
+    moves.move(database, begun, "done", AS_RECORDED, result=result)
 
 
 def make_move(config: GuardConfig, task: str, move: Move) -> None:

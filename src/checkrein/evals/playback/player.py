@@ -12,7 +12,14 @@ from langchain_core.messages import AIMessage, HumanMessage, messages_from_dict
 
 from checkrein.errors import ToolError
 from checkrein.evals.playback import inferring
-from checkrein.evals.playback.moving import AS_RECORDED, THREAD, make_move, row_of
+from checkrein.evals.playback.moving import (
+    AS_RECORDED,
+    THREAD,
+    foreign_write,
+    make_move,
+    row_of,
+    store_done,
+)
 from checkrein.evals.playback.reading import load_played
 from checkrein.evals.playback.recording import Call, Decision, Leg, Task
 from checkrein.graph.config import AgentConfig
@@ -180,24 +187,25 @@ class Player:
         """Restore the writes of other agents that this step's calls turned out to repeat."""
         contracts = self._graph.config.toolbox.contracts
         self._take_back_lent()
+        self._recall_following(task, step)
         for call in self._leg.calls:
             if call.step != step or not call.borrowed or call.tool not in contracts:
                 continue
             with suppress(ToolError), self.database.transaction():  # the gates will refuse it
                 values = contracts[call.tool].arguments.validate(call.tool, call.args)
-                place: Any = {"task": task, "own_task": task, "step": 0, "own_step": 0}
-                place |= {"id": secrets.token_hex(8), "thread": THREAD, "tool": call.tool}
-                row = CallRow(
-                    effect="write", args=values.shown, fingerprint=values.fingerprint, **place
-                )
+                row = foreign_write(task, call.tool, values.shown, values.fingerprint)
                 if call.error == "pending":
                     self._lent.append(moves.move(self.database, row, "paused", AS_RECORDED).id)
                     continue
-                # If it was refused, a different write had come after the one that it repeats.
-                other = replace(row, id=secrets.token_hex(8), args={}, fingerprint="")
-                for each in (row, other) if call.error else (row,):
-                    begun = moves.move(self.database, each, "started", AS_RECORDED)
-                    moves.move(self.database, begun, "done", AS_RECORDED, result=call.data)
+                store_done(self.database, row, call.data)
+                if call.error:  # a different write had come after the one that it repeats
+                    store_done(self.database, foreign_write(task, call.tool, {}, ""))
+
+    def _recall_following(self, task: str, step: int) -> None:
+        """Restore another agent's write, for which a repeat in this step was refused."""
+        for call in self._leg.calls:
+            if call.step == step and call.followed:
+                store_done(self.database, foreign_write(task, call.tool, {}, ""))
 
     def _take_back_lent(self) -> None:
         for row in calls.get_many(self.database, self._lent):
@@ -382,6 +390,8 @@ class Player:
         with store.event():  # sub-agents that ran in parallel are replayed in parallel
             asked, steps = call.calls - meter.usage.calls, call.steps - meter.usage.steps
             meter.add(Usage(calls=max(0, asked), steps=max(0, steps)))
+            if call.wrote:
+                self._recall_following(store.id, job.step)
             for row in calls.open_in(self.database, THREAD):
                 if row.via and row.via[0][1] == job.ticket:
                     moves.move(self.database, row, "withdrawn", AS_RECORDED)

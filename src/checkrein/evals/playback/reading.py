@@ -222,9 +222,14 @@ class _Reader:
         is_over = "already_done" in shown or (
             data["error"] == "rejected" and made and made.status == "done"
         )
-        others = [made] if made and is_over else []
+        foreign = (
+            [r for r in self.timeline.rows if r.via or is_below] if data["error"] or is_over else []
+        )
+        foreign = [row for row in foreign if row.own_task != record.task_id]
+        borrowed = is_over and made in foreign
         if data["gates"].get("approve") == "pending":
-            others = [r for r in self.timeline.rows if r.fingerprint == facts.get("fingerprint")]
+            borrowed = any(row.fingerprint == facts.get("fingerprint") for row in foreign)
+        since = made.started if made and is_over and data["error"] else None
         return Call(
             step=record.step,
             source=data["source"],
@@ -233,7 +238,8 @@ class _Reader:
             gates=data["gates"],
             asked=asked,
             repeat=first != data["source"],
-            borrowed=any(r.own_task != record.task_id and (r.via or is_below) for r in others),
+            borrowed=bool(borrowed),
+            followed=bool(since and any((row.started or 0) > since for row in foreign)),
             attempts=data["attempts"],
             data=whole_result(self.database, message) if asked else None,
             notes={name: shown[name] for name in _NOTES if name in shown},

@@ -23,7 +23,7 @@ class Turn(_Part):
     step: int
     purpose: Literal["step", "context", "summary"] = "step"
     message: dict[str, Any] | None = None  # the fields of the reply, as it arrived
-    failure: Literal["overflow", "deadline", "failed"] | None = None
+    failure: Literal["overflow", "filtered", "deadline", "failed"] | None = None
     model: str | None = None
     entries: int = 0  # of the history, when it was asked
     left_out: list[tuple[int, int, str]] = []  # spans of the history that were shrunk or dropped
@@ -42,6 +42,7 @@ class Call(_Part):
     asked: bool = False  # it passed the gates and reached its tool
     repeat: bool = False  # it stands for the same write as an earlier call
     borrowed: bool = False  # it repeats a write that another agent had made, or had yet to make
+    followed: bool = False  # it was refused, as another agent wrote after the write that it repeats
     attempts: int = Field(0, ge=0, le=10_000)
     data: Any = None  # whole, also where the model saw a page
     notes: dict[str, Any] = {}
