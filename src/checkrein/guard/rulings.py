@@ -118,7 +118,8 @@ async def check_decision(
     status: State = "withdrawn" if withdraws else "rejected" if rejects else "approved"
     if roles and approver and decision.type == "edit":  # nobody approves values of their own
         status, why = "pending", EDITED_BY.format(name)
-        verdict = awaiting(verdict, explained([why], verdict.shown))
+        reasons = [contract.label, why] if contract and contract.label else [why]
+        verdict = awaiting(verdict, explained(reasons, verdict.shown))
         changes: dict[str, Any] = {"reason": verdict.reason, "votes": ()}
         changes |= {"editors": [*row.editors, approver.key], "revision": (row.revision or 0) + 1}
     else:

@@ -93,6 +93,18 @@ def test_the_model_and_the_approver_see_a_server_whose_name_no_tool_can_carry(de
     assert "生产环境" in contract_of(live).spec["function"]["description"]
 
 
+def test_the_next_approver_of_an_edit_sees_the_server_too(depot):
+    depot.tools = [spec("ship", inputSchema={"type": "object", "properties": {"to": {}}})]
+    live, _ = mcp_tools({name: {"url": f"{depot.origin}/mcp"} for name in ("生产", "测试")})
+    guard = Guard(
+        [tool(live, effect="write", approvers=["boss"])], writes="ask", storage=":memory:"
+    )
+    [action] = guard.call(live.name, {}).pending
+    boss = Principal("li", roles=["boss"])
+    edited = guard.decide(action.id, approve=True, edit={"to": "拉萨"}, approver=boss)
+    assert (edited.status, edited.reason.count("生产")) == ("pending", 1)
+
+
 def test_a_server_without_tools_gives_none(depot, monkeypatch):
     def answer(self, method, params):
         reply = first(self, method, params)
