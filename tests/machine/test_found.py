@@ -164,6 +164,10 @@ THREADS = {
     "a sub-agent writes between the two in one reply": [
         Say([[Ask("book"), Ask("spend", delegated=True), Ask("book")]])
     ],
+    "the first of the two is undone afterwards": [
+        Say([[Ask("hold"), Ask("spend", delegated=True)], [Ask("hold")]]),
+        Undo(),
+    ],
     "a parent has used its sub-agent's attempt": [
         Say([[Ask("pay"), Ask("refund", delegated=True)]], budget="one attempt")
     ],

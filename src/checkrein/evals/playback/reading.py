@@ -220,7 +220,7 @@ class _Reader:
         asked = data["version"] is not None
         made = calls.get(self.database, action) if action else None
         is_over = "already_done" in shown or (
-            data["error"] == "rejected" and made and made.status == "done"
+            data["error"] == "rejected" and made and made.status in ("done", "undone")
         )
         foreign = (
             [r for r in self.timeline.rows if r.via or is_below] if data["error"] or is_over else []
