@@ -64,8 +64,8 @@ def test_an_error_says_what_happened_and_only_a_refusal_clears_a_write(depot):
         (error(-32603, "No depot in 拉萨"), "No depot in 拉萨", "internal", "outcome_unknown"),
         (error(-32602, "Too heavy"), "Too heavy", "invalid_arguments", UNKNOWN),
         (error(-32601, "No such method"), "No such method", "not_found", UNKNOWN),
-        (error(-32042, "Not yet"), "signing in", "forbidden", UNKNOWN),
-        (error(-32021, "Not yet"), "feature of MCP", "rejected", UNKNOWN),
+        (error(-32042, "Not yet"), "signing in", "forbidden", "forbidden"),
+        (error(-32021, "Not yet"), "feature of MCP", "rejected", "rejected"),
         (error(-32020, "Wrong header"), "Wrong header", "unavailable", UNKNOWN),
         (result("No label", isError=True), "No label", "rejected", UNKNOWN),
         ((400, JSON, [TOO_HEAVY]), "Too heavy", "invalid_arguments", UNKNOWN),
@@ -96,7 +96,7 @@ def test_a_write_that_reports_an_error_is_in_doubt_and_is_not_sent_again(depot, 
     assert "The label is too long" in run.messages[2].text
 
 
-@pytest.mark.parametrize("code", [-32602, -32601, -32020, -32021, -32022, -32042])
+@pytest.mark.parametrize("code", [-32602, -32601, -32020, -32022])
 def test_no_code_that_a_tool_could_raise_after_its_change_lets_a_write_be_repeated(depot, code):
     depot.reply = error(code, "From another server")
     model = ScriptedModel([call("ship"), call("ship"), "No."])
@@ -104,8 +104,9 @@ def test_no_code_that_a_tool_could_raise_after_its_change_lets_a_write_be_repeat
     assert (run.stop, run.actions[0].status, depot.calls) == (UNKNOWN, "unknown", 1)
 
 
-def test_a_write_that_http_turns_away_is_not_done(depot):
-    depot.reply = (403, {}, [])
+@pytest.mark.parametrize("reply", [(403, {}, []), error(-32042, "No"), error(-32021, "No")])
+def test_a_write_that_the_server_turns_away_is_not_done(depot, reply):
+    depot.reply = reply
     run = Agent(ScriptedModel([call("ship"), "No."]), connect(depot), writes="allow").run("Ship.")
     assert (run.stop, run.actions[0].status, depot.calls) == ("answered", "not_done", 1)
 
@@ -116,7 +117,7 @@ def test_a_refusal_in_a_later_round_does_not_clear_a_write(depot, monkeypatch):
         if method != "tools/call":
             return first(self, method, params)
         if "requestState" in params:
-            return 403, {}, []
+            return error(-32042, "Sign in")
         body = {"resultType": "input_required", "requestState": "half done"}
         return 200, JSON, [json.dumps({"jsonrpc": "2.0", "id": self.id, "result": body}).encode()]
 

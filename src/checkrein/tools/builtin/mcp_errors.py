@@ -28,6 +28,8 @@ _MEANINGS: dict[int, tuple[Code, str]] = {
         "The user must first complete a step on the server's own site, such as signing in. ",
     ),
 }
+# By these, MCP lets a server say that a call must be made again once something is in place.
+_NOT_YET = (types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED)
 _UNAUTHORIZED = "Authorization failed: the credentials are missing, wrong or expired"
 _NOT_RENEWED = "The MCP server refused the credentials (HTTP 401), and time ran out after that."
 _SILENT = "The MCP server gave no answer in time."
@@ -36,9 +38,11 @@ _SILENT = "The MCP server gave no answer in time."
 def is_refusal(error: BaseException, current: Exchange) -> bool:
     """Return whether it is certain that a call was turned down before its tool began.
 
-    No JSON-RPC error shows that. A tool can raise any code after its change, or pass one on from
-    another server, and the SDKs then choose HTTP 400 or 404 by that code.
+    A general JSON-RPC error does not show that. A tool can raise one after its change, or pass one
+    on from another server, and the SDKs then choose HTTP 400 or 404 by its code.
     """
+    if isinstance(error, MCPError) and error.code in _NOT_YET:
+        return True
     response = current.response
     if response is not None and not response.is_error:  # it was accepted, whatever failed since
         return False
