@@ -1,8 +1,7 @@
 """Usage: python -m benchmarks.machine [--examples N] [--seed S] [--steps N] [--postgres]
 
 Runs the state machine of `tests/machine` for long. It prints the shortest steps that break an
-invariant, or else what it has been through. It exits with 1 if a replay has diverged too, and
-`--must-replay` then shows the steps that lead there.
+invariant, or else what it has been through. That every thread replays is one of them.
 """
 
 import argparse
@@ -26,18 +25,16 @@ COLUMNS = {
     "Outage": "storage errors",
     "Meanwhile": "races",
     "replayed": "threads replayed",
-    "diverged": "threads diverged",
     "seconds": "seconds",
 }
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--examples", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=30, help="the most moves in one example")
     parser.add_argument("--postgres", action="store_true", help=f"on ${SERVER}, or a new server")
-    parser.add_argument("--must-replay", action="store_true")
     given = parser.parse_args()
     with ExitStack() as stack:
         if given.postgres and not os.getenv(SERVER):
@@ -48,13 +45,11 @@ def main() -> int:
             given.seed,
             steps=given.steps,
             new_location=empty_database if given.postgres else sqlite_file,
-            must_replay=given.must_replay,
         )
         tally["seconds"] = round(time.monotonic() - began)
     for row in (COLUMNS.values(), ["--:"] * len(COLUMNS), [f"{tally[c]:,}" for c in COLUMNS]):
         print(f"| {' | '.join(row)} |")
-    return int(tally["diverged"] > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

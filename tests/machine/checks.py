@@ -65,6 +65,7 @@ class View:
         """Return the unfinished tasks and actions that no person has on a list."""
         listed = {each.id for each in self.with_people}
         held = {each.task_id for each in self.with_people} | self.paused
+        held |= {task.id for task in self.tasks if task.stop == "halted" and self.halted}
         doubtful = {each.thread_id for each in (*self.unsettled, *self.waiting)}
         held |= {
             task.id

@@ -48,9 +48,9 @@ def sqlite_file():
 class Machine(RuleBasedStateMachine):
     """No draw depends on the state, so the steps that it prints mean the same in a `Scene`."""
 
-    def __init__(self, new_location, tally, must_replay):
+    def __init__(self, new_location, tally):
         super().__init__()
-        self._new_location, self._tally, self._must_replay = new_location, tally, must_replay
+        self._new_location, self._tally = new_location, tally
         self._stack, self._is_sound = ExitStack(), False
 
     @initialize(writes=mostly("allow", "ask"))
@@ -69,9 +69,8 @@ class Machine(RuleBasedStateMachine):
             if self._is_sound:
                 finish(self.scene)
                 for replayed in replay_all(self.scene):
-                    self._tally["replayed" if replayed else "diverged"] += 1
-                    if self._must_replay:
-                        replayed.check()
+                    replayed.check()
+                    self._tally["replayed"] += 1
 
 
 def explore(
@@ -81,15 +80,10 @@ def explore(
     steps=30,
     new_location=sqlite_file,
     shrink=True,
-    must_replay=False,
     moves=moves,
     faults=faults,
 ):
-    """Run the machine from the seed `number`. Raise what it finds, or return what it has done.
-
-    A thread whose replay diverges is counted, so that it hides no other fault. With `must_replay`
-    it is raised, and so shrunk.
-    """
+    """Run the machine from the seed `number`. Raise what it finds, or return what it has done."""
 
     class Drawn(Machine):
         @rule(move=moves, fault=faults, worker=st.integers(0, WORKERS - 1))
@@ -106,6 +100,6 @@ def explore(
         suppress_health_check=[*HealthCheck],
         phases=[Phase.generate, *[Phase.shrink] * shrink],
     )
-    make = seed(number)(lambda: Drawn(new_location, tally, must_replay))
+    make = seed(number)(lambda: Drawn(new_location, tally))
     run_state_machine_as_test(make, settings=chosen)
     return tally

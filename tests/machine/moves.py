@@ -11,7 +11,7 @@ from machine.checks import View
 from machine.scene import BOSSES, Request, deps_for
 from machine.world import DAY, LUCK, OWNERS, WRITES, Ask, Release, receipt, wording
 
-from checkrein import Budget, ToolError
+from checkrein import Budget, Principal, ToolError
 from checkrein.state.requests import RequestErased
 
 MOVES = []  # each kind of move with its strategy, as often as its weight says
@@ -225,7 +225,8 @@ class Withdraw(Picking):
     host: str = "agent"
 
     def choices(self, scene):
-        return scene.storage.actions(status=["pending", "approved"])
+        unrun = scene.storage.actions(status=["pending", "approved"])
+        return [each for each in unrun if not each.ordered_by]
 
     def make(self, scene, worker):
         action = self.picked(scene)
@@ -263,7 +264,8 @@ class Undo(Picking):
 
     def make(self, scene, worker):
         action = self.picked(scene)
-        getattr(worker, self.host).undo(action.task_id, **_as_owner(action.thread_id))
+        by = Principal("olga", "north") if self.host == "guard" else None  # an operator
+        getattr(worker, self.host).undo(action.task_id, by=by, **_as_owner(action.thread_id))
 
 
 # Approvers

@@ -9,6 +9,7 @@ from machine.moves import (
     Decide,
     Deploy,
     Halt,
+    Recover,
     Say,
     TryAgain,
     TwoDaysPass,
@@ -185,3 +186,24 @@ def test_a_thread_replays_in_which(scene, name):
     play(scene, *THREADS[name])
     for replayed in replay_all(scene):
         replayed.check()
+
+
+def test_recover_leaves_a_displaced_call_alone_while_its_halt_holds(scene):
+    for step in (Halt(), Call("export"), TryAgain(), Recover()):
+        scene.step(step)
+    assert not scene.storage.trace(scene.tasks()[0].id).of("resume")
+    finish(scene)
+
+
+def test_a_write_that_has_begun_and_paused_is_asked_about_under_a_stricter_release(scene):
+    play(scene, Say([[Ask("confirm")]]), Deploy("ask"))
+    assert [each.approver is not None for each in scene.actions()] == [True]
+
+
+def test_an_undo_that_an_operator_has_ordered_survives_a_crash_and_replays(scene):
+    play(scene, Call("hold"), (Undo(host="guard"), Crash("in a tool")))
+    assert [(each.status, each.ordered_by) for each in scene.actions()] == [
+        ("undone", None),
+        ("done", "olga"),
+    ]
+    assert all(replay_all(scene))

@@ -48,7 +48,7 @@ async def check_again(job: Job, row: CallRow, *, resumed: bool, after_write: boo
         await check_rule(contract, job.values, context)
     reason = _what_changed(job, row)
     why = reason or "By the time that it was to run, it needed approval."
-    if not (reason or row.asked or row.claims) and (resumed or shared or after_write):
+    if not (reason or row.asked) and (resumed or shared or after_write):
         reason = await why_ask(contract, job.values, context)
     if reason:
         await authorise(contract, job.values, context)  # nobody is asked about what is refused

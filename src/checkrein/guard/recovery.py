@@ -16,11 +16,11 @@ from checkrein.guard.graph_tasks import ContinueGraph, due_in_graphs, hand_back
 from checkrein.guard.hooks import awaited_hook
 from checkrein.guard.ownership import relation
 from checkrein.guard.request import RunHandle, RunRequest
-from checkrein.guard.runner import Runner
+from checkrein.guard.runner import Runner, is_still_halted
 from checkrein.result import Result
 from checkrein.runtime.timing import Deadline
-from checkrein.state import halts, lease, tasks
-from checkrein.state.budget import SUSPENDED, Stop
+from checkrein.state import lease, tasks
+from checkrein.state.budget import SUSPENDED
 from checkrein.state.principal import Principal
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import lock_if_stored
@@ -48,10 +48,8 @@ def make_due(runner: Runner, stops: Collection[str], thread: str | None, in_grap
         found = [task for page in pages for task in page]
     else:
         found = [t for t in tasks.current(database, thread) if t.latest and t.stop in stops]
-    halted = halts.halts(database) if found else {}
     for task in found:
-        detail = task.ending.get("detail") or ""
-        is_free = task.stop != Stop.halted or halts.is_lifted(halted, task.principal, detail)
+        is_free = not is_still_halted(database, task)
         is_handed_back = in_graphs and task.host == "graph" and task.stop in SUSPENDED
         if is_free and (relation(runner.config, task) if is_handed_back else runner.is_mine(task)):
             with database.transaction():

@@ -21,9 +21,10 @@ from checkrein.guard.ownership import relation
 from checkrein.guard.request import REQUEST, RunHandle, RunRequest
 from checkrein.guard.waiting import deliver, match_results
 from checkrein.result import Result, load_result
-from checkrein.state import calls, journal, tasks
+from checkrein.state import calls, halts, journal, tasks
 from checkrein.state.budget import WAITING, Stop
 from checkrein.state.calls import CallRow
+from checkrein.state.database import Database
 from checkrein.state.records import GAVE_UP, Ended, Ending, Resumed, Started, TaskOverrides
 from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner, lock_thread, no_thread
@@ -267,7 +268,8 @@ class Runner:
         return tasks.current(self.config.database, thread)
 
     def _due(self, thread: str) -> list[TaskInfo]:
-        return [task for task in self._current(thread) if task.due and self.is_mine(task)]
+        due = [task for task in self._current(thread) if task.due and self.is_mine(task)]
+        return [task for task in due if not is_still_halted(self.config.database, task)]
 
     def is_mine(self, task: TaskInfo) -> bool:
         """Return whether this runner recovers a task. It uses the database."""
@@ -396,6 +398,13 @@ class Runner:
         if task.overrides.tools is None and relation(self.config, task) == "earlier release":
             had = sorted((journal.pinned(database, task.id) or {})["tools"])
             tasks.set_overrides(database, task.id, replace(task.overrides, tools=had))
+
+
+def is_still_halted(database: Database, task: TaskInfo) -> bool:
+    detail = task.ending.get("detail") or ""
+    return task.stop == Stop.halted and not halts.is_lifted(
+        halts.halts(database), task.principal, detail
+    )
 
 
 def _still_waits(task: TaskInfo) -> bool:
