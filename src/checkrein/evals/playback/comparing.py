@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from checkrein.evals.playback.player import NOT_RECORDED
+from checkrein.evals.playback.backend import NOT_RECORDED
 from checkrein.evals.playback.recording import Call, Leg, Task, Turn
 from checkrein.redaction import printable
 from checkrein.state.budget import Stop
+from checkrein.trace.records import PASSED
 from checkrein.trace.view import as_text, cut
 
 _SHOWN = 400  # characters of a value
 _GOES_ON = "goes on"
+_PASSES = "passes every gate"
 # Keys sort in the order of events: the step, then reply (0), call (1) or stop (2), then which reply
 # or call, then which aspect of it.
 _Facts = dict[tuple[int, int, int, int], tuple[str, Any]]
@@ -42,6 +44,11 @@ def first_difference(
         newest = {call.source: call for leg in now.legs for call in leg.calls}
         new = new.model_copy(update={"calls": [*newest.values()]})
     before, after = _facts(old, then.answer), _facts(new, now.answer)
+    begun = {move.source for move in old.moves if move.begins} - {c.source for c in old.calls}
+    for call in new.calls:  # a call that had begun, and then lost its result, had passed the gates
+        if call.source in begun and not PASSED.issuperset(call.gates.values()):
+            key = (call.step, 1, int(call.source[1:]), 1)
+            before[key] = after[key][0], _PASSES
     # A leg whose process died says nothing about what would have followed.
     if not old.stop and old.turns and not old.turns[-1].corrected:
         del before[old.turns[-1].step, 0, len(old.turns) - 1, 0]
@@ -92,7 +99,7 @@ def _reading(turn: Turn) -> str:
 def _aspects(call: Call) -> Iterator[tuple[str, Any]]:
     yield "the arguments of call", call.args
     gate, verdict = next(((g, v) for g, v in call.gates.items() if v != "pass"), ("", ""))
-    yield "the gates of call", f"{verdict} at the {gate} gate" if gate else "passes every gate"
+    yield "the gates of call", f"{verdict} at the {gate} gate" if gate else _PASSES
     if "shadow" in call.notes or call.repeat:
         yield "the effect of call", "the same write as before" if call.repeat else "shadowed"
     else:
