@@ -127,18 +127,20 @@ def test_a_users_own_client_is_hung_up_too_and_left_as_it_was(server, status, fi
 
 @each_of(*PROVIDERS)
 def test_closing_an_agents_stream_hangs_up(server):
-    ended = threading.Event()
-
     def unfinished(request):
         body = server.unfinished(Step("It is a long story. " * 9), request).body
         yield body.encode() if isinstance(body, str) else b"".join(map(event, body))
-        yield from endless(b" ", 0.02, ended)
+        yield from endless(b" ", 0.0002, ended)
 
-    server.play(lambda request: Raw(unfinished(request)))
-    events = Agent(server.spec).stream("Hello")
-    assert next(events).type == "text"
-    events.close()
-    assert ended.wait(20)
+    agent = Agent(server.spec)
+    for moment in range(16):  # also just as a block arrives
+        ended = threading.Event()
+        server.play(lambda request: Raw(unfinished(request)))
+        events = agent.stream("Hello")
+        assert next(events).type == "text"
+        time.sleep(moment / 1000)
+        events.close()
+        assert ended.wait(20)
 
 
 GARBAGE = [

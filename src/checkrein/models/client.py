@@ -143,8 +143,10 @@ class Client:
             else:
                 return Fault("transient", f"It timed out after {self._timeout:g} s of silence.")
         finally:
-            progress.leave()
+            progress.on_text = None
             work.cancel()
+            # Not sooner: the cancel would cut into the closing that this begins, and leak a socket.
+            work.future.add_done_callback(lambda _: progress.leave())
         error = work.future.exception()
         if error is None or isinstance(error, KeyboardInterrupt):
             return work.future.result()

@@ -67,7 +67,8 @@ class ResponseProgress:
             raise CheckreinError(f"The response was larger than {MAX_BYTES // 2**20} MB")
 
     def leave(self) -> None:
-        self.on_text, self._left = None, True
+        """Make a thread that is still reading the response give it up."""
+        self._left = True
 
     async def follow(
         self, stream: AsyncGenerator[AIMessage, None], request: Request, shown: bool
