@@ -117,6 +117,64 @@ def test_branches_that_send_equal_words_are_separate_tasks(desk, run, names):
     assert desk.paid == ["A"] * 3
 
 
+def fanning_out(desk, *orders):
+    """A new parent, which has none of an earlier one's checkpoints."""
+    sends = [Send("desk", said(f"Pay {order}", order)) for order in orders]
+    return host(desk.graph, MessagesState, route=lambda _: sends)
+
+
+ONE_AT_A_TIME = thread() | {"max_concurrency": 1}
+
+
+@pytest.mark.parametrize("again", ["B", "CBA", "DAB", "BB"])
+def test_a_fan_out_that_is_planned_anew_knows_each_request_by_its_id(desk, again):
+    fanning_out(desk, *"ABC").invoke({"messages": []}, thread())
+    state = fanning_out(desk, *again).invoke({"messages": []}, thread())
+    assert Counter(desk.paid) == Counter("ABC") | Counter(again)
+    answers = [each.text for each in state["messages"] if each.text.startswith("Paid")]
+    assert set(answers) == {f"Paid {order}" for order in again}
+
+
+def test_a_branch_that_has_moved_keeps_its_pending_action():
+    desk = Payouts(writes="ask")
+    fanning_out(desk, *"AB").invoke({"messages": []}, thread())
+    parent = fanning_out(desk, "B")
+    state = parent.invoke({"messages": []}, thread())
+    parent.invoke(Command(resume=approving(state)), thread())
+    assert desk.paid == ["B"]
+    assert [action.args["order"] for action in desk.agent.storage.pending()] == ["A"]
+
+
+@pytest.mark.parametrize("orders", ["AB", "AA"])
+def test_a_doubt_in_one_branch_holds_up_no_other(desk, orders):
+    desk.faults.append(ConnectionResetError())
+    fanning_out(desk, *orders).invoke({"messages": []}, ONE_AT_A_TIME)
+    assert (desk.paid, desk.agent.storage.pending()) == ([*orders], [])
+
+
+def test_a_doubt_holds_up_no_copy_of_its_request_after_a_lost_checkpoint(desk):
+    desk.faults.append(ConnectionResetError())
+    for orders in ("A", "AA"):
+        fanning_out(desk, *orders).invoke({"messages": []}, ONE_AT_A_TIME)
+    assert (desk.paid, desk.agent.storage.pending()) == (["A", "A"], [])
+
+
+def test_a_doubt_holds_up_another_request_of_a_later_fan_out(desk):
+    desk.faults.append(ConnectionResetError())
+    for orders in ("A", "AB"):
+        fanning_out(desk, *orders).invoke({"messages": []}, ONE_AT_A_TIME)
+    assert (desk.paid, len(desk.agent.storage.pending())) == (["A"], 1)
+
+
+def test_a_branch_that_tries_again_after_a_doubt_needs_a_person(desk):
+    def node(_):
+        return {"answers": [desk.graph.invoke(said("Pay A", "job-1"))["stop"] for _ in range(2)]}
+
+    desk.faults.append(ConnectionResetError())
+    host(node, route=lambda _: [Send("desk", NO_ANSWERS)]).invoke(NO_ANSWERS, thread())
+    assert (desk.paid, len(desk.agent.storage.pending())) == (["A"], 1)
+
+
 @sync_and_async
 @with_and_without_id
 def test_each_branch_is_answered_for_its_own_customer(run, name):

@@ -22,11 +22,14 @@ class Payouts:
 
     def __init__(self, **options):
         self.paid, self._memos = [], itertools.count()
+        self.faults = []  # each is raised once, after a payment
 
         @tool(effect="write")
         def pay(order: str, memo: str) -> str:
             """Pay out one order."""
             self.paid.append(order)
+            if self.faults:
+                raise self.faults.pop()
             return order
 
         self.model = ScriptedModel(self._reply)

@@ -142,6 +142,7 @@ def _store_opening(
 
     opening = invocation.position.opening(state["messages"], earlier["id"] if earlier else None)
     new, options = invocation.new_task(opening, overrides), invocation.context_options
+    new = replace(new, sent=invocation.position.sent(state["messages"]))
     is_message = not invocation.above
     context, _ = open_task(
         config.guard,

@@ -51,7 +51,7 @@ class GraphPosition:
             return ""
         calls = [node for node in self.nodes if node.startswith(CALL)]
         invocation = "|".join([*self.nodes[:1], *filter(str.isdigit, self.parents[-1:])])
-        return f"{digest([self.checkpoint, self.retry, calls])} {invocation}"
+        return f"{self.checkpoint}/{digest([self.retry, calls])} {invocation}"
 
     @property
     def hears_user(self) -> bool:
@@ -70,6 +70,12 @@ class GraphPosition:
         # The branches of levels further in show only in what they send.
         sent = [_words(messages)] if len(path) > 1 else []
         return "|".join([*path, *sent]) + self.branch + name
+
+    def sent(self, messages: Sequence[BaseMessage]) -> str:
+        """Return a name for a branch's named request that holds in any other branch too."""
+        if not self.branch or (name := str(messages[-1].id)).startswith(UNNAMED):
+            return ""
+        return digest([self.path, name, _words(messages)])
 
 
 def levels_of(settings: Mapping[str, Any]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from checkrein.state.calls import CallRow
+from checkrein.state.calls import CallRow, Occasion
 
 _BEGUN = ("started", "waiting", "paused", "unknown", "retry")
 _NOT_BEGUN = ("pending", "approved")
@@ -132,8 +132,20 @@ def _is_beside(row: CallRow, new: CallRow) -> bool:
         return False
     if old["reply"] == now["reply"] or (old["is_named"] and now["is_named"]):
         return True
-    forks = ((a, b) for a, b in zip(old["line"], now["line"], strict=False) if [*a] != [*b])
-    return next((a[0] == b[0] for a, b in forks), False)  # they part at one and the same checkpoint
+    return bool(_parting(old, now))
+
+
+def are_parallel(row: CallRow, new: CallRow) -> bool:
+    """Return whether two writes come from tasks that one step of a graph runs side by side."""
+    parting = row.occasion and new.occasion and _parting(row.occasion, new.occasion)
+    # A task's further invocations are numbered. Each may follow from the one before.
+    return len({task.partition("|")[0] for task in parting or ()}) > 1
+
+
+def _parting(old: Occasion, new: Occasion) -> Sequence[str]:
+    """Return the graph's two tasks where the lines part, if that is at one checkpoint."""
+    forks = ((a, b) for a, b in zip(old["line"], new["line"], strict=False) if [*a] != [*b])
+    return next(([a[1], b[1]] if a[0] == b[0] else [] for a, b in forks), [])
 
 
 def _has_same_request(row: CallRow, new: CallRow) -> bool:

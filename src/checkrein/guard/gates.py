@@ -303,9 +303,7 @@ class Gates:
         facts = context.config.backend.facts(
             ready.call, facts | read_facts(database, needs, new.id)
         )
-        # The program knows what it does when it makes a call itself.
-        doubt = None if context.root.task.host == "call" else unknown_before(new, rows)
-        return _EarlierWrites(needs, None, doubt, facts)
+        return _EarlierWrites(needs, None, unknown_before(new, rows, context), facts)
 
 
 def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:

@@ -88,13 +88,22 @@ def _find(database: Database, new: NewTask) -> tuple[NewTask, TaskInfo | None]:
     attempt, _, invocation = new.sender.partition(" ")
     for index in count():
         named = replace(new, opening=f"{index}|{new.opening}") if index else new
-        task = tasks.opened_by(database, new.thread, named.opening)
+        task = tasks.opened_by(database, new.thread, named.opening) or _moved(database, new)
         if not task or not invocation or task.sender == new.sender:
             break
         if task.sender.partition(" ")[0] != attempt:
-            tasks.set_sender(database, task.id, new.sender)
-            break
+            return named, tasks.take_over(database, task, named)
     return named, task
+
+
+def _moved(database: Database, new: NewTask) -> TaskInfo | None:
+    """Return the task that another branch was given for this request, from another checkpoint.
+
+    A fan-out that is planned anew may put its requests in another order, or leave some out.
+    """
+    checkpoint = new.sender.partition("/")[0]
+    same = tasks.sent_as(database, new.thread, new.sent)
+    return next((task for task in same if task.sender.partition("/")[0] != checkpoint), None)
 
 
 def _earlier(database: Database, task: TaskInfo) -> list[TaskInfo]:

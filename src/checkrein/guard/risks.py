@@ -9,6 +9,7 @@ from dataclasses import replace
 from checkrein.guard.context import CallContext
 from checkrein.guard.duplicates import (
     Proposal,
+    are_parallel,
     find_forgotten,
     find_replacement,
     find_unseen,
@@ -17,7 +18,7 @@ from checkrein.guard.duplicates import (
 from checkrein.guard.hooks import ask_predicate
 from checkrein.guard.origins import SENSITIVE, urls_in
 from checkrein.guard.verdicts import Ready
-from checkrein.state import calls, journal, moves
+from checkrein.state import calls, journal, moves, tasks
 from checkrein.state.actions import status_of
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History
@@ -78,12 +79,23 @@ def _advice(source: str, context: CallContext) -> list[str]:
     return [f"If outsiders cannot write what {source} returns, declare it with outside=False."]
 
 
-def unknown_before(new: CallRow, alike: Sequence[CallRow]) -> str | None:
-    """Return a warning if an earlier write of this tool may have done what `new` is to do."""
+def unknown_before(new: CallRow, alike: Sequence[CallRow], context: CallContext) -> str | None:
+    """Return a warning if an earlier write may have done what `new` is to do. It uses the database.
+
+    The branches of one fan-out are meant together, so a doubt in one holds up no other.
+    """
+    if context.root.task.host == "call":  # the program knows what it does
+        return None
     for row in alike:
-        if row.tool == new.tool and status_of(row) == "unknown" and row.reply != new.reply:
+        is_doubt = row.tool == new.tool and status_of(row) == "unknown" and row.reply != new.reply
+        if is_doubt and not (are_parallel(row, new) or _is_copy(row, context)):
             return f"It is not known whether an earlier {row.tool} took effect. This may repeat it."
     return None
+
+
+def _is_copy(row: CallRow, context: CallContext) -> bool:
+    other = context.root.task.sent and tasks.get(context.store.database, row.task)
+    return bool(other and other.is_copy_of(context.root.task))
 
 
 def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> str | None:

@@ -58,6 +58,7 @@ TABLES = {
         cost DOUBLE PRECISION NOT NULL DEFAULT 0, cached_tokens BIGINT NOT NULL DEFAULT 0,
         reasoning_tokens BIGINT NOT NULL DEFAULT 0, updated DOUBLE PRECISION NOT NULL,
         created DOUBLE PRECISION, release TEXT NOT NULL DEFAULT '', counted TEXT,
+        sent TEXT NOT NULL DEFAULT '',
         forbidden BIGINT NOT NULL DEFAULT 0, violation BIGINT NOT NULL DEFAULT 0,
         UNIQUE (thread, opening)""",
     "rein_calls": """seq {serial}, id TEXT NOT NULL UNIQUE, thread TEXT NOT NULL,

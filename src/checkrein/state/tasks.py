@@ -44,6 +44,7 @@ class TaskInfo:
     opening: str = field(default="", repr=False)
     place: str = field(default="", repr=False)
     sender: str = field(default="", repr=False)
+    sent: str = field(default="", repr=False)
     parent: str | None = field(default=None, repr=False)
     host: Host = field(default="agent", repr=False)
     agent: str = field(default="", repr=False)
@@ -73,6 +74,10 @@ class TaskInfo:
         is_beside = attempt and attempt == earlier.sender.partition(" ")[0]
         return self.place == earlier.place and not is_beside
 
+    def is_copy_of(self, other: "TaskInfo") -> bool:
+        """Return whether one fan-out has sent the same named request to both."""
+        return bool(self.sent) and self.sent == other.sent and self.place != other.place
+
 
 @dataclass(frozen=True, kw_only=True)
 class NewTask:
@@ -86,12 +91,14 @@ class NewTask:
     has_deps: bool
     place: str = ""  # where its agent stands in a larger graph
     sender: str = ""  # which of that graph's runs has sent it
+    sent: str = ""  # what a fan-out's branch has sent under an id, whichever branch that is
     parent: str | None = None  # the task that delegated it
     overrides: TaskOverrides = field(default_factory=TaskOverrides)
     release: str = ""
 
 
-_PLAIN = ("opening", "place", "sender", "parent", "host", "agent", "has_deps", "latest", "due")
+_POSITION = ("opening", "place", "sender", "sent")
+_PLAIN = (*_POSITION, "parent", "host", "agent", "has_deps", "latest", "due")
 _SELECT = (
     "SELECT id, thread, stop, ending, updated, owner, roles, overrides, unsaved, "
     f"{', '.join((*SPENT, *_PLAIN))} FROM rein_tasks AS c"
@@ -123,6 +130,10 @@ def get(database: Database, task: str) -> TaskInfo | None:
 
 def opened_by(database: Database, thread: str, opening: str) -> TaskInfo | None:
     return next(iter(_select(database, "thread = ? AND opening = ?", thread, opening)), None)
+
+
+def sent_as(database: Database, thread: str, sent: str) -> list[TaskInfo]:
+    return _select(database, "thread = ? AND sent = ?", thread, sent) if sent else []
 
 
 def of_thread(database: Database, thread: str) -> list[TaskInfo]:
@@ -235,7 +246,7 @@ def create(
     task_id, latest = task_id or secrets.token_hex(16), new.parent is None
     # Only our own runner leaves checkpoints out.
     unsaved = None if new.host == "graph" else 0
-    plain = {name: getattr(new, name) for name in ("opening", "place", "sender", "parent", "host")}
+    plain = {name: getattr(new, name) for name in (*_POSITION, "parent", "host")}
     plain |= {"agent": new.agent, "has_deps": int(new.has_deps), "latest": int(latest), "due": 1}
     values = plain | dict(zip(("owner", "tenant", "roles"), new.principal.columns, strict=True))
     values |= {"id": task_id, "thread": new.thread, "unsaved": unsaved, "release": new.release}
@@ -274,8 +285,12 @@ def make_latest(database: Database, task: TaskInfo) -> None:
     database.rows("UPDATE rein_tasks SET latest = 1 WHERE id = ?", (task.id,))
 
 
-def set_sender(database: Database, task: str, sender: str) -> None:
-    database.rows("UPDATE rein_tasks SET sender = ? WHERE id = ?", (sender, task))
+def take_over(database: Database, task: TaskInfo, new: NewTask) -> TaskInfo:
+    """Note that a later attempt of the larger graph has sent this task, as `new` says."""
+    position = {name: getattr(new, name) for name in _POSITION}
+    query = f"UPDATE rein_tasks SET {', '.join(f'{name} = ?' for name in position)} WHERE id = ?"
+    database.rows(query, [*position.values(), task.id])
+    return replace(task, **position)
 
 
 def set_overrides(database: Database, task: str, overrides: TaskOverrides) -> None:
