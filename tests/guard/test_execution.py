@@ -11,6 +11,7 @@ from support.downstream import Downstream
 
 from checkrein import (
     Budget,
+    Guard,
     Limit,
     Principal,
     Service,
@@ -180,6 +181,33 @@ def test_a_rate_makes_calls_wait_their_turn():
         started = time.monotonic()
         assert codes(agent.run("go")) == [None] * 5
     assert max(service.times) - started >= 0.4
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_call_that_is_held_up_until_its_place_has_lapsed_waits_for_another(is_async, monkeypatch):
+    monkeypatch.setattr("checkrein.guard.limits._UNSTAMPED", 0.4)
+    started, checks = {}, []
+
+    def send(to: str) -> None:
+        """Send a notice."""
+        started[to] = time.monotonic()
+
+    async def send_async(to: str) -> None:
+        """Send a notice."""
+        send(to)
+
+    def authorize(principal, args):
+        checks.append(args["to"])
+        if checks == ["slow", "slow"]:  # it has its place by now, and the other call waits for that
+            guard.call("send", {"to": "quick"})
+        return True
+
+    options = {"authorize": authorize, "service": Service("mail", rate=1, per=0.3), "name": "send"}
+    guard = Guard(
+        [tool(send_async if is_async else send, effect="write", **options)], writes="allow"
+    )
+    guard.call("send", {"to": "slow"})
+    assert started["slow"] - started["quick"] >= 0.3
 
 
 def test_each_principal_has_a_rate_of_its_own():

@@ -29,7 +29,15 @@ from checkrein.guard.limits import (
     thread_limits,
 )
 from checkrein.guard.progress import Reporter
-from checkrein.runtime.concurrency import Started, agent_loop, spawn, threads, tool_loop, wait_done
+from checkrein.runtime.concurrency import (
+    Started,
+    agent_loop,
+    run_sync,
+    spawn,
+    threads,
+    tool_loop,
+    wait_done,
+)
 from checkrein.runtime.langgraph import answering, set_apart
 from checkrein.runtime.timing import backoff
 from checkrein.state.budget import Usage
@@ -86,7 +94,7 @@ class Attempt:
             if contract.service:
                 await store.run(pass_breaker, store.database, contract.service, contract.timeout)
             await self._place.take(contract.timeout)
-            await self._permit.take()
+            await self._permit.take(store.deadline)
             if check:
                 await check()
             await asyncio.sleep(0)  # yield, so that a pending cancellation is raised here
@@ -133,6 +141,8 @@ class Attempt:
         return self._job.contract.function(values, self._context)
 
     def _run(self) -> Any:
+        if self._permit.is_stale:
+            run_sync(self._permit.take(self._deadline))
         if lease := self._job.context.lease:
             lease.check()  # the last thing before the tool: a holder that froze stops here
         result = self._enter()
@@ -141,6 +151,8 @@ class Attempt:
         return self._finish(result)
 
     async def _run_async(self) -> Any:
+        if self._permit.is_stale:
+            await self._permit.take(self._deadline)
         if lease := self._job.context.lease:
             await lease.confirm()
         return await self._finish_async(self._enter())

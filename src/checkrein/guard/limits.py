@@ -7,6 +7,7 @@ The concurrency of a task, a principal or the threads is counted in this process
 import asyncio
 import math
 import secrets
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
@@ -162,17 +163,26 @@ class RatePermit:
     """
 
     def __init__(self, store: TaskStore, limits: Mapping[str, Limit]) -> None:
-        self._store, self._item = store, ""
+        self._store, self._item, self._asked = store, "", 0.0
         self._rates = {name: limits[name] for name in sorted(limits) if limits[name].rate}
         # How long after its start a call that is still running is taken to have arrived.
         self.travel = min([min(1.0, limit.per / 10) for limit in self._rates.values()], default=0.0)
 
-    async def take(self) -> None:
-        while self._rates and (wait := await self._store.run(self._take_all)):
-            if wait >= self._store.deadline.left():
+    async def take(self, deadline: Deadline) -> None:
+        """Wait for the places, or raise `ToolError`. Stale ones are given back first."""
+        await self.end(used=False)
+        while self._rates and ((wait := await self._store.run(self._take_all)) or self.is_stale):
+            await self.end(used=False)
+            if wait >= deadline.left():
                 message = "The rate limit leaves no time for this call."
                 raise ToolError("rate_limited", message, wait)
             await asyncio.sleep(wait)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its places may have lapsed, as after a slow check or an outage of the storage."""
+        # By the wall clock, because the monotonic one stands still while a machine sleeps.
+        return bool(self._item) and not 0 <= time.time() - self._asked < _UNSTAMPED / 2
 
     async def end(self, *, used: bool) -> None:
         """Stamp the places, or give them back. If that fails they lapse by themselves."""
@@ -182,6 +192,7 @@ class RatePermit:
 
     def _take_all(self) -> float:
         """Take all places, or return the seconds until there may be room."""
+        self._asked = time.time()
         with self._store.database.transaction():
             found = self._counters()
             if wait := max(_wait(counter, limit) for counter, limit in found):
