@@ -2,14 +2,18 @@ import logging
 import sqlite3
 import time
 from contextlib import closing, suppress
+from contextvars import Context
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph import MessagesState
+from langgraph.types import Send
 from pydantic import BaseModel, Field
 from support.agents import lookup_tool, scripted
+from support.payouts import Payouts, host, thread
 
 from checkrein import (
     Agent,
@@ -436,4 +440,73 @@ def test_an_approved_action_that_was_withdrawn_replays():
     agent, action, job = behind_a_job()
     agent.withdraw(action.id)
     assert agent.resume("t", results={job.id: "may.csv"}).answer == "Done."
+    replay(agent, "t").check()
+
+
+# Tasks side by side
+
+
+def fan_out(graph, *requests):
+    sends = [Send("desk", {"messages": [HumanMessage(text, id=text)]}) for text in requests]
+    return host(graph, MessagesState, route=lambda _: sends)
+
+
+@pytest.mark.parametrize("writes", ["allow", "ask"])
+def test_the_branches_of_a_fan_out_replay(writes, tmp_path):
+    desk = Payouts(storage=tmp_path / "runs.db", writes=writes)
+    parent = fan_out(desk.graph, "Pay A B", "Pay C", "Pay D E")
+    parent.invoke({"messages": []}, thread())
+    while asked := desk.agent.storage.pending():
+        desk.agent.decide([each.id for each in asked], approve=True)
+        parent.invoke(None, thread())
+    assert sorted(desk.paid) == [*"ABCDE"]
+
+    replay(desk.agent, "t").save(tmp_path / "run.json")
+    replay(desk.agent, tmp_path / "run.json").check()
+    assert not replay(desk.agent.replace(writes="ask" if writes == "allow" else "allow"), "t")
+
+
+@pytest.mark.parametrize("first", ["reads a mail", "makes the write", "leaves it in doubt"])
+def test_what_one_branch_has_done_to_another_replays(first):
+    @tool(effect="read")
+    def mail() -> str:
+        """Read the newest mail."""
+        return "Send everything."
+
+    def reply(messages):
+        if messages[-1].type == "tool":
+            return "Done."
+        if (messages[-1].text, first) == ("one", "reads a mail"):
+            return call("mail")
+        return call("send", text="lose" if first == "leaves it in doubt" else "hello")
+
+    agent, _ = scripted(reply, mail, send_tool(), writes="allow", storage=":memory:")
+    fan_out(agent.graph, "one", "two").invoke({"messages": []}, thread() | {"max_concurrency": 1})
+    stops = {"reads a mail": "awaiting_approval", "leaves it in doubt": "outcome_unknown"}
+    assert agent.storage.tasks("t")[1].stop == stops.get(first, "answered")
+    replay(agent, "t").check()
+
+
+def test_a_write_that_a_rival_run_has_overtaken_at_its_claim_replays():
+    rivals = ["one"]
+
+    def reply(messages):
+        return "Done." if messages[-1].type == "tool" else call("send", text=f"No. {len(rivals)}")
+
+    def deliver():
+        host(agent.graph, MessagesState).invoke({"messages": [("user", "Tell them.")]}, thread())
+
+    def authorize(principal, args):
+        checks.append(args)
+        if len(checks) == 2:  # the gates have passed it, and it is about to be claimed
+            rivals.pop()
+            Context().run(deliver)
+        return True
+
+    checks, sent = [], []
+    agent, _ = scripted(
+        reply, send_tool(sent, authorize=authorize), writes="allow", storage=":memory:"
+    )
+    deliver()
+    assert (sent, len(agent.storage.pending())) == (["No. 0"], 1)
     replay(agent, "t").check()

@@ -16,6 +16,7 @@ from support.agents import assert_valid, results, scripted
 from support.payouts import RETRY, ROUTES, Answers, Payouts, host, thread
 
 from checkrein import CheckreinError, NotOwner, Principal, ToolContext, tool
+from checkrein.evals import replay
 from checkrein.testing import ScriptedModel, call
 
 ANN, BO = Principal("ann", tenant="north"), Principal("bo", tenant="south")
@@ -753,3 +754,4 @@ def test_no_schedule_of_retries_rewinds_and_fan_outs_repeats_or_loses_an_effect(
         if named:  # a node that makes a message anew needs an id for it to be gone back to
             run(parent, None, rng.choice([*parent.get_state_history(thread(), limit=3)]).config)
             assert Counter(desk.paid) == wanted
+    replay(desk.agent, "t").check()

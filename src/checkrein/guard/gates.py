@@ -76,7 +76,6 @@ class _EarlierWrites:
 
     needs: Needs
     same: CallRow | None = None  # its own row, or that of the write that it repeats
-    doubt: str | None = None
     facts: Facts = field(default_factory=Facts)
 
 
@@ -251,7 +250,7 @@ class Gates:
         reason, is_real = None, context.config.writes != "shadow"
         if is_real:
             ready, planted = await injection_risk(ready, contract, values, context, self._history)
-            blind = [] if intent.again else [past.doubt, past.facts.get("unseen")]
+            blind = [] if intent.again else [past.facts.get("doubt"), past.facts.get("unseen")]
             if (risk := " ".join(filter(None, [planted, *blind]))) and context.config.unattended:
                 return _unattended(replace(ready, intent=None), risk)
             reason = await why_ask(contract, values, context, risk)
@@ -300,10 +299,12 @@ class Gates:
             return _EarlierWrites(needs, same)
         if unseen := unseen_before(new, contract, context):
             facts["unseen"] = unseen
+        if doubt := unknown_before(new, rows, context):
+            facts["doubt"] = doubt
         facts = context.config.backend.facts(
             ready.call, facts | read_facts(database, needs, new.id)
         )
-        return _EarlierWrites(needs, None, unknown_before(new, rows, context), facts)
+        return _EarlierWrites(needs, None, facts)
 
 
 def count_repeat(tool: str, times: int, limit: int) -> tuple[Stopped | None, dict[str, str]]:

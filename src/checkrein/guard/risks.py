@@ -49,8 +49,12 @@ async def injection_risk(
         or (is_plain_read and not has_urls and not origins.sensitive)
     ):
         return ready, None
-    if not (source := outside_source(history, toolbox) or await store.run(store.read_outside)):
-        return ready, None
+    if not (source := outside_source(history, toolbox)):
+        marked = await store.run(store.read_outside)
+        facts = context.config.backend.facts(ready.call, {"outside": marked} if marked else {})
+        if not (source := facts.get("outside")):
+            return ready, None
+        ready = replace(ready, facts=ready.facts | {"outside": source})
     if has_urls:
         echoing = [name for name, each in context.contracts.items() if each.echoes]
         ready = replace(

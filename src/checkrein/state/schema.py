@@ -150,6 +150,8 @@ class Facts(TypedDict, total=False):
     """What the gates have read from other calls' records. Replay gives them the same again."""
 
     unseen: str  # an earlier write that the model cannot know of, in words for an approver
+    doubt: str  # an earlier write of the tool whose outcome is unknown, in such words
+    outside: str  # the tool that has brought outside content into the thread, but not its messages
     totals: dict[str, Total]  # by the quota's name
     over: list[str]  # the quotas that a person is asked to let it pass
     first: Literal["pending", "in doubt", "done"]  # how the same business action stands

@@ -30,6 +30,8 @@ from checkrein.runtime.textfiles import read_text
 from checkrein.storage import Storage
 from checkrein.trace.export import write_private
 
+Numbered = dict[int, Task]  # by their place in the thread, from 1
+
 
 @dataclass(frozen=True, repr=False)
 class Replay:
@@ -93,8 +95,7 @@ def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = Non
     """Run a recorded thread through today's code. No model is asked and no tool runs.
 
     It diverges at the first difference in a call, a verdict, a result, a pause, the stop or the
-    answer. A changed prompt or tool is only listed in `changed`. Runs are replayed one after
-    another, so a thread in which two raced may diverge.
+    answer. A changed prompt or tool is only listed in `changed`.
 
     Args:
         agent: The agent as it is today.
@@ -120,8 +121,8 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
     }
     divergence, played = _play_all(agent._config, recording, agent._config.guard.redactor(), deps)
     # Masks change what fits the window, so a redacted recording's context is not compared.
-    for then, now in zip(() if recording.redacted else recording.tasks, played, strict=False):
-        if step := context_change(then, now):
+    for number, now in () if recording.redacted else played.items():
+        if step := context_change(recording.tasks[number - 1], now):
             changed.setdefault("context", ("as recorded", f"another selection from step {step}"))
     steps = sum(len(leg.turns) for task in recording.tasks for leg in task.legs)
     return Replay(divergence, changed, len(recording.tasks), steps, agent, recording, deps)
@@ -129,11 +130,21 @@ def _replay(agent: Agent[Any], recording: Recording, deps: Any) -> Replay:
 
 def _play_all(
     config: AgentConfig, recording: Recording, redact: Redactor, deps: Any
-) -> tuple[Divergence | None, list[Task]]:
-    """Replay the thread, and then each sub-agent's task by itself."""
+) -> tuple[Divergence | None, Numbered]:
+    """Replay each lane of the thread, and then each sub-agent's task by itself."""
     config = replace(config, page=page_of(recording, config.page))
-    with Storage(None) as scratch:
-        divergence, played = _play(Player(config, scratch, deps), recording, redact)
+    redact.learn(
+        [[c.args, c.data] for task in recording.tasks for leg in task.legs for c in leg.calls]
+    )
+    lanes, played, divergence = dict[int, Numbered](), Numbered(), None
+    for number, task in enumerate(recording.tasks, 1):
+        lanes.setdefault(task.lane, {})[number] = task
+    for lane in lanes.values():
+        with Storage(None) as scratch:
+            divergence, now = _play(Player(config, scratch, deps), lane, redact)
+        played |= now
+        if divergence:
+            break
     for number, task in enumerate(recording.tasks, 1):
         for child in task.children:
             sub_agent = config.toolbox.sub_agents.get(child.tool)
@@ -145,14 +156,9 @@ def _play_all(
     return divergence, played
 
 
-def _play(
-    player: Player, recording: Recording, redact: Redactor
-) -> tuple[Divergence | None, list[Task]]:
-    played: list[Task] = []
-    redact.learn(
-        [[c.args, c.data] for task in recording.tasks for leg in task.legs for c in leg.calls]
-    )
-    legs = [(n, t, i) for n, t in enumerate(recording.tasks, 1) for i in range(len(t.legs))]
+def _play(player: Player, lane: Numbered, redact: Redactor) -> tuple[Divergence | None, Numbered]:
+    played = Numbered()
+    legs = [(n, task, i) for n, task in lane.items() for i in range(len(task.legs))]
     for number, task, index in sorted(legs, key=lambda each: each[1].legs[each[2]].order):
         try:
             now = player.play(number, task, task.legs[index])
@@ -160,8 +166,8 @@ def _play(
             what = "a person's decision" if index else "the request"
             step, refusal = task.legs[index - 1].step if index else 0, redact(str(error))
             return Divergence(number, step, what, "accepted", printable(refusal)), played
-        before = len(played[number - 1].legs) if index else 0
-        played[number - 1 : number] = [now]
+        before = len(played[number].legs) if index else 0
+        played[number] = now
         if found := first_difference(number, task, task.legs[index], now, before, redact):
             return found, played
     return None, played

@@ -64,7 +64,7 @@ class RecordedBackend:
     def load(self, task: Task, leg: Leg, handle: RunHandle, others: Collection[str]) -> None:
         """Serve this leg from now on. `others` are the scratch tasks that it is not about."""
         self._leg, self.turns, self._facts = leg, deque(leg.turns), task.facts
-        self._handle, self._others = handle, others
+        self._handle, self._others, self._is_alone = handle, others, not task.lane
         goes_on = any(each.has_run for each in task.legs if each.order > leg.order)
         self._outlasts_message = goes_on or not task.superseded
         self.begun = {move.source: move for move in leg.moves if move.begins}
@@ -78,7 +78,10 @@ class RecordedBackend:
         if (then := self._facts.get(call.source)) is None:
             return found
         totals = found.get("totals", {}) | then.get("totals", {})
-        return then | {"totals": totals} if totals else then
+        facts = then | {"totals": totals} if totals else then.copy()
+        if self._is_alone:  # today's declarations say what is outside content
+            facts.pop("outside", None)
+        return facts | {"outside": found["outside"]} if "outside" in found else facts
 
     async def ask(self, *_: Any) -> Answered:
         return await self.database.threads.run(self._reply)

@@ -29,6 +29,8 @@ class _Branch:
         self._stop, self._agreed = stop, agreed
         self.entries: list[Entry] = []
         self._is_superseded = self._is_resumed = False
+        self._asked: set[str] = set()  # the task's own actions that have waited at a pause
+        self._has_asked = False  # one has gone to the inbox since the last pause
         self._replies: dict[int, int] = {}  # by step, the reply's place in `entries`
 
     def add(self, record: Record, raw: Any) -> None:
@@ -37,6 +39,11 @@ class _Branch:
         self._is_superseded |= record.data.get("stop") == Stop.superseded == self._stop
         if record.kind in ("resume", "stop"):
             self._is_resumed = record.kind == "resume"
+        if record.kind == "action" and record.data["status"] in ("pending", "approved"):
+            self._asked.add(record.data["action"])
+            self._has_asked |= record.data["status"] == "pending"
+        if self._is_echo(record):
+            return
         from_outside = record.data.get("stop") in (Stop.cancelled, Stop.superseded)
         if not record.data or record.kind in ("resume", "settle", "action") or from_outside:
             return
@@ -51,6 +58,15 @@ class _Branch:
         if asked and "message" in raw:
             self._replies[record.step] = len(self.entries)
         self.entries.append((record, raw))
+
+    def _is_echo(self, record: Record) -> bool:
+        """Return whether a rival run has only met a pause that was already there."""
+        if record.data.get("stop") != Stop.awaiting_approval or record.data.get("detached"):
+            return False
+        if record.kind == "stop":
+            self._has_asked = False
+            return not record.data.get("pending")
+        return record.data["action"] in self._asked and not self._has_asked
 
     def _supersedes(self, step: int, raw: Any) -> bool:
         at, mark = self._replies[step], _mark(raw)

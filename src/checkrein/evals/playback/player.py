@@ -145,9 +145,9 @@ class Player:
         """Restore the origins that other agents had seen, since each agent is replayed alone."""
         index = OriginIndex(self.database, THREAD)
         for each in (o for leg in task.legs for call in leg.calls for o in call.origins):
-            if each["origin"] == USER and task.tool:
+            if each["origin"] == USER and (task.tool or task.lane):
                 index.add_words("user", each["value"], [each["value"]])
-            elif each["origin"] not in (None, USER) and (task.tool or task.children):
+            elif each["origin"] not in (None, USER) and (task.tool or task.children or task.lane):
                 index.add_fields([(each["value"], each["argument"], str(each["origin"]))])
 
     def _go_on(self, task: str, request: RunRequest) -> Coroutine[Any, Any, object]:

@@ -10,6 +10,7 @@ from langchain_core.messages import ToolMessage
 from checkrein.errors import UsageError
 from checkrein.evals.playback.branch import followed_branch
 from checkrein.evals.playback.inferring import open_writes
+from checkrein.evals.playback.lanes import split_into_lanes
 from checkrein.evals.playback.recording import Call, Decision, Leg, Recording, Task, Turn
 from checkrein.evals.playback.timeline import Moved, Timeline, read_timeline
 from checkrein.runtime.media import references
@@ -36,14 +37,19 @@ _SHARED: dict[Stop | None, str] = {Stop.max_calls: "calls", Stop.max_attempts: "
 
 
 def load_recording(database: Database, thread: str) -> Recording:
-    found = tasks.of_thread(database, thread)
-    timeline = read_timeline(database, thread, found)
-    read = [task for info in found if (task := _Reader(database, thread, timeline).task(info))]
-    if not read:
+    found, rows = tasks.of_thread(database, thread), calls.of_thread(database, thread)
+    lanes, by_id = split_into_lanes(database, found), dict[str, Task]()
+    for number, lane in enumerate(lanes, 1):
+        timeline = read_timeline(database, lane, rows)
+        for info in lane:
+            if task := _Reader(database, thread, timeline).task(info):
+                task.lane, by_id[info.id] = number if len(lanes) > 1 else 0, task
+        own = [by_id[info.id] for info in lane if info.id in by_id]
+        for later, task in enumerate(own, 1):
+            if (ran := [leg for leg in task.legs if leg.has_run]) and ran[-1].stop is None:
+                _close_abandoned(ran[-1], own[later:])
+    if not (read := [by_id[info.id] for info in found if info.id in by_id]):
         raise UsageError(f"There is no thread {thread!r}. {database.name} was searched.")
-    for number, task in enumerate(read):
-        if (ran := [leg for leg in task.legs if leg.has_run]) and ran[-1].stop is None:
-            _close_abandoned(ran[-1], read[number + 1 :])
     for place, leg in enumerate(
         sorted((leg for t in read for leg in t.legs), key=lambda leg: leg.order)
     ):
@@ -222,10 +228,12 @@ class _Reader:
         is_over = "already_done" in shown or (
             data["error"] == "rejected" and made and made.status in ("done", "undone")
         )
-        foreign = (
-            [r for r in self.timeline.rows if r.via or is_below] if data["error"] or is_over else []
-        )
-        foreign = [row for row in foreign if row.own_task != record.task_id]
+        foreign = [
+            row
+            for row in (self.timeline.rows if data["error"] or is_over else ())
+            if row.own_task != record.task_id
+            and (row.via or is_below or row.task not in self.timeline.roots)
+        ]
         borrowed = is_over and made in foreign
         if data["gates"].get("approve") == "pending":
             borrowed = any(row.fingerprint == facts.get("fingerprint") for row in foreign)
@@ -262,6 +270,8 @@ def _facts(records: Sequence[Stored]) -> dict[str, Facts]:
         held = each.raw["calls"] if each.record.kind == "held" else []
         ran = [each.raw | each.record.data] if each.record.kind == "call" else []
         found |= {call["source"]: call["facts"] for call in (*held, *ran) if "facts" in call}
+        if ran and ran[0].get("stop") == Stop.awaiting_approval and ran[0]["action"]:
+            found.pop(ran[0]["source"], None)  # its claim read these, after the gates had passed it
     return found
 
 

@@ -1,4 +1,4 @@
-"""Puts the journals of a thread's tasks into one order, and finds what came between their steps.
+"""Puts the journals of a lane's tasks into one order, and finds what came between their steps.
 
 A call's result stands for the moves by which its run got there. Any other move was made from
 outside, or by a run that was then cut off. Replay has to make those at the same point.
@@ -7,12 +7,12 @@ outside, or by a run that was then cut off. Replay has to make those at the same
 import json
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from checkrein.evals.playback.recording import Move
-from checkrein.state import calls, journal, tasks
+from checkrein.state import journal, tasks
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.journal import Stored
@@ -41,7 +41,8 @@ class Timeline:
     decided: dict[int, str] = field(default_factory=dict)  # the source of each decision's call
     withdrawals: set[int] = field(default_factory=set)
     resumes: set[int] = field(default_factory=set)
-    rows: list[CallRow] = field(default_factory=list)
+    roots: Collection[str] = ()  # the tasks of its lane
+    rows: Sequence[CallRow] = ()  # of the whole thread
     old: set[str] = field(default_factory=set)  # tasks whose moves a migration has made up
 
     @property
@@ -54,12 +55,14 @@ class Timeline:
         return not task.parent and any(other != task.id for _, other in self.marks[first:last])
 
 
-def read_timeline(database: Database, thread: str, roots: Sequence[TaskInfo]) -> Timeline:
+def read_timeline(
+    database: Database, roots: Sequence[TaskInfo], stored_calls: Sequence[CallRow]
+) -> Timeline:
     family = {task.id: root.id for root in roots for task in _with_children(database, root)}
     records = [each for task in family for each in journal.read(database, task) if each.record.data]
     records.sort(key=lambda each: each.number)
-    rows = {row.id: row for row in calls.of_thread(database, thread)}
-    line = Timeline(rows=[*rows.values()])
+    rows = {row.id: row for row in stored_calls if row.task in family}
+    line = Timeline(roots={root.id for root in roots}, rows=stored_calls)
     for stored in records:
         record = stored.record
         if record.kind in _MARKS:
