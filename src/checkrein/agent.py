@@ -385,7 +385,9 @@ class Agent(Operations[OutputT]):
 
     def _spending(self, principal: Principal | None) -> Work[list[Spending]]:
         whose = self._request("any", principal).principal
-        return lambda handle: spend_limiter(self._config, whose, handle).spending()
+        return self._if_readable(
+            lambda handle: spend_limiter(self._config, whose, handle).spending()
+        )
 
     def _own_state(self, thread_id: str, principal: Principal | None) -> State:
         request = self._request(thread_id, principal)

@@ -98,7 +98,7 @@ class Alerts:
         """
         if not isinstance(storage, Storage):
             raise UsageError("deliver() takes a Storage, such as agent.storage.")
-        database = storage._database
+        database = storage._readable()
         outlook = alerts.look(database)
         urls = {name: self._urls_of(name) for name in {each.tenant for each in outlook.alerts}}
         addresses = {url: digest(url) for some in urls.values() for url in some}

@@ -26,10 +26,9 @@ from checkrein.runtime.settings import (
 from checkrein.state import actions, calls, counters, halts, tasks
 from checkrein.state.actions import Action, Listing, Status, Wait
 from checkrein.state.budget import Stop
-from checkrein.state.database import open_database
+from checkrein.state.database import Database, check_readable, open_database
 from checkrein.state.erasure import Receipt, erase_person
 from checkrein.state.export import export_person
-from checkrein.state.keys import check_readable
 from checkrein.state.lease import check_free, release_all
 from checkrein.state.overview import GROUPS, Figures, read_figures, report_violation
 from checkrein.state.principal import Principal, as_names, tenant_key
@@ -93,7 +92,7 @@ class Storage:
             return []
         filters = {"owner": principal.key} if principal else whose
         filters |= {"stop": str(stop)} if stop else {}
-        found = tasks.latest_of_threads(self._database, filters, limit, after, newest_first)
+        found = tasks.latest_of_threads(self._readable(), filters, limit, after, newest_first)
         return tasks.with_calls(self._database, found)
 
     def tasks(self, thread_id: str) -> list[TaskInfo]:
@@ -102,13 +101,13 @@ class Storage:
         Each has `id`, `thread_id`, `principal`, `stop`, `pending`, `waiting`, `usage` and
         `updated`. `stop` is `None` while a task runs, and after its process has died.
         """
-        if found := tasks.of_thread(self._database, thread_id):
+        if found := tasks.of_thread(self._readable(), thread_id):
             return tasks.with_calls(self._database, found)
         raise UsageError(f"There is no thread {thread_id!r}. {self._database.name} was searched.")
 
     def action(self, action_id: str) -> Action:
         """Return one action, whatever its status, with who asked and decided, when and why."""
-        row = calls.get(self._database, str(action_id))
+        row = calls.get(self._readable(), str(action_id))
         if not row or not actions.is_action(row):
             raise UsageError(f"There is no action {str(action_id)[:64]!r} in this storage.")
         return actions.as_action(row)
@@ -153,7 +152,7 @@ class Storage:
         return (
             []
             if wanted is not None and not wanted
-            else actions.list_actions(self._database, page, wanted)
+            else actions.list_actions(self._readable(), page, wanted)
         )
 
     def pending(
@@ -164,14 +163,14 @@ class Storage:
 
     def waiting(self, *, tenant: Tenant = ...) -> list[Wait]:
         """Return the calls that wait for a result, oldest first."""
-        return actions.list_waiting(self._database, _listing("waiting()", tenant=tenant))
+        return actions.list_waiting(self._readable(), _listing("waiting()", tenant=tenant))
 
     def unsettled(
         self, *, tenant: Tenant = ..., limit: int | None = None, after: str | None = None
     ) -> list[Action]:
         """Return the writes whose outcome is unknown, but not those that are still running."""
         page = _listing("unsettled()", tenant=tenant, limit=limit, after=after)
-        return actions.list_unsettled(self._database, page)
+        return actions.list_unsettled(self._readable(), page)
 
     def stalled(
         self,
@@ -189,7 +188,7 @@ class Storage:
         _listing("stalled()", tenant=tenant, limit=limit, after=after)
         check_settings("stalled()", locals(), idle_for=SECONDS)
         whose = None if tenant is ... else tenant_key(tenant)
-        found = tasks.stalled(self._database, whose, idle_for, limit, after)
+        found = tasks.stalled(self._readable(), whose, idle_for, limit, after)
         return tasks.with_calls(self._database, found)
 
     def overview(
@@ -214,12 +213,12 @@ class Storage:
         check_settings("overview()", locals(), **kinds, timezone=ZONE | NONE)
         end, zone = math.inf if until is None else until, ZoneInfo(timezone) if timezone else None
         whose = None if tenant is ... else tenant_key(tenant)
-        return read_figures(self._database, since, end, whose, as_names(by), zone)
+        return read_figures(self._readable(), since, end, whose, as_names(by), zone)
 
     def report_violation(self, task_id: str) -> None:
         """Record that a task made an unauthorised write or leaked data. It counts only once."""
         check_settings("report_violation()", locals(), task_id=TEXT)
-        report_violation(self._database, task_id)
+        report_violation(self._readable(), task_id)
 
     def revisions(self, thread_ids: Collection[str]) -> dict[str, str]:
         """Return a value for each of these threads that exists. It changes when the thread does.
@@ -227,15 +226,15 @@ class Storage:
         One statement covers 1,000 threads, so one loop can watch every page that is open.
         """
         check_settings("revisions()", locals(), thread_ids=NAMES)
-        return revisions(self._database, sorted(as_names(thread_ids)))
+        return revisions(self._readable(), sorted(as_names(thread_ids)))
 
     def progress(self, thread_id: str) -> Progress | None:
         """Return the `tool` and `text` of the last `ctx.progress`, if nothing has followed it."""
-        return progress(self._database, str(thread_id))
+        return progress(self._readable(), str(thread_id))
 
     def trace(self, task_id: str) -> Trace:
         """Return the trace of a task."""
-        if trace := load_trace(self._database, task_id):
+        if trace := load_trace(self._readable(), task_id):
             return trace
         raise UsageError(f"There is no task {task_id!r} in this storage.")
 
@@ -269,11 +268,11 @@ class Storage:
         check_settings("settle()", locals(), done=FLAG, retry=FLAG)
         status: calls.State = "done" if done else "retry" if retry else "not_done"
         name = by.id if isinstance(by, Principal) else by
-        settle(self._database, action_id, status, plain(result), name, revision, announce)
+        settle(self._readable(), action_id, status, plain(result), name, revision, announce)
 
     def ping(self) -> None:
         """Raise `StorageError` if the storage cannot be read, as when it has since got a key."""
-        check_readable(self._database)
+        self._readable()
 
     def halt(self, tool: str | None = None, *, reason: str = "", tenant: Tenant = ...) -> None:
         """Stop all work, or one tool, in every process on this storage before its next call.
@@ -281,7 +280,7 @@ class Storage:
         With a `tenant`, the others go on. The writes of a halted tool can still be undone.
         """
         check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT, tenant=_TENANT)
-        halts.halt(self._database, halts.name_of(tool, tenant), reason)
+        halts.halt(self._readable(), halts.name_of(tool, tenant), reason)
         if tool and tool not in (known := halts.known_tools(self._database, tool)):
             warnings.warn(
                 f"No task in this storage has had a tool {tool!r}, so halting it may stop nothing. "
@@ -292,7 +291,7 @@ class Storage:
     def unhalt(self, tool: str | None = None, *, tenant: Tenant = ...) -> None:
         """Lift the halt that has this tool and tenant, or this name in `halts`."""
         check_settings("unhalt()", locals(), tool=TEXT | NONE, tenant=_TENANT)
-        halts.unhalt(self._database, halts.name_of(tool, tenant))
+        halts.unhalt(self._readable(), halts.name_of(tool, tenant))
 
     def halts(self, *, tenant: Tenant = ...) -> dict[str, str]:
         """Return the reason for each halt, by tool. `*` stands for all work.
@@ -301,7 +300,7 @@ class Storage:
         own halts are returned, by tool.
         """
         check_settings("halts()", locals(), tenant=_TENANT)
-        found = halts.halts(self._database)
+        found = halts.halts(self._readable())
         return found if tenant is ... else halts.of_tenant(found, tenant)
 
     def delete(self, thread_id: str) -> None:
@@ -316,7 +315,7 @@ class Storage:
         """Erase idle threads, except those with an unfinished task or action. Return their ids."""
         check_settings("prune()", locals(), older_than=instance_of(timedelta))
         seconds, erased = older_than.total_seconds(), []
-        for thread in tasks.idle_threads(self._database, seconds):
+        for thread in tasks.idle_threads(self._readable(), seconds):
             try:
                 if self._delete(thread, idle_for=seconds):
                     erased.append(thread)
@@ -338,12 +337,17 @@ class Storage:
         the file is then rewritten, and other writers wait.
         """
         check_settings("erase()", locals(), principal=instance_of(Principal))
-        return erase_person(self._database, principal)
+        return erase_person(self._readable(), principal)
 
     def export(self, principal: Principal) -> dict[str, Any]:
         """Return a person's `threads` and `decisions` as JSON values, with nothing redacted."""
         check_settings("export()", locals(), principal=instance_of(Principal))
-        return export_person(self._database, principal)
+        return export_person(self._readable(), principal)
+
+    def _readable(self) -> Database:
+        """Return the database, for the first statement of a public method."""
+        check_readable(self._database)
+        return self._database
 
     def _delete(self, thread: str, idle_for: float | None = None) -> bool:
         database = self._database

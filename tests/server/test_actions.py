@@ -264,12 +264,15 @@ def test_a_filter_or_a_person_that_is_not_known_is_named(site):
     assert site.root.post("/people/erasure", json={"id": "ann"}).status_code == 404
 
 
-def test_a_server_whose_storage_has_since_got_a_key_is_not_healthy(site, tmp_path, monkeypatch):
+def test_a_server_whose_storage_has_since_got_a_key_is_unavailable(site, tmp_path, monkeypatch):
     site = site()
     assert site.ann.get("/health").status_code == 200
     monkeypatch.setenv("CHECKREIN_KEY", "a key of enough characters")
     assert invoke("encrypt", "--storage", f"{tmp_path}/runs.db").exit_code == 0
-    assert site.ann.get("/health").status_code == 503
+    paths = ("health", "actions", "unsettled", "stalled", "halts", "overview", "threads/t")
+    answers = [site.otto.get(f"/{path}") for path in (*paths, "actions.csv")]
+    answers.append(site.otto.post("/halts", json={"halted": True}))
+    assert {each.status_code for each in answers} == {503}
 
 
 @pytest.mark.parametrize("is_given", [True, False])

@@ -3,6 +3,8 @@ import itertools
 import re
 import sqlite3
 from contextlib import closing
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -169,6 +171,37 @@ def test_a_worker_that_was_left_running_with_no_key_writes_nothing(location):
             with pytest.raises(StorageError, match="encrypted since it was opened"):
                 late()
     assert (sent, found_in(location, ["hello"])) == (["hello"], [])
+
+
+def test_a_worker_that_was_left_running_with_no_key_gets_one_error_for_everything(location):
+    with notifier(location, []) as agent:
+        done, storage = agent.run("hello", thread_id="t"), agent.storage
+        action, task = done.actions[0].id, done.task_id
+        assert command("encrypt", "--storage", location).exit_code == 0
+        given = {
+            **dict.fromkeys(("tasks", "progress", "delete"), ("t",)),
+            **dict.fromkeys(("trace", "report_violation"), (task,)),
+            **dict.fromkeys(("erase", "export"), (ANN,)),
+            "action": (action,),
+            "revisions": (["t"],),
+            "prune": (timedelta(0),),
+        }
+        names = {name for name in vars(Storage) if name[0] != "_"} - {"settle", "drain", "close"}
+        for late in (
+            *(partial(getattr(storage, name), *given.get(name, ())) for name in names),
+            partial(storage.settle, action, done=True),
+            partial(storage.halt, reason="a private reason"),
+            partial(agent.decide, action, approve=True),
+            partial(agent.withdraw, action),
+            partial(agent.undo, task),
+            *(partial(each, "t") for each in (agent.resume, agent.cancel, agent.history)),
+            *(agent.recover, agent.quotas, agent.spending),
+        ):
+            with pytest.raises(StorageError, match="encrypted since it was opened"):
+                late()
+    assert found_in(location, ["a private reason"]) == []
+    with Storage(location, key=KEY) as storage:
+        assert (storage.halts(), len(storage.threads())) == ({}, 1)
 
 
 def test_encrypting_that_is_killed_changes_nothing(location):

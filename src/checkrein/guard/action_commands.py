@@ -14,7 +14,7 @@ from checkrein.guard.runner import Runner, for_requester
 from checkrein.state import calls, tasks
 from checkrein.state.actions import Action, as_action, is_action
 from checkrein.state.calls import CallRow
-from checkrein.state.database import Database
+from checkrein.state.database import Database, check_readable
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.threads import lock_thread
 
@@ -117,6 +117,7 @@ async def _rows(runner: Runner, actions: Sequence[str]) -> list[CallRow]:
 def _action(database: Database, action: str) -> CallRow:
     row = calls.get(database, action) if isinstance(action, str) else None
     if not row or not is_action(row):
+        check_readable(database)
         raise UsageError(f"There is no action {str(action)[:64]!r} in this storage.")
     return row
 
@@ -128,6 +129,7 @@ async def undo(
     config, database = runner.config, runner.config.database
     run = database.threads.run
     if not (task := await run(tasks.get, database, str(task_id))) or task.parent:
+        await run(check_readable, database)
         raise UsageError(f"There is no task {str(task_id)[:64]!r} in this storage.")
     if config.writes == "off":
         raise UsageError("This agent's writes are off, so nothing was changed.")

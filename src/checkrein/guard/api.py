@@ -43,6 +43,7 @@ from checkrein.runtime.settings import (
 from checkrein.runtime.shutdown import catch_sigterm
 from checkrein.state.actions import Action
 from checkrein.state.budget import RESUMABLE, WAITING
+from checkrein.state.database import check_readable
 from checkrein.state.principal import Principal, as_names
 from checkrein.storage import Storage
 
@@ -317,7 +318,7 @@ class Operations(Generic[OutputT]):
         check_keywords(scope, QuotaScope)
         whose = self._request("any", principal).principal
         named = (scope.get("thread_id"), scope.get("task_id"), scope.get("args", {}))
-        return partial(read_quotas, self._runner.config, whose, *named)
+        return self._if_readable(partial(read_quotas, self._runner.config, whose, *named))
 
     def _withdraw(self, action: str, principal: Principal | None, reason: str) -> Work[Action]:
         request = request_of(self._runner.config, None, {"principal": principal})
@@ -345,6 +346,18 @@ class Operations(Generic[OutputT]):
         if (stops := {*map(str, as_names(also))}) - (known := RESUMABLE - WAITING):
             raise UsageError(f"also is a list of {', '.join(sorted(known))}, not {also!r}.")
         making = deps_for or (None if deps is None else lambda _: deps)
-        return lambda handle: recover(
-            self._runner, making, idle_for, handle.loop, thread, stops, continue_graph
+        return self._if_readable(
+            lambda handle: recover(
+                self._runner, making, idle_for, handle.loop, thread, stops, continue_graph
+            )
         )
+
+    def _if_readable(self, work: Work[T]) -> Work[T]:
+        """For work that takes no thread, and so would not notice that the storage has got a key."""
+
+        async def checked(handle: RunHandle) -> T:
+            database = self._runner.config.database
+            await database.threads.run(check_readable, database)
+            return await work(handle)
+
+        return checked

@@ -73,6 +73,7 @@ async def list_actions(
 @router.get("/actions.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
 def export_actions(host: Hosted, user: User, wanted: Annotated[search.Filter, Query()]) -> Response:
     """Export the same list. A cell that a spreadsheet would run begins with an apostrophe."""
+    host.storage.ping()  # once the rows have begun, it is too late for an error's status
     name = {"Content-Disposition": 'attachment; filename="actions.csv"'}
     return StreamingResponse(search.as_csv(host, user, wanted), headers=name, media_type="text/csv")
 

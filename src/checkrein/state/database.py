@@ -145,6 +145,19 @@ def connect(
     return SqliteDatabase(location, create=create, upgrade=upgrade)
 
 
+def check_readable(database: Database) -> None:
+    """Raise if the storage has been encrypted since this process opened it with no key.
+
+    Such a process would find nothing, and store in clear. A task is stopped by its thread's row,
+    at no cost. Whatever reads or writes outside a thread calls this first.
+    """
+    if not database.cipher and database.rows("SELECT 1 FROM rein_key"):
+        raise StorageError(
+            f"{database.name} has been encrypted since it was opened, so nothing was changed. "
+            "Open it again with its key."
+        )
+
+
 def not_encrypted(name: str) -> StorageError:
     return StorageError(
         f"{name} is not encrypted, and a key was given, so nothing was changed. "

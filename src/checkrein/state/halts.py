@@ -3,7 +3,7 @@
 import json
 
 from checkrein.state.budget import Stop, Stopped
-from checkrein.state.database import Database
+from checkrein.state.database import Database, check_readable
 from checkrein.state.principal import Principal, tenant_key
 
 EVERYTHING = "*"
@@ -25,11 +25,13 @@ def of_tenant(found: dict[str, str], tenant: object) -> dict[str, str]:
 
 
 def halt(database: Database, tool: str, reason: str) -> None:
-    database.rows(
-        "INSERT INTO rein_halts VALUES (?, ?) "
-        "ON CONFLICT (tool) DO UPDATE SET reason = excluded.reason",
-        (tool, reason),
-    )
+    with database.transaction():
+        database.rows(
+            "INSERT INTO rein_halts VALUES (?, ?) "
+            "ON CONFLICT (tool) DO UPDATE SET reason = excluded.reason",
+            (tool, reason),
+        )
+        check_readable(database)  # the statement may have waited for `encrypt` to end
 
 
 def unhalt(database: Database, tool: str) -> None:

@@ -48,11 +48,6 @@ def unlock(database: Database, key: bytes | None, *, create: bool) -> None:
         database.saver.use(database.cipher)
 
 
-def check_readable(database: Database) -> None:
-    if _wrapped(database) and not database.cipher:
-        _cipher(database, None)
-
-
 def _wrapped(database: Database) -> str | None:
     return next((each for (each,) in database.raw_rows("SELECT wrapped FROM rein_key")), None)
 

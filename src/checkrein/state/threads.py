@@ -8,7 +8,7 @@ from typing import Any
 
 from checkrein.errors import NotOwner, StorageError, UsageError
 from checkrein.state import calls, counters, requests
-from checkrein.state.database import Database
+from checkrein.state.database import Database, check_readable
 from checkrein.state.lease import Lease
 from checkrein.state.principal import Principal
 
@@ -37,6 +37,7 @@ def lock_thread(database: Database, thread: str, lease: Lease | None = None) -> 
     """Make the open transaction the only one in its thread. With `lease`, the run must hold it."""
     query = "SELECT holder, outside, pins, roles FROM rein_threads WHERE id = ? {for_update}"
     if not (rows := database.rows(query, (thread,))):
+        check_readable(database)
         raise StorageError(f"Thread {thread!r} was deleted while it was in use.")
     [(holder, outside, pins, roles)] = rows
     if lease and holder != lease.holder:
@@ -59,16 +60,7 @@ def _create(database: Database, thread: str, principal: Principal, holder: str |
     return bool(database.rows(statement, values))
 
 
-def _check_readable(database: Database) -> None:
-    if not database.cipher and database.rows("SELECT 1 FROM rein_key"):
-        raise StorageError(
-            f"{database.name} has been encrypted since it was opened, so nothing was changed. "
-            "Open it again with its key."
-        )
-
-
 def owned_by(database: Database, principal: Principal) -> list[str]:
-    _check_readable(database)
     rows = database.rows("SELECT id FROM rein_threads WHERE owner = ?", (principal.key,))
     return sorted(thread for (thread,) in rows)
 
@@ -78,7 +70,7 @@ def check_owner(database: Database, thread: str, principal: Principal, *, create
     if create and _create(database, thread, principal, None):
         return False
     if not (rows := database.rows("SELECT owner FROM rein_threads WHERE id = ?", (thread,))):
-        _check_readable(database)
+        check_readable(database)
         raise no_thread(thread)
     if rows[0][0] != principal.key:
         raise NotOwner(
