@@ -37,7 +37,7 @@ class Figures:
         tasks: How many they are. A task counts from its first stop on.
         stops: How many have each stop.
         failures: How many have failed, by the likely layer: `planning`, `arguments`, `tool`,
-            `context` or `policy`.
+            `context` or `policy`. `tool` includes the model's provider, and so `model_error`.
         asks: In how many a person was asked to decide.
         latency_p50: The median of their active seconds, estimated from a histogram.
         latency_p95: The 95th percentile of the same.
