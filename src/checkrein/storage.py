@@ -2,6 +2,7 @@
 
 import math
 import os
+import textwrap
 import warnings
 from collections.abc import Collection
 from datetime import timedelta
@@ -282,11 +283,11 @@ class Storage:
         check_settings("halt()", locals(), tool=TEXT | NONE, reason=TEXT, tenant=_TENANT)
         halts.halt(self._readable(), halts.name_of(tool, tenant), reason)
         if tool and tool not in (known := halts.known_tools(self._database, tool)):
-            warnings.warn(
-                f"No task in this storage has had a tool {tool!r}, so halting it may stop nothing. "
-                f"{suggestion(tool, sorted(known))}",
-                stacklevel=2,
-            )
+            _warn_of_unknown(f"tool {tool!r}", suggestion(tool, sorted(known)))
+        if tenant is not ...:
+            key = tenant_key(tenant)
+            if key not in (known := halts.known_tenants(self._database, key)):
+                _warn_of_unknown(f"tenant {key}", suggestion(key, sorted(known)))
 
     def unhalt(self, tool: str | None = None, *, tenant: Tenant = ...) -> None:
         """Lift the halt that has this tool and tenant, or this name in `halts`."""
@@ -377,6 +378,14 @@ class Storage:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _warn_of_unknown(halted: str, advice: str) -> None:
+    warnings.warn(
+        f"No task in this storage has had a {halted}, so halting it may stop nothing. "
+        f"{textwrap.shorten(advice, 500)}",
+        stacklevel=3,
+    )
 
 
 def _listing(owner: str, **given: Any) -> Listing:

@@ -311,6 +311,16 @@ def test_a_halt_of_a_tool_that_was_never_seen_says_so():
         agent.storage.halt("lookup")
 
 
+def test_a_halt_of_a_tenant_that_was_never_seen_says_so():
+    agent, _ = scripted(["Hello."])
+    agent.run("Hi.", principal=Principal("ann", "north"))
+    with pytest.warns(UserWarning, match='tenant "nort".*Did you mean "north"'):
+        agent.storage.halt(tenant="nort")
+    with warnings.catch_warnings(action="error"):
+        agent.storage.halt(tenant="north")
+    assert len(agent.storage.halts()) == 2
+
+
 def test_a_sub_agent_and_its_parent_each_tell_their_own_people(mail):
     told = [], []
     clerk, _ = scripted([EVE], mail, writes="ask", on_pending=told[0].append)

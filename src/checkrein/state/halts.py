@@ -49,6 +49,15 @@ def known_tools(database: Database, wanted: str) -> set[str]:
     return known if wanted in known else known | {t for (t,) in database.rows(query, (wanted,))}
 
 
+def known_tenants(database: Database, wanted: str) -> set[str]:
+    """Return `wanted` if it has a thread, or else the newest tasks' tenants. All are keys."""
+    if database.rows("SELECT 1 FROM rein_tasks WHERE tenant = ? AND latest = 1 LIMIT 1", (wanted,)):
+        return {wanted}
+    return {
+        t for (t,) in database.rows("SELECT tenant FROM rein_tasks ORDER BY seq DESC LIMIT 1000")
+    }
+
+
 def halts(database: Database) -> dict[str, str]:
     return dict(database.rows("SELECT tool, reason FROM rein_halts"))
 
