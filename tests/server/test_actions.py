@@ -124,7 +124,10 @@ def test_who_ordered_an_undo_is_shown_to_the_staff_and_cannot_approve_it(site):
     assert site.wang.get(f"{own}/story").json()["changes"][0]["by"] == "wang"
     assert site.wang.get("/actions.csv").text.endswith('"wang"\r\n')
     assert site.namesake.get(own).json()["can"] == ["read"]
-    assert site.namesake.post(f"{own}/withdrawal").status_code == 403
+    refused = site.namesake.post(f"{own}/withdrawal")
+    assert refused.status_code == 403 and "operator has ordered this undo" in refused.text
+    with pytest.raises(CheckreinError, match="undo that another person has ordered"):
+        site.agent.withdraw(undo["id"], principal=site.people["namesake"])
     assert not any("wang" in site.namesake.get(each).text for each in (path, own, "/actions.csv"))
 
 

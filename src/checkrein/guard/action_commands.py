@@ -87,8 +87,13 @@ async def withdraw(
 ) -> Action:
     """End an action that has not started, for the user who asked for it."""
     [row] = await _rows(runner, [action])
-    if row.principal.key != request.principal.key or row.ordered_by:
+    if row.principal.key != request.principal.key:
         raise NotOwner(f"Action {action} was asked for by another principal.")
+    if row.ordered_by:
+        raise NotOwner(
+            f"Action {action} is an undo that another person has ordered, so it cannot be "
+            "withdrawn. Whoever may decide it can reject it."
+        )
     await runner.config.database.threads.run(rulings.withdraw, runner.config, row, reason)
     await _after_decision(runner, row, for_requester(request, row), handle)
     return as_action((await _rows(runner, [action]))[0])

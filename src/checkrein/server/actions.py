@@ -216,7 +216,12 @@ async def withdraw(
     """Take back an action that you asked for, and that has not started."""
     action = await run_in_threadpool(host.action, action_id, user)
     if not access.may_withdraw(user, action):
-        raise forbidden("Only the user who asked for an action can withdraw it.")
+        raise forbidden(
+            "Only the user who asked for an action can withdraw it."
+            if action.ordered_by is None
+            else "An operator has ordered this undo, so it cannot be withdrawn. "
+            "Whoever may decide it can reject it."
+        )
     action = await host.served.awithdraw(
         action_id, principal=user, reason=body.reason if body else ""
     )
