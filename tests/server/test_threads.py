@@ -2,7 +2,9 @@
 
 import json
 import threading
+from datetime import timedelta
 
+import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from httpx_sse import connect_sse
@@ -10,6 +12,7 @@ from support.files import encoded, png
 from support.serving import until
 
 from checkrein import ToolContext, tool
+from checkrein.evals import replay
 from checkrein.testing import call
 
 
@@ -177,3 +180,40 @@ def test_a_mounted_server_recovers_and_lets_a_started_write_finish_at_shutdown(s
     assert site.agent.storage.tasks("t")[0].stop != "cancelled"
     site.agent.close()
     assert site.nobody.get("/health").status_code == 503
+
+
+@pytest.mark.parametrize("cause", ["model_error", "halted"])
+def test_stop_ends_a_stalled_task_so_that_it_can_be_pruned(site, cause):
+    site = site([ValueError("down")])
+    storage = site.agent.storage
+    if cause == "halted":
+        storage.halt()
+    assert (site.says()["stop"], storage.prune(timedelta(0))) == (cause, [])
+    assert site.otto.post("/threads/t/stop").status_code == 204
+    assert (site.ann.get("/threads/t").json()["stop"], storage.stalled()) == ("cancelled", [])
+    replay(site.agent, "t").check()
+    assert storage.prune(timedelta(0)) == ["t"]
+
+
+def test_its_user_can_still_resume_a_failed_task_that_was_stopped(site):
+    site = site([ValueError("down"), "Hello."])
+    site.says()
+    site.otto.post("/threads/t/stop")
+    site.ann.post("/threads/t/resume")
+    assert site.ann.get("/threads/t").json()["messages"][-1]["text"] == "Hello."
+    replay(site.agent, "t").check()
+
+
+def test_stop_during_a_halt_loses_no_approved_write_and_no_ordered_undo(site):
+    site = site()
+    storage = site.agent.storage
+    done, held = (site.calls("refund", order=order, amount=5) for order in "AB")
+    site.nora.post(f"/actions/{done}/decision", json={"approve": True})
+    storage.halt()
+    site.nora.post(f"/actions/{held}/decision", json={"approve": True})
+    site.otto.post(f"/actions/{done}/undo")
+    for action in (done, held):
+        assert site.ann.post(f"/threads/{storage.action(action).thread_id}/stop").status_code == 204
+    assert storage.prune(timedelta(0)) == []
+    site.root.post("/halts", json={"halted": False})
+    assert (site.bank, [each.undoes for each in storage.pending()]) == ([5, 5], [done])

@@ -113,7 +113,7 @@ def _waiting(
 
 
 def cancel(thread: flag.Thread, storage: flag.Location = None) -> None:
-    """Stop a thread's tasks, whether they run or wait. A started write still finishes."""
+    """Stop a thread's running, waiting or stalled tasks. A started write still finishes."""
     from checkrein.guard import leasing
     from checkrein.runtime.concurrency import run_sync
 

@@ -202,7 +202,7 @@ class Operations(Generic[OutputT]):
         return await awaited(self._withdraw(action_id, principal, reason))
 
     def cancel(self, thread_id: str, *, principal: Principal | None = None) -> None:
-        """Stop the thread's tasks, whether they run, in any process, or wait.
+        """Stop the thread's tasks, whether they run, in any process, wait or are stalled.
 
         A write that has started still finishes, and pending actions stay pending.
         """

@@ -14,8 +14,8 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.limits import enclosing
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.runtime.concurrency import WIND_DOWN, agent_loop, at_fork, wait_done
-from checkrein.state import lease, tasks
-from checkrein.state.budget import WAITING, Stop
+from checkrein.state import journal, lease, tasks
+from checkrein.state.budget import SUSPENDED, WAITING, Stop
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease, ask_to_stop, holder_of
 from checkrein.state.principal import Principal
@@ -181,10 +181,14 @@ async def cancel(database: Database, thread: str) -> None:
 
 
 def _cancel_stored(database: Database, thread: str) -> None:
-    """Stop the tasks that a result, a decision or `recover` would otherwise take up."""
+    """Stop the tasks that a result, a decision, `recover` or an operator would take up."""
     with database.transaction():
         lock_thread(database, thread)
         is_running = holder_of(database, thread)
         for task in tasks.current(database, thread):
-            if (task.due or task.stop in WAITING) and (task.stop or not is_running):
+            is_suspended = task.stop in SUSPENDED
+            if is_suspended and journal.find(database, task.id, "order"):
+                continue  # an undo that another person has ordered is not the user's to end
+            is_open = task.due or task.stop in WAITING or (is_suspended and task.latest)
+            if is_open and (task.stop or not is_running):
                 end_task(database, task, Stop.cancelled, CANCELLED, announce)
