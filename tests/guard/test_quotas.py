@@ -152,6 +152,27 @@ def test_a_thread_with_votes_and_an_undo_replays():
     replay(agent, "t").check()
 
 
+@pytest.mark.parametrize("how", ["decide", "resume"])
+@pytest.mark.parametrize(
+    "same", [{"order": "A", "amount": "5", "notes": None}, {"order": "A", "amount": 5}]
+)
+def test_an_edit_that_changes_no_value_is_a_vote(same, how):
+    pay = paying(approvers=["boss"], quorum=2)
+    agent, _ = scripted([call("pay", order="A", amount=5), "Paid."], pay, writes="allow")
+    [action] = agent.run("Pay.", thread_id="t").pending
+    first, second = (Principal(name, roles=["boss"]) for name in ("bo", "cy"))
+    agent.decide(action.id, approve=True, approver=first)
+    if how == "decide":
+        agent.decide(action.id, approve=True, edit=same, approver=second)
+        result = agent.resume("t")
+    else:
+        result = agent.resume("t", edit={action.id: same}, approver=second)
+    [done] = result.actions
+    assert (result.answer, done.status, done.votes) == ("Paid.", "done", ["bo", "cy"])
+    assert (done.editors, done.first_args, done.revision) == ([], None, 0)
+    replay(agent, "t").check()
+
+
 def test_no_model_or_call_can_reach_an_undo():
     guard = guarding(paying(undo=lambda action: "back"))
     [action] = guard.call("pay", {"order": "A"}).actions

@@ -37,12 +37,16 @@ async def args_for_edit(
     return edit
 
 
+def is_same(one: Any, other: Any) -> bool:
+    return _key(one) == _key(other)
+
+
 def _restored(edited: Any, shown: Any, given: Any) -> Any:
     """`edited`, with what it leaves as it was `shown` put back as it was `given`.
 
     Validated again, a shown value would be converted twice, and a shown default might not pass.
     """
-    if _key(edited) == _key(shown):
+    if is_same(edited, shown):
         return given
     parts = (edited, shown, given)
     if all(isinstance(part, list) for part in parts) and len(shown) == len(given):
@@ -53,7 +57,7 @@ def _restored(edited: Any, shown: Any, given: Any) -> Any:
         return {
             name: _restored(item, shown[name], given[name]) if name in given else item
             for name, item in edited.items()
-            if name in given or name not in shown or _key(item) != _key(shown[name])
+            if name in given or name not in shown or not is_same(item, shown[name])
         }
     return edited
 

@@ -13,7 +13,7 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, check_deps, context_of, open_context, stored_task
 from checkrein.guard.decisions import Decision, Decisions, Edit
 from checkrein.guard.duplicates import Proposal, find_duplicate
-from checkrein.guard.edits import args_for_edit
+from checkrein.guard.edits import args_for_edit, is_same
 from checkrein.guard.gates import explained
 from checkrein.guard.hooks import validate_and_check
 from checkrein.guard.policies import check_limits, needs_of, read_facts
@@ -114,7 +114,10 @@ async def check_decision(
         context, contract = _able_to_run(row, context, contract)
         check_deps(root.store.task, root.request)
         if decision.type == "edit":
-            verdict = await _edited(verdict, row, decision.edited_action, contract, context)
+            if changed := await _edited(verdict, row, decision.edited_action, contract, context):
+                verdict = changed
+            else:  # a form sends its values back even if nobody has touched them
+                decision = decision.model_copy(update={"type": "approve", "edited_action": None})
     status: State = "withdrawn" if withdraws else "rejected" if rejects else "approved"
     if roles and approver and decision.type == "edit":  # nobody approves values of their own
         status, why = "pending", EDITED_BY.format(name)
@@ -195,16 +198,23 @@ def approver_problem(
 
 async def _edited(
     asked: Verdict, row: CallRow, edit: Edit | None, contract: Contract, context: CallContext
-) -> Verdict:
-    """Return the verdict with an edit's arguments, or raise `UsageError` if they are refused."""
+) -> Verdict | None:
+    """Return the verdict with an edit's arguments, or None if they are those that it has.
+
+    Raise `UsageError` if they are refused.
+    """
     if edit is None or edit.name not in (None, contract.name):
         raise UsageError(f"An edit gives new arguments for {contract.name}, and no other tool.")
+    if is_same(edit.args, row.args):
+        return None
     if contract.is_undo:
         raise UsageError("An undo cannot be edited, so nothing was changed. Approve or reject it.")
     store = context.store
     try:
         args = await args_for_edit(edit.args, asked.values or asked.call.args, contract, context)
         values = await validate_and_check(contract, args, context)
+        if is_same(values.shown, row.args) and values.fingerprint == row.fingerprint:
+            return None  # they were only written in another way
         needs = await needs_of(contract, values, context)
         facts = await store.run(read_facts, store.database, needs, row.id)
         facts = asked.facts | context.config.backend.facts(asked.call, facts)
