@@ -308,6 +308,15 @@ class CreateAgent(ToolNode):
         )
 
 
+class AgentAsNode(CreateAgent):
+    """The `create_agent` app is a node of a larger graph, so it keeps no state between requests."""
+
+    def create(self, guard):
+        agent = create_agent(self.shop.model, guard.tools, middleware=[guard.middleware()])
+        outer = StateGraph(MessagesState).add_node("desk", agent).add_edge(START, "desk")
+        return outer.compile(self.saver)
+
+
 class DeepAgent(CreateAgent):
     """The shop's model is that of a named sub-agent, which has no middleware of ours."""
 
@@ -338,14 +347,16 @@ HOSTS = {
     "sub_agent": SubAgent,
     "tool_node": ToolNode,
     "create_agent": CreateAgent,
+    "agent_as_node": AgentAsNode,
     "deep_agent": DeepAgent,
     "agent_call": AgentCall,
     "guard_call": GuardCall,
 }
 _CALLS, _IN_USERS_GRAPH = (
     ("agent_call", "guard_call"),
-    ("subgraph", "tool_node", "create_agent", "deep_agent"),
+    ("subgraph", "tool_node", "create_agent", "agent_as_node", "deep_agent"),
 )
+_NODES = ("subgraph", "agent_as_node")
 
 #: What a scene may need, and why some hosts do not have it. Every other scene runs on all of them.
 LACKS = {
@@ -366,13 +377,17 @@ LACKS = {
     },
     "sight of earlier writes": {"deep_agent": "No model sees what an earlier sub-agent has done."},
     "an end to its loop": {"tool_node": "Its model gets an error, and answers."},
-    "its own order of messages": {"subgraph": "The outer graph adds new messages at the end."},
-    "a lasting pause": {"subgraph": "LangGraph drops a paused subgraph's messages at new input."},
+    "its own order of messages": dict.fromkeys(
+        _NODES, "The outer graph adds new messages at the end."
+    ),
+    "a lasting pause": dict.fromkeys(
+        _NODES, "LangGraph drops a paused subgraph's messages at new input."
+    ),
 }
 
 
 # Each is another host, entered in another way or nested. So `make test` leaves it to `.ci/run`.
-_VARIANTS = ("astream", "subgraph", "sub_agent", "agent_call", "deep_agent")
+_VARIANTS = ("astream", "subgraph", "sub_agent", "agent_call", "agent_as_node", "deep_agent")
 
 
 def able_hosts(*features):

@@ -1,11 +1,18 @@
 """What operators hear and see: alerts, stalled tasks, the overview and a tool's progress."""
 
+import signal
+import sqlite3
 import time
+from contextlib import closing
+from functools import partial
 
 import pytest
 from conformance.hosts import needs
-from conformance.shop import BOSS, LOOKUP, REFUND, THREAD
+from conformance.shop import BOSS, LOOKUP, NOTIFY, REFUND, THREAD
+from langgraph.checkpoint.sqlite import SqliteSaver
 from support.chat_service import chat_service, titles
+from support.forks import die, exit_code, fork
+from support.lapses import lapse_leases
 
 from checkrein.alerts import Alerts
 
@@ -134,7 +141,7 @@ def test_of_two_workers_only_one_continues_a_graph(host):
 
 
 IN_USERS_GRAPH = pytest.mark.parametrize(
-    "host", ["tool_node", "create_agent", "deep_agent"], indirect=True
+    "host", ["tool_node", "create_agent", "agent_as_node", "deep_agent"], indirect=True
 )
 
 
@@ -168,3 +175,32 @@ def test_a_graph_whose_worker_dies_while_it_is_continued_is_continued_again(
         host.keep_up()
     state = host.graph.get_state(host.config)
     assert (state.next, len(shop.model.requests), shop.done) == ((), 3, ["refund A"])
+
+
+@pytest.mark.slow
+@IN_USERS_GRAPH
+@pytest.mark.parametrize("by", ["reconcile", "an operator"])
+def test_a_graph_that_died_in_a_write_is_continued(host, shop, by, tmp_path, monkeypatch):
+    def deploy():
+        connection = sqlite3.connect(tmp_path / "checkpoints.db", check_same_thread=False)
+        host.saver = SqliteSaver(connection)
+        host.deploy({"reconcile": lambda key: "paid 10"} if by == "reconcile" else {})
+        return closing(connection)
+
+    def die_while_paying():
+        shop.after = [die]
+        with deploy():
+            host.graph.invoke = partial(host.graph.invoke, durability="sync")
+            host.ask([REFUND, NOTIFY])
+
+    assert exit_code(fork(die_while_paying)) == -signal.SIGKILL
+    with deploy():
+        lapse_leases(host.storage)
+        monkeypatch.setattr("checkrein.state.lease.SECONDS", 1.0)
+        time.sleep(0.5)  # in which no other run has taken the task up
+        if by == "an operator":
+            host.storage.settle(host.storage.unsettled()[0].id, done=True, result="paid 10")
+        for _ in range(2):
+            host.keep_up()
+    assert (shop.done, host.heard()) == (["notify hello"], ["paid 10", "sent"])
+    assert (len(shop.model.requests), host.storage.unsettled()) == (1, [])

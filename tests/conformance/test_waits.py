@@ -50,12 +50,12 @@ def test_a_job_outlasts_later_messages_and_is_not_started_twice(host, shop):
 
 
 @needs("a model", "one conversation")
-def test_the_next_message_tells_the_model_of_a_result(host):
+def test_the_next_message_tells_the_model_of_a_result(host, shop):
     wait = wait_of(host, QUOTE)
     host.chat()
     host.deliver({wait.id: "5 EUR"})
     host.chat()
-    assert host.heard()[-1] == "5 EUR"
+    assert sum("5 EUR" in each.text for each in shop.model.requests[-1]["messages"]) == 1
 
 
 @needs("a model")

@@ -677,3 +677,51 @@ def test_another_users_message_does_not_hide_what_became_of_a_paused_call(create
     decide(app)
     app.send(None, context=ANN)
     assert "receipt 7" in told(app) and "did not complete" not in told(app)
+
+
+@pytest.mark.parametrize("again", ["the request", "no message", "a stranger's message"])
+def test_a_pause_comes_back_after_an_input_that_brings_nothing_new(again):
+    app = App([call("refund", order="A", amount=500), "Paid."])
+    sent = {"messages": [HumanMessage("Refund A.", id="m1")]}
+    app.send(sent, context=ANN)
+    [first] = app.asked
+    if again == "a stranger's message":
+        with pytest.raises(NotOwner):
+            app.send("Stop that.", context=EVE)
+    app.send({"the request": sent, "no message": {"messages": []}}.get(again), context=ANN)
+    assert app.asked == [first]
+    decision = {"type": "approve", "action_id": first["id"]}
+    assert app.send(Command(resume={"decisions": [decision]}), context=ANN).text == "Paid."
+    assert (app.done, len(app.model.requests)) == ([("A", 500)], 2)
+
+
+def test_the_apps_own_tool_does_not_run_again_for_a_request_that_is_sent_again_in_a_pause():
+    pings = []
+
+    @their_tool
+    def ping() -> None:
+        """Ring the bell."""
+        pings.append(1)
+
+    app = App([[call("ping"), call("refund", order="A", amount=500)], "It waits."], tools=[ping])
+    for _ in range(2):
+        app.send({"messages": [HumanMessage("Refund A.", id="m1")]})
+    assert (pings, len(app.guard.storage.pending())) == ([1], 1)
+
+
+def test_the_model_hears_how_a_sub_agents_unknown_write_was_settled():
+    @tool(effect="write")
+    def refund(order: str, amount: int) -> str:
+        """Pay an order's price back."""
+        raise ConnectionResetError
+
+    app, guard = App([]), Guard([refund], writes="allow", storage=":memory:")
+    job = call("task", description="Refund A.", subagent_type="general-purpose")
+    app.model = ScriptedModel([job, REFUND, "I do not know.", "It was paid."])
+    app.graph = create_deep_agent(
+        app.model, guard.tools, middleware=[guard.middleware()], checkpointer=InMemorySaver()
+    )
+    assert app.send("Please.").response_metadata["stop"] == "outcome_unknown"
+    guard.storage.settle(guard.storage.unsettled()[0].id, done=True, result="receipt 7")
+    app.send({"messages": []})
+    assert told(app).count("is done. receipt 7") == 1

@@ -15,15 +15,13 @@ from checkrein.state.budget import Stop
 from checkrein.state.database import Database
 from checkrein.state.lease import Lease
 from checkrein.state.store import end_task
-from checkrein.state.tasks import TaskInfo
+from checkrein.state.tasks import HANDED_BACK, TaskInfo
 from checkrein.state.threads import lock_if_stored
 
 ContinueGraph = Callable[[TaskInfo], object]
 
 _MOVED_ON = "Its thread has moved on. The model hears of its calls with the next message."
 _FAILED = "Its graph could not be continued. The log has the error."
-# The tasks whose graph is being continued. A graph clears a task's stop long before it has ended.
-_HANDED_BACK = "handed back"
 
 
 def due_in_graphs(runner: Runner, idle_for: float, thread: str | None) -> list[TaskInfo]:
@@ -33,17 +31,21 @@ def due_in_graphs(runner: Runner, idle_for: float, thread: str | None) -> list[T
     its reach is ended here.
     """
     config, database, due = runner.config, runner.config.database, []
-    begun = (tasks.get(database, each) for each in counters.read(database, _HANDED_BACK).items)
+    for row in tasks.died_in_graphs(database, config.name):
+        with database.transaction():
+            if lock_if_stored(database, row.thread) and (now := calls.get(database, row.id)):
+                tasks.note_death(database, now)
+    begun = (tasks.get(database, each) for each in counters.read(database, HANDED_BACK).items)
     found = [*filter(None, begun), *tasks.due_in_graphs(database, config.name, idle_for)]
     for task in {each.id: each for each in found}.values():
         if thread not in (None, task.thread_id) or not relation(config, task):
             continue
         if task.stop and not task.due:  # its worker died just after the graph had stopped it
-            counters.remove_item(database, _HANDED_BACK, task.id)
+            counters.remove_item(database, HANDED_BACK, task.id)
         elif runner.can_go_on(task) or not _is_displaced(database, task):
             due.append(task)
         else:
-            counters.remove_item(database, _HANDED_BACK, task.id)
+            counters.remove_item(database, HANDED_BACK, task.id)
             end = partial(end_task, database, task, Stop.superseded, _MOVED_ON, config.listener)
             _if_unchanged(database, task, end)
     return due
@@ -72,7 +74,7 @@ async def hand_back(
 
 def _begin(database: Database, task: TaskInfo) -> bool:
     """Mark a task as handed back, unless another worker has been quicker."""
-    with counters.locked(database, _HANDED_BACK, task.thread_id) as begun:
+    with counters.locked(database, HANDED_BACK, task.thread_id) as begun:
         is_due = tasks.get(database, task.id) == task and bool(task.stop or task.id in begun.items)
         if is_due:
             begun.put(task.id, 1)
@@ -83,7 +85,7 @@ def _end(runner: Runner, task: TaskInfo, has_returned: bool) -> None:
     database = runner.config.database
     with database.transaction():
         now = lock_if_stored(database, task.thread_id) and tasks.get(database, task.id)
-        counters.remove_item(database, _HANDED_BACK, task.id)
+        counters.remove_item(database, HANDED_BACK, task.id)
         if has_returned:  # the graph may have had nothing left to do, or may run from a queue
             _if_unchanged(database, task, partial(tasks.reopen, database, task.id))
         elif now and (now.due or not now.stop):

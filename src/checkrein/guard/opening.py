@@ -103,7 +103,7 @@ def _moved(database: Database, new: NewTask) -> TaskInfo | None:
     """
     checkpoint = new.sender.partition("/")[0]
     same = tasks.sent_as(database, new.thread, new.sent)
-    return next((task for task in same if task.sender.partition("/")[0] != checkpoint), None)
+    return next((task for task in same if task.checkpoint != checkpoint), None)
 
 
 def _earlier(database: Database, task: TaskInfo) -> list[TaskInfo]:

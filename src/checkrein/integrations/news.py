@@ -6,37 +6,58 @@ They are marked as LangChain marks a summary, so nothing takes them for the user
 from collections.abc import Sequence
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 
 from checkrein.guard.calls_made import calls_made
 from checkrein.guard.context import CallContext
 from checkrein.runtime.digests import digest
 from checkrein.state import calls
-from checkrein.state.actions import as_action, is_action
+from checkrein.state.actions import as_action
 from checkrein.state.calls import CallRow
 from checkrein.state.history import History, receipt
 from checkrein.state.tasks import TaskInfo
+from checkrein.state.threads import note_outside
 from checkrein.trace.view import as_text, cut
 
 _SHOWN = 1_000  # characters of a value
+_SOURCE = "checkrein"
 
 
 def read_news(
-    context: CallContext, before: Sequence[TaskInfo], history: History, watched: Sequence[str]
-) -> tuple[list[BaseMessage], list[str]]:
-    """Return the news for a new request, and the actions to watch until the next one.
+    context: CallContext,
+    before: Sequence[TaskInfo],
+    history: History,
+    told: Sequence[ToolMessage],
+    *,
+    is_nested: bool,
+) -> list[BaseMessage]:
+    """Return what has happened since the last request, and is in no result of `history` or `told`.
 
-    `watched` were open at the last request. A summary or a sub-agent may hide their calls.
+    A summary, a sub-agent or a larger graph may have hidden the calls.
     """
-    database, thread = context.store.database, context.store.thread
+    store = context.store
     news = [_calls_note(*each) for each in calls_made(before, history, context)]
-    in_view = {v for m in history.provisional.values() for v in receipt(m).values() if v in watched}
-    rows = calls.get_many(database, [each for each in watched if each not in in_view])
-    if ended := [row for row in rows if row.status not in calls.OPEN]:
-        name = digest([context.store.id, "news"])[:24]
+    elsewhere = {task.id for task in before if task.host == "call" and task.unsaved is not None}
+    if is_nested and not store.task.stop:
+        elsewhere.add(store.id)  # another branch may be at work on it
+    results = history.results | {(receipt(each).get("task"), each.tool_call_id) for each in told}
+    ended = [
+        row
+        for row in calls.unheard(store.database, store.thread, store.id)
+        if row.task not in elsewhere
+        if row.id not in history.actions and (row.task, row.call_id) not in results
+    ]
+    for row in ended:
+        if row.result is not None and row.tool in context.config.toolbox.outside:
+            note_outside(store.database, store.thread, row.tool)
+    if ended:
+        name = digest([store.id, [row.moved for row in ended]])[:24]
         news.append(_note("These earlier calls have ended:", [*map(_outcome, ended)], name))
-    still = calls.open_in(database, thread) if before or watched else []
-    return news, [row.id for row in still if is_action(row)]
+    return news
+
+
+def is_news(message: BaseMessage) -> bool:
+    return message.additional_kwargs.get("lc_source") == _SOURCE
 
 
 def _calls_note(request: BaseMessage, asking: Any, *results: BaseMessage) -> BaseMessage:
@@ -50,10 +71,10 @@ def _calls_note(request: BaseMessage, asking: Any, *results: BaseMessage) -> Bas
 
 def _outcome(row: CallRow) -> str:
     action = as_action(row)
-    said = as_text(action.result) if action.status == "done" else action.reason or ""
+    said = action.reason or "" if action.result is None else as_text(action.result)
     return f"{row.tool} {cut(as_text(row.args), _SHOWN)} is {action.status}. {cut(said, _SHOWN)}"
 
 
 def _note(heading: str, lines: Sequence[str], name: str | None) -> BaseMessage:
-    marks = {"lc_source": "checkrein"}
+    marks = {"lc_source": _SOURCE}
     return HumanMessage("\n".join([heading, *lines]), id=name, additional_kwargs=marks)

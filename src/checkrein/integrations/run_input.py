@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolMessage
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 from checkrein.errors import NotOwner
@@ -17,16 +17,17 @@ from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import as_stored, load_call
 from checkrein.integrations.guarded_tools import STATE
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
-from checkrein.integrations.news import read_news
+from checkrein.integrations.news import is_news, read_news
 from checkrein.integrations.replies import is_added
 from checkrein.integrations.strangers import STRANGER, NewInput
-from checkrein.integrations.turns import Notes
+from checkrein.integrations.turns import Notes, turn_key
 from checkrein.runtime.concurrency import run_sync
 from checkrein.runtime.digests import digest
-from checkrein.state import calls, tasks
+from checkrein.state import calls, journal, tasks
 from checkrein.state.budget import RESUMABLE, WAITING, Stop
 from checkrein.state.history import History, receipt
 from checkrein.state.schema import merge_messages
+from checkrein.state.store import TaskStore
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import note_outside
 
@@ -40,7 +41,7 @@ class RunInput:
         self._given: Sequence[BaseMessage] = state["messages"]
         self._told: list[ToolMessage] = []
         self._news: list[BaseMessage] = []
-        self._watched = self._before.get("watched", []) if self._before else []
+        self._is_taken_back = False  # the reply at which the task has paused
 
     def update(self) -> dict[str, Any]:
         """Return the change to the agent's state. It uses the database."""
@@ -70,8 +71,7 @@ class RunInput:
             raise NotOwner(f"Thread {node.request(name).thread_id!r} belongs to another principal.")
         if before and self._messages[-1:] != [self._request]:
             name = before["request"]  # the run brings no new words
-        notes = before if before and before["request"] == name else None
-        notes = notes or Notes(request=name, turn=0, owner=owner)
+        notes = before if before and before["request"] == name else self._new_notes(name, owner)
         if node.is_sub_agent and node.callers_task():
             return self._changed(notes)
         if self._history.unheard or any(entry.open_calls for entry in self._history.entries):
@@ -80,12 +80,21 @@ class RunInput:
         node.open(name, self._request, earlier, self._tell, redact=node.guard.redactor())
         return self._changed(notes)
 
+    def _new_notes(self, name: str, owner: str) -> Notes:
+        """A larger graph may give the agent several jobs for one request. Their inputs differ."""
+        notes = Notes(request=name, turn=0, owner=owner)
+        if self._node.outer:
+            notes["visit"] = digest([*map(_gist, self._given)])
+        return notes
+
     def _changed(self, notes: Notes) -> dict[str, Any]:
-        notes = notes | {"watched": self._watched}
-        if not (self._told or self._news or self._is_edited):
+        if self._is_taken_back:
+            notes = _previous_turn(notes)
+        elif not (self._told or self._news or self._is_edited):
             return {STATE: notes}
         messages = merge_messages(self._messages, [self._told])
-        messages[-1:-1] = self._news
+        end = len(messages) - (messages[-1:] == [self._request])
+        messages[end:end] = self._news
         return {STATE: notes, "messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *messages]}
 
     async def _catch_up(self, name: str) -> None:
@@ -107,11 +116,7 @@ class RunInput:
         is_users = not (self._node.is_sub_agent or self._is_doubtful)
         for each in self._said[-1 if is_known else 0 :] if is_users else ():
             context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
-        has_open = any(entry.open_calls for entry in self._history.entries)
-        # With no earlier task, open calls are those of this very request, which is sent again.
-        talks = [each for each in before if each.host != "call"]
-        task = talks[-1] if talks else store.task if has_open or self._was_refused else None
-        left = _unfinished(context, task) if task else None
+        left = self._left_open(context, before)
         # Other middleware closes an open call with words of its own, which may be untrue.
         ours = {each.call.id for each in LateResults(context).judged(left)} if left else set()
         newest = max((n for n, m in enumerate(self._messages) if m.type == "ai"), default=0)
@@ -123,21 +128,65 @@ class RunInput:
         if len(kept) < len(self._messages):
             self._messages, self._history = kept, History()
             self._history.extend(kept)
+        if self._can_pause_again(store):
+            self._messages, self._is_taken_back = self._messages[:-1], True
+            return
         self._told = LateResults(context, self._request.text).results(
             self._history, left, NEW_MESSAGE
         )
-        if self._messages[-1:] == [self._request]:
-            self._news, self._watched = read_news(context, before, self._history, self._watched)
+        if (is_nested := bool(self._node.outer)) or is_known or before:
+            self._news = read_news(context, before, self._history, self._told, is_nested=is_nested)
+
+    def _left_open(self, context: CallContext, before: Sequence[TaskInfo]) -> Unfinished | None:
+        """Return the calls of the task whose reply the messages may leave without results."""
+        store = context.store
+        names = {name for entry in self._history.entries for name in entry.open_calls}
+        # They may be those of another agent, which has handed the conversation over.
+        for task in reversed(tasks.current(store.database, store.thread) if names else ()):
+            left = _unfinished(context, task)
+            if task.host != "call" and names & {
+                v.call.id for v in LateResults(context).judged(left)
+            }:
+                return left
+        # With no earlier task, open calls are those of this very request, which is sent again.
+        talks = [each for each in before if each.host != "call"]
+        last = talks[-1] if talks else store.task if names or self._was_refused else None
+        return _unfinished(context, last) if last else None
+
+    def _can_pause_again(self, store: TaskStore) -> bool:
+        """Return whether the task's pause, which any input ends, can be brought back.
+
+        The journal then gives the reply again. The app's own tools in it would run twice.
+        """
+        notes, reply = self._before, self._messages[-1] if self._messages else None
+        if not notes or store.task.stop not in WAITING or not isinstance(reply, AIMessage):
+            return False
+        key = turn_key(self._node, _previous_turn(notes))
+        return (
+            notes.get("reply") == reply.id
+            and all(each["name"] in self._node.guard.toolbox.contracts for each in reply.tool_calls)
+            and bool(journal.find(store.database, store.id, key))
+        )
 
     def _outside(self, is_known: bool) -> str | None:
         if self._node.is_sub_agent:
             return "another agent's words"
         if self._is_doubtful:
             return STRANGER
-        if not is_known and any(map(is_added, self._messages)):
+        if not is_known and any(is_added(m) and not is_news(m) for m in self._messages):
             return "a summary"
         unread = self._before.get("reads") if self._before else None
         return next(iter(self._history.outside), unread)
+
+
+def _gist(message: BaseMessage) -> list[Any]:
+    """Return what a message says. Its ids may be new in each attempt."""
+    asked = [[each["name"], each["args"]] for each in getattr(message, "tool_calls", ())]
+    return [message.type, message.content, asked]
+
+
+def _previous_turn(notes: Notes) -> Notes:
+    return notes | {"turn": notes["turn"] - 1}
 
 
 def _with_ids(messages: Sequence[BaseMessage], checkpoint: object) -> list[BaseMessage]:

@@ -44,10 +44,16 @@ class Notes(TypedDict):
     request: str  # the name of the task
     turn: int  # this agent's replies in it so far
     owner: NotRequired[str]  # a digest of whose thread it is, which outlasts the guard's storage
-    watched: NotRequired[list[str]]  # the actions that were open when it began
+    visit: NotRequired[str]  # a digest of its input, where a larger graph may enter it again
     reply: NotRequired[str | None]  # the newest one's id, and its step in the task
     step: NotRequired[int]
     reads: NotRequired[str | None]  # a tool of the app's own that it calls, which is not trusted
+
+
+def turn_key(node: HostNode, notes: Notes) -> str:
+    """Return the journal's key for the agent's next reply."""
+    whose = digest(node.outer) if node.is_sub_agent else notes.get("visit", "")
+    return f"turn:{whose}:{notes['turn']}"
 
 
 class ModelTurn:
@@ -70,7 +76,7 @@ class ModelTurn:
         said = [each.id for each in state["messages"] if each.type == "human"]
         first = Notes(request=f"{BY_MIDDLEWARE}{said[-1] if said else None}", turn=0)
         self._notes: Notes = state.get(STATE) or first
-        self._key = f"turn:{digest(node.outer) if node.is_sub_agent else ''}:{self._notes['turn']}"
+        self._key = turn_key(node, self._notes)
         self._run = run_of(node.settings)
         guarded, control = node.guard.toolbox.contracts, node.guard.toolbox.control
         tools = [each for each in request.tools if not isinstance(each, dict | GuardedTool)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from checkrein.errors import ThreadBusy, UsageError
 from checkrein.redaction import Redactor
-from checkrein.state import calls, journal, lease, moves
+from checkrein.state import calls, journal, lease, moves, tasks
 from checkrein.state.actions import status_of
 from checkrein.state.calls import CallRow, State
 from checkrein.state.database import Database
@@ -37,7 +37,7 @@ def settle(
     with database.transaction(durable=True):
         lock_thread(database, row.thread)
         [row] = moves.expire(
-            database, [moves.note_crash(database, calls.get(database, action) or row)]
+            database, [tasks.note_death(database, calls.get(database, action) or row)]
         )
         if revision not in (None, row.revision or 0):
             raise UsageError(

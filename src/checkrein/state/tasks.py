@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from checkrein.errors import UsageError
-from checkrein.state import calls, rollup
+from checkrein.state import calls, counters, lease, moves, rollup
 from checkrein.state.actions import Action, Wait, pending_among, waiting_among
 from checkrein.state.budget import RESUMABLE, SUSPENDED, Stop, Usage
 from checkrein.state.calls import CallRow
@@ -24,6 +24,8 @@ _IS_SUSPENDED = f"stop IN {tuple(sorted(map(str, SUSPENDED)))}"
 # These are about a table `c`. `IS_STALLED` narrows `SHOULD_GO_ON`, and takes the idle seconds.
 THREAD_IS_HELD = "EXISTS (SELECT 1 FROM rein_leases WHERE name = c.thread AND expires >= {now})"
 IS_STALLED = f"({IS_SUSPENDED} OR updated <= {{now}} - ? AND NOT {THREAD_IS_HELD})"
+# The tasks whose graph is to be continued. A graph clears a task's stop long before it has ended.
+HANDED_BACK = "handed back"
 
 # Who goes on with a task: an agent's runner, a guard with no model, or the user's own graph.
 Host = Literal["agent", "call", "graph"]
@@ -68,11 +70,25 @@ class TaskInfo:
     def is_finished(self) -> bool:
         return self.stop is not None and self.stop not in RESUMABLE
 
+    @property
+    def checkpoint(self) -> str:
+        """The one from which the outermost graph has sent it, if any."""
+        return self.sender.partition("/")[0]
+
     def follows(self, earlier: "TaskInfo") -> bool:
         """Return whether this takes an earlier task's place, and does not run beside it."""
         attempt = self.sender.partition(" ")[0]
         is_beside = attempt and attempt == earlier.sender.partition(" ")[0]
-        return self.place == earlier.place and not is_beside
+        return not is_beside and (self.place == earlier.place or self._is_rerouted(earlier))
+
+    def _is_rerouted(self, earlier: "TaskInfo") -> bool:
+        """Return whether a larger graph has gone on to a newer request, at another of its nodes."""
+        both = (self, earlier)
+        return (
+            all(each.place and "[" not in each.place for each in both)  # no branch of a fan-out
+            and self.checkpoint != earlier.checkpoint
+            and len({each.opening.removeprefix(each.place) for each in both}) == 2
+        )
 
     def is_copy_of(self, other: "TaskInfo") -> bool:
         """Return whether one fan-out has sent the same named request to both."""
@@ -167,6 +183,23 @@ def due_in_graphs(database: Database, agent: str, idle_for: float) -> list[TaskI
     """Return the tasks that have stopped in the user's own graph, and that nothing holds up now."""
     where = "due = 1 AND agent = ? AND parent IS NULL AND host = 'graph' AND stop IS NOT NULL"
     return _select(database, where + " AND updated <= {now} - ?", agent, idle_for)
+
+
+def died_in_graphs(database: Database, agent: str) -> list[CallRow]:
+    """Return the writes in which a user's own graph has died, unless a new run has begun."""
+    idle = "t.host = 'graph' AND t.stop IS NULL AND t.agent = ? AND t.updated <= {now} - ?"
+    alive = "SELECT 1 FROM rein_leases WHERE holder = c.holder AND expires >= {now}"
+    where = f"c.status = 'started' AND {idle} AND NOT EXISTS ({alive})"
+    return calls.select(database, where, agent, lease.SECONDS / 2)
+
+
+def note_death(database: Database, row: CallRow) -> CallRow:
+    """Do as `moves.note_crash` does. If a user's graph has died, `recover` is to continue that."""
+    now = moves.note_crash(database, row)
+    if now is not row and (task := get(database, row.task)) and task.host == "graph":
+        with counters.locked(database, HANDED_BACK, row.thread) as begun:
+            begun.put(task.id, 1)
+    return now
 
 
 def owing(database: Database, agent: str, idle_for: float) -> list[TaskInfo]:
