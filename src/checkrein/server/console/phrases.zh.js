@@ -88,6 +88,7 @@ export default ({ label, status }) => [
   ["The undo returned False.", "工具报告撤销未成功。"],
   [/^This approver has ordered action \w+, so nothing was changed\. Another person must approve it\./, "此撤销由您发起，须由其他人批准。"],
   ["Only the user who asked for an action can withdraw it.", "只有申请人本人才能撤回。"],
+  ["An operator has ordered this undo, so it cannot be withdrawn. Whoever may decide it can reject it.", "此撤销由运维人员发起，无法撤回。有权审批的人可以拒绝。"],
   [/It was reversed by action (\w+)\./, "已由操作 $1 撤销。"],
   [/^Its undo, action \w+, is (\w+)\./, (_, name) => `撤销进展：${status(name)}。`],
   ["Its undo waits, and runs when the halt is lifted.", "撤销正在排队，暂停解除后会自动执行。"],
