@@ -9,9 +9,9 @@ from fastapi.testclient import TestClient
 from support.files import encoded, png
 
 import checkrein
-from checkrein import CheckreinError, Guard
+from checkrein import Agent, CheckreinError, Guard, tool
 from checkrein.server import create_app
-from checkrein.testing import call
+from checkrein.testing import ScriptedModel, call
 
 EVERYONE = {"ann", "ben", "nora", "sam", "lex", "otto", "namesake", "wang", "root"}
 OPERATORS, FINANCE = {"otto", "root"}, {"nora", "sam"}
@@ -132,8 +132,8 @@ def test_an_operator_halts_and_unhalts_no_other_tenant(site):
     ]
     [theirs] = site.root.get("/halts").json()
     site.root.post("/halts", json={"halted": True, "tool": "refund"})
-    for tool in (None, "refund", theirs["tool"]):
-        told = site.otto.post("/halts", json={"halted": False, "tool": tool}).json()
+    for name in (None, "refund", theirs["tool"]):
+        told = site.otto.post("/halts", json={"halted": False, "tool": name}).json()
         assert told == [{"tool": "refund", "reason": "", "can_lift": False}]
     assert len(site.agent.storage.halts()) == 2
     site.root.post("/halts", json={"halted": False, "tool": theirs["tool"]})
@@ -178,3 +178,64 @@ def test_the_server_runs_on_public_names_and_its_pages_never_write_html():
                 assert is_public, (file, node.module)
     for file in folder.glob("console/*.js"):
         assert not re.search(r"\.\w+HTML|document\.write|https?://", file.read_text("utf-8")), file
+
+
+def paying(**options):
+    @tool(effect="write", undo=lambda action: "back", **options)
+    def pay(order: str) -> str:
+        """Pay an order."""
+        return "paid"
+
+    return pay
+
+
+def offered(site, *names):
+    """Return what each person's inbox offers for its one action, or None if it is empty."""
+    inboxes = (getattr(site, name).get("/actions?status=pending").json()["items"] for name in names)
+    return [{"decide", "approve"} & {*items[0]["can"]} if items else None for items in inboxes]
+
+
+@pytest.mark.parametrize("before", [{"approvers": ["finance"]}, {"approval": True}])
+def test_pending_actions_pass_to_the_approvers_of_a_new_deployment(site, before):
+    path = f"/actions/{site(tools=[paying(**before)]).calls('pay', order='A')}"
+    new = site(tools=[paying(approvers=["legal"])])
+    assert offered(new, "lex", "nora", "otto", "ann") == [{"decide", "approve"}, None, set(), set()]
+    for client, status in ((new.nora, 404), (new.otto, 403), (new.ann, 403)):
+        assert client.post(f"{path}/decision", json={"approve": True}).status_code == status
+    assert new.lex.post(f"{path}/decision", json={"approve": True}).json()["result"] == "paid"
+    assert new.lex.get(path).json()["approvers"] == ["legal"]
+
+
+def test_a_pending_undo_passes_to_the_new_approvers_too(site):
+    old = site(tools=[paying(approvers=["finance"])])
+    path = f"/actions/{old.calls('pay', order='A')}"
+    old.nora.post(f"{path}/decision", json={"approve": True})
+    old.otto.post(f"{path}/undo")
+    new = site(tools=[paying(approvers=["legal"])])
+    assert offered(new, "lex", "nora") == [{"decide", "approve"}, None]
+
+
+def test_a_sub_agents_action_goes_by_its_own_tool_and_not_by_a_namesake(site, tmp_path):
+    def deployed(role):
+        clerk = Agent(
+            ScriptedModel([call("pay", order="A")]), [paying(approvers=[role])], writes="allow"
+        )
+        tools = [
+            clerk.as_tool(name="clerk", description="Hand work over."),
+            paying(approvers=["finance"]),
+        ]
+        model = ScriptedModel([call("clerk", task="Pay A.")])
+        return site(agent=Agent(model, tools, writes="allow", storage=tmp_path / "runs.db"))
+
+    [action] = deployed("finance").says()["actions"]
+    new, path = deployed("legal"), f"/actions/{action['id']}/decision"
+    assert new.nora.post(path, json={"approve": True}).status_code == 404
+    assert new.lex.post(path, json={"approve": True}).json()["status"] == "done"
+
+
+@pytest.mark.parametrize("change", ["tool is gone", "off", "shadow"])
+def test_an_approval_is_not_offered_if_the_action_cannot_run(site, tmp_path, change):
+    site(tools=[paying(approval=True)]).calls("pay", order="A")
+    tools, writes = ([], "allow") if change == "tool is gone" else ([paying(approval=True)], change)
+    new = site(agent=Guard(tools, writes=writes, storage=tmp_path / "runs.db"))
+    assert offered(new, "ann") == [{"decide"}]

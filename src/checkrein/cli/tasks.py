@@ -124,10 +124,11 @@ def decide(
         who = (
             Principal(name or "", asked.principal.tenant, approver_role) if approver_role else name
         )
-        if asked.status == "pending" and asked.approvers and not approver_role:
+        roles = agent.decision_terms(asked).approvers
+        if asked.status == "pending" and roles and not approver_role:
             raise UsageError(
                 f"Action {asked.id} needs a second person, so nothing was changed. "
-                f"Add: --approver NAME --approver-role {min(asked.approvers)}"
+                f"Add: --approver NAME --approver-role {min(roles)}"
             )
         deps = deps_for and deps_for(asked.principal)
         now = agent.decide(action, approve=approve, approver=who, reason=reason, deps=deps)

@@ -28,6 +28,7 @@ from checkrein.guard.request import (
     message_id,
     request_of,
 )
+from checkrein.guard.rulings import DecisionTerms, terms_of
 from checkrein.guard.runner import Runner
 from checkrein.result import Result
 from checkrein.runtime.concurrency import check_real_threads, on_agent_loop, run_sync
@@ -189,6 +190,14 @@ class Operations(Generic[OutputT]):
         Each has `name`, `description`, `effect`, `schema`, `approvers`, `quorum` and `has_undo`.
         """
         return describe_tools(self._runner.config.toolbox)
+
+    def decision_terms(self, action: Action) -> DecisionTerms:
+        """Return the `approvers` that `decide` accepts for a pending action, and `can_run`.
+
+        A deployment may have changed the tool's approvers since the action was stored. `can_run`
+        is false if the tool is gone or may not write, so that the action can only be rejected.
+        """
+        return terms_of(self._runner.config, action)
 
     def withdraw(
         self, action_id: str, *, principal: Principal | None = None, reason: str = ""

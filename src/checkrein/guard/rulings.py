@@ -28,7 +28,7 @@ from checkrein.guard.verdicts import (
 )
 from checkrein.guard.waiting import has_expired
 from checkrein.state import calls, journal, moves, tasks
-from checkrein.state.actions import status_of
+from checkrein.state.actions import Action, status_of
 from checkrein.state.budget import Stop, Stopped
 from checkrein.state.calls import CallRow, State
 from checkrein.state.database import Database
@@ -52,6 +52,34 @@ class Ruling:
     record: Draft
     context: CallContext
     vote: list[str] | None  # the key and name of a second person who approves
+
+
+@dataclass(frozen=True)
+class DecisionTerms:
+    """The roles that may decide an action, and whether this guard could run it once approved."""
+
+    approvers: Sequence[str]
+    can_run: bool
+
+
+def terms_of(config: GuardConfig, action: Action) -> DecisionTerms:
+    """Return what `check_decision` would go by. It reads nothing from the storage."""
+    for tool in action.via:
+        if not (sub_agent := config.toolbox.sub_agents.get(tool)):
+            return DecisionTerms(action.approvers, False)
+        config = sub_agent.under(config)
+    contract = config.toolbox.contracts.get(action.tool)
+    can_run = contract is not None and _may_run(config, contract.effect)
+    return DecisionTerms(_approvers(contract, action.approvers), can_run)
+
+
+def _approvers(contract: Contract | None, stored: Sequence[str]) -> Sequence[str]:
+    """Today's roles hold. But an action that was put to a second person always needs one."""
+    return sorted(contract.approvers) if contract and contract.approvers else stored
+
+
+def _may_run(config: GuardConfig, effect: str) -> bool:
+    return effect != "write" or config.writes not in ("off", "shadow")
 
 
 def match_decisions(rows: Sequence[CallRow], given: Decisions) -> list[tuple[CallRow, Decision]]:
@@ -102,7 +130,7 @@ async def check_decision(
     contract = context.contracts.get(row.tool) if context else None
     approver, verdict = root.request.approver, load_verdict(row.verdict)
     name, rejects = approver.id if approver else name, decision.type == "reject"
-    roles = (contract and contract.approvers) or row.approvers
+    roles = _approvers(contract, row.approvers)
     is_requester = approver and approver.key == row.principal.key and not row.ordered_by
     withdraws = bool(rejects and roles and is_requester)
     if not withdraws and (problem := approver_problem(roles, row.principal, approver)):
@@ -130,7 +158,7 @@ async def check_decision(
         changes["approved_as"] = approver and [approver.key, sorted(approver.roles)]
     if decision.type == "edit" and row.first_args is None:
         changes["first_args"] = row.args
-    changes |= {"verdict": dump(verdict), "args": verdict.shown}
+    changes |= {"verdict": dump(verdict), "args": verdict.shown, "approvers": roles}
     changes |= {"fingerprint": verdict.fingerprint or "", "once": dump(verdict).get("once")}
     said = decision.model_dump(mode="json", exclude={"revision"})
     entry = Decided(row.own_step, said, name, approver, detached, withdraws)
@@ -155,7 +183,7 @@ def _able_to_run(
             f"This agent has no tool {row.tool}, so nothing was changed. "
             "Decide with the agent that paused, or reject the action."
         )
-    if row.effect == "write" and context.config.writes in ("off", "shadow"):
+    if not _may_run(context.config, row.effect):
         raise UsageError(
             "This agent's writes are off or shadowed, so nothing was changed. "
             "Decide with one that may write, or reject the action."
@@ -298,7 +326,7 @@ def _counted(ruling: Ruling, row: CallRow, vote: list[str]) -> Ruling:
     if len(votes) >= quorum:
         return replace(ruling, changes=ruling.changes | {"votes": votes})
     cause = replace(ruling.cause, what=f"{ruling.cause.what} That is {len(votes)} of {quorum}.")
-    kept = {"votes": votes, "reason": row.reason}
+    kept = {"votes": votes, "reason": row.reason, "approvers": ruling.changes["approvers"]}
     return replace(ruling, status="pending", cause=cause, changes=kept)
 
 

@@ -91,7 +91,7 @@ def read_story(host: Hosted, user: User, action_id: Id) -> Story:
         raise forbidden("Only an approver or an operator can read an action's story.")
     stories = host.storage.trace(action.task_id).actions
     records = [record for each in stories if each.id == action.id for record in each.records]
-    others = host.storage.actions(action.thread_id, status=STATUSES)
+    others = host.actions(action.thread_id, status=STATUSES)
     changes = [Change(**encodable({**record.data, "at": record.at})) for record in records]
     if action.ordered_by is not None and changes:
         changes[0].what = f"This undo was ordered. {changes[0].what}"

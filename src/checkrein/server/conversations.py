@@ -81,7 +81,7 @@ def read_snapshot(host: Host, thread_id: str) -> Snapshot | None:
         return None
     latest = next((task for task in tasks if task.latest), tasks[-1])
     history = host.agent.history(thread_id, principal=latest.principal)
-    actions = host.storage.actions(thread_id, status=STATUSES)
+    actions = host.actions(thread_id, status=STATUSES)
     is_busy = not latest.stop or any(each.status == "started" for each in actions)
     said = host.storage.progress(thread_id) if is_busy else None
     waits = [wait for task in tasks for wait in task.waiting]

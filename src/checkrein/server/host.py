@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -69,9 +69,19 @@ class Host:
             return self.continue_graph is not None
         return task.host == "call" or isinstance(self.served, Agent)
 
+    def _current(self, action: Action) -> Action:
+        """Give a pending action today's approvers, since a deployment may have changed them."""
+        if action.status != "pending":
+            return action
+        return replace(action, approvers=self.served.decision_terms(action).approvers)
+
+    def actions(self, thread_id: str | None, **which: Any) -> list[Action]:
+        """Do as `storage.actions` does, with today's approvers. It blocks."""
+        return [*map(self._current, self.storage.actions(thread_id, **which))]
+
     def find_action(self, action_id: str) -> Action | None:
         try:
-            return self.storage.action(action_id)
+            return self._current(self.storage.action(action_id))
         except StorageError:
             raise
         except CheckreinError:

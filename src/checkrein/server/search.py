@@ -59,7 +59,7 @@ def find(
     found: list[Action] = []
     size, read = limit + 1, 0
     while read < SCANNED:
-        page = host.storage.actions(
+        page = host.actions(
             thread,
             status={*wanted.status} or STATUSES,
             tenant=access.tenants_of(user),
@@ -82,7 +82,7 @@ def find(
 
 
 def _has_actions_in(host: Host, user: Principal, thread: str) -> bool:
-    some = host.storage.actions(thread, status=STATUSES, limit=200)
+    some = host.actions(thread, status=STATUSES, limit=200)
     return any(access.may_see(user, each) for each in some)
 
 

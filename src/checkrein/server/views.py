@@ -89,8 +89,8 @@ class ActionView(BaseModel):
     undos: list[UndoView] = Field([], description="Only when one action is read.")
     undo_is_halted: bool = Field(False, description="Whether an undo waits for a halt to end.")
     can: list[Literal["decide", "approve", "withdraw", "settle", "undo", "trace", "read"]] = Field(
-        description="`decide` without `approve` allows a rejection or an edit. "
-        "`undo` is given only when one action is read."
+        description="`decide` without `approve` allows a rejection, and an edit if the tool "
+        "can run. `undo` is given only when one action is read."
     )
     result: Any = None
     approver: str | None = None
@@ -164,9 +164,10 @@ def _arguments(host: Host, action: Action) -> list[dict[str, Any]]:
 def _can(host: Host, action: Action, user: Principal) -> list[str]:
     operates = access.operates(user, action.principal)
     by_hand = action.settled_by not in (None, "reconcile") and action.status in ("done", "not_done")
+    can_run = action.status == "pending" and host.served.decision_terms(action).can_run
     allowed = {
         "decide": action.status == "pending" and access.may_decide(user, action),
-        "approve": action.status == "pending" and access.may_approve(user, action),
+        "approve": can_run and access.may_approve(user, action),
         "withdraw": action.status in ("pending", "approved") and access.may_withdraw(user, action),
         "settle": operates and (action.unsettled or by_hand),
         "trace": operates,
@@ -200,7 +201,7 @@ def _page_view(host: Host, action: Action, user: Principal) -> ActionView:
     made = view(host, action, user)
     if action.undoes or action.status not in ("done", "undone"):
         return made
-    in_thread = host.storage.actions(action.thread_id, status=STATUSES)
+    in_thread = host.actions(action.thread_id, status=STATUSES)
     undos, tool = find_undos(host.storage, action, in_thread), host.tools.get(action.tool)
     seen = (view(host, each, user) for each in undos.actions if access.may_see(user, each))
     made.undos = [UndoView(**dict(each)) for each in seen]

@@ -99,6 +99,7 @@ class Action:
     quotas: Mapping[str, Total] = field(default_factory=dict, repr=False, compare=False)
     undoes: str | None = field(default=None, repr=False, compare=False)
     ordered_by: str | None = field(default=None, repr=False, compare=False)
+    via: Sequence[str] = field(default=(), repr=False, compare=False)  # the sub-agents above it
 
     @property
     def unsettled(self) -> bool:
@@ -158,6 +159,7 @@ def as_action(row: CallRow) -> Action:
         quotas=row.verdict.get("facts", {}).get("totals", {}) if row.verdict else {},
         undoes=row.undoes,
         ordered_by=row.ordered_by,
+        via=[tool for tool, _ in row.via],
         **{
             name: getattr(row, name) for name in (*same, "created", "decided", "updated", "expires")
         },
