@@ -127,6 +127,27 @@ def test_racing_threads_pass_no_limit(location):
         assert (sum(paid), sum(shipped)) == (5, 1)
 
 
+@pytest.mark.parametrize("most", [30, lambda principal: 30])
+def test_a_batch_that_a_quota_covers_in_part_is_paid_in_the_order_given(most):
+    guard = guarding(paying(Quota("q", most=most, of="amount", per="tenant"), approval=True))
+    asked = [guard.call("pay", {"order": str(n), "amount": 10}).pending[0] for n in range(12)]
+    decided = guard.decide([each.id for each in reversed(asked)], approve=True)
+    assert [each.status for each in decided] == ["done"] * 3 + ["not_done"] * 9
+
+
+def test_a_batch_that_its_quota_covers_is_paid_side_by_side():
+    together = threading.Barrier(3, timeout=20)
+
+    @tool(effect="write", approval=True, quotas=[Quota("q", most=3, per="tenant")])
+    def pay(order: str) -> int:
+        """Pay an order."""
+        return together.wait()
+
+    guard = guarding(pay)
+    asked = [guard.call("pay", {"order": order}).pending[0].id for order in "ABC"]
+    assert {each.status for each in guard.decide(asked, approve=True)} == {"done"}
+
+
 def test_a_replay_goes_by_what_other_threads_had_used_and_by_todays_limit():
     script = [call("pay", order=order, amount=4) for order in "ABC"]
     quota, options = Quota("q", most=10, of="amount"), {"writes": "allow", "storage": ":memory:"}

@@ -1,14 +1,17 @@
 """Implements `decide`, `withdraw` and `undo`, which work on actions and ask no model."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap
 
 from checkrein.errors import NotApprover, NotOwner, ThreadBusy, UsageError
 from checkrein.guard import leasing, rulings, undoing
 from checkrein.guard.context import check_deps, stored_task
 from checkrein.guard.decisions import Decisions
+from checkrein.guard.policies import short_of_quota
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.runner import Runner, for_requester
 from checkrein.state import calls, tasks
@@ -31,19 +34,30 @@ async def decide(
 ) -> list[Action]:
     """Store decisions, all or none, and carry out what they set free. The threads may be busy."""
     decided = await store_decisions(runner, given, request, handle, deps_of)
-    places = asyncio.Semaphore(_AT_ONCE)
+    places, lanes = asyncio.Semaphore(_AT_ONCE), defaultdict[str | None, asyncio.Lock](asyncio.Lock)
+    competing = await _competing(runner, [row for row, _ in decided])
 
-    async def in_thread(thread: str) -> None:
-        replies = {row.reply: (row, own) for row, own in decided if row.thread == thread}
-        async with places:
-            for row, own in replies.values():
-                await _after_decision(runner, row, own, handle)
+    async def in_turn(row: CallRow, own: RunRequest) -> None:
+        # A lock serves its waiters in order. Threads that compete for a quota share one.
+        async with lanes[None if row.thread in competing else row.thread], places:
+            await _after_decision(runner, row, own, handle)
 
-    threads = dict.fromkeys(row.thread for row, _ in decided)
-    for ended in await asyncio.gather(*map(in_thread, threads), return_exceptions=True):
+    replies = {row.reply: (row, own) for row, own in decided}.values()
+    for ended in await asyncio.gather(*starmap(in_turn, replies), return_exceptions=True):
         if isinstance(ended, BaseException):
             raise ended
     return [*map(as_action, await _rows(runner, [row.id for row, _ in decided]))]
+
+
+async def _competing(runner: Runner, rows: Sequence[CallRow]) -> set[str]:
+    """Return the threads of the approved actions that a quota covers only in part."""
+    if len({row.thread for row in rows}) < 2:
+        return set()
+    config = runner.config
+    now = await config.database.threads.run(calls.get_many, config.database, [r.id for r in rows])
+    approved = [row for row in now if row.status == "approved"]
+    short = await config.database.threads.run(short_of_quota, config, approved)
+    return {row.thread for row in approved if row.id in short}
 
 
 async def store_decisions(

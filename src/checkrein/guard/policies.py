@@ -16,12 +16,14 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from checkrein.errors import ToolError
+from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext
 from checkrein.guard.hooks import CheckFailed, call_hook
 from checkrein.runtime.digests import digest
 from checkrein.state import calls, quotas
 from checkrein.state.actions import status_of
 from checkrein.state.budget import Stopped
+from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.principal import Principal, tenant_key
 from checkrein.state.quotas import EXACT, Share
@@ -92,6 +94,32 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
         return Needs(demands)
     named = _identities(contract, values.assumed, sorted(contract.once_per))
     return Needs(demands, f"once:{digest([tenant_key(whose[0].tenant), contract.name, named])}")
+
+
+def short_of_quota(config: GuardConfig, rows: Sequence[CallRow]) -> set[str]:
+    """Return the ids of those writes that together need more of a quota than it has left.
+
+    It is an estimate from their stored values and asks no hook. It uses the database.
+    """
+    wanted: dict[str, list[tuple[str, Demand]]] = {}
+    for row in rows:
+        if not (contract := config.toolbox.contracts_via(row.via).get(row.tool)):
+            continue
+        totals = row.verdict.get("facts", {}).get("totals", {}) if row.verdict else {}
+        for quota in contract.quotas:
+            share = share_of(quota, contract, row.args, row.principal, row.thread, row.task, None)
+            with suppress(ToolError):  # its claim will refuse it
+                share["amount"] = _amount(quota, row.args)
+            last_seen = totals[quota.name]["most"] if quota.name in totals else 0
+            most = Decimal(str(last_seen if callable(quota.most) else quota.most))
+            wanted.setdefault(share["counter"], []).append((row.id, Demand(quota, share, most)))
+    short = set[str]()
+    for rivals in (each for each in wanted.values() if len(each) > 1):
+        used, _ = quotas.used(config.database, rivals[0][1].share)
+        total = sum((Decimal(each.share["amount"]) for _, each in rivals), used)
+        if any(total > each.most for _, each in rivals):
+            short.update(action for action, _ in rivals)
+    return short
 
 
 async def most_of(
