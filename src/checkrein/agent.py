@@ -1,7 +1,15 @@
 """`Agent`: a model, the loop around it, and a guard for its tools."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import ExitStack
 from functools import partial
 from typing import Annotated, Any, Never, Unpack
@@ -34,12 +42,12 @@ from checkrein.guard.request import ResumeOptions
 from checkrein.models.fallbacks import FallbackChain
 from checkrein.models.prices import Price
 from checkrein.result import Result
-from checkrein.runtime.settings import COUNT, NONE, PERIOD, Kind, check_settings, instance_of
+from checkrein.runtime.settings import COUNT, NAMES, NONE, PERIOD, Kind, check_settings, instance_of
 from checkrein.state.actions import Action
 from checkrein.state.budget import Budget
 from checkrein.state.caps import Caps, Spending
 from checkrein.state.history import History
-from checkrein.state.principal import ANONYMOUS, Principal
+from checkrein.state.principal import ANONYMOUS, Principal, as_names
 from checkrein.state.schema import State
 from checkrein.state.threads import check_owner
 from checkrein.tools.declaration.declare import Target, tool, with_contract
@@ -57,6 +65,7 @@ _KINDS = {
     ),
     "context": instance_of(ContextPolicy),
     "contract": instance_of(TaskContract),
+    "trusted": NAMES,
     "store": instance_of(BaseStore) | NONE,
 }
 _FROM_CREATE_AGENT = {
@@ -113,6 +122,8 @@ class Agent(Operations[OutputT]):
             `False` or advice. `actions` are the task's, in any state. Text is held until it passes.
             It gets a `ToolContext` if it takes one more argument.
         release: A name for this version of the agent. Each task records it.
+        trusted: The names of tools that run elsewhere, as in a larger graph, and whose results no
+            outsider can write. The results of any others count as outside content.
 
     Attributes:
         graph: The compiled graph. With a `storage` it has a checkpointer and needs a `thread_id`.
@@ -150,6 +161,7 @@ class Agent(Operations[OutputT]):
         capacity: int = CAPACITY,
         check_answer: AnswerCheck | None = None,
         release: str = "",
+        trusted: Collection[str] = (),
         **mistaken: Never,
     ) -> None:
         if mistaken:
@@ -190,6 +202,7 @@ class Agent(Operations[OutputT]):
             timezone=context.timezone,
             store=store,
             caps=caps or (),
+            trusted={*as_names(trusted)},
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file
             backend=RealTools(),
         )

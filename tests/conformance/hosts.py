@@ -207,7 +207,10 @@ class InGraph(Host):
         self.saver, self._ids = InMemorySaver(), map(str, itertools.count())
 
     def send(self, text):
-        self._invoke({"messages": [HumanMessage(text, id=next(self._ids))]})
+        self.send_all([HumanMessage(text, id=next(self._ids))])
+
+    def send_all(self, messages):
+        self._invoke({"messages": messages})
 
     def deliver_request(self, name, reply):
         self.shop.replies[:] = [reply]

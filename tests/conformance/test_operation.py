@@ -204,3 +204,14 @@ def test_a_graph_that_died_in_a_write_is_continued(host, shop, by, tmp_path, mon
             host.keep_up()
     assert (shop.done, host.heard()) == (["notify hello"], ["paid 10", "sent"])
     assert (len(shop.model.requests), host.storage.unsettled()) == (1, [])
+
+
+@needs("a model", "an end to its loop", "a graph of the user's")
+def test_the_model_hears_once_of_a_write_that_was_approved_after_a_new_message(host, shop):
+    [action] = host.ask_approval(REFUND)
+    host.chat()
+    host.guard.decide(action.id, approve=True, approver=BOSS)
+    for _ in range(2):
+        host.chat()
+    told = [each.text for each in host.graph.get_state(host.config).values["messages"]]
+    assert sum("paid 10" in each for each in told) == 1

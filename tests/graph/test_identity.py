@@ -1,8 +1,11 @@
 """A task is known by its place and a stored id, and a thread by its owner."""
 
 import asyncio
+import itertools
 import random
+import re
 import threading
+import uuid
 from collections import Counter
 from types import SimpleNamespace
 
@@ -10,9 +13,9 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command, Send
-from support.agents import assert_valid, results, scripted
+from support.agents import assert_valid, lookup_tool, results, scripted
 from support.payouts import RETRY, ROUTES, Answers, Payouts, host, thread
 
 from checkrein import CheckreinError, NotOwner, Principal, ToolContext, tool
@@ -755,3 +758,120 @@ def test_no_schedule_of_retries_rewinds_and_fan_outs_repeats_or_loses_an_effect(
             run(parent, None, rng.choice([*parent.get_state_history(thread(), limit=3)]).config)
             assert Counter(desk.paid) == wanted
     replay(desk.agent, "t").check()
+
+
+# Supervisors and work lists
+
+
+def briefed(order):
+    return [HumanMessage("Pay my orders", id="m1"), AIMessage(f"Pay {order}")]
+
+
+def following_briefs(**options):
+    """It pays the order that the newest message from outside it names."""
+    desk = Payouts(storage=":memory:", **options)
+
+    def reply(messages):
+        if messages[-1].type == "tool":
+            return "Paid."
+        brief = next(m.text for m in reversed(messages) if re.search(r"Pay [A-Z]$", m.text))
+        return call("pay", order=brief[-1], memo=f"Wording {len(desk.model.requests)}")
+
+    desk.model = ScriptedModel(reply)
+    desk.agent = desk.agent.replace(model=desk.model)
+    desk.graph = desk.agent.graph
+    return desk
+
+
+def test_going_back_to_before_a_supervisors_brief_pays_nothing_again():
+    desk = following_briefs()
+    graph = StateGraph(MessagesState).add_node("boss", lambda _: {"messages": briefed("A")[1:]})
+    graph.add_node("desk", desk.graph).add_edge(START, "boss").add_edge("boss", "desk")
+    parent = graph.compile(InMemorySaver())
+    parent.invoke({"messages": briefed("A")[:1]}, thread())
+    for checkpoint in [*parent.get_state_history(thread())]:
+        parent.invoke(None, checkpoint.config)
+        assert desk.paid == ["A"], checkpoint.next
+    replay(desk.agent, "t").check()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda _: briefed("A"),
+        lambda _: [HumanMessage("Pay A", id=str(uuid.uuid4()))],
+        lambda n: [HumanMessage(f"Try {n}: Pay A")],
+    ],
+    ids=["a brief", "a random id", "other words"],
+)
+def test_a_retried_node_that_makes_its_message_anew_pays_nothing_again(given):
+    desk, last_step, tries = following_briefs(), failing(1), itertools.count()
+
+    def node(_):
+        desk.graph.invoke({"messages": given(next(tries))})
+        last_step()
+
+    host(node, retry_policy=RETRY).invoke(NO_ANSWERS, thread())
+    assert desk.paid == ["A"]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda order: [SystemMessage(f"Pay {order}"), HumanMessage("Go on.", id="m1")],
+        lambda order: [HumanMessage(f"Pay {order}", id="m1")],
+    ],
+    ids=["in the system message", "in the request"],
+)
+def test_each_job_of_a_work_list_is_done_although_all_have_one_id(job):
+    desk = following_briefs()
+
+    def node(state):
+        order = "ABC"[len(state["answers"])]
+        return {"answers": [desk.graph.invoke({"messages": job(order)})["answer"]]}
+
+    graph = StateGraph(Answers).add_node("desk", node).add_edge(START, "desk")
+    graph.add_conditional_edges("desk", lambda now: "desk" if len(now["answers"]) < 3 else END)
+    for _ in range(2):  # the second time, every checkpoint has been lost
+        parent = graph.compile(InMemorySaver())
+        state = parent.invoke(NO_ANSWERS, thread())
+        while "__interrupt__" in state:
+            state = parent.invoke(Command(resume=approving(state)), thread())
+        assert desk.paid == [*"ABC"]
+    replay(desk.agent, "t").check()
+
+
+def test_a_request_whose_earlier_messages_were_lost_is_the_same_task(desk):
+    for earlier in ([HumanMessage("Hello"), AIMessage("Hello.")], []):
+        given = {"messages": [*earlier, HumanMessage("Pay A", id="m1")]}
+        host(desk.graph, MessagesState).invoke(given, thread())
+    assert (desk.paid, len(desk.agent.storage.tasks("t"))) == (["A"], 1)
+
+
+def test_visits_for_one_request_replay_with_what_the_earlier_ones_had_asked():
+    def reply(messages):
+        return "Not yet." if messages[-1].type == "tool" else call("lookup", key="a")
+
+    agent, _ = scripted(reply, lookup_tool(), storage=":memory:")
+    graph = StateGraph(MessagesState).add_node("desk", agent.graph).add_edge(START, "desk")
+    graph.add_conditional_edges("desk", lambda now: "desk" if len(now["messages"]) < 8 else END)
+    graph.compile(InMemorySaver()).invoke(said("Is it there?", "m1"), thread())
+    assert agent.storage.tasks("t")[-1].stop == "repeated_call"
+    replay(agent, "t").check()
+
+
+def test_each_named_agent_of_a_thread_replays_and_decides_its_own_tasks_alone(tmp_path):
+    one, two = (Payouts(storage=tmp_path / "db", name=name, writes="ask") for name in ("eu", "us"))
+    two.agent = two.agent.replace(writes="allow")
+    graph = StateGraph(MessagesState).add_node("one", one.graph).add_node("two", two.agent.graph)
+    graph.add_edge(START, "one").add_edge(START, "two")
+    graph.compile(InMemorySaver()).invoke(said("Pay A", "m1"), thread())
+    [action] = one.agent.storage.pending()
+    with pytest.raises(CheckreinError, match="belongs to the agent 'eu'"):
+        two.agent.decide(action.id, approve=True)
+    with pytest.raises(CheckreinError, match="belongs to the agent 'eu'"):
+        two.agent.undo(action.task_id)
+    assert one.agent.decide(action.id, approve=True).status == "done"
+    assert (one.paid, two.paid) == (["A"], ["A"])
+    assert [replay(each.agent, "t").tasks for each in (one, two)] == [1, 1]
+    assert replay(one.agent, "t") and replay(two.agent, "t")

@@ -14,6 +14,7 @@ from checkrein import Agent, tool
 from checkrein.testing import ScriptedModel, call
 
 RETRY = RetryPolicy(initial_interval=0, max_attempts=5, jitter=False)
+_memos = itertools.count()
 
 
 class Payouts:
@@ -21,7 +22,7 @@ class Payouts:
     of the task can keep a repeated step from paying again."""
 
     def __init__(self, **options):
-        self.paid, self._memos = [], itertools.count()
+        self.paid = []
         self.faults = []  # each is raised once, after a payment
 
         @tool(effect="write")
@@ -41,7 +42,7 @@ class Payouts:
         orders = messages[asked].text.split()[1:]
         done = [json.loads(m.text).get("data") for m in messages[asked:] if m.type == "tool"]
         if len(done) < len(orders):
-            return call("pay", order=orders[len(done)], memo=f"Wording {next(self._memos)}")
+            return call("pay", order=orders[len(done)], memo=f"Wording {next(_memos)}")
         return f"Paid {' '.join(map(str, done))}"
 
 

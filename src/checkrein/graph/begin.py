@@ -17,6 +17,7 @@ from checkrein.guard.calls_made import calls_made
 from checkrein.guard.context import CallContext, open_context
 from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.late_results import LateResults, Unfinished
+from checkrein.guard.news import tell_ended
 from checkrein.guard.opening import (
     NEW_MESSAGE,
     keep_held,
@@ -89,17 +90,19 @@ def _store_opening(
         invocation.history(state["messages"]),
         config.checked_choice(invocation.opening.choice),
     )
+    history.distrust_all_but({*config.guard.trusted, *config.toolbox.contracts})
     inline = Bodies()
     stored = [
         detached(message, inline)
         for message in state["messages"][-1 if earlier and not invocation.hosted else 0 :]
     ]
+    is_last = state["messages"][-1].id == request.id
     started = Started(
         0,
         thread=asker.thread_id,
         request=history.request,
         earlier=len(state["messages"]) - 1,
-        given=() if earlier else stored[:-1],
+        given=() if earlier else stored[:-1] if is_last else stored,
         principal=asker.principal,
         choice=choice,
         agent=invocation.agent,
@@ -116,9 +119,13 @@ def _store_opening(
         if history.outside and not store.shared.outside:
             note_outside(store.database, store.thread, next(iter(history.outside)))
         results = _close(state, history, context, NEW_MESSAGE, older=True)
+        position = invocation.position
+        is_node = position.nodes and position.hears_user and not position.branch
+        news = tell_ended(context, history, results, but=[store.id]) if is_node else []
         between = [
             *filter(None, [stopped_reply(state, store.database)]),
             *chain.from_iterable(calls_made(before, history, context)),
+            *news,
         ]
         task = Task(
             format=FORMAT,
@@ -135,7 +142,8 @@ def _store_opening(
         plan = (
             state["context"] if still_holds(state.get("context"), history) and not between else None
         )
-        moved = [RemoveMessage(str(request.id)), *between, request] if between else []
+        is_moved = between and is_last
+        moved = [RemoveMessage(str(request.id)), *between, request] if is_moved else between
         update.update(_UNSTOPPED, task=task, calls=[], context=plan, messages=[*results, *moved])
         sent = [*between, *(invocation.opening.messages or [request]), *results]
         return update | {"messages": sent, "node": "begin"}

@@ -37,7 +37,7 @@ from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner
 
 # The id of a message that came with none: ours, or the UUID that LangGraph gives it.
-_MADE_UP = re.compile(rf"{UNNAMED}.*|[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}")
+_MADE_UP = re.compile(rf"{UNNAMED}.*|(lc_)?[0-9a-f]{{8}}(-[0-9a-f]{{4}}){{3}}-[0-9a-f]{{12}}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +134,9 @@ class Invocation:
 
     def work_on(self, context: CallContext, task: Task, *, began: bool = False) -> None:
         if self.hosted and self.position.hears_user:  # a tool's own action covers a graph in it
-            is_named = not _MADE_UP.fullmatch(task["request"])
+            # A task that more than its request's id tells apart may be an earlier one, sent anew.
+            name, opening = task["request"], context.store.task.opening
+            is_named = opening.endswith(name) and not _MADE_UP.fullmatch(name)
             view = HostView(lambda: self._history, self.position.line, task["id"], is_named)
             context = replace(context, view=view)
         self.run = open_run(self, context, task)

@@ -11,6 +11,7 @@ from checkrein.errors import NotApprover, NotOwner, ThreadBusy, UsageError
 from checkrein.guard import leasing, rulings, undoing
 from checkrein.guard.context import check_deps, stored_task
 from checkrein.guard.decisions import Decisions
+from checkrein.guard.ownership import check_not_anothers, is_anothers
 from checkrein.guard.policies import short_of_quota
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.guard.runner import Runner, for_requester
@@ -80,6 +81,7 @@ async def store_decisions(
         own = for_requester(request, row)
         own = replace(own, deps=await deps_of(row.principal)) if deps_of else own
         [root] = (await runner.contexts(own, handle, [row])).values()
+        check_not_anothers(runner.config, root.store.task)
         ruled += [
             await rulings.check_decision(root, row, decision, given.approver, detached=detached)
         ]
@@ -109,7 +111,9 @@ async def withdraw(
             "withdrawn. Whoever may decide it can reject it."
         )
     await runner.config.database.threads.run(rulings.withdraw, runner.config, row, reason)
-    await _after_decision(runner, row, for_requester(request, row), handle)
+    task = await runner.config.database.threads.run(stored_task, runner.config, row.task)
+    if not is_anothers(runner.config, task):  # or else its own `recover` does the rest
+        await _after_decision(runner, row, for_requester(request, row), handle)
     return as_action((await _rows(runner, [action]))[0])
 
 
@@ -150,6 +154,7 @@ async def undo(
     if not (task := await run(tasks.get, database, str(task_id))) or task.parent:
         await run(check_readable, database)
         raise UsageError(f"There is no task {str(task_id)[:64]!r} in this storage.")
+    check_not_anothers(config, task)
     if config.writes == "off":
         raise UsageError("This agent's writes are off, so nothing was changed.")
     request = replace(request, thread_id=task.thread_id)

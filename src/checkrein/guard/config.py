@@ -102,6 +102,8 @@ class GuardConfig:
     on_pending: Sequence[Callable[[Action], object]]
     is_temporary: bool  # no storage was named, so nothing outlives the process
     timezone: str | None = None  # of the periods of quotas
+    # Tools that run elsewhere in the user's graph, and whose results no outsider can write.
+    trusted: set[str] = field(default_factory=set)
     deps: Any = None  # for runs that are given none
     capacity: int = CAPACITY
     store: "BaseStore | None" = None  # LangGraph's, for tools that ask for it

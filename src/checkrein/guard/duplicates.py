@@ -27,6 +27,7 @@ class Proposal:
     meant_again: bool = False  # the model knows of an identical write, and asks all the same
     unheard: str | None = None  # an identical write whose outcome the model has not been told
     overtaking: Collection[str] = ()  # writes that other tasks have done since this one opened
+    earlier_tries: Collection[str] = ()  # tasks that only a failed try of this node has sent
 
 
 def find_duplicate(proposal: Proposal, earlier: Sequence[CallRow]) -> CallRow | None:
@@ -78,7 +79,7 @@ def find_unseen(
     alike = [row for row in begun if _subject(row, targets) == _subject(new, targets)]
     for row in reversed([each for each in begun if each.id != new.id]):
         is_identical = _is_same(proposal, row)
-        if not (is_shown(row) or _is_beside(row, new)) and (
+        if not (is_shown(row) or _is_beside(row, new, proposal.earlier_tries)) and (
             (_has_same_request(row, new) and not is_cleared)
             or (is_identical and not is_known)
             # A host that trims its messages hides every write in the end. One question is enough.
@@ -126,26 +127,35 @@ def find_replacement(
     return None
 
 
-def _is_beside(row: CallRow, new: CallRow) -> bool:
+def _is_beside(row: CallRow, new: CallRow, earlier_tries: Collection[str] = ()) -> bool:
     """Return whether two writes are meant together: one reply, one fan-out, or named requests."""
     if not (old := row.occasion) or not (now := new.occasion):
         return False
     if old["reply"] == now["reply"] or (old["is_named"] and now["is_named"]):
         return True
-    return bool(_parting(old, now))
+    return are_parallel(row, new) or (share_node(row, new) and row.task not in earlier_tries)
 
 
 def are_parallel(row: CallRow, new: CallRow) -> bool:
     """Return whether two writes come from tasks that one step of a graph runs side by side."""
-    parting = row.occasion and new.occasion and _parting(row.occasion, new.occasion)
-    # A task's further invocations are numbered. Each may follow from the one before.
-    return len({task.partition("|")[0] for task in parting or ()}) > 1
+    return len(_parting(row.occasion, new.occasion)) == 2
 
 
-def _parting(old: Occasion, new: Occasion) -> Sequence[str]:
-    """Return the graph's two tasks where the lines part, if that is at one checkpoint."""
-    forks = ((a, b) for a, b in zip(old["line"], new["line"], strict=False) if [*a] != [*b])
-    return next(([a[1], b[1]] if a[0] == b[0] else [] for a, b in forks), [])
+def share_node(row: CallRow, new: CallRow) -> bool:
+    """Return whether two writes come from two invocations, or two tries, of one graph's task."""
+    return len(_parting(row.occasion, new.occasion)) == 1
+
+
+def _parting(old: Occasion | None, new: Occasion | None) -> set[str]:
+    """Return the graph's tasks where the lines part, if that is at one and the same checkpoint."""
+    if not old or not new:
+        return set()
+    for (checkpoint, task), (other, its_task) in zip(old["line"], new["line"], strict=False):
+        if checkpoint != other:
+            break
+        if task != its_task:
+            return {task.partition("|")[0], its_task.partition("|")[0]}
+    return set()
 
 
 def _has_same_request(row: CallRow, new: CallRow) -> bool:

@@ -16,16 +16,17 @@ from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.late_results import LateResults
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.redaction import Redactor
+from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal, moves, tasks
 from checkrein.state.budget import WAITING, Stop
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft
 from checkrein.state.moves import Cause
-from checkrein.state.records import Ending, Started, dump_update
+from checkrein.state.records import Ending, Json, Started, dump_update
 from checkrein.state.schema import Update
 from checkrein.state.store import end_task
-from checkrein.state.tasks import NewTask, TaskInfo
+from checkrein.state.tasks import NewTask, TaskInfo, checkpoint_of
 from checkrein.state.threads import check_owner, dropped_if_erased, lock_thread, note_roles
 
 NEW_MESSAGE = "A new message came before this call was run."
@@ -56,7 +57,7 @@ def open_task(
         if not handle.lease:
             is_first = not check_owner(database, new.thread, new.principal, create=True)
         thread = lock_thread(database, new.thread, handle.lease)
-        new, found = (new, None) if is_first else _find(database, new)
+        new, found = (new, None) if is_first else _find(database, new, started)
         new = replace(new, release=started.pinned.get("release", ""))
         task = found or tasks.create(database, new, is_first=is_first)
         if not found and not above and thread.roles != new.principal.roles:
@@ -78,7 +79,7 @@ def open_task(
     return context, update
 
 
-def _find(database: Database, new: NewTask) -> tuple[NewTask, TaskInfo | None]:
+def _find(database: Database, new: NewTask, started: Started) -> tuple[NewTask, TaskInfo | None]:
     """Return the task that `new` stands for, if it is stored, and the name that it has.
 
     A crash can lose the checkpoint that named a task, and its budget and actions must still count.
@@ -86,14 +87,35 @@ def _find(database: Database, new: NewTask) -> tuple[NewTask, TaskInfo | None]:
     names each invocation anew in the next. So the n-th of an attempt stands for the n-th task.
     """
     attempt, _, invocation = new.sender.partition(" ")
+    first = tasks.opened_by(database, new.thread, new.opening) if invocation else None
+    if first and _is_another_job(database, first, new, started):
+        new = replace(new, opening=f"{new.opening}#{digest(_words(started.raw()))}")
     for index in count():
         named = replace(new, opening=f"{index}|{new.opening}") if index else new
         task = tasks.opened_by(database, new.thread, named.opening) or _moved(database, new)
         if not task or not invocation or task.sender == new.sender:
             break
-        if task.sender.partition(" ")[0] != attempt:
+        if task.attempt != attempt:
             return named, tasks.take_over(database, task, named)
     return named, task
+
+
+def _is_another_job(database: Database, task: TaskInfo, new: NewTask, started: Started) -> bool:
+    """Return whether a larger graph, at another checkpoint, gives the same id with other words.
+
+    Words that are only missing make no other job, since a crash may have lost earlier messages.
+    """
+    start = task.checkpoint != checkpoint_of(new.sender) and journal.find(
+        database, task.id, "start"
+    )
+    if not start or len(start.raw.get("history", ())) < start.record.data["history"]:
+        return False
+    then = iter(_words(start.raw))
+    return not all(each in then for each in _words(started.raw()))
+
+
+def _words(start: Json) -> list[Any]:
+    return [*(each["data"]["content"] for each in start.get("history", ())), start["request"]]
 
 
 def _moved(database: Database, new: NewTask) -> TaskInfo | None:
@@ -101,7 +123,7 @@ def _moved(database: Database, new: NewTask) -> TaskInfo | None:
 
     A fan-out that is planned anew may put its requests in another order, or leave some out.
     """
-    checkpoint = new.sender.partition("/")[0]
+    checkpoint = checkpoint_of(new.sender)
     same = tasks.sent_as(database, new.thread, new.sent)
     return next((task for task in same if task.checkpoint != checkpoint), None)
 

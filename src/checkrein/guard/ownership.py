@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from checkrein.errors import UsageError
 from checkrein.guard.config import GuardConfig
 from checkrein.state import journal
 from checkrein.state.tasks import TaskInfo
@@ -50,3 +51,17 @@ def relation(config: GuardConfig, task: TaskInfo) -> Literal["own", "earlier rel
     if is_conversation and _unnamed[config.database.identity, then] > 0:
         return None
     return "earlier release" if then.tools & now.tools or then.tools == now.tools else None
+
+
+def is_anothers(config: GuardConfig, task: TaskInfo) -> bool:
+    """Return whether names say for certain that the task is another agent's."""
+    return bool(config.name and task.agent and config.name != task.agent)
+
+
+def check_not_anothers(config: GuardConfig, task: TaskInfo) -> None:
+    """Refuse to act for another agent, whose tools may share their names with this one's."""
+    if is_anothers(config, task):
+        raise UsageError(
+            f"That belongs to the agent {task.agent!r}, and this is {config.name!r}, so nothing "
+            "was changed. Use that agent."
+        )

@@ -6,13 +6,14 @@ Outside content may have planted a call, or the model may not know of a write th
 from collections.abc import Sequence
 from dataclasses import replace
 
-from checkrein.guard.context import CallContext
+from checkrein.guard.context import CallContext, stored_task
 from checkrein.guard.duplicates import (
     Proposal,
     are_parallel,
     find_forgotten,
     find_replacement,
     find_unseen,
+    share_node,
     warning_of,
 )
 from checkrein.guard.hooks import ask_predicate
@@ -170,5 +171,8 @@ def _lost_by_host(new: CallRow, contract: Contract, context: CallContext) -> Cal
         is_known = row.id in history.actions or row.id in view.repeated
         return is_known or (row.tool, row.call_id) in history.results
 
-    proposal = Proposal(row=new, repeatable=contract.repeatable)
-    return find_unseen(proposal, calls.get_many(database, begun), is_shown, contract.targets)
+    rows = calls.get_many(database, begun)
+    sent = (stored_task(context.config, row.task) for row in rows if share_node(row, new))
+    tries = [task.id for task in sent if task.attempt != context.root.task.attempt]
+    proposal = Proposal(row=new, repeatable=contract.repeatable, earlier_tries=tries)
+    return find_unseen(proposal, rows, is_shown, contract.targets)

@@ -79,6 +79,7 @@ class Guard(Operations[Any]):
                 on_pending=[] if on_pending is None else [on_pending],
                 is_temporary=storage is None,
                 deps=deps,
+                trusted={*_ECHOING},
                 timezone=timezone,
                 capacity=capacity,
                 open_database=lambda: self.storage._database,
@@ -87,7 +88,6 @@ class Guard(Operations[Any]):
         )
         warn_if_unsaid(writes, self._runner.config.toolbox)
         prepare_process(self._runner.config)
-        self._trusted = {*_ECHOING}  # the app's own tools whose results are no outside content
         _ = self.storage  # opened last, so that a mistake creates no file
 
     @cached_property
@@ -95,7 +95,7 @@ class Guard(Operations[Any]):
         """The tools for `create_agent` or `create_deep_agent`, each with the gates inside it."""
         config = self._runner.config
         usable = config.toolbox.usable()
-        return [GuardedTool.of(each, config, self._trusted) for each in usable]
+        return [GuardedTool.of(each, config) for each in usable]
 
     def middleware(
         self, *, trusted: Collection[str] = (), check_answer: AnswerCheck | None = None
@@ -112,5 +112,5 @@ class Guard(Operations[Any]):
         )
 
         check_settings("middleware()", locals(), trusted=NAMES, check_answer=ANSWER_CHECK)
-        self._trusted |= as_names(trusted)
-        return GuardMiddleware(self._runner, self._trusted, check_answer)
+        self._runner.config.trusted.update(as_names(trusted))
+        return GuardMiddleware(self._runner, check_answer)

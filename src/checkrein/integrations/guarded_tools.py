@@ -4,7 +4,7 @@ So no order of middleware gets round them, and they are safe in a sub-agent that
 """
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from cachetools import LRUCache
@@ -32,7 +32,6 @@ from checkrein.runtime.concurrency import KeyedLock, on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import has_checkpointer, pause_silently, run_of
 from checkrein.state import calls, journal
-from checkrein.state.history import receipt
 from checkrein.state.records import load_tool_message
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration.contract import Contract
@@ -54,10 +53,9 @@ def _outside_agent(checkrein_runtime: ToolRuntime[Any, Any], **_: Any) -> NoRetu
 
 class GuardedTool(StructuredTool):
     guard: Any = Field(exclude=True, repr=False)
-    trusted: Any = Field(exclude=True, repr=False)
 
     @classmethod
-    def of(cls, contract: Contract, guard: GuardConfig, trusted: Collection[str]) -> Self:
+    def of(cls, contract: Contract, guard: GuardConfig) -> Self:
         return cls(
             name=contract.name,
             description=contract.description,
@@ -65,7 +63,6 @@ class GuardedTool(StructuredTool):
             func=_outside_agent,
             return_direct=contract.return_direct,
             guard=guard,
-            trusted=trusted,
         )
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
@@ -98,7 +95,7 @@ class GuardedTool(StructuredTool):
         async with _opening.turn(key):
             if not (gathering := _gatherings.get(key)):
                 asked = None if is_own else {**given, "args": args}
-                made = AgentReply(node, messages, runtime, self.trusted, asked)
+                made = AgentReply(node, messages, runtime, asked)
                 gathering = _gatherings[key] = await node.guard.database.threads.run(made.gather)
         call = gathering.arrive(given["id"], self.name, args)
         try:
@@ -132,7 +129,6 @@ class AgentReply(HostReply):
         node: HostNode,
         messages: list[BaseMessage],
         runtime: ToolRuntime[Any, Any],
-        trusted: Collection[str],
         only: Mapping[str, Any] | None,
     ) -> None:
         state = runtime.state
@@ -156,19 +152,9 @@ class AgentReply(HostReply):
             self.calls = [call for call, _ in asked if _is_guarded(call.tool, node.guard)]
         given = {call.id: raw["id"] for call, raw in asked}
         self._given_ids = {each.id: given.get(each.id, each.id) for each in self.calls}
-        if not self._notes:
-            self._mark_as_outside(trusted)
-
-    def _mark_as_outside(self, trusted: Collection[str]) -> None:
-        """Count other tools' results and summaries as outside content.
-
-        With no middleware in this agent, nothing has noted where its messages came from.
-        """
-        known = {*trusted, *self.node.guard.toolbox.contracts}
-        for message in self.messages:
-            if message.type == "tool" and not receipt(message) and message.name not in known:
-                self.history.outside[message.name or "a tool"] = None
-            elif is_added(message):
+        if not self._notes:  # with no middleware, nothing has noted where the messages came from
+            self.mark_outside()
+            if any(map(is_added, self.messages)):
                 self.history.outside["a summary"] = None
 
     def _enter_task(self, redact: Redactor) -> CallContext:

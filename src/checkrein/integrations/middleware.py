@@ -4,7 +4,7 @@ It notes the user's own words, records each reply, offers only permitted tools, 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
@@ -38,8 +38,8 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
 
     state_schema = GuardState
 
-    def __init__(self, runner: Runner, trusted: Collection[str], check: AnswerCheck | None) -> None:
-        self._runner, self._trusted, self._check = runner, trusted, check
+    def __init__(self, runner: Runner, check: AnswerCheck | None) -> None:
+        self._runner, self._check = runner, check
 
     def before_agent(self, state: GuardState, runtime: Any) -> dict[str, Any]:
         return RunInput(self._runner, self._node(None), state).update()
@@ -51,7 +51,7 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ExtendedModelResponse[Any]:
-        turn = ModelTurn(self._node(None), request, self._trusted, self._check)
+        turn = ModelTurn(self._node(None), request, self._check)
         while not (response := turn.begin()):
             with turn.asking() as asked:
                 given = handler(asked)
@@ -64,9 +64,7 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ExtendedModelResponse[Any]:
-        turn = ModelTurn(
-            self._node(asyncio.get_running_loop()), request, self._trusted, self._check
-        )
+        turn = ModelTurn(self._node(asyncio.get_running_loop()), request, self._check)
         while not (response := await on_thread(turn.begin)):
             with turn.asking() as asked:
                 given = await handler(asked)

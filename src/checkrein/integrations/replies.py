@@ -109,6 +109,11 @@ class HostReply:
         self.history.extend(_as_the_graphs_own(self.messages, self._request))
         self.calls = self._calls()
 
+    def mark_outside(self) -> None:
+        """Count the results of the graph's other tools as outside content, if not trusted."""
+        guard = self.node.guard
+        self.history.distrust_all_but({*guard.trusted, *guard.toolbox.contracts})
+
     def _name_request(self, first: int) -> str:
         """Return a lasting name for the user's request, which is the message at `first`."""
         opening = self.messages[first]

@@ -11,13 +11,13 @@ from checkrein.graph.position import outermost_checkpoint
 from checkrein.guard.context import CallContext
 from checkrein.guard.held import read_held
 from checkrein.guard.late_results import LateResults, Unfinished
+from checkrein.guard.news import is_news, tell_calls_made, tell_ended
 from checkrein.guard.opening import NEW_MESSAGE, reconcile_interrupted
 from checkrein.guard.request import RunHandle
 from checkrein.guard.runner import Runner
 from checkrein.guard.verdicts import as_stored, load_call
 from checkrein.integrations.guarded_tools import STATE
 from checkrein.integrations.host_node import BY_MIDDLEWARE, HostNode
-from checkrein.integrations.news import is_news, read_news
 from checkrein.integrations.replies import is_added
 from checkrein.integrations.strangers import STRANGER, NewInput
 from checkrein.integrations.turns import Notes, turn_key
@@ -134,8 +134,15 @@ class RunInput:
         self._told = LateResults(context, self._request.text).results(
             self._history, left, NEW_MESSAGE
         )
-        if (is_nested := bool(self._node.outer)) or is_known or before:
-            self._news = read_news(context, before, self._history, self._told, is_nested=is_nested)
+        if is_known or before or self._node.outer:
+            self._news = self._read_news(context, before)
+
+    def _read_news(self, context: CallContext, before: Sequence[TaskInfo]) -> list[BaseMessage]:
+        but = {task.id for task in before if task.host == "call" and task.unsaved is not None}
+        if self._node.outer and not context.store.task.stop:
+            but.add(context.store.id)  # another branch may be at work on it
+        made = tell_calls_made(context, before, self._history)
+        return [*made, *tell_ended(context, self._history, self._told, but)]
 
     def _left_open(self, context: CallContext, before: Sequence[TaskInfo]) -> Unfinished | None:
         """Return the calls of the task whose reply the messages may leave without results."""

@@ -1,7 +1,7 @@
 """`tool_node`: a guard as one node of somebody else's graph."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
@@ -15,9 +15,10 @@ from checkrein.integrations.replies import HostReply, messages_of
 from checkrein.integrations.resume_values import spend_if_not_owner
 from checkrein.integrations.steps import HostStep
 from checkrein.runtime.concurrency import on_agent_loop, run_sync
+from checkrein.runtime.settings import NAMES, check_settings
 from checkrein.state.actions import Action
 from checkrein.state.budget import Budget
-from checkrein.state.principal import Principal
+from checkrein.state.principal import Principal, as_names
 from checkrein.tools.declaration.declare import Target
 from checkrein.tools.toolbox import Writes
 
@@ -34,6 +35,7 @@ def tool_node(
     on_pending: Callable[[Action], object] | None = None,
     name: str = "tools",
     messages_key: str = "messages",
+    trusted: Collection[str] = (),
 ) -> "GuardNode":
     """Return a node to use in place of LangGraph's `ToolNode`. It has a `.guard` and a `.storage`.
 
@@ -42,6 +44,7 @@ def tool_node(
     """
     if not isinstance(name, str) or not isinstance(messages_key, str):
         raise UsageError("name and messages_key are strings.")
+    check_settings("tool_node", locals(), trusted=NAMES)
     guard = Guard(
         tools,
         writes=writes,
@@ -52,6 +55,7 @@ def tool_node(
         unattended=unattended,
         on_pending=on_pending,
     )
+    guard._runner.config.trusted.update(as_names(trusted))
     return GuardNode(guard, name, messages_key)
 
 
@@ -79,6 +83,7 @@ class GuardNode(Runnable[Any, Any]):
         reply = HostReply(HostNode(guard, config, loop), messages_of(state, self._key))
         if reply.asks:
             await guard.toolbox.refresh()
+            reply.mark_outside()
             seen = {self._key: state} if isinstance(state, list) else state
             context = await guard.database.threads.run(spend_if_not_owner(reply.node)(reply.open))
             results = await HostStep(reply, context.seeing(lambda: seen, config), seen).results()

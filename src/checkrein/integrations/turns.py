@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -66,7 +66,6 @@ class ModelTurn:
         self,
         node: HostNode,
         request: ModelRequest[Any],
-        trusted: Collection[str],
         check: AnswerCheck | None,
     ) -> None:
         self._node, self._request = node, request
@@ -88,7 +87,7 @@ class ModelTurn:
                 f"check_answer would never see the result of {ending[0]}, because create_agent "
                 "ends at a tool with return_direct. Leave return_direct out."
             )
-        self._trusted = {*trusted, *guarded} | {
+        self._trusted = {*node.guard.trusted, *guarded} | {
             each.name
             for each in tools
             if isinstance(each, DeclaredTool) and not each.contract.is_outside

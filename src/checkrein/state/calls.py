@@ -229,19 +229,13 @@ def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> l
     ]
 
 
-def unheard(database: Database, thread: str, task: str) -> list[CallRow]:
-    """Return the calls that have ended since the thread's last request, after their model's turn.
-
-    Those of a task that a graph runs beside `task` are left out. Their model has yet to go on.
-    """
+def unheard(database: Database, thread: str) -> list[CallRow]:
+    """Return the calls that have ended since the thread's last request and their model's turn."""
     request = """SELECT j.seq FROM rein_tasks AS t JOIN rein_journal AS j ON j.task = t.id
         WHERE t.thread = ? AND t.host <> 'call' AND j.key = 'start' ORDER BY t.seq DESC LIMIT 1"""
     turn = "SELECT 1 FROM rein_journal WHERE task = c.task AND kind = ? AND seq > c.moved"
-    beside = """SELECT 1 FROM rein_tasks AS a JOIN rein_tasks AS b ON a.sender = b.sender
-        WHERE a.id = c.task AND b.id = ? AND a.id <> b.id AND a.stop IS NULL"""
     where = f"c.thread = ? AND NOT {_IS_OPEN} AND c.moved > coalesce(({request}), 0)"
-    where += f" AND NOT EXISTS ({turn}) AND NOT EXISTS ({beside})"
-    return select(database, where, thread, thread, "model", task)
+    return select(database, f"{where} AND NOT EXISTS ({turn})", thread, thread, "model")
 
 
 def was_followed(database: Database, row: CallRow) -> bool:

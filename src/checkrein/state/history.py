@@ -199,6 +199,7 @@ class History:
         self.sources: dict[str, ToolMessage] = {}
         self.outside: dict[str, None] = {}  # tools that brought outside content, in order
         self.read_from: dict[str, None] = {}  # tools that have answered, whatever they said then
+        self._unmarked: dict[str, None] = {}  # tools with a result that carries no receipt
         self.actions: set[str] = set()  # the writes that a result speaks of
         # Each result as its task and call id. One with no receipt has its tool in the task's place.
         self.results: set[tuple[str, str]] = set()
@@ -237,6 +238,10 @@ class History:
             self.outside[ATTACHMENT] = None
         return message
 
+    def distrust_all_but(self, tools: Collection[str]) -> None:
+        """Count as outside content the results of other tools, which have passed no guard."""
+        self.outside |= {name: None for name in self._unmarked if name not in tools}
+
     def _note_origin(self, result: ToolMessage, tool: str) -> None:
         """Note a result's writes and outside content. A host may send it back as bare text."""
         facts: Mapping[str, object] = receipt(result)
@@ -245,6 +250,7 @@ class History:
         if not facts or facts.get("read"):
             self.read_from[tool] = None
         if not facts:
+            self._unmarked[tool or "a tool"] = None
             with suppress(ValueError, TypeError, RecursionError):
                 facts = dict(json.loads(result.text))
         if facts.get("outside"):

@@ -121,7 +121,9 @@ class Started(Entry):
     pinned: Json
     overrides: TaskOverrides
     earlier: int = 0  # messages before the request
-    given: Sequence[BaseMessage] = ()  # those that a host sent along, which no task has recorded
+    # Those that a host sent along, which no task has recorded. If a larger graph has added others
+    # after the request, they are all there, and so are one more than `earlier`.
+    given: Sequence[BaseMessage] = ()
     choice: str | list[str] = "auto"
     instructions: str = ""
     call: Json | None = None  # the tool and arguments, if the task is one call with no model

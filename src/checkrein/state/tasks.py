@@ -31,6 +31,11 @@ HANDED_BACK = "handed back"
 Host = Literal["agent", "call", "graph"]
 
 
+def checkpoint_of(sender: str) -> str:
+    """Return the checkpoint from which the outermost graph has sent a task, if any."""
+    return sender.partition("/")[0]
+
+
 @dataclass(frozen=True)
 class TaskInfo:
     """A stored task. `stop` is None while it runs, and after its process died."""
@@ -72,13 +77,15 @@ class TaskInfo:
 
     @property
     def checkpoint(self) -> str:
-        """The one from which the outermost graph has sent it, if any."""
-        return self.sender.partition("/")[0]
+        return checkpoint_of(self.sender)
+
+    @property
+    def attempt(self) -> str:
+        return self.sender.partition(" ")[0]
 
     def follows(self, earlier: "TaskInfo") -> bool:
         """Return whether this takes an earlier task's place, and does not run beside it."""
-        attempt = self.sender.partition(" ")[0]
-        is_beside = attempt and attempt == earlier.sender.partition(" ")[0]
+        is_beside = self.attempt and self.attempt == earlier.attempt
         return not is_beside and (self.place == earlier.place or self._is_rerouted(earlier))
 
     def _is_rerouted(self, earlier: "TaskInfo") -> bool:

@@ -105,7 +105,8 @@ def replay(agent: Agent[Any], source: str | os.PathLike[str], *, deps: Any = Non
     if is_file(source):
         path = Path(source).expanduser()
         return _replay(agent, from_text(read_text(path), path), deps)
-    return _replay(agent, load_recording(agent._config.guard.database, str(source)), deps)
+    guard = agent._config.guard
+    return _replay(agent, load_recording(guard.database, str(source), guard.name), deps)
 
 
 def is_file(source: str | os.PathLike[str]) -> bool:

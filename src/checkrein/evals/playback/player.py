@@ -138,7 +138,9 @@ class Player:
         message = HumanMessage(
             blocks if task.attachments else task.request, id=name, additional_kwargs=given
         )
-        new = NewMessage(message, messages_from_dict(task.history), task.choice, task.instructions)
+        history = messages_from_dict(task.history)
+        last = history.pop().model_copy(update={"id": name}) if task.is_in_history else message
+        new = NewMessage(last, history, task.choice, task.instructions)
         return self._graph.start(request, self._handle, new)
 
     def _recall_origins(self, task: Task) -> None:

@@ -36,10 +36,12 @@ _NOTES = (
 _SHARED: dict[Stop | None, str] = {Stop.max_calls: "calls", Stop.max_attempts: "attempts"}
 
 
-def load_recording(database: Database, thread: str) -> Recording:
+def load_recording(database: Database, thread: str, agent: str) -> Recording:
+    """Read the thread's tasks. If some lanes are those of the `agent`, the others are left out."""
     found, rows = tasks.of_thread(database, thread), calls.of_thread(database, thread)
     lanes, by_id = split_into_lanes(database, found), dict[str, Task]()
-    for number, lane in enumerate(lanes, 1):
+    its_own = [lane for lane in lanes if any(info.agent == agent for info in lane)]
+    for number, lane in enumerate(its_own or lanes, 1):
         timeline = read_timeline(database, lane, rows)
         for info in lane:
             if task := _Reader(database, thread, timeline).task(info):
@@ -68,6 +70,8 @@ def load_played(database: Database, info: TaskInfo, breaks: Sequence[int]) -> Ta
 def _close_abandoned(leg: Leg, later: list[Task]) -> None:
     """Drop a crashed leg's last reply, if later tasks show that it never reached the thread."""
     for requests, task in enumerate(later, 1):
+        if task.history or task.is_afresh:
+            return  # its host has sent it another conversation
         if seen := [turn.entries for each in task.legs for turn in each.turns if turn.entries]:
             before = seen[0] - requests
             _drop_lost_reply(leg, lambda turn: turn.entries >= before)  # noqa: B023
@@ -97,6 +101,7 @@ class _Reader:
             choice=None if choice == pinned.get("tool_choice") else choice,
             pinned=pinned,
             history=raw.get("history", []),
+            is_in_history=len(raw.get("history", ())) > start.data.get("history", 0),
             is_afresh=start.data.get("history") == 0
             and info.host == "graph"
             and any(number < first.number for number in self.timeline.starts),

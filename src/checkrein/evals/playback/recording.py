@@ -137,6 +137,7 @@ class Task(_Part):
     choice: str | list[str] | None = None  # None when it was the agent's own
     pinned: dict[str, Any]
     history: list[dict[str, Any]] = []  # messages that a host sent before the request
+    is_in_history: bool = False  # a larger graph had added others after it, and all are there
     lane: int = 0  # from 1, if tasks of its thread ran side by side
     is_afresh: bool = False  # no message came before it, although an earlier task did
     instructions: str = ""  # set for this task alone, like the budget

@@ -1,20 +1,20 @@
-"""Messages that tell a `create_agent` model of calls for which its thread has no result to update.
+"""Messages that tell a model in the user's own graph of calls that it has no result for.
 
-They are marked as LangChain marks a summary, so nothing takes them for the user's words.
+They are marked as feedback, and as LangChain marks a summary, so nothing takes them for the user's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 
 from checkrein.guard.calls_made import calls_made
-from checkrein.guard.context import CallContext
+from checkrein.guard.context import CallContext, stored_task
 from checkrein.runtime.digests import digest
 from checkrein.state import calls
 from checkrein.state.actions import as_action
 from checkrein.state.calls import CallRow
-from checkrein.state.history import History, receipt
+from checkrein.state.history import FEEDBACK, History, receipt
 from checkrein.state.tasks import TaskInfo
 from checkrein.state.threads import note_outside
 from checkrein.trace.view import as_text, cut
@@ -23,37 +23,41 @@ _SHOWN = 1_000  # characters of a value
 _SOURCE = "checkrein"
 
 
-def read_news(
-    context: CallContext,
-    before: Sequence[TaskInfo],
-    history: History,
-    told: Sequence[ToolMessage],
-    *,
-    is_nested: bool,
+def tell_calls_made(
+    context: CallContext, before: Sequence[TaskInfo], history: History
 ) -> list[BaseMessage]:
-    """Return what has happened since the last request, and is in no result of `history` or `told`.
+    """Return the calls that the program has made in the thread. It uses the database."""
+    return [_calls_note(*each) for each in calls_made(before, history, context)]
 
-    A summary, a sub-agent or a larger graph may have hidden the calls.
+
+def tell_ended(
+    context: CallContext, history: History, told: Sequence[BaseMessage], but: Collection[str]
+) -> list[BaseMessage]:
+    """Return what has ended since the last request, and is in no result of `history` or `told`.
+
+    A summary, a sub-agent or a larger graph may have hidden the calls. Those of the tasks in `but`
+    are told in another way. It uses the database.
     """
-    store = context.store
-    news = [_calls_note(*each) for each in calls_made(before, history, context)]
-    elsewhere = {task.id for task in before if task.host == "call" and task.unsaved is not None}
-    if is_nested and not store.task.stop:
-        elsewhere.add(store.id)  # another branch may be at work on it
-    results = history.results | {(receipt(each).get("task"), each.tool_call_id) for each in told}
+    store, results = context.store, set(history.results)
+    results |= {(receipt(each)["task"], getattr(each, "tool_call_id", "")) for each in told}
     ended = [
         row
-        for row in calls.unheard(store.database, store.thread, store.id)
-        if row.task not in elsewhere
+        for row in calls.unheard(store.database, store.thread)
         if row.id not in history.actions and (row.task, row.call_id) not in results
+        if row.task not in but
+        and not _runs_beside(stored_task(context.config, row.task), store.task)
     ]
     for row in ended:
         if row.result is not None and row.tool in context.config.toolbox.outside:
             note_outside(store.database, store.thread, row.tool)
-    if ended:
-        name = digest([store.id, [row.moved for row in ended]])[:24]
-        news.append(_note("These earlier calls have ended:", [*map(_outcome, ended)], name))
-    return news
+    name = FEEDBACK + digest([store.id, [row.moved for row in ended]])[:24]
+    return (
+        [_note("These earlier calls have ended:", [*map(_outcome, ended)], name)] if ended else []
+    )
+
+
+def _runs_beside(other: TaskInfo, own: TaskInfo) -> bool:
+    return other.id != own.id and not other.stop and other.checkpoint == own.checkpoint
 
 
 def is_news(message: BaseMessage) -> bool:
