@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from support.helpdesk import NOTICE, POLICY, follow, helpdesk
 
-from checkrein import Agent, CheckreinError, Price, tool
+from checkrein import Agent, CheckreinError, Limit, Price, Quota, Service, tool
 from checkrein.evals import Case, Gate, evaluate
 from checkrein.testing import ScriptedModel, call
 
@@ -165,3 +165,44 @@ def test_the_report_says_how_often_a_person_was_asked_and_a_gate_can_limit_it(ap
     assert [sample.asked for sample in report.samples] == [0, 1]
     assert "a person in 50.0% of trials" in str(report)
     assert "ask rate 0.5 is over 0.25" in str(report.verdict) and not report.passed
+
+
+def refunding(amounts, *, delegated=False, principal_limit=None, **declared):
+    """An agent that asks for one refund of each amount, in a step of its own."""
+
+    @tool(effect="write", **declared)
+    def refund(order: str, amount: int) -> str:
+        """Pay a part of an order's price back."""
+        return "paid"
+
+    def stepping(*calls):
+        return ScriptedModel(lambda m: [*calls, "Done."][sum(each.type == "tool" for each in m)])
+
+    settings = {"writes": "allow", "principal_limit": principal_limit}
+    refunds = (call("refund", order="A", amount=amount) for amount in amounts)
+    agent = Agent(stepping(*refunds), [refund], **settings)
+    if delegated:
+        clerk = agent.as_tool(name="clerk", description="Handles the refund of one order.")
+        agent = Agent(stepping(call("clerk", task="Refund A.")), [clerk], **settings)
+    return agent
+
+
+@pytest.mark.parametrize("delegated", [False, True])
+@pytest.mark.parametrize(
+    ("declared", "error"),
+    [
+        ({"once_per": ["order"]}, "rejected"),
+        ({"quotas": [Quota("refunds", of="amount", most=100, per="tenant")]}, "forbidden"),
+        ({"service": Service("bank", rate=1, per=3600)}, "rate_limited"),
+        ({"principal_limit": Limit(rate=1, per=3600)}, "rate_limited"),
+    ],
+    ids=["once_per", "quota", "service", "principal"],
+)
+def test_a_limit_holds_within_a_trial_and_not_across_trials(declared, error, delegated):
+    calls = [
+        {"tool": "refund", "args": {"amount": 80}},
+        {"tool": "refund", "args": {"amount": 70}, "error": error},
+    ]
+    agent = refunding([80, 70], delegated=delegated, **declared)
+    report = evaluate(agent, [Case(task="Refund A.", expect={"calls": calls})])
+    assert [sample.failures for sample in report.samples] == [{}] * 3

@@ -50,11 +50,11 @@ class FaultyTools(RealTools):
     def _with_faults(self, contract: Contract) -> Contract:
         if contract.fallback:
             contract = replace(contract, fallback=self._with_faults(contract.fallback))
-        if contract.effect == "write" and not self._real_writes:
+        if is_shadowed := contract.effect == "write" and not self._real_writes:
             reconcile = self._shadowed.get if contract.reconcile else None
             contract = replace(contract, function=self._shadow, is_async=False, reconcile=reconcile)
-        if self._faults and (service := contract.service):
-            # Breakers are kept by name, and this trial's faults must not open another's.
+        if (self._faults or is_shadowed) and (service := contract.service):
+            # Breakers and rates are kept by name. What one trial simulates must hold up no other.
             own = replace(service, name=f"{service.name} ({self._thread})")
             contract = replace(contract, service=own)
         if not any(fault.tool == contract.name for fault in self._faults):

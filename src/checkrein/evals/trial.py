@@ -132,6 +132,7 @@ def run_trial(
     graph = GraphRunner(
         config.with_guard(
             backend=tools,
+            scope=f" ({thread})",
             caps=(),
             on_pending=(),
             is_temporary=False,

@@ -27,6 +27,7 @@ from checkrein.state.tasks import TaskInfo
 from checkrein.tools.toolbox import Toolbox, Writes
 
 MAX_DEPTH = 4  # sub-agents, one inside the other
+_INHERITED = ("caps", "timezone", "is_temporary", "open_database", "backend", "listener", "scope")
 _CODES: dict[Stop, Code] = {
     Stop.refused: "rejected",
     Stop.handoff: "rejected",
@@ -60,7 +61,6 @@ class AgentAsTool:
         if parent not in self._runners:
             own = self.config.guard
             writes = min(parent.writes, own.writes, key=get_args(Writes).index)
-            inherited = ("caps", "timezone", "is_temporary", "open_database", "backend", "listener")
             self._runners[parent] = GraphRunner(
                 self.config.with_guard(
                     toolbox=own.toolbox.without_writes() if writes == "off" else own.toolbox,
@@ -68,7 +68,7 @@ class AgentAsTool:
                     budget=self.budget or parent.budget,
                     on_pending=[*dict.fromkeys([*own.on_pending, *parent.on_pending])],
                     unattended=parent.unattended or own.unattended,
-                    **{name: getattr(parent, name) for name in inherited},
+                    **{name: getattr(parent, name) for name in _INHERITED},
                 )
             )
         return self._runners[parent]

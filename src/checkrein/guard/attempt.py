@@ -61,7 +61,9 @@ class Attempt:
     def __init__(self, job: Job, key: str = "") -> None:
         self._job, self._key, self._store = job, key, job.context.store
         service = job.contract.service
-        limits = {**job.context.limits, **({f"service:{service.name}": service} if service else {})}
+        scope = job.context.config.scope
+        limits = {name + scope: limit for name, limit in job.context.limits.items()}
+        limits |= {f"service:{service.name}": service} if service else {}
         limits |= {} if job.contract.is_async else thread_limits(job.contract.name)
         self._slot, self._permit = Slot(limits), RatePermit(self._store, limits)
         self._place = SharedPlace(self._store, service)

@@ -114,6 +114,7 @@ class GuardConfig:
     open_database: Callable[[], Database]
     backend: ToolBackend
     listener: Listener = field(default_factory=lambda: announce)
+    scope: str = ""  # ends the names of quotas, `once_per` and users' limits. A trial has its own
 
     def __post_init__(self) -> None:
         check_settings(self.owner, vars(self), **_KINDS)

@@ -81,7 +81,7 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
     ask = partial(call_hook, context=context, timeout=contract.timeout)
     demands = []
     for quota in contract.quotas:
-        share = share_of(quota, contract, values.assumed, *whose, context.config.timezone)
+        share = share_of(quota, contract, values.assumed, *whose, context.config)
         share["amount"] = _amount(quota, values.assumed)
         try:
             demands.append(Demand(quota, share, await most_of(quota, context.principal, ask)))
@@ -93,7 +93,8 @@ async def needs_of(contract: Contract, values: Values, context: CallContext) -> 
     if not contract.once_per:
         return Needs(demands)
     named = _identities(contract, values.assumed, sorted(contract.once_per))
-    return Needs(demands, f"once:{digest([tenant_key(whose[0].tenant), contract.name, named])}")
+    once = digest([tenant_key(whose[0].tenant), contract.name, named])
+    return Needs(demands, f"once:{once}{context.config.scope}")
 
 
 def short_of_quota(config: GuardConfig, rows: Sequence[CallRow]) -> set[str]:
@@ -107,7 +108,7 @@ def short_of_quota(config: GuardConfig, rows: Sequence[CallRow]) -> set[str]:
             continue
         totals = row.verdict.get("facts", {}).get("totals", {}) if row.verdict else {}
         for quota in contract.quotas:
-            share = share_of(quota, contract, row.args, row.principal, row.thread, row.task, None)
+            share = share_of(quota, contract, row.args, row.principal, row.thread, row.task, config)
             with suppress(ToolError):  # its claim will refuse it
                 share["amount"] = _amount(quota, row.args)
             last_seen = totals[quota.name]["most"] if quota.name in totals else 0
@@ -138,14 +139,14 @@ def share_of(
     principal: Principal,
     thread: str | None,
     task: str | None,
-    zone: str | None,
+    config: GuardConfig,
 ) -> Share:
     """Return a share of 1. The total's name leaves the limit out, so that it may change."""
     whose = {"task": task, "thread": thread, "principal": principal.key, "tenant": None}[quota.per]
     period = float(quota.period) if isinstance(quota.period, int) else quota.period
-    scope = [tenant_key(principal.tenant), quota.per, whose, _identities(contract, args, quota.by)]
-    name = f"quota:{digest([quota.name, period, quota.of is None, scope])}"
-    return Share(counter=name, amount="1", period=period, zone=zone)
+    group = [tenant_key(principal.tenant), quota.per, whose, _identities(contract, args, quota.by)]
+    name = f"quota:{digest([quota.name, period, quota.of is None, group])}{config.scope}"
+    return Share(counter=name, amount="1", period=period, zone=config.timezone)
 
 
 def _at(args: Any, path: str) -> Any:

@@ -53,7 +53,7 @@ async def read_quotas(
     for contract, quota in ((tool, each) for tool in tools for each in tool.quotas):
         has_scope = {"thread": thread, "task": task}.get(quota.per, principal) is not None
         if has_scope and all(path.partition(".")[0] in args for path in quota.by):
-            share = share_of(quota, contract, args, principal, thread, task, config.timezone)
+            share = share_of(quota, contract, args, principal, thread, task, config)
             used, ends = await database.threads.run(quotas.used, database, share)
             most, resets = await most_of(quota, principal, ask), None
             if ends:
