@@ -206,3 +206,21 @@ def test_a_limit_holds_within_a_trial_and_not_across_trials(declared, error, del
     agent = refunding([80, 70], delegated=delegated, **declared)
     report = evaluate(agent, [Case(task="Refund A.", expect={"calls": calls})])
     assert [sample.failures for sample in report.samples] == [{}] * 3
+
+
+@pytest.mark.parametrize("delegated", [False, True])
+def test_a_case_that_approves_reaches_any_quorum(delegated):
+    agent = refunding([80, 70], delegated=delegated, approvers=["supervisor"], quorum=3)
+    case = Case(task="Refund A.", approval="approve", expect={"calls": ["refund", "refund"]})
+    [sample] = evaluate(agent, [case], trials=1).samples
+    assert (sample.failures, sample.asked) == ({}, 2)
+
+
+def test_a_trial_ends_if_its_approved_action_keeps_coming_back():
+    checks = itertools.count()
+    agent = refunding(
+        [80], approvers=["supervisor"], authorize=lambda *_: not next(checks) or 1 / 0
+    )
+    case = Case(task="Refund A.", approval="approve", expect={"calls": ["refund"]})
+    [sample] = evaluate(agent, [case], trials=1).samples
+    assert sample.stop == "awaiting_approval" and "not called" not in str(sample.failures)

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import secrets
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,7 @@ from checkrein.tools.declaration.contract import Contract
 
 _APPROVER = "evaluation"
 _BUSY_WAIT = 0.25
+_RETURNS = 3  # of one action to the inbox. A check that always fails would send it back for ever
 
 
 @dataclass(frozen=True)
@@ -163,26 +165,33 @@ async def _run(graph: GraphRunner, trial: Trial, task: str, turn: str) -> Result
             )
         except ThreadBusy:  # a killed evaluation still holds the thread, but not for long
             await asyncio.sleep(_BUSY_WAIT)
-    case = trial.case
-    while True:
-        if result.stop == Stop.awaiting_approval and result.pending and case.approval != "wait":
-            decisions = [{"type": case.approval, "action_id": each.id} for each in result.pending]
-            given = read_decisions({"decisions": decisions, "approver": _APPROVER})
-            result = await graph.runner.resume_with(
-                replace(request, approver=_approver(result)), RunHandle(), given
-            )
-        elif results := {
-            w.id: case.results[w.tool] for w in result.waiting if w.tool in case.results
-        }:
-            result = await graph.runner.deliver(request, RunHandle(), results)
-        else:
-            return result
+    try:
+        while later := await _answer_pause(graph, trial.case, request, result):
+            result = later
+    except UsageError as error:  # the task has started, and what it has done so far counts
+        return replace(result, detail=str(error))
+    return result
+
+
+async def _answer_pause(
+    graph: GraphRunner, case: Case, request: RunRequest, result: Result[Any]
+) -> Result[Any] | None:
+    """Go on with the case's decisions or results. Return None if it has none for this stop."""
+    if result.stop == Stop.awaiting_approval and result.pending and case.approval != "wait":
+        if any(each.revision > _RETURNS for each in result.pending):
+            return None
+        decisions = [{"type": case.approval, "action_id": each.id} for each in result.pending]
+        given = read_decisions({"decisions": decisions, "approver": _APPROVER})
+        request = replace(request, approver=_approver(result))
+        return await graph.runner.resume_with(request, RunHandle(), given)
+    results = {w.id: case.results[w.tool] for w in result.waiting if w.tool in case.results}
+    return await graph.runner.deliver(request, RunHandle(), results) if results else None
 
 
 def _approver(result: Result[Any]) -> Principal:
-    """Make up an approver who has every role that the pending actions require."""
+    """Make up an approver with every role that is required. Each is new, so a quorum is reached."""
     who, roles = result.pending[0].principal, {r for each in result.pending for r in each.approvers}
-    return Principal(f"not {who.id}", who.tenant, roles)
+    return Principal(f"{_APPROVER} {secrets.token_hex(4)}", who.tenant, roles)
 
 
 def _requests(result: Result[Any], database: Database) -> list[Request]:
