@@ -16,21 +16,26 @@ from checkrein.evals.playback.moving import (
     foreign_write,
     store_done,
 )
+from checkrein.evals.playback.others import with_others
 from checkrein.evals.playback.recording import Call, Leg, Task
 from checkrein.graph.config import AgentConfig
 from checkrein.guard import verdicts, writes
+from checkrein.guard.answers import AnswerCheck
 from checkrein.guard.context import Job
 from checkrein.guard.policies import Needs, needs_of
 from checkrein.guard.request import RunHandle
 from checkrein.guard.verdicts import unknown
 from checkrein.models.request import Answered, ModelFailure
+from checkrein.runtime.settings import takes
 from checkrein.state import calls, moves
+from checkrein.state.actions import Action
 from checkrein.state.budget import RESUMABLE, Stop, Stopped, Usage, exhausted
 from checkrein.state.calls import CallRow
 from checkrein.state.caps import SpendCap
 from checkrein.state.principal import Principal
 from checkrein.state.schema import Facts
 from checkrein.storage import Storage
+from checkrein.tools.declaration.context import ToolContext
 from checkrein.tools.declaration.later import Interrupted, Later
 from checkrein.tools.values import plain
 from checkrein.trace.records import PASSED
@@ -71,8 +76,27 @@ class RecordedBackend:
         self._calls = {call.source: call for call in leg.calls}
         self._budget = task.budget or self._usual_budget
         self._recorded_budget = vars(task.budget) if task.budget else task.pinned.get("budget", {})
+        past = [each for each in task.legs if each.order < leg.order]
+        known = [t.others for p in past for t in p.turns] + [
+            c.others for p in past for c in p.calls
+        ]
+        self._states, self._known = task.others, max(known, default=0)
         self._storage.unhalt()
         self._halt_if_due()
+
+    def informed(self, check: AnswerCheck | None) -> AnswerCheck | None:
+        """Return a check that also gets what other agents had done by this point."""
+        given: Any = check
+
+        def ask(answer: Any, own: list[Action], context: ToolContext) -> Any:
+            actions = with_others(own, self._states[: self._known])
+            return given(answer, actions) if takes(given, 2) else given(answer, actions, context)
+
+        return check and ask
+
+    def note_results(self, step: int) -> None:
+        """Go on to the point of the recording at which this step's calls had their results."""
+        self._known = max([self._known, *(c.others for c in self._leg.calls if c.step == step)])
 
     def facts(self, call: verdicts.Call, found: Facts) -> Facts:
         if (then := self._facts.get(call.source)) is None:
@@ -118,6 +142,7 @@ class RecordedBackend:
             self._end_as_recorded(self._leg.stop)
             raise PastTheEnd
         turn, meter = self.turns.popleft(), self._handle.store.meter
+        self._known = turn.others
         self._halt_if_due()
         self.recall_writes(self._handle.store.id, turn.step)
         if turn.seconds > self._budget.seconds and self._compared("seconds") < 0:

@@ -49,6 +49,7 @@ def to_text(recording: Recording, redact: Redactor | None) -> str:
 def _said(task: dict[str, Any]) -> Iterator[Place]:
     """Each place that holds text from a user, a model or a tool. Only these are redacted."""
     parts = [task, task.get("principal", {}), task.get("call", {}), *task.get("open_writes", ())]
+    parts += task.get("others", ())
     yield from ((each, "filename") for each in task.get("attachments", ()) if "filename" in each)
     for leg in task["legs"]:
         parts += [*leg.get("decisions", ()), *leg.get("calls", ()), *leg.get("moves", ())]

@@ -17,6 +17,7 @@ from checkrein.state.moves import MOVES, Cause
 from checkrein.state.settlement import settle
 
 THREAD = "replay"
+STAND_IN = "other:"  # starts the id of what stands for another agent's action
 AS_RECORDED = Cause("As recorded.")
 
 
@@ -29,7 +30,7 @@ def row_of(config: GuardConfig, task: str, source: str) -> CallRow | None:
 def foreign_write(task: str, tool: str, args: dict[str, Any], fingerprint: str) -> CallRow:
     """Return a row that stands for another agent's write, since each agent is replayed alone."""
     place: Any = {"thread": THREAD, "task": task, "own_task": task, "step": 0, "own_step": 0}
-    name = secrets.token_hex(8)
+    name = STAND_IN + secrets.token_hex(8)
     return CallRow(id=name, tool=tool, effect="write", args=args, fingerprint=fingerprint, **place)
 
 

@@ -65,6 +65,7 @@ class Player:
             config,
             backend=self._backend,
             instructions=today.fixed_instructions,
+            check_answer=self._backend.informed(today.check_answer),
             loaded=threading.Event(),
         )
         config.loaded.set()
@@ -111,6 +112,8 @@ class Player:
 
     def _heard(self, record: Record) -> None:
         """End the run once it has stored all that the leg holds, if it would go on from there."""
+        if record.kind == "call":
+            self._backend.note_results(record.step)
         is_earlier_tasks = record.kind == "stop" and record.data["stop"] == Stop.superseded
         if self._awaited is None or record.kind == "resume" or is_earlier_tasks:
             return

@@ -11,6 +11,7 @@ from checkrein.errors import UsageError
 from checkrein.evals.playback.branch import followed_branch
 from checkrein.evals.playback.inferring import open_writes
 from checkrein.evals.playback.lanes import split_into_lanes
+from checkrein.evals.playback.others import Ledger, OthersLog
 from checkrein.evals.playback.recording import Call, Decision, Leg, Recording, Task, Turn
 from checkrein.evals.playback.timeline import Moved, Timeline, read_timeline
 from checkrein.runtime.media import references
@@ -40,11 +41,14 @@ def load_recording(database: Database, thread: str, agent: str) -> Recording:
     """Read the thread's tasks. If some lanes are those of the `agent`, the others are left out."""
     found, rows = tasks.of_thread(database, thread), calls.of_thread(database, thread)
     lanes, by_id = split_into_lanes(database, found), dict[str, Task]()
+    ledger = Ledger(database, found, rows)
     its_own = [lane for lane in lanes if any(info.agent == agent for info in lane)]
     for number, lane in enumerate(its_own or lanes, 1):
         timeline = read_timeline(database, lane, rows)
         for info in lane:
-            if task := _Reader(database, thread, timeline).task(info):
+            if task := _Reader(database, timeline, OthersLog(ledger, info, timeline.roots)).task(
+                info
+            ):
                 task.lane, by_id[info.id] = number if len(lanes) > 1 else 0, task
         own = [by_id[info.id] for info in lane if info.id in by_id]
         for later, task in enumerate(own, 1):
@@ -62,7 +66,7 @@ def load_recording(database: Database, thread: str, agent: str) -> Recording:
 def load_played(database: Database, info: TaskInfo, breaks: Sequence[int]) -> Task:
     """Read a task that replay has run. A new leg begins after each journal number in `breaks`."""
     timeline = Timeline(marks=[(number, "") for number in breaks])
-    task = _Reader(database, info.thread_id, timeline).task(info)
+    task = _Reader(database, timeline, OthersLog(Ledger(database, (), ()), info, ())).task(info)
     assert task
     return task
 
@@ -81,8 +85,8 @@ def _close_abandoned(leg: Leg, later: list[Task]) -> None:
 @dataclass
 class _Reader:
     database: Database
-    thread: str
     timeline: Timeline
+    others: OthersLog
     _sources: dict[str, str] = field(default_factory=dict)  # of each action's first call
     _pending: list[str] = field(default_factory=list)
     _newest: int = 0  # the journal's number for what was last added to a leg
@@ -136,12 +140,13 @@ class _Reader:
             task.tool, task.outside = asked["tool"], raw["outside"]
             if task.budget and (limit := _SHARED.get(info.stop)):  # other agents spent the rest
                 task.budget = replace(task.budget, **{limit: getattr(info.usage, limit)})
-        below = tasks.children(self.database, info.id)
-        children = (
-            _Reader(self.database, self.thread, self.timeline).task(child) for child in below
-        )
-        task.children = [*filter(None, children)]
+        task.others = self.others.states
+        task.children = [*filter(None, map(self._child, tasks.children(self.database, info.id)))]
         return task
+
+    def _child(self, info: TaskInfo) -> Task | None:
+        others = OthersLog(self.others.ledger, self.others.root, [info.id])
+        return _Reader(self.database, self.timeline, others).task(info)
 
     def _note_reopening(self, legs: list[Leg], number: int, info: TaskInfo) -> None:
         """Give a resume a leg of its own, if another task has acted between it and `number`."""
@@ -197,10 +202,12 @@ class _Reader:
                 leg.turns.append(ran.turns.pop())  # a run that is resumed would ask again
         if record.kind == "model":
             _add_turn(leg, record, raw)
+            leg.turns[-1].others = self.others.catch_up(stored.number)
         elif record.kind == "feedback" and leg.turns:
             leg.turns[-1].corrected = True
         elif record.kind == "call":
             call = self._call(record, raw, is_below=bool(info.parent))
+            call.others = self.others.catch_up(stored.number)
             leg.calls = [*(old for old in leg.calls if old.source != call.source), call]
         elif record.kind == "approval":
             edit, is_listed = raw["edited_action"] or {}, data["action"] in self._pending

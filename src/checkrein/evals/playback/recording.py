@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from checkrein.errors import Code
 from checkrein.runtime.media import Attachment
+from checkrein.state.actions import Status
 from checkrein.state.budget import Budget, Stop
 from checkrein.state.calls import State
 from checkrein.state.schema import Facts, Origin
@@ -31,6 +32,7 @@ class Turn(_Part):
     steps: int = 0  # spent so far, which includes those that a crash lost
     attempts: int = 0  # the same, with those of sub-agents
     seconds: float = 0
+    others: int = 0  # how many of its task's `others` had come about by then
 
 
 class Call(_Part):
@@ -56,6 +58,7 @@ class Call(_Part):
     steps: int = 0
     later: Literal["result", "question", "interrupt"] | None = None
     stop: Stop | None = None
+    others: int = 0  # as for a turn
 
 
 class Decision(_Part):
@@ -124,6 +127,17 @@ class OpenWrite(_Part):
     result: Any = None
 
 
+class OtherAction(_Part):
+    """One state of another agent's action, such as a sub-agent's, as `check_answer` sees it."""
+
+    number: int  # a later state of the same action has the same one
+    place: int = Field(ge=0)  # among all actions that the check gets
+    tool: str
+    args: dict[str, Any]
+    status: Status
+    result: Any = None
+
+
 class Caller(_Part):
     id: str = ""
     tenant: Any = None
@@ -148,6 +162,7 @@ class Task(_Part):
     expired: list[str] = []  # the sources of earlier calls whose wait had run out
     open_writes: list[OpenWrite] = []
     facts: dict[str, Facts] = {}  # by the source of each call that has some
+    others: list[OtherAction] = []
     legs: list[Leg] = Field(min_length=1)
     superseded: bool = False  # a new message ended its last wait
     answer: Any = None
