@@ -202,6 +202,7 @@ class Agent(Operations[OutputT]):
             timezone=context.timezone,
             store=store,
             caps=caps or (),
+            check_question=check_answer,
             trusted={*as_names(trusted)},
             open_database=lambda: self.storage._database,  # late, so a mistake creates no file
             backend=RealTools(),

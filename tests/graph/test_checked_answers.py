@@ -95,3 +95,32 @@ def test_a_tools_own_answer_is_checked_too(found, answer):
     assert agent.run("Who brings it?", thread_id="t").answer == answer
     assert found == answer or found not in str(agent.history("t"))
     replay(agent, "t").check()
+
+
+def delegating(to, **options):
+    """An agent that hands its task to `to`, and then answers."""
+    below = to.as_tool(name="clerk", description="Handles the refund of one order.")
+    return scripted([call("clerk", task="Refund A."), "Done."], below, writes="allow", **options)[0]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_sub_agents_question_passes_the_check_of_the_agent_whose_user_reads_it(nested):
+    early, true = (call("ask_user", question=f"It is refunded{end}") for end in ("!", ". More?"))
+    clerk, model = scripted(
+        [early, call("refund", order="A"), true], refund, ask_user, writes="allow"
+    )
+    agent = delegating(delegating(clerk) if nested else clerk, check_answer=is_true)
+    *events, last = agent.stream("Refund A.", thread_id="t")
+    assert "Nothing has been refunded" in model.requests[1]["messages"][-1].text
+    assert "refunded!" not in str([events, agent.history("t")])
+    assert [each.note for each in last.result.waiting] == ["It is refunded. More?"]
+    replay(agent, "t").check()
+    assert not replay(agent.replace(check_answer=None, storage=agent.storage), "t")
+
+
+def test_a_sub_agents_question_passes_its_own_check_too_and_its_answer_only_that():
+    asked = [call("ask_user", question=each) for each in (PHONE, "It is refunded?")]
+    clerk, _ = scripted([*asked, "It is not refunded."], ask_user, check_answer=no_phone)
+    agent = delegating(clerk, check_answer=is_true)
+    assert agent.run("Refund A.", thread_id="t").answer == "Done."
+    replay(agent, "t").check()

@@ -28,7 +28,7 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from benchmarks.workers.processes import wait_until
-from checkrein import Budget, CheckreinError, Guard, NotOwner, Principal, tool
+from checkrein import Agent, Budget, CheckreinError, Guard, NotOwner, Principal, tool
 from checkrein.testing import ScriptedModel, call
 from checkrein.tools.builtin import ask_user
 
@@ -571,6 +571,26 @@ def test_a_question_to_the_user_is_checked_and_a_direct_result_cannot_be():
     direct = search.model_copy(update={"return_direct": True})
     with pytest.raises(CheckreinError, match="never see the result of search"):
         App([], tools=[direct], middleware=check).send("Her number?")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_sub_agents_question_passes_the_check_of_the_agent_that_called_it(is_async):
+    script = [call("ask_user", question=each) for each in ("Is it 13800138000?", "Which number?")]
+    clerk = Agent(ScriptedModel(lambda m: script[m[-1].type == "tool"]), [ask_user])
+    guard = Guard([clerk.as_tool(name="clerk", description="Finds a number.")], storage=":memory:")
+
+    def asked(thread, check):
+        model, ours = (
+            ScriptedModel([call("clerk", task="Ask.")]),
+            guard.middleware(check_answer=check),
+        )
+        graph = create_agent(model, guard.tools, middleware=[ours], checkpointer=InMemorySaver())
+        given = {"messages": [("user", "Her number?")]}, {"configurable": {"thread_id": thread}}
+        asyncio.run(graph.ainvoke(*given)) if is_async else graph.invoke(*given)
+        return [each.note for each in guard.storage.waiting() if each.thread_id == thread]
+
+    assert asked("checked", lambda answer, actions: "138" not in answer) == ["Which number?"]
+    assert asked("unchecked", None) == ["Is it 13800138000?"]
 
 
 ANN, EVE = {"principal": Principal("ann", "north")}, {"principal": Principal("eve", "south")}

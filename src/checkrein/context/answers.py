@@ -1,7 +1,7 @@
 """Whether a final answer may stand: its type, its citations, and the user's own check."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -56,8 +56,21 @@ class Answers:
                 alone = "Call final_answer alone, after the other results."
                 raise ToolError("invalid_arguments", alone)
             await self._check_content(call.args, history)
-        elif self.check and (question := question_in(call.tool, call.args)):
-            await check_answer(self.check, question, self.context)
+        elif question := question_in(call.tool, call.args):
+            for check in self._question_checks:
+                await check_answer(check, question, self.context)
+
+    @property
+    def _question_checks(self) -> list[AnswerCheck]:
+        """The agent's own check and, for a sub-agent, that of the agent whose user is asked."""
+        outermost = self.context.config.check_question
+        return [*filter(None, [self.check, None if outermost == self.check else outermost])]
+
+    def holds_back(self, tool: str, args: Mapping[str, Any]) -> bool:
+        """Return whether a call has words for the user that must pass a check before they show."""
+        if question_in(tool, args):
+            return bool(self._question_checks)
+        return tool == FINAL_ANSWER and self.check is not None
 
     def is_unusable(self, verdict: Verdict) -> bool:
         """Whether this call is a failed answer or could not be read, and so needs a correction."""

@@ -27,7 +27,10 @@ from checkrein.state.tasks import TaskInfo
 from checkrein.tools.toolbox import Toolbox, Writes
 
 MAX_DEPTH = 4  # sub-agents, one inside the other
-_INHERITED = ("caps", "timezone", "is_temporary", "open_database", "backend", "listener", "scope")
+_INHERITED = (
+    *("caps", "timezone", "is_temporary", "check_question"),
+    *("open_database", "backend", "listener", "scope"),
+)
 _CODES: dict[Stop, Code] = {
     Stop.refused: "rejected",
     Stop.handoff: "rejected",

@@ -21,7 +21,6 @@ from checkrein.events import CallEvent, TextEvent
 from checkrein.graph import chat
 from checkrein.graph.run import Run
 from checkrein.guard import approval
-from checkrein.guard.answers import question_in
 from checkrein.guard.decisions import Decisions, question, read_decisions
 from checkrein.guard.direct import direct_ending
 from checkrein.guard.execution import Execution
@@ -47,7 +46,6 @@ from checkrein.state.budget import RESUMABLE, Budget, Stop, Stopped, exhausted
 from checkrein.state.history import FEEDBACK, OUT_OF_TIME, History, blocked_newest, without_notices
 from checkrein.state.records import Corrected, Ended, Ending, dump_message
 from checkrein.state.schema import Plan, State, Task, Update
-from checkrein.tools.declaration.control import FINAL_ANSWER
 from checkrein.trace.view import as_text
 
 _MARGIN = 1.1  # what comes next may be denser than what has been measured
@@ -82,8 +80,7 @@ async def model(state: State, run: Run) -> Update:
     if reply.reading.feedback and not reply.reading.refusal:
         run.context.handle.emit(TextEvent(step, "", retract=True))
     for call in reply.update.get("calls", ()):
-        is_read = call["tool"] == FINAL_ANSWER or question_in(call["tool"], call["args"])
-        if not (run.answers.check and is_read):
+        if not run.answers.holds_back(call["tool"], call["args"]):
             run.context.handle.emit(CallEvent(step, call["id"], call["tool"], call["args"]))
     return reply.update
 

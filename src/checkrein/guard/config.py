@@ -32,6 +32,7 @@ from checkrein.trace.records import announce
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore
 
+    from checkrein.guard.answers import AnswerCheck
     from checkrein.guard.context import CallContext, Job
     from checkrein.guard.verdicts import Call
     from checkrein.state.calls import CallRow
@@ -108,6 +109,8 @@ class GuardConfig:
     capacity: int = CAPACITY
     store: "BaseStore | None" = None  # LangGraph's, for tools that ask for it
     caps: Caps = ()  # they bind the models of sub-agents too
+    # The outermost agent's `check_answer`. Its user reads the questions of sub-agents too.
+    check_question: "AnswerCheck | None" = None
     versions: Mapping[str, Any] = field(default_factory=dict)  # of an agent's model and prompt
 
     # The ways out of the program. Replay and evaluation make a copy with others in their place.

@@ -5,6 +5,7 @@ It notes the user's own words, records each reply, offers only permitted tools, 
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
@@ -40,6 +41,8 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
 
     def __init__(self, runner: Runner, check: AnswerCheck | None) -> None:
         self._runner, self._check = runner, check
+        is_needed = check and runner.config.toolbox.sub_agents
+        self._checking = replace(runner.config, check_question=check) if is_needed else None
 
     def before_agent(self, state: GuardState, runtime: Any) -> dict[str, Any]:
         return RunInput(self._runner, self._node(None), state).update()
@@ -76,7 +79,7 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]
     ) -> Any:
         if isinstance(request.tool, GuardedTool):
-            return handler(request)
+            return handler(self._with_check(request))
         try:
             with below(self._node(None), _request_name(request)):
                 return handler(request)
@@ -87,12 +90,19 @@ class GuardMiddleware(AgentMiddleware[GuardState, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
         if isinstance(request.tool, GuardedTool):
-            return await handler(request)
+            return await handler(self._with_check(request))
         try:
             with below(self._node(None), _request_name(request)):
                 return await handler(request)
         except TaskEnded as ended:
             return _cut_short(request, ended)
+
+    def _with_check(self, request: ToolCallRequest) -> ToolCallRequest:
+        """Hand the check down to sub-agents, for this call only: a guard may serve many agents."""
+        tool = request.tool
+        if self._checking and isinstance(tool, GuardedTool) and tool.guard is self._runner.config:
+            return request.override(tool=tool.model_copy(update={"guard": self._checking}))
+        return request
 
     def _node(self, loop: asyncio.AbstractEventLoop | None) -> HostNode:
         return HostNode(self._runner.config, ensure_config(), loop, in_agent=True)

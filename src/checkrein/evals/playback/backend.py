@@ -20,7 +20,7 @@ from checkrein.evals.playback.others import with_others
 from checkrein.evals.playback.recording import Call, Leg, Task
 from checkrein.graph.config import AgentConfig
 from checkrein.guard import verdicts, writes
-from checkrein.guard.answers import AnswerCheck
+from checkrein.guard.answers import AnswerCheck, question_in
 from checkrein.guard.context import Job
 from checkrein.guard.policies import Needs, needs_of
 from checkrein.guard.request import RunHandle
@@ -167,6 +167,12 @@ class RecordedBackend:
             raise ToolError("unavailable", NOT_RECORDED)
         if not call.asked and not (call.error and PASSED.issuperset(call.gates.values())):
             raise ToolError("unavailable", NOT_RECORDED)
+        if (
+            not call.asked
+            and call.error == "invalid_arguments"
+            and question_in(call.tool, call.args)
+        ):
+            raise ToolError("unavailable", NOT_RECORDED)  # a check had kept it from the user
         allowed = contract.attempts + (contract.fallback.attempts if contract.fallback else 0)
         for _ in range(min(call.attempts, allowed)):
             job.context.store.meter.reserve(Usage(attempts=1))

@@ -52,7 +52,10 @@ class Player:
         self._tasks: dict[int, str] = {}  # the scratch task for each recorded one
         self._old: set[str] = set()  # those whose recording has no moves
         self._breaks: list[int] = []  # the journal's number for the end of each leg
+        own, outermost = today.check_answer, today.guard.check_question
+        check = self._backend.informed(own)
         config = today.with_guard(
+            check_question=check if outermost == own else self._backend.informed(outermost),
             budget=replace(today.guard.budget, seconds=1e9),
             open_database=lambda: self.database,
             caps=self._backend.caps,
@@ -65,7 +68,7 @@ class Player:
             config,
             backend=self._backend,
             instructions=today.fixed_instructions,
-            check_answer=self._backend.informed(today.check_answer),
+            check_answer=check,
             loaded=threading.Event(),
         )
         config.loaded.set()
