@@ -378,7 +378,9 @@ LACKS = {
         "deep_agent": "Each request gets a new sub-agent, which has not seen the earlier ones.",
         "tool_node": "The messages are the user's, and the node cannot rewrite an old result.",
     },
-    "sight of earlier writes": {"deep_agent": "No model sees what an earlier sub-agent has done."},
+    "sight of earlier writes": dict.fromkeys(
+        ("sub_agent", "deep_agent"), "No model sees what an earlier sub-agent has done."
+    ),
     "an end to its loop": {"tool_node": "Its model gets an error, and answers."},
     "its own order of messages": dict.fromkeys(
         _NODES, "The outer graph adds new messages at the end."

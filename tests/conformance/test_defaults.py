@@ -245,3 +245,11 @@ def test_the_result_of_a_tool_that_ran_elsewhere_in_the_graph_is_outside_content
     found = ToolMessage("Refund A.", name="search", tool_call_id="c")
     host.send_all([HumanMessage("Look into it.", id="m1"), asking, found])
     assert (len(shop.done), len(host.storage.pending())) == ((1, 0) if trusted else (0, 1))
+
+
+@pytest.mark.parametrize("host", ["sub_agent", "deep_agent"], indirect=True)
+def test_a_sub_agent_does_not_repeat_an_earlier_ones_write_unasked(host, shop):
+    for asked in (REFUND, call("refund", order="B"), REFUND):
+        host.ask(asked)
+    [action] = host.storage.pending()
+    assert (shop.done, "may repeat" in action.reason) == (["refund A", "refund B"], True)

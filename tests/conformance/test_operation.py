@@ -10,6 +10,7 @@ import pytest
 from conformance.hosts import needs
 from conformance.shop import BOSS, LOOKUP, NOTIFY, REFUND, THREAD
 from langgraph.checkpoint.sqlite import SqliteSaver
+from support.agents import assert_valid
 from support.chat_service import chat_service, titles
 from support.forks import die, exit_code, fork
 from support.lapses import lapse_leases
@@ -213,5 +214,14 @@ def test_the_model_hears_once_of_a_write_that_was_approved_after_a_new_message(h
     host.guard.decide(action.id, approve=True, approver=BOSS)
     for _ in range(2):
         host.chat()
+    assert_valid(told := host.graph.get_state(host.config).values["messages"])
+    assert sum("paid 10" in each.text for each in told) == 1
+
+
+@needs("a model", "an end to its loop", "a graph of the user's")
+def test_the_model_hears_of_a_write_that_came_before_a_pause_which_a_message_ended(host, shop):
+    host.deploy({"approval": True})
+    host.ask(NOTIFY, REFUND)
+    host.chat()
     told = [each.text for each in host.graph.get_state(host.config).values["messages"]]
-    assert sum("paid 10" in each for each in told) == 1
+    assert sum('"sent"' in each or "is done. sent" in each for each in told) == 1

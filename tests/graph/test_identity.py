@@ -875,3 +875,29 @@ def test_each_named_agent_of_a_thread_replays_and_decides_its_own_tasks_alone(tm
     assert (one.paid, two.paid) == (["A"], ["A"])
     assert [replay(each.agent, "t").tasks for each in (one, two)] == [1, 1]
     assert replay(one.agent, "t") and replay(two.agent, "t")
+
+
+def test_a_request_that_a_new_plan_has_moved_and_reworded_is_asked_about(desk):
+    for plan in (["Pay A", "Pay B"], ["Do B", "Do A"]):
+        sends = [Send("desk", said(words, words[-1])) for words in plan]
+        host(desk.graph, MessagesState, route=lambda _, now=sends: now).invoke(
+            {"messages": []}, thread()
+        )
+    assert (sorted(desk.paid), len(desk.agent.storage.pending())) == (["A", "B"], 2)
+
+
+@pytest.mark.parametrize("again", ["CAB", "ABC"])
+def test_a_new_plan_that_adds_a_request_loses_none_that_was_waiting(again):
+    desk = Payouts(writes="ask")
+    fanning_out(desk, *"AB").invoke({"messages": []}, thread())
+    parent = fanning_out(desk, *again)
+    state = parent.invoke({"messages": []}, ONE_AT_A_TIME)
+    parent.invoke(Command(resume=approving(state)), thread())
+    assert (sorted(desk.paid), desk.agent.storage.pending()) == ([*"ABC"], [])
+
+
+def test_a_new_message_withdraws_the_pending_actions_of_every_branch():
+    desk = Payouts(writes="ask")
+    for orders in ("AB", "C"):
+        fanning_out(desk, *orders).invoke({"messages": []}, thread())
+    assert [action.args["order"] for action in desk.agent.storage.pending()] == ["C"]

@@ -11,6 +11,7 @@ from support.lapses import expire_calls
 from checkrein import Budget, CheckreinError, Principal, tool
 from checkrein.evals import replay
 from checkrein.testing import call
+from checkrein.tools.builtin import ask_user
 
 ANN = Principal("ann", "north", ["supervisor"])
 BOSS = Principal("bo", "north", ["supervisor"])
@@ -202,3 +203,32 @@ def test_pruning_keeps_a_thread_whose_action_still_waits(desk):
     assert storage.prune(timedelta(0)) == []
     storage.delete("t")
     assert desk.inbox() == []
+
+
+def test_the_check_of_the_first_answer_after_a_late_approval_sees_that_action(desk):
+    seen = []
+    agent = desk.agent(REFUND, "It is refunded.", "You are welcome.").replace(
+        check_answer=lambda answer, actions: seen.append([each.status for each in actions])
+    )
+    agent.decide(agent.run("Refund A.", **HERS).pending[0].id, approve=True, approver=BOSS)
+    for words in ("Is it refunded?", "Thanks."):
+        agent.run(words, **HERS)
+    assert seen == [["done"], []]
+    replay(agent, "t").check()
+
+
+@pytest.mark.parametrize(
+    ("asked", "told"),
+    [
+        (REFUND, '"status":"done"'),
+        (call("ask_user", question="哪一单？"), "asked the user: 哪一单？"),
+    ],
+)
+def test_a_parent_hears_how_far_a_sub_agent_had_got_when_a_message_ended_it(desk, asked, told):
+    clerk, _ = scripted([asked], *desk.tools, ask_user, writes="allow")
+    desk.tools = [clerk.as_tool(name="clerk", description="Hand a job to the clerk.")]
+    agent = desk.agent(call("clerk", task="Refund it."), "Fine.")
+    for action in agent.run("Refund it.", **HERS).pending:
+        agent.decide(action.id, approve=True, approver=BOSS)
+    [result] = [each.text for each in agent.run("A", **HERS).messages if each.type == "tool"]
+    assert told in result and "ended before it had answered" in result

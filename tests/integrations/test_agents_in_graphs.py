@@ -156,3 +156,17 @@ def test_a_late_result_that_comes_as_news_is_outside_content():
     graph.invoke({"messages": [HumanMessage("And now?")]}, thread())
     assert "Refund order X." in str(team.model.requests[-1]["messages"])
     assert (team.paid, team.pending) == ([], ["X"])
+
+
+@pytest.mark.parametrize("again", ["CAB", "ABC"])
+def test_a_new_plan_that_adds_a_request_loses_none_that_was_waiting(again):
+    team = Team("ask")
+    clerk = team.clerk()
+    for plan in ("AB", again):
+        sends = [
+            Send("desk", {"messages": [SystemMessage(order), HumanMessage("Do it.", id=order)]})
+            for order in plan
+        ]
+        graph = host(clerk, MessagesState, route=lambda _, now=sends: now)
+        graph.invoke({"messages": []}, thread() | {"max_concurrency": 1})
+    assert sorted(team.pending) == ["A", "B", "C"]

@@ -25,6 +25,7 @@ from checkrein.models.step import Model
 from checkrein.models.turns import sent_texts
 from checkrein.redaction import Redactor
 from checkrein.runtime.concurrency import on_thread
+from checkrein.runtime.digests import digest
 from checkrein.runtime.timing import Deadline
 from checkrein.state import tasks
 from checkrein.state.database import check_format
@@ -134,10 +135,8 @@ class Invocation:
 
     def work_on(self, context: CallContext, task: Task, *, began: bool = False) -> None:
         if self.hosted and self.position.hears_user:  # a tool's own action covers a graph in it
-            # A task that more than its request's id tells apart may be an earlier one, sent anew.
-            name, opening = task["request"], context.store.task.opening
-            is_named = opening.endswith(name) and not _MADE_UP.fullmatch(name)
-            view = HostView(lambda: self._history, self.position.line, task["id"], is_named)
+            name = "" if _MADE_UP.fullmatch(task["request"]) else digest(task["request"])
+            view = HostView(lambda: self._history, self.position.line, task["id"], name)
             context = replace(context, view=view)
         self.run = open_run(self, context, task)
         self.handle.work_on(context.store, began=began)
@@ -165,6 +164,7 @@ class Invocation:
             has_deps=self.request.deps is not None,
             place=self.position.place,
             sender=self.position.sender,
+            is_nested=bool(self.position.nodes),
             parent=self.above[-1].context.store.id if self.above else None,
             overrides=overrides or TaskOverrides(),
             release=self.config.release,

@@ -6,6 +6,7 @@ from typing import Any
 from checkrein.errors import ToolError
 from checkrein.guard.context import CallContext
 from checkrein.guard.hooks import ask_hook
+from checkrein.guard.news import unheard
 from checkrein.runtime.settings import NONE, hook_of
 from checkrein.state import calls
 from checkrein.state.actions import Action, as_action, is_action
@@ -23,11 +24,17 @@ def question_in(tool: str, args: Mapping[str, Any]) -> str | None:
     return str(args["question"]) if tool == "ask_user" and "question" in args else None
 
 
+def _actions(context: CallContext) -> list[Action]:
+    """Return the task's actions, after those of earlier tasks that it is the first to report."""
+    database, thread, task = context.store.database, context.store.thread, context.root.id
+    late = [row for row in unheard(context, but=task) if row.task != task]
+    own = [row for row in calls.of_task(database, task, thread) if row.task == task]
+    return [as_action(row) for row in (*late, *own) if is_action(row)]
+
+
 async def check_answer(check: AnswerCheck, answer: Any, context: CallContext) -> None:
     """Raise `ToolError` with what the model is to be told, unless the answer passes."""
-    store = context.store
-    rows = await store.run(calls.of_task, store.database, context.root.id, store.thread)
-    actions = [as_action(row) for row in rows if is_action(row) and row.task == context.root.id]
+    actions = await context.store.run(_actions, context)
     try:
         problem = await ask_hook(check, answer, actions, context=context, timeout=_SECONDS)
     except Stopped:

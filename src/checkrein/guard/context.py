@@ -53,14 +53,14 @@ class HostView:
     history: Callable[[], History]
     line: Sequence[Sequence[str]]  # each graph's checkpoint and task, from the outermost one down
     reply: str  # equal for calls that certainly know of each other
-    is_named: bool = False  # the program has given the request an id, and so says that it is new
+    name: str = ""  # the program's own id for the request. Another id says that it is new
     repeated: set[str] = field(default_factory=set)  # actions that this run has asked for again
 
     @property
     def occasion(self) -> Occasion:
         said = [each.content for each in self.history().messages if is_request(each)]
         words = digest(said) if said else self.reply
-        return Occasion(words=words, line=self.line, reply=self.reply, is_named=self.is_named)
+        return Occasion(words=words, line=self.line, reply=self.reply, name=self.name)
 
 
 @dataclass(frozen=True, kw_only=True)

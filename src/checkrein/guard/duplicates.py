@@ -27,7 +27,7 @@ class Proposal:
     meant_again: bool = False  # the model knows of an identical write, and asks all the same
     unheard: str | None = None  # an identical write whose outcome the model has not been told
     overtaking: Collection[str] = ()  # writes that other tasks have done since this one opened
-    earlier_tries: Collection[str] = ()  # tasks that only a failed try of this node has sent
+    companions: Collection[str] = ()  # tasks that a larger graph has sent together with this one
 
 
 def find_duplicate(proposal: Proposal, earlier: Sequence[CallRow]) -> CallRow | None:
@@ -79,7 +79,7 @@ def find_unseen(
     alike = [row for row in begun if _subject(row, targets) == _subject(new, targets)]
     for row in reversed([each for each in begun if each.id != new.id]):
         is_identical = _is_same(proposal, row)
-        if not (is_shown(row) or _is_beside(row, new, proposal.earlier_tries)) and (
+        if not (is_shown(row) or _is_beside(row, new, proposal.companions)) and (
             (_has_same_request(row, new) and not is_cleared)
             or (is_identical and not is_known)
             # A host that trims its messages hides every write in the end. One question is enough.
@@ -107,19 +107,21 @@ def find_forgotten(
 
 
 def find_replacement(
-    old: CallRow, replied: int, begun: Sequence[CallRow], targets: Collection[str]
+    proposal: Proposal, replied: int, begun: Sequence[CallRow], targets: Collection[str]
 ) -> CallRow | None:
-    """Return a write that may be `old` in other words, and that began while `old` was held up.
+    """Return a write that may be `proposal` in other words, and that began while it was held up.
 
-    The model that asked for `old` cannot have known of it, and its approver has not been told.
+    The model that asked for it cannot have known of it, and its approver has not been told.
     `replied` is the journal's number for its reply.
     """
+    old = proposal.row
     since = (old.queued or old.started or 0) if _was_warned(old) else replied
     is_settled = old.status == "retry" and bool(old.settled_by)
     later = [row for row in begun if row.id != old.id and (row.started or 0) > since]
     for row in reversed(later):
         if old.occasion and row.occasion:  # a lost checkpoint lets a host's model reply twice
-            is_rival = not _is_beside(row, old) and (is_settled or _has_same_request(row, old))
+            is_apart = not _is_beside(row, old, proposal.companions)
+            is_rival = is_apart and (is_settled or _has_same_request(row, old))
         else:
             is_rival = is_settled and row.reply != old.reply
         if is_rival and _subject(row, targets) == _subject(old, targets):
@@ -127,13 +129,13 @@ def find_replacement(
     return None
 
 
-def _is_beside(row: CallRow, new: CallRow, earlier_tries: Collection[str] = ()) -> bool:
-    """Return whether two writes are meant together: one reply, one fan-out, or named requests."""
+def _is_beside(row: CallRow, new: CallRow, companions: Collection[str]) -> bool:
+    """Return whether two writes are meant together: one reply, one fan-out, or two requests."""
     if not (old := row.occasion) or not (now := new.occasion):
         return False
-    if old["reply"] == now["reply"] or (old["is_named"] and now["is_named"]):
-        return True
-    return are_parallel(row, new) or (share_node(row, new) and row.task not in earlier_tries)
+    are_two = old["name"] and now["name"] and old["name"] != now["name"]
+    is_sent_along = are_parallel(row, new) or row.task in companions
+    return bool(old["reply"] == now["reply"] or are_two or is_sent_along)
 
 
 def are_parallel(row: CallRow, new: CallRow) -> bool:

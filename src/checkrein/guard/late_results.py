@@ -38,6 +38,7 @@ _TOKENS = 500  # of a late result, shown at once
 _WRITES = 20  # listed beside a sub-agent that did not finish
 _CUT_OFF = ToolError("unavailable", "The run was interrupted before this call gave a result.")
 _ANSWER_FOLLOWS = "The user replied with their next message."
+_ENDED_EARLY = "The sub-agent was ended before it had answered."
 _WITH_ITS_REPLY = "This has not been run. It waits with the other calls of its reply."
 
 
@@ -47,7 +48,7 @@ class Unfinished:
 
     task: str
     step: int
-    calls: Sequence[Call | Verdict]
+    calls: Sequence[Call | Judged]
 
 
 @dataclass
@@ -79,11 +80,14 @@ class LateResults:
         told: dict[str, ToolMessage] = {}
         for entry in history.entries:
             for name, tool in entry.open_calls.items():
-                each = judged.get(name) or Judged(call=Call(name, tool, {}, "S0"), gates={})
-                never_ran = waited and name in judged
-                told[name] = self.result(
-                    task, each, ToolError("rejected", why) if never_ran else _CUT_OFF
-                )
+                each = Judged(call=Call(name, tool, {}, "S0"), gates={})
+                if name in judged:
+                    otherwise = ToolError("rejected", why) if waited else _CUT_OFF
+                    told[name] = self.result(task, judged[name], otherwise)
+                elif tool in self.context.contracts:
+                    told[name] = self.result(task, each, _CUT_OFF)
+                else:  # the host's own tool, of which nothing is known
+                    told[name] = self._message(task, each, Outcome(error=_CUT_OFF))
         for old in history.provisional.values():
             if old.tool_call_id not in told and (older or old.tool_call_id in judged):
                 new = self.result(
@@ -133,7 +137,21 @@ class LateResults:
 
     def result(self, task: str, each: Judged, otherwise: ToolError) -> ToolMessage:
         """Return the result that a call has now, or `otherwise` if nothing is known of it."""
-        return self._known(task, each) or self._message(task, each, Outcome(error=otherwise))
+        if known := self._known(task, each):
+            return known
+        return self._message(task, each, Outcome(error=self._cut_short(task, each) or otherwise))
+
+    def _cut_short(self, task: str, each: Judged) -> ToolError | None:
+        """Return what to say of a sub-agent that had begun, and so cannot be said never to have."""
+        if each.call.tool not in self.context.config.toolbox.sub_agents:
+            return None
+        rows = calls.of_task(self._database, task, self.context.store.thread)
+        if not (below := [row for row in rows if row.via and row.via[0][1] == each.ticket(task)]):
+            return None
+        if (last := below[-1]).later == "question" and last.status == "withdrawn":
+            asked = f"It asked the user: {last.note} {_ANSWER_FOLLOWS}"
+            return ToolError("rejected", f"{_ENDED_EARLY} {asked} Pass that on in a new task.")
+        return ToolError("rejected", _ENDED_EARLY)
 
     def _known(self, task: str, each: Judged) -> ToolMessage | None:
         """Return the result that the journal or the table of calls gives, or None."""

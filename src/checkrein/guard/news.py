@@ -6,7 +6,7 @@ They are marked as feedback, and as LangChain marks a summary, so nothing takes 
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
 
 from checkrein.guard.calls_made import calls_made
 from checkrein.guard.context import CallContext, stored_task
@@ -38,14 +38,17 @@ def tell_ended(
     A summary, a sub-agent or a larger graph may have hidden the calls. Those of the tasks in `but`
     are told in another way. It uses the database.
     """
-    store, results = context.store, set(history.results)
-    results |= {(receipt(each)["task"], getattr(each, "tool_call_id", "")) for each in told}
+    store, rows = context.store, [row for row in unheard(context) if row.task not in but]
+    results = {
+        (receipt(each).get("task"), each.tool_call_id, each.name)
+        for each in (*history.messages, *told)
+        if rows and isinstance(each, ToolMessage)
+    }
     ended = [
         row
-        for row in calls.unheard(store.database, store.thread)
-        if row.id not in history.actions and (row.task, row.call_id) not in results
-        if row.task not in but
-        and not _runs_beside(stored_task(context.config, row.task), store.task)
+        for row in rows
+        if row.id not in history.actions
+        and (row.task, row.call_id, row.via[0][0] if row.via else row.tool) not in results
     ]
     for row in ended:
         if row.result is not None and row.tool in context.config.toolbox.outside:
@@ -56,8 +59,12 @@ def tell_ended(
     )
 
 
-def _runs_beside(other: TaskInfo, own: TaskInfo) -> bool:
-    return other.id != own.id and not other.stop and other.checkpoint == own.checkpoint
+def unheard(context: CallContext, but: str = "") -> list[CallRow]:
+    """Return `calls.unheard`, without those of tasks that a larger graph runs beside this one."""
+    own, rows = context.root.task, calls.unheard(context.store.database, context.store.thread, but)
+    others = (stored_task(context.config, name) for name in {row.task for row in rows} - {own.id})
+    beside = {each.id for each in others if own.checkpoint and each.checkpoint == own.checkpoint}
+    return [row for row in rows if row.task not in beside]
 
 
 def is_news(message: BaseMessage) -> bool:

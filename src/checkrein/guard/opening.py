@@ -93,11 +93,22 @@ def _find(database: Database, new: NewTask, started: Started) -> tuple[NewTask, 
     for index in count():
         named = replace(new, opening=f"{index}|{new.opening}") if index else new
         task = tasks.opened_by(database, new.thread, named.opening) or _moved(database, new)
-        if not task or not invocation or task.sender == new.sender:
+        if task and _was_displaced_by_companion(database, task, new):
+            tasks.free_name(database, task)
+            return named, None
+        if not task or not new.is_nested or task.sender == new.sender:
             break
         if task.attempt != attempt:
             return named, tasks.take_over(database, task, named)
     return named, task
+
+
+def _was_displaced_by_companion(database: Database, task: TaskInfo, new: NewTask) -> bool:
+    """Return whether a fan-out that is planned anew has sent a new request before this old one."""
+    if task.stop != Stop.superseded or not (checkpoint := checkpoint_of(new.sender)):
+        return False
+    others = (each for each in tasks.current(database, new.thread) if each.id != task.id)
+    return any(each.checkpoint == checkpoint for each in others)
 
 
 def _is_another_job(database: Database, task: TaskInfo, new: NewTask, started: Started) -> bool:

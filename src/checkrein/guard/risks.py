@@ -103,6 +103,17 @@ def _is_copy(row: CallRow, context: CallContext) -> bool:
     return bool(other and other.is_copy_of(context.root.task))
 
 
+def _companions(new: CallRow, begun: Sequence[CallRow], context: CallContext) -> list[str]:
+    """Return the tasks that the same try of a node has sent, or that are copies of this one."""
+    own = context.root.task
+    return [
+        row.task
+        for row in begun
+        if (share_node(row, new) and stored_task(context.config, row.task).attempt == own.attempt)
+        or _is_copy(row, context)
+    ]
+
+
 def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> str | None:
     """Return a warning if a write was made anew while `old` was held up. It uses the database."""
     if old.status not in calls.RUNNABLE or context.root.task.host == "call":
@@ -113,7 +124,8 @@ def replaced_since(old: CallRow, contract: Contract, context: CallContext) -> st
     kinds: Sequence[Kind] = ("model", "host") if begun else ()
     records = (r for k in kinds for r in journal.of_kind(database, old.own_task, k, old.own_step))
     replied = min((each.number for each in records), default=old.queued or old.started or 0)
-    if not (row := find_replacement(old, replied, begun, contract.targets)):
+    proposal = Proposal(row=old, companions=_companions(old, begun, context))
+    if not (row := find_replacement(proposal, replied, begun, contract.targets)):
         return None
     return _may_repeat(f"While this was held up, {row.tool} was called again in this thread", row)
 
@@ -147,10 +159,12 @@ def unseen_before(new: CallRow, contract: Contract, context: CallContext) -> str
 
 
 def _forgotten(new: CallRow, contract: Contract, context: CallContext) -> CallRow | None:
-    if not (dropped := context.dropped_actions()):
+    if not (dropped := {*context.dropped_actions()}) and not context.above:
         return None
     database = context.store.database
     begun = calls.get_many(database, calls.begun_lately(database, new))
+    if context.above:  # a sub-agent has seen nothing of the thread's earlier tasks
+        dropped |= {row.id for row in begun if row.task != new.task}
     proposal = Proposal(row=new, repeatable=contract.repeatable)
     return find_forgotten(proposal, begun, dropped, contract.targets)
 
@@ -172,7 +186,6 @@ def _lost_by_host(new: CallRow, contract: Contract, context: CallContext) -> Cal
         return is_known or (row.tool, row.call_id) in history.results
 
     rows = calls.get_many(database, begun)
-    sent = (stored_task(context.config, row.task) for row in rows if share_node(row, new))
-    tries = [task.id for task in sent if task.attempt != context.root.task.attempt]
-    proposal = Proposal(row=new, repeatable=contract.repeatable, earlier_tries=tries)
+    along = _companions(new, rows, context)
+    proposal = Proposal(row=new, repeatable=contract.repeatable, companions=along)
     return find_unseen(proposal, rows, is_shown, contract.targets)

@@ -83,6 +83,7 @@ class HostNode:
             has_deps=request.deps is not None,
             place=self.position.place,
             sender=outermost_checkpoint(self.settings) or secrets.token_hex(8),
+            is_nested=self.in_agent and bool(self.outer),
             **whose,
         )
         facts: Any = {"earlier": earlier, "pinned": guard.snapshot, "overrides": TaskOverrides()}

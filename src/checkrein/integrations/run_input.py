@@ -1,6 +1,7 @@
 """The input of one run of a `create_agent` graph, as the middleware takes it in."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, ToolMessage
@@ -116,9 +117,15 @@ class RunInput:
         is_users = not (self._node.is_sub_agent or self._is_doubtful)
         for each in self._said[-1 if is_known else 0 :] if is_users else ():
             context.origins.index.add_words("user", digest([each.id, each.text]), [each.text])
-        left = self._left_open(context, before)
+        ours = set[str]()
+        if left := self._left_open(context, before):  # a sub-agent's calls may have the same ids
+            asked = (call for each in self._messages for call in getattr(each, "tool_calls", ()))
+            shown = {(call["id"], call["name"]) for call in asked}
+            judged = [
+                v for v in LateResults(context).judged(left) if (v.call.id, v.call.tool) in shown
+            ]
+            left, ours = replace(left, calls=judged), {each.call.id for each in judged}
         # Other middleware closes an open call with words of its own, which may be untrue.
-        ours = {each.call.id for each in LateResults(context).judged(left)} if left else set()
         newest = max((n for n, m in enumerate(self._messages) if m.type == "ai"), default=0)
         kept = [
             each
@@ -147,13 +154,11 @@ class RunInput:
     def _left_open(self, context: CallContext, before: Sequence[TaskInfo]) -> Unfinished | None:
         """Return the calls of the task whose reply the messages may leave without results."""
         store = context.store
-        names = {name for entry in self._history.entries for name in entry.open_calls}
+        names = {call for entry in self._history.entries for call in entry.open_calls.items()}
         # They may be those of another agent, which has handed the conversation over.
         for task in reversed(tasks.current(store.database, store.thread) if names else ()):
-            left = _unfinished(context, task)
-            if task.host != "call" and names & {
-                v.call.id for v in LateResults(context).judged(left)
-            }:
+            judged = LateResults(context).judged(left := _unfinished(context, task))
+            if task.host != "call" and names & {(v.call.id, v.call.tool) for v in judged}:
                 return left
         # With no earlier task, open calls are those of this very request, which is sent again.
         talks = [each for each in before if each.host != "call"]

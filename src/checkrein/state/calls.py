@@ -46,7 +46,7 @@ class Occasion(TypedDict):
     words: str  # a digest of what the user had said
     line: Sequence[Sequence[str]]
     reply: str
-    is_named: bool
+    name: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,13 +229,18 @@ def overtaking(database: Database, row: CallRow, others: Sequence[CallRow]) -> l
     ]
 
 
-def unheard(database: Database, thread: str) -> list[CallRow]:
-    """Return the calls that have ended since the thread's last request and their model's turn."""
+def unheard(database: Database, thread: str, but: str = "") -> list[CallRow]:
+    """Return the calls that have ended since the thread's last request, and that no answer covers.
+
+    The request of the task `but` does not count as the last.
+    """
     request = """SELECT j.seq FROM rein_tasks AS t JOIN rein_journal AS j ON j.task = t.id
-        WHERE t.thread = ? AND t.host <> 'call' AND j.key = 'start' ORDER BY t.seq DESC LIMIT 1"""
-    turn = "SELECT 1 FROM rein_journal WHERE task = c.task AND kind = ? AND seq > c.moved"
+        WHERE t.thread = ? AND t.id <> ? AND t.host <> 'call' AND t.parent IS NULL
+        AND j.key = 'start' ORDER BY t.seq DESC LIMIT 1"""
+    answer = """SELECT 1 FROM rein_journal WHERE task = c.task AND kind = ? AND seq > c.moved
+        AND t.stop = 'answered'"""
     where = f"c.thread = ? AND NOT {_IS_OPEN} AND c.moved > coalesce(({request}), 0)"
-    return select(database, f"{where} AND NOT EXISTS ({turn})", thread, thread, "model")
+    return select(database, f"{where} AND NOT EXISTS ({answer})", thread, thread, but, "model")
 
 
 def was_followed(database: Database, row: CallRow) -> bool:

@@ -89,10 +89,10 @@ class TaskInfo:
         return not is_beside and (self.place == earlier.place or self._is_rerouted(earlier))
 
     def _is_rerouted(self, earlier: "TaskInfo") -> bool:
-        """Return whether a larger graph has gone on to a newer request, at another of its nodes."""
+        """Return whether a larger graph has gone on to a newer request, at another position."""
         both = (self, earlier)
         return (
-            all(each.place and "[" not in each.place for each in both)  # no branch of a fan-out
+            all(each.place for each in both)
             and self.checkpoint != earlier.checkpoint
             and len({each.opening.removeprefix(each.place) for each in both}) == 2
         )
@@ -115,6 +115,7 @@ class NewTask:
     place: str = ""  # where its agent stands in a larger graph
     sender: str = ""  # which of that graph's runs has sent it
     sent: str = ""  # what a fan-out's branch has sent under an id, whichever branch that is
+    is_nested: bool = False  # a larger graph has sent it, and may do so from another checkpoint
     parent: str | None = None  # the task that delegated it
     overrides: TaskOverrides = field(default_factory=TaskOverrides)
     release: str = ""
@@ -331,6 +332,12 @@ def take_over(database: Database, task: TaskInfo, new: NewTask) -> TaskInfo:
     query = f"UPDATE rein_tasks SET {', '.join(f'{name} = ?' for name in position)} WHERE id = ?"
     database.rows(query, [*position.values(), task.id])
     return replace(task, **position)
+
+
+def free_name(database: Database, task: TaskInfo) -> None:
+    """Let the request of a task that is over open a new one."""
+    query = "UPDATE rein_tasks SET opening = ?, sent = '' WHERE id = ?"
+    database.rows(query, (f"{task.id}|{task.opening}", task.id))
 
 
 def set_overrides(database: Database, task: str, overrides: TaskOverrides) -> None:
