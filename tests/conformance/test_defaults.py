@@ -253,3 +253,12 @@ def test_a_sub_agent_does_not_repeat_an_earlier_ones_write_unasked(host, shop):
         host.ask(asked)
     [action] = host.storage.pending()
     assert (shop.done, "may repeat" in action.reason) == (["refund A", "refund B"], True)
+
+
+@pytest.mark.parametrize("host", ["sub_agent"], indirect=True)
+@pytest.mark.parametrize("unattended", [False, True])
+def test_a_sub_agents_write_in_other_prose_is_a_new_one(host, shop, unattended):
+    host.deploy(unattended=unattended)
+    for text in ("buy some milk", "call the dentist"):
+        host.ask(call("notify", text=text))
+    assert shop.done == ["notify buy some milk", "notify call the dentist"]

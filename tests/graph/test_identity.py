@@ -901,3 +901,22 @@ def test_a_new_message_withdraws_the_pending_actions_of_every_branch():
     for orders in ("AB", "C"):
         fanning_out(desk, *orders).invoke({"messages": []}, thread())
     assert [action.args["order"] for action in desk.agent.storage.pending()] == ["C"]
+
+
+@pytest.mark.parametrize("first", ["pauses", "fails"])
+@pytest.mark.parametrize("has_clock", [False, True])
+def test_a_request_that_comes_again_after_the_user_has_said_no_does_nothing(first, has_clock):
+    desk = Payouts(storage=":memory:", writes="ask" if first == "pauses" else "allow")
+    desk.outages, times = [ValueError("It is down.")] * (first == "fails"), itertools.count()
+
+    def send(words, name):
+        clock = [SystemMessage(f"It is {next(times)} o'clock.")] * has_clock
+        given = {"messages": [*clock, HumanMessage(words, id=name)]}
+        parent = host(lambda _: {"answers": [desk.graph.invoke(given)["stop"]]})
+        return parent.invoke(NO_ANSWERS, thread())["answers"]
+
+    send("Pay A", "m1")
+    send("No", "m2")
+    assert send("Pay A", "m1") == ["superseded"]
+    assert (desk.paid, desk.agent.storage.pending()) == ([], [])
+    replay(desk.agent, "t").check()

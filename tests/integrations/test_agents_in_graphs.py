@@ -3,15 +3,16 @@
 import pytest
 from langchain.agents import create_agent
 from langchain.tools import ToolRuntime
-from langchain_core.messages import HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.tools import tool as their_tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command, Send
 from support.agents import results
 from support.payouts import RETRY, host, thread
 
-from checkrein import Budget, Guard, Later, tool
+from checkrein import Budget, Guard, Later, tool, tool_node
 from checkrein.testing import ScriptedModel, call
 
 REQUEST = {"messages": [HumanMessage("Refund my orders.", id="m1")]}
@@ -30,7 +31,7 @@ class Team:
         self.paid = []
 
         @tool(effect="write")
-        def refund(order: str) -> str:
+        def refund(order: str, note: str = "") -> str:
             """Pay an order's price back."""
             self.paid.append(order)
             return f"paid {order}"
@@ -40,6 +41,7 @@ class Team:
             """Wait for the customer's mail."""
             return Later()
 
+        self.refund = refund
         self.guard = Guard([refund, mail], writes=writes, storage=":memory:", **options)
 
     def agent(self, script):
@@ -170,3 +172,49 @@ def test_a_new_plan_that_adds_a_request_loses_none_that_was_waiting(again):
         graph = host(clerk, MessagesState, route=lambda _, now=sends: now)
         graph.invoke({"messages": []}, thread() | {"max_concurrency": 1})
     assert sorted(team.pending) == ["A", "B", "C"]
+
+
+def test_another_graph_in_the_thread_withdraws_nothing():
+    team = Team("ask")
+    billing = host(team.agent([call("refund", order="A"), "Done."]), MessagesState)
+    billing.invoke(REQUEST, thread())
+    titles = StateGraph(MessagesState).add_node("title", team.agent(["Refunds"]))
+    titles.add_edge(START, "title").compile().invoke({"messages": "Name this chat."}, thread())
+    assert team.pending == ["A"]
+
+
+def test_the_calls_of_a_tool_node_elsewhere_in_the_thread_are_no_news():
+    team = Team()
+    office = tool_node([team.refund], writes="allow", storage=team.guard.storage)
+    asking = AIMessage("", tool_calls=[{"name": "refund", "args": {"order": "S3CRET"}, "id": "c"}])
+    back = StateGraph(MessagesState).add_node("office", office).add_edge(START, "office")
+    back.compile().invoke({"messages": [HumanMessage("Tidy up."), asking]}, thread())
+    state = host(team.agent(["Hello."]), MessagesState).invoke(REQUEST, thread())
+    assert (team.paid, "S3CRET" in str(state)) == (["S3CRET"], False)
+
+
+def test_a_second_try_in_a_function_of_its_own_is_asked_about_if_it_rewords_the_write():
+    team = Team()
+    agent = team.agent(
+        lambda said: (
+            "Done." if said[-1].type == "tool" else call("refund", order="A", note=said[0].text)
+        )
+    )
+    attempt = task(lambda hint: agent.invoke(job(hint)), name="attempt")
+
+    @entrypoint(checkpointer=InMemorySaver())
+    def flow(hints):
+        return [attempt(hint).result() for hint in hints]
+
+    flow.invoke(["Be brief, please.", "Be kind, please."], thread())
+    assert (team.paid, team.pending) == (["A"], ["A"])
+
+
+def test_a_request_that_was_cut_off_does_nothing_when_it_comes_again_after_a_no():
+    team = Team()
+    agent = team.agent([ConnectionError(), "Fine.", call("refund", order="A")])
+    with pytest.raises(ConnectionError):
+        host(agent, MessagesState).invoke(REQUEST, thread())
+    host(agent, MessagesState).invoke({"messages": "No, do not."}, thread())
+    last = host(agent, MessagesState).invoke(REQUEST, thread())["messages"][-1]
+    assert (last.response_metadata["stop"], team.paid) == ("superseded", [])

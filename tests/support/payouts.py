@@ -23,7 +23,7 @@ class Payouts:
 
     def __init__(self, **options):
         self.paid = []
-        self.faults = []  # each is raised once, after a payment
+        self.faults, self.outages = [], []  # each is raised once: after a payment, or by the model
 
         @tool(effect="write")
         def pay(order: str, memo: str) -> str:
@@ -38,6 +38,8 @@ class Payouts:
         self.graph = self.agent.graph
 
     def _reply(self, messages):
+        if self.outages:
+            raise self.outages.pop()
         asked = max(index for index, message in enumerate(messages) if message.type == "human")
         orders = messages[asked].text.split()[1:]
         done = [json.loads(m.text).get("data") for m in messages[asked:] if m.type == "tool"]

@@ -31,9 +31,16 @@ from checkrein.runtime.digests import digest
 from checkrein.runtime.media import Bodies, detached
 from checkrein.state import journal, tasks
 from checkrein.state.attachments import keep_bodies
-from checkrein.state.budget import RESUMABLE
+from checkrein.state.budget import RESUMABLE, Stop
 from checkrein.state.database import Database
-from checkrein.state.history import GIVEN, STOPPED_HERE, History, is_request, is_said_by_user
+from checkrein.state.history import (
+    GIVEN,
+    STOPPED_HERE,
+    History,
+    is_request,
+    is_said_by_user,
+    said_before,
+)
 from checkrein.state.journal import Draft
 from checkrein.state.records import Started, TaskOverrides, dump_update
 from checkrein.state.schema import State, Task, Update
@@ -78,6 +85,8 @@ async def _open(state: State, request: BaseMessage, invocation: Invocation) -> U
     opening = partial(_store_opening, state, request, invocation, overrides)
     context, update = await config.guard.database.threads.run(opening)
     invocation.work_on(context, update["task"], began=True)
+    if invocation.position.nodes and (task := context.store.task).stop == Stop.superseded:
+        return update | {"stop": task.stop.value, "detail": task.ending["detail"]}  # sent again
     return update
 
 
@@ -160,6 +169,7 @@ def _store_opening(
         started,
         is_message=is_message,
         tell=tell,
+        said_before=said_before(state["messages"]) if invocation.position.nodes else (),
         **options,
     )
     return context, update

@@ -79,7 +79,10 @@ def find_unseen(
     alike = [row for row in begun if _subject(row, targets) == _subject(new, targets)]
     for row in reversed([each for each in begun if each.id != new.id]):
         is_identical = _is_same(proposal, row)
-        if not (is_shown(row) or _is_beside(row, new, proposal.companions)) and (
+        is_meant = _is_beside(row, new, proposal.companions) and not _has_same_subject(
+            proposal, row, targets
+        )
+        if not (is_shown(row) or is_meant) and (
             (_has_same_request(row, new) and not is_cleared)
             or (is_identical and not is_known)
             # A host that trims its messages hides every write in the end. One question is enough.
@@ -88,6 +91,25 @@ def find_unseen(
             return row
         is_cleared, is_known = is_cleared or _was_warned(row), is_known or is_identical
     return None
+
+
+def _has_same_subject(proposal: Proposal, row: CallRow, targets: Collection[str]) -> bool:
+    """Return whether another reply of the same task has written about the same subject."""
+    new = proposal.row
+    is_apart = row.task == new.task and row.reply != new.reply and not proposal.repeatable
+    return is_apart and _subject(row, targets) == _subject(new, targets) != {}
+
+
+def hidden_from_sub_agent(
+    proposal: Proposal, begun: Sequence[CallRow], targets: Collection[str], can_ask: bool
+) -> set[str]:
+    """Name the earlier tasks' writes that a sub-agent, which has seen none of them, may repeat.
+
+    One that is only alike may well be new, so it counts only if a person can say so.
+    """
+    counts_alike = can_ask and _subject(proposal.row, targets)
+    earlier = (row for row in begun if row.task != proposal.row.task)
+    return {row.id for row in earlier if counts_alike or _is_same(proposal, row)}
 
 
 def find_forgotten(

@@ -3,7 +3,6 @@
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from functools import partial
-from itertools import takewhile
 
 from checkrein.errors import ThreadBusy
 from checkrein.guard.hooks import awaited_hook
@@ -42,7 +41,7 @@ def due_in_graphs(runner: Runner, idle_for: float, thread: str | None) -> list[T
             continue
         if task.stop and not task.due:  # its worker died just after the graph had stopped it
             counters.remove_item(database, HANDED_BACK, task.id)
-        elif runner.can_go_on(task) or not _is_displaced(database, task):
+        elif runner.can_go_on(task) or not tasks.is_displaced(database, task):
             due.append(task)
         else:
             counters.remove_item(database, HANDED_BACK, task.id)
@@ -90,12 +89,6 @@ def _end(runner: Runner, task: TaskInfo, has_returned: bool) -> None:
             _if_unchanged(database, task, partial(tasks.reopen, database, task.id))
         elif now and (now.due or not now.stop):
             end_task(database, now, Stop.model_error, _FAILED, runner.config.listener)
-
-
-def _is_displaced(database: Database, task: TaskInfo) -> bool:
-    newest_first = reversed(tasks.of_thread(database, task.thread_id))
-    later = takewhile(lambda each: each.id != task.id, newest_first)
-    return any(each.host != "call" and each.follows(task) for each in later)
 
 
 def _if_unchanged(database: Database, task: TaskInfo, change: Callable[[], object]) -> None:

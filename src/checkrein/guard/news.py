@@ -60,11 +60,11 @@ def tell_ended(
 
 
 def unheard(context: CallContext, but: str = "") -> list[CallRow]:
-    """Return `calls.unheard`, without those of tasks that a larger graph runs beside this one."""
+    """Return those of `calls.unheard` that this task's model may hear of."""
     own, rows = context.root.task, calls.unheard(context.store.database, context.store.thread, but)
     others = (stored_task(context.config, name) for name in {row.task for row in rows} - {own.id})
-    beside = {each.id for each in others if own.checkpoint and each.checkpoint == own.checkpoint}
-    return [row for row in rows if row.task not in beside]
+    apart = {each.id for each in others if not own.hears_of(each)}
+    return [row for row in rows if row.task not in apart]
 
 
 def is_news(message: BaseMessage) -> bool:

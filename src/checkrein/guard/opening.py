@@ -18,7 +18,7 @@ from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.redaction import Redactor
 from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal, moves, tasks
-from checkrein.state.budget import WAITING, Stop
+from checkrein.state.budget import SUSPENDED, WAITING, Stop
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft
@@ -46,10 +46,12 @@ def open_task(
     hears_user: bool = True,
     tell: Callable[[CallContext, Sequence[TaskInfo]], Update] | None = None,
     records: Sequence[Draft] = (),
+    said_before: Sequence[Any] = (),
 ) -> tuple[CallContext, Update]:
     """Open a task as one event, or find it if it was opened before. It uses the database.
 
-    `tell` gives the change to the conversation, given the open tasks before this one.
+    `tell` gives the change to the conversation, given the open tasks before this one. In a larger
+    graph, `said_before` has the contents of the user's earlier messages.
     """
     database, data = config.database, started.data(redact)
     with dropped_if_erased(database, new.thread), database.transaction():
@@ -58,13 +60,18 @@ def open_task(
             is_first = not check_owner(database, new.thread, new.principal, create=True)
         thread = lock_thread(database, new.thread, handle.lease)
         new, found = (new, None) if is_first else _find(database, new, started)
+        if found and new.is_nested and not found.is_finished and _is_taken_back(database, found):
+            end_task(database, found, Stop.superseded, _SUPERSEDED, config.listener)
+            found = stored_task(config, found.id)
         new = replace(new, release=started.pinned.get("release", ""))
         task = found or tasks.create(database, new, is_first=is_first)
         if not found and not above and thread.roles != new.principal.roles:
             note_roles(database, new.thread, new.principal.roles)
         more: Any = {"above": above, "redact": redact, "hears_user": hears_user}
         context = open_context(config, request, handle, task, None if found else thread, **more)
-        earlier = [] if found or is_first or not is_message else _earlier(database, task)
+        earlier = (
+            [] if found or is_first or not is_message else _earlier(database, task, said_before)
+        )
         lost, expired = _withdraw(database, new.thread, earlier)
         update = tell(context, earlier) if tell else {}
         for each in earlier:
@@ -88,7 +95,11 @@ def _find(database: Database, new: NewTask, started: Started) -> tuple[NewTask, 
     """
     attempt, _, invocation = new.sender.partition(" ")
     first = tasks.opened_by(database, new.thread, new.opening) if invocation else None
-    if first and _is_another_job(database, first, new, started):
+    if (
+        first
+        and not _is_taken_back(database, first)
+        and _is_another_job(database, first, new, started)
+    ):
         new = replace(new, opening=f"{new.opening}#{digest(_words(started.raw()))}")
     for index in count():
         named = replace(new, opening=f"{index}|{new.opening}") if index else new
@@ -105,10 +116,10 @@ def _find(database: Database, new: NewTask, started: Started) -> tuple[NewTask, 
 
 def _was_displaced_by_companion(database: Database, task: TaskInfo, new: NewTask) -> bool:
     """Return whether a fan-out that is planned anew has sent a new request before this old one."""
-    if task.stop != Stop.superseded or not (checkpoint := checkpoint_of(new.sender)):
+    if not new.is_nested or task.stop != Stop.superseded:
         return False
-    others = (each for each in tasks.current(database, new.thread) if each.id != task.id)
-    return any(each.checkpoint == checkpoint for each in others)
+    other = tasks.opened_after_stop(database, task)
+    return bool(other and other.checkpoint == checkpoint_of(new.sender))
 
 
 def _is_another_job(database: Database, task: TaskInfo, new: NewTask, started: Started) -> bool:
@@ -139,10 +150,22 @@ def _moved(database: Database, new: NewTask) -> TaskInfo | None:
     return next((task for task in same if task.checkpoint != checkpoint), None)
 
 
-def _earlier(database: Database, task: TaskInfo) -> list[TaskInfo]:
-    """Return the open tasks whose place this one takes."""
-    found = tasks.current(database, task.thread_id)
-    return [each for each in found if each.id != task.id and task.follows(each)]
+def _is_taken_back(database: Database, task: TaskInfo) -> bool:
+    """Return whether a newer request has come before this one was done. It may have said no."""
+    is_left = task.stop in (None, *SUSPENDED) and tasks.is_displaced(database, task)
+    return is_left or task.stop == Stop.superseded
+
+
+def _earlier(database: Database, task: TaskInfo, said_before: Sequence[Any]) -> list[TaskInfo]:
+    """Return the open tasks whose place this one takes, or whose conversation it goes on with."""
+
+    def is_rerouted(other: TaskInfo) -> bool:
+        is_later = other.place and other.agent == task.agent and other.checkpoint != task.checkpoint
+        start = task.place and is_later and journal.find(database, other.id, "start")
+        return bool(start and start.raw["request"] in said_before)
+
+    others = [each for each in tasks.current(database, task.thread_id) if each.id != task.id]
+    return [each for each in others if task.follows(each) or is_rerouted(each)]
 
 
 def outlasts_message(step: Sequence[CallRow]) -> bool:

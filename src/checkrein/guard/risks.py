@@ -13,6 +13,7 @@ from checkrein.guard.duplicates import (
     find_forgotten,
     find_replacement,
     find_unseen,
+    hidden_from_sub_agent,
     share_node,
     warning_of,
 )
@@ -163,9 +164,10 @@ def _forgotten(new: CallRow, contract: Contract, context: CallContext) -> CallRo
         return None
     database = context.store.database
     begun = calls.get_many(database, calls.begun_lately(database, new))
-    if context.above:  # a sub-agent has seen nothing of the thread's earlier tasks
-        dropped |= {row.id for row in begun if row.task != new.task}
     proposal = Proposal(row=new, repeatable=contract.repeatable)
+    if context.above:
+        can_ask = not context.config.unattended
+        dropped |= hidden_from_sub_agent(proposal, begun, contract.targets, can_ask)
     return find_forgotten(proposal, begun, dropped, contract.targets)
 
 

@@ -32,7 +32,7 @@ from checkrein.runtime.concurrency import KeyedLock
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import run_of
 from checkrein.state import journal
-from checkrein.state.history import FEEDBACK, History, is_request, receipt
+from checkrein.state.history import FEEDBACK, History, is_request, receipt, said_before
 from checkrein.state.journal import Draft
 from checkrein.state.schema import call_ids
 from checkrein.state.store import TaskStore
@@ -171,7 +171,8 @@ class HostReply:
 
         earlier = len(self.messages) - 1
         try:
-            return self.node.open(self._request, self._opening, earlier, count, redact=redact)
+            more = {"redact": redact, "said_before": said_before(self.history.messages)}
+            return self.node.open(self._request, self._opening, earlier, count, **more)
         except NotOwner:
             # The graph keeps this reply, and the owner's next run would carry it out.
             if not self.node.find(self._request):

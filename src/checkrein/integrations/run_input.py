@@ -26,7 +26,7 @@ from checkrein.runtime.concurrency import run_sync
 from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal, tasks
 from checkrein.state.budget import RESUMABLE, WAITING, Stop
-from checkrein.state.history import History, receipt
+from checkrein.state.history import History, receipt, said_before
 from checkrein.state.schema import merge_messages
 from checkrein.state.store import TaskStore
 from checkrein.state.tasks import TaskInfo
@@ -78,7 +78,8 @@ class RunInput:
         if self._history.unheard or any(entry.open_calls for entry in self._history.entries):
             run_sync(self._catch_up(name))
         earlier = len(self._messages) - 1
-        node.open(name, self._request, earlier, self._tell, redact=node.guard.redactor())
+        more = {"redact": node.guard.redactor(), "said_before": said_before(self._said)}
+        node.open(name, self._request, earlier, self._tell, **more)
         return self._changed(notes)
 
     def _new_notes(self, name: str, owner: str) -> Notes:

@@ -85,6 +85,11 @@ def without_notices(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
     return [message for message in messages if not (message.id or "").startswith(NOTICE)]
 
 
+def said_before(messages: Sequence[BaseMessage]) -> list[Any]:
+    """Return the contents of the requests before the newest."""
+    return [each.content for each in messages if is_request(each)][:-1]
+
+
 def is_said_by_user(message: BaseMessage) -> bool:
     return is_request(message) and GIVEN not in message.additional_kwargs
 

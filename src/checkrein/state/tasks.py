@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import takewhile
 from typing import Any, Literal
 
 from checkrein.errors import UsageError
@@ -83,19 +84,25 @@ class TaskInfo:
     def attempt(self) -> str:
         return self.sender.partition(" ")[0]
 
+    @property
+    def node(self) -> str:
+        """Its place, without the branch of a fan-out."""
+        return self.place.partition("[")[0]
+
     def follows(self, earlier: "TaskInfo") -> bool:
         """Return whether this takes an earlier task's place, and does not run beside it."""
-        is_beside = self.attempt and self.attempt == earlier.attempt
-        return not is_beside and (self.place == earlier.place or self._is_rerouted(earlier))
+        if self.place == earlier.place:
+            return not self.attempt or self.attempt != earlier.attempt
+        return self.node == earlier.node and self.checkpoint != earlier.checkpoint
 
-    def _is_rerouted(self, earlier: "TaskInfo") -> bool:
-        """Return whether a larger graph has gone on to a newer request, at another position."""
-        both = (self, earlier)
-        return (
-            all(each.place for each in both)
-            and self.checkpoint != earlier.checkpoint
-            and len({each.opening.removeprefix(each.place) for each in both}) == 2
-        )
+    def hears_of(self, other: "TaskInfo") -> bool:
+        """Return whether its model is to be told of another task's calls that no answer covers.
+
+        Another node keeps its calls to itself, unless its task had stopped before an answer.
+        """
+        is_beside = self.checkpoint and self.checkpoint == other.checkpoint
+        is_shared = other.node == self.node or other.host == "call" or other.stop
+        return self.agent == other.agent and not is_beside and bool(is_shared)
 
     def is_copy_of(self, other: "TaskInfo") -> bool:
         """Return whether one fan-out has sent the same named request to both."""
@@ -154,6 +161,21 @@ def get(database: Database, task: str) -> TaskInfo | None:
 
 def opened_by(database: Database, thread: str, opening: str) -> TaskInfo | None:
     return next(iter(_select(database, "thread = ? AND opening = ?", thread, opening)), None)
+
+
+def is_displaced(database: Database, task: TaskInfo) -> bool:
+    """Return whether a later request has taken the task's place."""
+    newest_first = reversed(of_thread(database, task.thread_id))
+    later = takewhile(lambda each: each.id != task.id, newest_first)
+    return any(each.host != "call" and each.follows(task) for each in later)
+
+
+def opened_after_stop(database: Database, task: TaskInfo) -> TaskInfo | None:
+    """Return the first task of its thread that was opened after this one's newest stop."""
+    stop = "SELECT max(seq) FROM rein_journal WHERE task = ? AND kind = ?"
+    first = f"""SELECT j.task FROM rein_tasks AS t JOIN rein_journal AS j ON j.task = t.id
+        WHERE t.thread = ? AND j.key = 'start' AND j.seq > ({stop}) ORDER BY j.seq LIMIT 1"""
+    return next(iter(_select(database, f"id = ({first})", task.thread_id, task.id, "stop")), None)
 
 
 def sent_as(database: Database, thread: str, sent: str) -> list[TaskInfo]:

@@ -67,8 +67,8 @@ class Ledger:
     def _is_news(self, row: CallRow, root: TaskInfo, number: int) -> bool:
         """Return whether no answer had covered an earlier task's action."""
         task = next(each for each in self.roots if each.id == row.task)
-        if root.checkpoint and task.checkpoint == root.checkpoint:
-            return False  # a larger graph ran the two side by side
+        if not root.hears_of(task):
+            return False
         replies = journal.of_kind(self.database, task.id, "model")
         is_heard = replies and (row.moved or 0) < replies[-1].number < number
         return not (is_heard and task.stop == Stop.answered)
