@@ -920,3 +920,16 @@ def test_a_request_that_comes_again_after_the_user_has_said_no_does_nothing(firs
     assert send("Pay A", "m1") == ["superseded"]
     assert (desk.paid, desk.agent.storage.pending()) == ([], [])
     replay(desk.agent, "t").check()
+
+
+@pytest.mark.parametrize("how", ["branches", "calls of one node"])
+def test_requests_that_were_halted_side_by_side_all_go_on_when_they_are_sent_again(desk, how):
+    async def node(_):
+        await asyncio.gather(*(desk.graph.ainvoke(said(f"Pay {each}", each)) for each in "ABC"))
+
+    desk.agent.storage.halt()
+    for _ in range(2):
+        parent = fanning_out(desk, *"ABC") if how == "branches" else host(node, MessagesState)
+        asyncio.run(parent.ainvoke({"messages": []}, thread()))
+        desk.agent.storage.unhalt()
+    assert sorted(desk.paid) == [*"ABC"]

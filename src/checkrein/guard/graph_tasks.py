@@ -41,7 +41,7 @@ def due_in_graphs(runner: Runner, idle_for: float, thread: str | None) -> list[T
             continue
         if task.stop and not task.due:  # its worker died just after the graph had stopped it
             counters.remove_item(database, HANDED_BACK, task.id)
-        elif runner.can_go_on(task) or not tasks.is_displaced(database, task):
+        elif runner.can_go_on(task) or not tasks.successors(database, task):
             due.append(task)
         else:
             counters.remove_item(database, HANDED_BACK, task.id)

@@ -59,10 +59,7 @@ def open_task(
         if not handle.lease:
             is_first = not check_owner(database, new.thread, new.principal, create=True)
         thread = lock_thread(database, new.thread, handle.lease)
-        new, found = (new, None) if is_first else _find(database, new, started)
-        if found and new.is_nested and not found.is_finished and _is_taken_back(database, found):
-            end_task(database, found, Stop.superseded, _SUPERSEDED, config.listener)
-            found = stored_task(config, found.id)
+        new, found = (new, None) if is_first else _find(config, new, started)
         new = replace(new, release=started.pinned.get("release", ""))
         task = found or tasks.create(database, new, is_first=is_first)
         if not found and not above and thread.roles != new.principal.roles:
@@ -86,20 +83,18 @@ def open_task(
     return context, update
 
 
-def _find(database: Database, new: NewTask, started: Started) -> tuple[NewTask, TaskInfo | None]:
+def _find(config: GuardConfig, new: NewTask, started: Started) -> tuple[NewTask, TaskInfo | None]:
     """Return the task that `new` stands for, if it is stored, and the name that it has.
 
     A crash can lose the checkpoint that named a task, and its budget and actions must still count.
     A larger graph may send one opening several times in one attempt at its work, and LangGraph
     names each invocation anew in the next. So the n-th of an attempt stands for the n-th task.
     """
-    attempt, _, invocation = new.sender.partition(" ")
-    first = tasks.opened_by(database, new.thread, new.opening) if invocation else None
-    if (
-        first
-        and not _is_taken_back(database, first)
-        and _is_another_job(database, first, new, started)
-    ):
+    database, (attempt, _, invocation) = config.database, new.sender.partition(" ")
+    first = tasks.opened_by(database, new.thread, new.opening) if new.is_nested else None
+    if first and _is_taken_back(database, first, new):
+        end_task(database, first, Stop.superseded, _SUPERSEDED, config.listener)
+    elif first and invocation and _is_another_job(database, first, new, started):
         new = replace(new, opening=f"{new.opening}#{digest(_words(started.raw()))}")
     for index in count():
         named = replace(new, opening=f"{index}|{new.opening}") if index else new
@@ -127,9 +122,8 @@ def _is_another_job(database: Database, task: TaskInfo, new: NewTask, started: S
 
     Words that are only missing make no other job, since a crash may have lost earlier messages.
     """
-    start = task.checkpoint != checkpoint_of(new.sender) and journal.find(
-        database, task.id, "start"
-    )
+    is_later = task.checkpoint != checkpoint_of(new.sender) and task.stop != Stop.superseded
+    start = is_later and journal.find(database, task.id, "start")
     if not start or len(start.raw.get("history", ())) < start.record.data["history"]:
         return False
     then = iter(_words(start.raw))
@@ -150,10 +144,16 @@ def _moved(database: Database, new: NewTask) -> TaskInfo | None:
     return next((task for task in same if task.checkpoint != checkpoint), None)
 
 
-def _is_taken_back(database: Database, task: TaskInfo) -> bool:
-    """Return whether a newer request has come before this one was done. It may have said no."""
-    is_left = task.stop in (None, *SUSPENDED) and tasks.is_displaced(database, task)
-    return is_left or task.stop == Stop.superseded
+def _is_taken_back(database: Database, task: TaskInfo, new: NewTask) -> bool:
+    """Return whether a request that failed or was cut off comes again after a newer one.
+
+    That may have said no. The branches of a fan-out have no order, so this is not said of them.
+    """
+    is_left = task.stop in SUSPENDED or not (task.stop or task.due)
+    if not is_left or task.place != task.node:
+        return False
+    later = tasks.successors(database, task)
+    return any(each.checkpoint != checkpoint_of(new.sender) for each in later)
 
 
 def _earlier(database: Database, task: TaskInfo, said_before: Sequence[Any]) -> list[TaskInfo]:

@@ -163,11 +163,11 @@ def opened_by(database: Database, thread: str, opening: str) -> TaskInfo | None:
     return next(iter(_select(database, "thread = ? AND opening = ?", thread, opening)), None)
 
 
-def is_displaced(database: Database, task: TaskInfo) -> bool:
-    """Return whether a later request has taken the task's place."""
+def successors(database: Database, task: TaskInfo) -> list[TaskInfo]:
+    """Return the later requests that have taken the task's place."""
     newest_first = reversed(of_thread(database, task.thread_id))
     later = takewhile(lambda each: each.id != task.id, newest_first)
-    return any(each.host != "call" and each.follows(task) for each in later)
+    return [each for each in later if each.host != "call" and each.follows(task)]
 
 
 def opened_after_stop(database: Database, task: TaskInfo) -> TaskInfo | None:
