@@ -745,3 +745,29 @@ def test_the_model_hears_how_a_sub_agents_unknown_write_was_settled():
     guard.storage.settle(guard.storage.unsettled()[0].id, done=True, result="receipt 7")
     app.send({"messages": []})
     assert told(app).count("is done. receipt 7") == 1
+
+
+@pytest.mark.parametrize("second", [MAIL, call("salaries")], ids=["a write", "a refusal"])
+def test_an_unknown_outcome_ends_the_loop_although_only_a_later_call_runs_again(
+    second, monkeypatch
+):
+    monkeypatch.setattr("checkrein.integrations.gathering.PATIENCE", 0.3)
+    faults = [SystemError()]
+
+    class Lost(list):
+        def append(self, effect):
+            raise ConnectionResetError
+
+    @wrap_tool_call
+    def dying(request, handler):
+        if request.tool_call["name"] != "refund" and faults:
+            wait_until(lambda: app.graph.get_state(CONFIG).tasks[0].result, 60)
+            raise faults.pop()
+        return handler(request)
+
+    app = App([[REFUND, second], "Done."], dying)
+    app.done = Lost()
+    with pytest.raises(SystemError):
+        app.send("Refund A.", durability="sync")
+    last = app.send(None)
+    assert (last.response_metadata.get("stop"), len(app.model.requests)) == ("outcome_unknown", 1)

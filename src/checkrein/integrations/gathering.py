@@ -28,6 +28,7 @@ class Gathering:
     misspelt: list[Call]  # they name no tool, and may be writes that later ones count on
     held: dict[str, Verdict] = field(default_factory=dict)  # by an earlier run, at a pause
     begun: dict[str, Call] = field(default_factory=dict)  # as an earlier run has stored them
+    stopped: dict[str, Finished] = field(default_factory=dict)  # in an earlier run, with its task
     ran: dict[str, Finished] = field(default_factory=dict)  # in this run; some may have to wait
     ended: dict[str, Finished] = field(default_factory=dict)
     arrived: dict[str, Call] = field(default_factory=dict)
@@ -45,6 +46,14 @@ class Gathering:
         """The reply's calls, as far as they are known to be going to run."""
         present = (each for each in self.reply.calls if each.id not in self.absent)
         return [self.begun.get(c.id) or self.arrived.get(c.id) or c for c in present]
+
+    @property
+    def results(self) -> dict[str, Finished]:
+        """Those of the calls that have ended, or that had stopped the task and do not come again.
+
+        After a crash, LangGraph runs only the calls whose results it had not yet stored.
+        """
+        return {name: self.stopped[name] for name in self.absent & self.stopped.keys()} | self.ended
 
     def arrive(self, given_id: str | None, tool: str, args: dict[str, Any]) -> Call:
         """Note that a task has come with these arguments, and return the call that it is for."""

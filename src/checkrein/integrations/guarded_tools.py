@@ -4,6 +4,7 @@ So no order of middleware gets round them, and they are safe in a sub-agent that
 """
 
 import asyncio
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -32,6 +33,7 @@ from checkrein.runtime.concurrency import KeyedLock, on_agent_loop, run_sync
 from checkrein.runtime.digests import digest
 from checkrein.runtime.langgraph import has_checkpointer, pause_silently, run_of
 from checkrein.state import calls, journal
+from checkrein.state.budget import WAITING, Stop, Stopped
 from checkrein.state.records import load_tool_message
 from checkrein.state.store import TaskStore
 from checkrein.tools.declaration.contract import Contract
@@ -190,8 +192,13 @@ class AgentReply(HostReply):
             if row.verdict and not row.via and row.verdict["id"] in ids:
                 gathering.begun[row.verdict["id"]] = load_call(row.verdict)
         for stored in (results := journal.of_kind(store.database, store.id, "call", self.step)):
-            if stored.key and (result := load_tool_message(stored.raw)).tool_call_id in ids:
+            if (result := load_tool_message(stored.raw)).tool_call_id not in ids:
+                continue
+            if stored.key:
                 gathering.ended[result.tool_call_id] = Finished(result)
+            elif (stop := stored.record.data.get("stop")) and stop not in WAITING:
+                stopped = Stopped(Stop(stop), json.loads(result.text)["error"]["message"])
+                gathering.stopped[result.tool_call_id] = Finished(result, stopped)
         if not (held or rows or results):  # the middleware has only recorded the reply
             store.note_untouched(self.step)
         return gathering
@@ -270,16 +277,17 @@ class _CallStep(HostStep):
         if (self._has_waited or is_stopped) and not (self._is_cancelled or gathering.is_reopened):
             gathering.is_reopened = True
             await store.run(store.reopen)
-        earlier = gathering.before(self._call)
-        ended = [gathering.ended[each.id] for each in earlier if each.id in gathering.ended]
+        earlier, results = gathering.before(self._call), gathering.results
+        ended = [results[each.id] for each in earlier if each.id in results]
         execution.earlier.follow(toolbox := self._context.config.toolbox, ended)
-        if any(each.id in gathering.absent and each.tool in toolbox.changing for each in earlier):
+        kept_back = gathering.absent - gathering.stopped.keys()
+        if any(each.id in kept_back and each.tool in toolbox.changing for each in earlier):
             execution.earlier.follow_absent_write()
         finished = await self._run(execution, [v for v in verdicts if v.call.id == self._call.id])
         gathering.ran[self._call.id] = finished[0]
         is_last = all(each.id in gathering.ran | gathering.ended for each in gathering.calls)
         if is_last or finished[0].stopped:
-            await self._conclude([*(gathering.ended | gathering.ran).values()])
+            await self._conclude([*(gathering.results | gathering.ran).values()])
         return finished
 
     async def _pause(self, now: approval.ReplyStatus) -> approval.ReplyStatus:
