@@ -6,7 +6,7 @@ and the calls of one reply stay or go together.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
 from checkrein.errors import UsageError
@@ -14,23 +14,22 @@ from checkrein.guard.config import GuardConfig
 from checkrein.guard.context import CallContext, Delegation, context_of, open_context, stored_task
 from checkrein.guard.held import HeldReply, read_held
 from checkrein.guard.late_results import LateResults
+from checkrein.guard.matching import SUPERSEDED, earlier_tasks, find_task
 from checkrein.guard.request import RunHandle, RunRequest
 from checkrein.redaction import Redactor
-from checkrein.runtime.digests import digest
 from checkrein.state import calls, journal, moves, tasks
-from checkrein.state.budget import SUSPENDED, WAITING, Stop
+from checkrein.state.budget import WAITING, Stop
 from checkrein.state.calls import CallRow
 from checkrein.state.database import Database
 from checkrein.state.journal import Draft
 from checkrein.state.moves import Cause
-from checkrein.state.records import Ending, Json, Started, dump_update
+from checkrein.state.records import Ending, Started, dump_update
 from checkrein.state.schema import Update
 from checkrein.state.store import end_task
-from checkrein.state.tasks import NewTask, TaskInfo, checkpoint_of
+from checkrein.state.tasks import NewTask, TaskInfo
 from checkrein.state.threads import check_owner, dropped_if_erased, lock_thread, note_roles
 
 NEW_MESSAGE = "A new message came before this call was run."
-_SUPERSEDED = "A new message took its place. The model was told what became of its calls."
 
 
 def open_task(
@@ -59,16 +58,15 @@ def open_task(
         if not handle.lease:
             is_first = not check_owner(database, new.thread, new.principal, create=True)
         thread = lock_thread(database, new.thread, handle.lease)
-        new, found = (new, None) if is_first else _find(config, new, started)
+        new, found = (new, None) if is_first else find_task(config, new, started)
         new = replace(new, release=started.pinned.get("release", ""))
         task = found or tasks.create(database, new, is_first=is_first)
         if not found and not above and thread.roles != new.principal.roles:
             note_roles(database, new.thread, new.principal.roles)
         more: Any = {"above": above, "redact": redact, "hears_user": hears_user}
         context = open_context(config, request, handle, task, None if found else thread, **more)
-        earlier = (
-            [] if found or is_first or not is_message else _earlier(database, task, said_before)
-        )
+        is_newest = is_message and not (found or is_first)
+        earlier = earlier_tasks(database, task, said_before) if is_newest else []
         lost, expired = _withdraw(database, new.thread, earlier)
         update = tell(context, earlier) if tell else {}
         for each in earlier:
@@ -81,91 +79,6 @@ def open_task(
         for record in records:
             context.store.append(record)
     return context, update
-
-
-def _find(config: GuardConfig, new: NewTask, started: Started) -> tuple[NewTask, TaskInfo | None]:
-    """Return the task that `new` stands for, if it is stored, and the name that it has.
-
-    A crash can lose the checkpoint that named a task, and its budget and actions must still count.
-    A larger graph may send one opening several times in one attempt at its work, and LangGraph
-    names each invocation anew in the next. So the n-th of an attempt stands for the n-th task.
-    """
-    database, (attempt, _, invocation) = config.database, new.sender.partition(" ")
-    first = tasks.opened_by(database, new.thread, new.opening) if new.is_nested else None
-    if first and _is_taken_back(database, first, new):
-        end_task(database, first, Stop.superseded, _SUPERSEDED, config.listener)
-    elif first and invocation and _is_another_job(database, first, new, started):
-        new = replace(new, opening=f"{new.opening}#{digest(_words(started.raw()))}")
-    for index in count():
-        named = replace(new, opening=f"{index}|{new.opening}") if index else new
-        task = tasks.opened_by(database, new.thread, named.opening) or _moved(database, new)
-        if task and _was_displaced_by_companion(database, task, new):
-            tasks.free_name(database, task)
-            return named, None
-        if not task or not new.is_nested or task.sender == new.sender:
-            break
-        if task.attempt != attempt:
-            return named, tasks.take_over(database, task, named)
-    return named, task
-
-
-def _was_displaced_by_companion(database: Database, task: TaskInfo, new: NewTask) -> bool:
-    """Return whether a fan-out that is planned anew has sent a new request before this old one."""
-    if not new.is_nested or task.stop != Stop.superseded:
-        return False
-    other = tasks.opened_after_stop(database, task)
-    return bool(other and other.checkpoint == checkpoint_of(new.sender))
-
-
-def _is_another_job(database: Database, task: TaskInfo, new: NewTask, started: Started) -> bool:
-    """Return whether a larger graph, at another checkpoint, gives the same id with other words.
-
-    Words that are only missing make no other job, since a crash may have lost earlier messages.
-    """
-    is_later = task.checkpoint != checkpoint_of(new.sender) and task.stop != Stop.superseded
-    start = is_later and journal.find(database, task.id, "start")
-    if not start or len(start.raw.get("history", ())) < start.record.data["history"]:
-        return False
-    then = iter(_words(start.raw))
-    return not all(each in then for each in _words(started.raw()))
-
-
-def _words(start: Json) -> list[Any]:
-    return [*(each["data"]["content"] for each in start.get("history", ())), start["request"]]
-
-
-def _moved(database: Database, new: NewTask) -> TaskInfo | None:
-    """Return the task that another branch was given for this request, from another checkpoint.
-
-    A fan-out that is planned anew may put its requests in another order, or leave some out.
-    """
-    checkpoint = checkpoint_of(new.sender)
-    same = tasks.sent_as(database, new.thread, new.sent)
-    return next((task for task in same if task.checkpoint != checkpoint), None)
-
-
-def _is_taken_back(database: Database, task: TaskInfo, new: NewTask) -> bool:
-    """Return whether a request that failed or was cut off comes again after a newer one.
-
-    That may have said no. The branches of a fan-out have no order, so this is not said of them.
-    """
-    is_left = task.stop in SUSPENDED or not (task.stop or task.due)
-    if not is_left or task.place != task.node:
-        return False
-    later = tasks.successors(database, task)
-    return any(each.checkpoint != checkpoint_of(new.sender) for each in later)
-
-
-def _earlier(database: Database, task: TaskInfo, said_before: Sequence[Any]) -> list[TaskInfo]:
-    """Return the open tasks whose place this one takes, or whose conversation it goes on with."""
-
-    def is_rerouted(other: TaskInfo) -> bool:
-        is_later = other.place and other.agent == task.agent and other.checkpoint != task.checkpoint
-        start = task.place and is_later and journal.find(database, other.id, "start")
-        return bool(start and start.raw["request"] in said_before)
-
-    others = [each for each in tasks.current(database, task.thread_id) if each.id != task.id]
-    return [each for each in others if task.follows(each) or is_rerouted(each)]
 
 
 def outlasts_message(step: Sequence[CallRow]) -> bool:
@@ -224,7 +137,7 @@ def leave_behind(context: CallContext, task: TaskInfo) -> None:
         if task.host == "graph" and not task.stop:  # its host never says when it is over
             tasks.set_due(database, task.id, False)
         elif task.due or task.stop in (*WAITING, Stop.outcome_unknown):
-            end_task(database, task, Stop.superseded, _SUPERSEDED, context.config.listener)
+            end_task(database, task, Stop.superseded, SUPERSEDED, context.config.listener)
         return
     if held := read_held(database, task.id):  # the model has been told of all the rest
         still = LateResults(context).still_needed(task.id, held.verdicts)
