@@ -102,7 +102,8 @@ def delegate(
     messages: list[BaseMessage], tool: str = "clerk", argument: str = "task", **more: str
 ) -> AIMessage:
     """The model of a parent, which hands the task on until it has the answer."""
-    if ANSWER in messages[-1].text:
+    said = [each for each in messages if "lc_source" not in each.additional_kwargs]
+    if ANSWER in said[-1].text:  # a guard's note on earlier calls asks for nothing
         return AIMessage(ANSWER)
     args = {argument: f"{TASK} {secrets.token_hex(3)}", **more}
     return AIMessage("", tool_calls=[_call(tool, **args)])
